@@ -1,0 +1,1 @@
+"""CUDA off the hot path: streams, the timer, and compiling kernels."""

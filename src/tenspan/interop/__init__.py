@@ -1,0 +1,1 @@
+"""Exchanging memory with other libraries: one framework or protocol a file."""

@@ -1,0 +1,1 @@
+"""Pools, statistics and growth in place."""

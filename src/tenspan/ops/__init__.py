@@ -1,0 +1,1 @@
+"""Operations on tensors, each with a CPU and a CUDA kernel."""

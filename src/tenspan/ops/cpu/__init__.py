@@ -1,0 +1,1 @@
+"""The CPU kernels: one C source, built for each SIMD target."""
