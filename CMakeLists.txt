@@ -19,7 +19,7 @@ foreach(module ${modules})
   add_custom_command(
     OUTPUT ${generated}
     COMMAND Python::Interpreter -m cython -3 --depfile -I ${SOURCE_ROOT}
-            -X boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False
+            -X boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False,unraisable_tracebacks=False
             ${SOURCE_ROOT}/${module} -o ${generated}
     DEPENDS ${SOURCE_ROOT}/${module}
     DEPFILE ${generated}.dep
@@ -33,4 +33,5 @@ foreach(module ${modules})
   install(TARGETS ${target} DESTINATION ${folder})
 endforeach()
 
+target_sources(tenspan._core.threads PRIVATE src/tenspan/_core/thread_pool.c)
 include(src/tenspan/ops/cpu/kernels.cmake OPTIONAL)

@@ -1,0 +1,5 @@
+from libc.stdint cimport int64_t
+
+ctypedef void (*Task)(void* context, int64_t index) noexcept nogil
+
+cdef void run_parallel(Task task, void* context, int64_t count) noexcept nogil
