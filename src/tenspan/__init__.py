@@ -1,1 +1,102 @@
-"""tenspan"""
+"""The memory layer under an inference engine. Only the names in `__all__` are public."""
+
+from tenspan._core.allocate import empty
+from tenspan._core.blob import from_blob
+from tenspan._core.device import Device, device_of
+from tenspan._core.driver import device_count
+from tenspan._core.dtype import (
+    DType,
+    bfloat16,
+    bool,
+    complex64,
+    complex128,
+    float4_e2m1fn,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e5m2,
+    float8_e5m2fnuz,
+    float8_e8m0fnu,
+    float16,
+    float32,
+    float64,
+    int4,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint4,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from tenspan._core.errors import CapacityError, DeviceError, OutOfMemoryError
+from tenspan._core.threads import get_num_threads, set_num_threads
+from tenspan.cuda.stream import Event, Stream
+from tenspan.cuda.timer import Timer
+from tenspan.functions import compare, compare_logits, data_ptr, full, pow, zeros
+from tenspan.interop.intake import asarray, from_dlpack
+from tenspan.memory.pools import MemoryStats, Pool, memory_stats, trim
+from tenspan.memory.tracking import track_allocations
+from tenspan.ops.compare import Comparison
+from tenspan.ops.logits import LogitsComparison
+from tenspan.tensor import Tensor, TorchView
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CapacityError",
+    "Comparison",
+    "DType",
+    "Device",
+    "DeviceError",
+    "Event",
+    "LogitsComparison",
+    "MemoryStats",
+    "OutOfMemoryError",
+    "Pool",
+    "Stream",
+    "Tensor",
+    "Timer",
+    "TorchView",
+    "asarray",
+    "bfloat16",
+    "bool",
+    "compare",
+    "compare_logits",
+    "complex128",
+    "complex64",
+    "data_ptr",
+    "device_count",
+    "device_of",
+    "empty",
+    "float16",
+    "float32",
+    "float4_e2m1fn",
+    "float64",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "from_blob",
+    "from_dlpack",
+    "full",
+    "get_num_threads",
+    "int16",
+    "int32",
+    "int4",
+    "int64",
+    "int8",
+    "memory_stats",
+    "pow",
+    "set_num_threads",
+    "track_allocations",
+    "trim",
+    "uint16",
+    "uint32",
+    "uint4",
+    "uint64",
+    "uint8",
+    "zeros",
+]

@@ -1,0 +1,1 @@
+"""Each job beside its fastest peer. Run `python -m benchmarks [word ...]`."""

@@ -1,0 +1,8 @@
+from tenspan._core.storage cimport Storage
+from tenspan._core.stream cimport StreamRef
+
+
+cdef int wait_on_host(Storage storage, bint writing) except -1
+cdef int hand_to_stream(Storage storage, StreamRef stream, bint standing) except -1
+cdef int note_arrival(Storage storage, StreamRef stream) except -1
+cdef int note_write(Storage storage, StreamRef stream) except -1

@@ -1,0 +1,119 @@
+"""The fast path of making a tensor."""
+
+from libc.stdint cimport int64_t, uintptr_t
+
+from tenspan._core.device cimport HOST, Device, as_device
+from tenspan._core.dtype cimport DType, as_dtype
+from tenspan._core.geometry cimport Geometry, as_tuple, bytes_for, read_count, read_shape
+from tenspan._core.handle cimport Handle, new_handle
+from tenspan._core.pool cimport Block, BlockPool
+from tenspan._core.retire cimport Resource
+from tenspan._core.storage cimport Storage, new_storage
+from tenspan._core.stream cimport as_stream
+
+cdef object FLOAT32 = as_dtype("float32")
+cdef object CPU = "cpu"
+cdef object pool_class = None
+cdef list watchers = []
+
+# Each is called with the storage of every new allocation.
+observers = watchers
+
+
+def use_pool_class(cls):
+    """Default pools are made as `cls(device)`."""
+    global pool_class
+    pool_class = cls
+
+
+cpdef BlockPool default_pool(Device device):
+    if device.default_pool is None:
+        pool = pool_class(device)
+        if device.default_pool is None:  # making one lets other threads in
+            device.default_pool = pool
+    return <BlockPool>device.default_pool
+
+
+cdef BlockPool choose_pool(object device, object pool):
+    if pool is None:
+        return default_pool(HOST if device is CPU else as_device(device))
+    if not isinstance(pool, BlockPool) or (<BlockPool>pool).device is None:
+        raise TypeError(f"pool must be a tenspan.Pool, not {pool!r}")
+    if device is not None and device != CPU and as_device(device) is not (<BlockPool>pool).device:
+        raise ValueError(f"device={str(device)!r} contradicts the pool, which is on {pool.device}")
+    return pool
+
+
+cdef inline int announce(Storage storage) except -1:
+    if watchers:
+        for observer in watchers[:]:
+            observer(storage)
+    return 0
+
+
+cdef Handle allocate(
+    BlockPool pool, DType element, Geometry* g, int64_t room, int64_t headroom, object stream
+):
+    cdef Storage storage
+    cdef int64_t nbytes = bytes_for(room, g.bits)
+    if nbytes == 0:
+        storage = new_storage(pool.device, None, None)
+    else:
+        storage = pool.take(nbytes, headroom, stream)
+        g.data = <char*>(<Block>storage.resource).address
+        announce(storage)
+    cdef Handle t = new_handle(storage, element, g, False)
+    t.room, t.origin = room, pool
+    return t
+
+
+def empty(
+    shape, dtype=FLOAT32, *, device=CPU, capacity=None, max_size=None, pool=None, stream=None
+):
+    """A contiguous tensor whose elements are not initialised.
+
+    `capacity` is the number of elements that `resize` can reach in place. With `max_size`, it can
+    grow up to that many at a fixed address. `pool` is a `tenspan.Pool`, which implies its device.
+    `stream` is where the tensor will be used first, which lets it reuse memory sooner.
+    """
+    cdef DType element = as_dtype(dtype)
+    cdef Geometry g
+    cdef Handle t
+    read_shape(shape, element.bits, &g)
+    cdef int64_t room = g.count, most
+    if capacity is not None:
+        room = read_count(capacity, g.bits, "capacity")
+        if room < g.count:
+            raise ValueError(f"capacity={room} is below the {g.count} elements of shape {shape}")
+    cdef BlockPool chosen = choose_pool(device, pool)
+    if stream is not None and chosen.device is not HOST:
+        stream = as_stream(stream)
+    if max_size is None:
+        return allocate(chosen, element, &g, room, 0, stream)
+
+    origin = chosen._growing_in_place(element, read_count(max_size, g.bits, "max_size"))
+    t = origin.allocate(as_tuple(g.extents, g.rank), room)
+    t.origin = origin
+    return t
+
+
+def empty_with_headroom(shape, DType element not None, BlockPool pool not None, int64_t headroom):
+    """`empty`, in a block with `headroom` more bytes to grow into."""
+    cdef Geometry g
+    read_shape(shape, element.bits, &g)
+    return allocate(pool, element, &g, g.count, headroom, None)
+
+
+def over_resource(
+    Resource resource not None, Device device not None, uintptr_t address, shape,
+    DType element not None, int64_t capacity,
+):
+    """A contiguous tensor on new memory that lasts until `resource` is released."""
+    cdef Geometry g
+    cdef Storage storage = new_storage(device, resource, None)
+    read_shape(shape, element.bits, &g)
+    g.data = <char*>address
+    announce(storage)
+    cdef Handle t = new_handle(storage, element, &g, False)
+    t.room = capacity
+    return t

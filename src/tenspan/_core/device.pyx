@@ -1,0 +1,123 @@
+"""The four kinds of memory, and which of them an address belongs to."""
+
+cimport cython
+
+from tenspan._core.address cimport as_address
+from tenspan._core.driver cimport MOST_GPUS, SUCCESS, cu, current_gpu, driver_present, require_gpu
+
+# cuPointerGetAttributes: memory type, is managed, ordinal, range start, range size.
+cdef int[5] POINTER_ATTRIBUTES = [2, 8, 9, 11, 12]
+cdef enum:
+    HOST_MEMORY = 1
+
+
+@cython.no_gc
+@cython.final
+cdef class Device:
+    """Where memory lives. `kind` is "cpu", "pinned", "cuda" or "managed"; `index` is the GPU's."""
+
+    def __init__(self, spec):
+        cdef Device known = as_device(spec)
+        self.kind, self.index, self.code = known.kind, known.index, known.code
+
+    def __str__(self):
+        return f"cuda:{self.index}" if self.code == CUDA else self.kind
+
+    def __repr__(self):
+        return f"tenspan.Device('{self}')"
+
+    def __eq__(self, other):
+        return str(self) == str(other) if isinstance(other, (Device, str)) else NotImplemented
+
+    def __hash__(self):
+        return hash(str(self))
+
+    def __reduce__(self):
+        return Device, (str(self),)
+
+
+cdef Device define(str kind, int code, int index):
+    cdef Device device = Device.__new__(Device)
+    device.kind, device.code, device.index = kind, code, index
+    return device
+
+
+HOST = define("cpu", CPU, 0)
+cdef Device LOCKED = define("pinned", PINNED, 0)
+cdef Device UNIFIED = define("managed", MANAGED, 0)
+cdef list GPUS = [define("cuda", CUDA, gpu) for gpu in range(MOST_GPUS)]
+cdef dict by_name = {str(known): known for known in [HOST, LOCKED, UNIFIED, *GPUS]}
+by_name["cpu:0"] = HOST
+
+
+cpdef Device as_device(object spec):
+    """The device meant by a name or a `torch.device`. `DeviceError` if it needs an absent GPU."""
+    cdef Device device
+    if type(spec) is Device:
+        device = from_code((<Device>spec).code, (<Device>spec).index)
+    else:
+        name = spec if type(spec) is str else str(spec)
+        device = by_name.get(name)
+        if device is None:
+            return unlisted_device(name, spec)
+    if device is not HOST:
+        require_gpu(device.index)
+    return device
+
+
+cdef Device unlisted_device(str name, object spec):
+    if name == "cuda":
+        return GPUS[current_gpu()]
+    if name.startswith("cuda:") and name[5:].isdecimal() and len(name) < 12:
+        return from_code(CUDA, int(name[5:]))
+    raise ValueError(
+        f"unknown device {spec!r}; use 'cpu', 'pinned', 'cuda', 'cuda:<index>' or 'managed'"
+    )
+
+
+cdef Device from_code(int code, int index):
+    """The device with this DLPack code, or None."""
+    if code == CUDA:
+        require_gpu(index)
+        return GPUS[index]
+    if code == CPU:
+        return HOST
+    return LOCKED if code == PINNED else UNIFIED if code == MANAGED else None
+
+
+cdef Device locate(void* address, Allocation* allocation):
+    """Asks the driver about an address. Until CUDA has started, it knows none."""
+    cdef unsigned memory_type = 0, managed = 0
+    cdef int gpu = 0
+    cdef void* answers[5]
+    allocation.start = allocation.size = 0
+    if not driver_present():
+        return HOST
+    answers[:] = [
+        <void*>&memory_type, <void*>&managed, <void*>&gpu,
+        <void*>&allocation.start, <void*>&allocation.size,
+    ]
+    cdef int status = cu.PointerGetAttributes(5, POINTER_ATTRIBUTES, answers, address)
+    # The driver's host pools report a start that belongs to something else.
+    if status != SUCCESS or <uintptr_t>address - allocation.start >= allocation.size:
+        allocation.size = 0
+    if status != SUCCESS or memory_type == 0:
+        return HOST
+    if managed:
+        return UNIFIED
+    return LOCKED if memory_type == HOST_MEMORY else from_code(CUDA, gpu)
+
+
+cdef Device locate_host(char* start, char* stop):
+    """The kind of a range that the CPU can read. Partly page-locked counts as pageable."""
+    cdef Allocation allocation
+    cdef Device device = locate(start, &allocation)
+    if allocation.size and <uintptr_t>stop > allocation.start + allocation.size:
+        return HOST
+    return device
+
+
+def device_of(ptr):
+    """The device where an address lives. It is `cpu` until the process has started CUDA."""
+    cdef Allocation allocation
+    return locate(<void*>as_address(ptr), &allocation)

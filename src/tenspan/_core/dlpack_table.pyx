@@ -1,0 +1,96 @@
+"""tenspan's DLPack C table, through which compiled consumers exchange tensors without Python.
+
+A consumer works on the stream that `current_stream` names, so that stream stands for it.
+"""
+
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport PyCapsule_New
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int32_t
+
+from tenspan._core.access cimport hand_to_stream, note_write, wait_on_host
+from tenspan._core.device cimport CPU, CUDA, HOST, PINNED, Device, from_code
+from tenspan._core.dlpack_abi cimport (
+    MAJOR_VERSION, MINOR_VERSION, DLTensor, ExchangeTable, SetError, Versioned,
+)
+from tenspan._core.dlpack_in cimport import_versioned
+from tenspan._core.dlpack_out cimport describe, export_versioned
+from tenspan._core.dtype cimport from_dlpack_code
+from tenspan._core.geometry cimport as_tuple
+from tenspan._core.handle cimport Handle, snapshot
+from tenspan._core.stream cimport LEGACY_STREAM, StreamRef, as_stream
+
+from tenspan._core.allocate import empty
+
+
+cdef StreamRef stream_of(int device_type, int device_id):
+    return as_stream(None, device_id if device_type == CUDA else -1)
+
+
+cdef Handle ordered(object tensor):
+    cdef Handle t = snapshot(<Handle?>tensor)
+    cdef Device device = t.storage.device
+    if device is HOST or device.code == PINNED:
+        wait_on_host(t.storage, not t.frozen)
+    if device is not HOST:
+        hand_to_stream(t.storage, stream_of(device.code, device.index), False)
+    return t
+
+
+cdef Versioned* allocate_like(DLTensor* like) except NULL:
+    element = from_dlpack_code(like.code, like.bits) if like.lanes == 1 else None
+    device = from_code(like.device_type, like.device_id)
+    if element is None or device is None or like.ndim < 0:
+        raise ValueError(
+            f"tenspan cannot allocate DLPack code {like.code} with {like.bits} bits and "
+            f"{like.lanes} lanes, rank {like.ndim}, on device type {like.device_type}"
+        )
+    return export_versioned(ordered(empty(as_tuple(like.shape, like.ndim), element, device=device)))
+
+
+cdef int allocate(
+    DLTensor* like, Versioned** made, void* context, SetError set_error
+) noexcept with gil:
+    try:
+        made[0] = allocate_like(like)
+    except Exception as error:
+        kind, text = type(error).__name__.encode(), str(error).encode()
+        set_error(context, kind, text)
+        return -1
+    return 0
+
+
+cdef int export(object tensor, Versioned** made) except -1:
+    made[0] = export_versioned(ordered(tensor))
+    return 0
+
+
+cdef int build(Versioned* managed, PyObject** made) except -1:
+    cdef Handle t = import_versioned(managed, None)
+    cdef Device device = t.storage.device
+    if device is not HOST:
+        note_write(t.storage, stream_of(device.code, device.index))
+    Py_INCREF(t)
+    made[0] = <PyObject*>t
+    return 0
+
+
+cdef int borrow(object tensor, DLTensor* view) except -1:
+    if ordered(tensor).frozen:
+        raise BufferError("a borrowed DLTensor cannot be marked read-only; export the tensor")
+    describe(<Handle>tensor, view)
+    view.shape, view.strides = (<Handle>tensor).extents, (<Handle>tensor).steps
+    return 0
+
+
+cdef int current_stream(int32_t device_type, int32_t device_id, void** stream) except -1:
+    cdef StreamRef current = None if device_type == CPU else stream_of(device_type, device_id)
+    stream[0] = NULL if current is None or current.raw == <void*>LEGACY_STREAM else current.raw
+    return 0
+
+
+cdef ExchangeTable table = ExchangeTable(
+    MAJOR_VERSION, MINOR_VERSION, NULL, allocate, export, build, borrow, current_stream
+)
+
+EXCHANGE_TABLE = PyCapsule_New(&table, b"dlpack_exchange_api", NULL)

@@ -1,0 +1,215 @@
+"""The CUDA driver: a table of its hot calls, contexts, and statuses as exceptions."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
+
+import os
+
+from tenspan._core.errors import DeviceError
+
+ctypedef int (*GetProcAddress)(const char*, void*, int, uint64_t, int*) noexcept nogil
+
+cdef enum:
+    # Newer versions change signatures, so never ask for the driver's own.
+    SIGNATURE_VERSION = 12000
+    LEGACY_STREAM_ENTRY_POINTS = 1
+    RELAXED_CAPTURE = 2
+
+cdef bint searched = False
+cdef bint present = False
+cdef int gpu_count = -1
+cdef str why_no_gpu = "no NVIDIA driver for CUDA 12 or later (libcuda.so.1) was found"
+cdef void* primary_contexts[MOST_GPUS]
+cdef GetProcAddress get_proc_address
+
+
+cdef bint bind(const char* name, void* slot) noexcept:
+    cdef int found
+    get_proc_address(name, slot, SIGNATURE_VERSION, LEGACY_STREAM_ENTRY_POINTS, &found)
+    return (<void**>slot)[0] != NULL
+
+
+cdef bint driver_present() noexcept:
+    """Fills the table once. That loads the library but does not start CUDA."""
+    global searched, present, get_proc_address
+    if searched:
+        return present
+    searched = True
+    cdef void* library = dlopen(b"libcuda.so.1", RTLD_NOW)
+    if library != NULL:
+        get_proc_address = <GetProcAddress>dlsym(library, b"cuGetProcAddress_v2")
+    present = (
+        get_proc_address != NULL
+        and bind(b"cuInit", &cu.Init)
+        and bind(b"cuDriverGetVersion", &cu.DriverGetVersion)
+        and bind(b"cuGetErrorName", &cu.GetErrorName)
+        and bind(b"cuDeviceGetCount", &cu.DeviceGetCount)
+        and bind(b"cuDevicePrimaryCtxRetain", &cu.DevicePrimaryCtxRetain)
+        and bind(b"cuCtxGetCurrent", &cu.CtxGetCurrent)
+        and bind(b"cuCtxGetDevice", &cu.CtxGetDevice)
+        and bind(b"cuCtxPushCurrent", &cu.CtxPushCurrent)
+        and bind(b"cuCtxPopCurrent", &cu.CtxPopCurrent)
+        and bind(b"cuThreadExchangeStreamCaptureMode", &cu.ThreadExchangeStreamCaptureMode)
+        and bind(b"cuPointerGetAttributes", &cu.PointerGetAttributes)
+        and bind(b"cuMemAllocFromPoolAsync", &cu.MemAllocFromPoolAsync)
+        and bind(b"cuMemFreeAsync", &cu.MemFreeAsync)
+        and bind(b"cuMemcpyAsync", &cu.MemcpyAsync)
+        and bind(b"cuEventCreate", &cu.EventCreate)
+        and bind(b"cuEventDestroy", &cu.EventDestroy)
+        and bind(b"cuEventRecord", &cu.EventRecord)
+        and bind(b"cuEventQuery", &cu.EventQuery)
+        and bind(b"cuEventSynchronize", &cu.EventSynchronize)
+        and bind(b"cuStreamWaitEvent", &cu.StreamWaitEvent)
+        and bind(b"cuStreamQuery", &cu.StreamQuery)
+        and bind(b"cuStreamSynchronize", &cu.StreamSynchronize)
+        and bind(b"cuStreamGetCtx", &cu.StreamGetCtx)
+        and bind(b"cuStreamGetCaptureInfo", &cu.StreamGetCaptureInfo)
+        and bind(b"cuUserObjectCreate", &cu.UserObjectCreate)
+        and bind(b"cuGraphRetainUserObject", &cu.GraphRetainUserObject)
+        and bind(b"cuLaunchKernel", &cu.LaunchKernel)
+    )
+    return present
+
+
+cdef str status_name(int status):
+    cdef const char* name = NULL
+    cu.GetErrorName(status, &name)
+    return f"{name.decode() if name != NULL else 'unknown error'} ({status})"
+
+
+cpdef int check(int status, str call) except -1:
+    """Raises `DeviceError` unless the driver's `call` succeeded."""
+    if status != SUCCESS:
+        driver_present()
+        raise DeviceError(f"the CUDA driver refused {call}: {status_name(status)}")
+    return 0
+
+
+def driver_version():
+    """Such as 13000 for CUDA 13.0; None without a driver."""
+    cdef int version
+    return version if driver_present() and cu.DriverGetVersion(&version) == SUCCESS else None
+
+
+def device_count():
+    """The number of GPUs: 0 without a driver. This starts CUDA."""
+    global gpu_count, why_no_gpu
+    cdef int status, count = 0
+    if gpu_count < 0:
+        if driver_present():
+            with nogil:
+                status = cu.Init(0)
+            if status == SUCCESS:
+                status = cu.DeviceGetCount(&count)
+            why_no_gpu = f"the driver found none: {status_name(status)}"
+        gpu_count = min(count, MOST_GPUS)
+    return gpu_count
+
+
+def _forget_gpus():
+    global gpu_count, why_no_gpu
+    if gpu_count > 0:
+        gpu_count = 0
+        why_no_gpu = "CUDA does not survive a fork (start the process with 'spawn')"
+
+
+os.register_at_fork(after_in_child=_forget_gpus)
+
+
+cpdef int require_gpu(int gpu) except -1:
+    if 0 <= gpu < gpu_count or 0 <= gpu < device_count():
+        return 0
+    if gpu_count == 0:
+        raise DeviceError(f"this needs a GPU, but {why_no_gpu}; use device='cpu'")
+    raise DeviceError(f"there is no cuda:{gpu}; this process sees cuda:0 to cuda:{gpu_count - 1}")
+
+
+cpdef int current_gpu() except -1:
+    """The GPU of the thread's context, as `torch.cuda.set_device` chooses it; else 0."""
+    cdef int gpu = 0
+    require_gpu(0)
+    if gpu_count == 1 or cu.CtxGetDevice(&gpu) != SUCCESS:
+        return 0
+    return gpu
+
+
+cdef int gpu_of_context(void* context) except -1:
+    cdef int gpu
+    for gpu in range(gpu_count):
+        if primary_contexts[gpu] == context:
+            return gpu
+    check(cu.CtxPushCurrent(context), "cuCtxPushCurrent")
+    cdef int status = cu.CtxGetDevice(&gpu)
+    cu.CtxPopCurrent(&context)
+    check(status, "cuCtxGetDevice")
+    return gpu
+
+
+cdef int enter_gpu(int gpu, Scope* scope) except -1:
+    """Makes the GPU's primary context current, until `leave_gpu`."""
+    cdef void* context = NULL
+    cdef int status
+    require_gpu(gpu)
+    if primary_contexts[gpu] == NULL:
+        with nogil:
+            status = cu.DevicePrimaryCtxRetain(&context, gpu)
+        check(status, "cuDevicePrimaryCtxRetain")
+        primary_contexts[gpu] = context
+    cu.CtxGetCurrent(&context)
+    scope.pushed = context != primary_contexts[gpu]
+    if scope.pushed:
+        check(cu.CtxPushCurrent(primary_contexts[gpu]), "cuCtxPushCurrent")
+    # In the default mode, even polling an event would void another thread's graph capture.
+    scope.capture_mode = RELAXED_CAPTURE
+    cu.ThreadExchangeStreamCaptureMode(&scope.capture_mode)
+    return 0
+
+
+cdef void leave_gpu(Scope* scope) noexcept:
+    cdef void* context
+    cu.ThreadExchangeStreamCaptureMode(&scope.capture_mode)
+    if scope.pushed:
+        cu.CtxPopCurrent(&context)
+
+
+@cython.final
+cdef class on_gpu:
+    """Inside `with`, driver calls go to this GPU and void no graph capture."""
+
+    cdef int gpu
+    cdef Scope scope
+
+    def __init__(self, int gpu):
+        self.gpu = gpu
+
+    def __enter__(self):
+        enter_gpu(self.gpu, &self.scope)
+
+    def __exit__(self, *exception):
+        leave_gpu(&self.scope)
+
+
+def launch(
+    uintptr_t function, grid, unsigned block, unsigned shared_bytes, uintptr_t stream_handle,
+    bytes arguments not None,
+):
+    """Queues a kernel whose only parameter is the struct packed in `arguments`."""
+    cdef unsigned x, y, z
+    cdef void* parameter = <char*>arguments
+    cdef int status
+    x, y, z = grid if isinstance(grid, tuple) else (grid, 1, 1)
+    with nogil:  # blocks when the stream's queue is full
+        status = cu.LaunchKernel(
+            <void*>function, x, y, z, block, 1, 1, shared_bytes, <void*>stream_handle,
+            &parameter, NULL,
+        )
+    check(status, "cuLaunchKernel")
+
+
+def copy_bytes(uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream_handle):
+    """Queues a copy between addresses that the driver knows."""
+    cdef int status
+    with nogil:
+        status = cu.MemcpyAsync(<void*>dst, <void*>src, nbytes, <void*>stream_handle)
+    check(status, "cuMemcpyAsync")

@@ -1,0 +1,149 @@
+"""Shapes and strides: reading them, and checking that they do not overflow."""
+
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdint cimport INT64_MIN, uintptr_t
+
+
+cdef tuple as_tuple(int64_t* values, int length):
+    cdef tuple result = PyTuple_New(length)
+    for axis in range(length):
+        value = <object>values[axis]
+        Py_INCREF(value)
+        PyTuple_SET_ITEM(result, axis, value)
+    return result
+
+
+cdef int64_t read_int(object value, str what) except? -1:
+    if type(value) is not int:
+        if not PyIndex_Check(value):
+            raise TypeError(f"{what} takes integers, not {value!r}")
+        value = PyNumber_Index(value)
+    try:
+        return value
+    except OverflowError:
+        raise ValueError(f"{value} in {what} overflows 64 bits") from None
+
+
+cdef int read_ints(object values, int64_t* into, str what) except -1:
+    """Reads an int or a sequence of them, and gives how many there were."""
+    if type(values) is not tuple:
+        if PyIndex_Check(values) and not getattr(values, "ndim", 0):
+            into[0] = read_int(values, what)
+            return 1
+        if isinstance(values, (str, bytes, set, dict)) or not hasattr(values, "__iter__"):
+            raise TypeError(f"{what} must be an int or a sequence of ints, not {values!r}")
+        values = tuple(values)
+    cdef Py_ssize_t axis, length = len(<tuple>values)
+    if length > MAX_RANK:
+        raise ValueError(f"{what} has {length} axes, but the rank is at most {<int>MAX_RANK}")
+    for axis in range(length):
+        into[axis] = read_int((<tuple>values)[axis], what)
+    return length
+
+
+cdef int64_t read_count(object value, int bits, str what) except -1:
+    cdef int64_t nbytes, count = read_int(value, what)
+    if count < 0 or multiply_overflows(count, bits >> 3, &nbytes):
+        raise ValueError(f"{what}={count} must be at least 0, and under 2**63 bytes")
+    return count
+
+
+cdef int read_shape(object shape, int bits, Geometry* g) except -1:
+    """Describes a contiguous tensor of this shape, at no address yet."""
+    g.data, g.nibble, g.bits = NULL, 0, bits
+    g.rank = read_ints(shape, g.extents, "shape")
+    count_elements(g)
+    set_row_major(g)
+    return 0
+
+
+def measure_shape(shape, int bits):
+    """The shape as a tuple, with its number of elements and of bytes."""
+    cdef Geometry g
+    read_shape(shape, bits, &g)
+    return as_tuple(g.extents, g.rank), g.count, bytes_for(g.count, bits)
+
+
+cdef int count_elements(Geometry* g) except -1:
+    # Empty axes count as 1 here, since the strides of the other axes must still fit.
+    cdef int64_t nbytes, product = 1
+    cdef bint empty = False, overflow = False
+    for axis in range(g.rank):
+        if g.extents[axis] < 0:
+            raise ValueError(f"shape {as_tuple(g.extents, g.rank)} has a negative length")
+        empty |= g.extents[axis] == 0
+        overflow |= multiply_overflows(product, max(g.extents[axis], 1), &product)
+    if overflow or multiply_overflows(product, g.bits >> 3, &nbytes):
+        raise ValueError(
+            f"shape {as_tuple(g.extents, g.rank)} of {g.bits}-bit elements overflows 2**63 bytes"
+        )
+    g.count = 0 if empty else product
+    return 0
+
+
+cdef void set_row_major(Geometry* g) noexcept:
+    cdef int64_t step = 1
+    cdef int axis
+    for axis in range(g.rank - 1, -1, -1):
+        g.steps[axis] = step
+        step *= max(g.extents[axis], 1)
+
+
+cdef bint is_row_major(int64_t* extents, int64_t* steps, int rank) noexcept:
+    cdef int64_t expected = 1
+    cdef bint matches = True
+    cdef int axis
+    for axis in range(rank - 1, -1, -1):
+        if extents[axis] == 0:
+            return True
+        matches &= extents[axis] == 1 or steps[axis] == expected
+        expected *= extents[axis]
+    return matches
+
+
+cdef int steps_from_bytes(Geometry* g) noexcept:
+    """Turns strides in bytes into elements. Gives an axis where that is a fraction, or -1."""
+    cdef int64_t width = g.bits >> 3
+    cdef int axis, shift = 0
+    if g.bits == 4:
+        for axis in range(g.rank):
+            if multiply_overflows(g.steps[axis], 2, &g.steps[axis]):
+                return axis
+        return -1
+    while 1 << shift < width:
+        shift += 1
+    for axis in range(g.rank):
+        if g.steps[axis] & (width - 1) and g.extents[axis] > 1 and g.count:
+            return axis
+        g.steps[axis] >>= shift
+    return -1
+
+
+cdef int measure_span(Geometry* g, char** start, char** stop) except -1:
+    """The bytes that the elements touch. `ValueError` if they leave the address space."""
+    cdef int64_t reach, low = 0, high = g.nibble + 1, width = max(g.bits >> 3, 1)
+    cdef bint overflow = False
+    for axis in range(g.rank):
+        overflow |= multiply_overflows(g.steps[axis], width, &reach) or reach == INT64_MIN
+        overflow |= multiply_overflows(g.steps[axis], max(g.extents[axis] - 1, 0), &reach)
+        if reach < 0:
+            overflow |= add_overflows(low, reach, &low)
+        else:
+            overflow |= add_overflows(high, reach, &high)
+    if g.bits == 4:
+        low, high = (low + g.nibble) >> 1, bytes_for(high, 4)
+    else:
+        overflow |= multiply_overflows(low, width, &low) | multiply_overflows(high, width, &high)
+    overflow |= low == INT64_MIN or add_overflows(high, -low, &reach)
+    if g.count == 0:
+        low = high = 0
+    cdef uintptr_t address = <uintptr_t>g.data
+    if overflow or address + <uintptr_t>low > address or address + <uintptr_t>high < address:
+        raise ValueError(
+            f"shape {as_tuple(g.extents, g.rank)} with strides {as_tuple(g.steps, g.rank)} at "
+            f"{address:#x} overflows the address space; check that strides are in elements"
+        )
+    start[0], stop[0] = g.data + low, g.data + high
+    return 0

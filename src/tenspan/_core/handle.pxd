@@ -1,0 +1,34 @@
+from libc.stdint cimport int64_t, uint8_t
+
+from tenspan._core.dtype cimport DType
+from tenspan._core.geometry cimport Geometry
+from tenspan._core.storage cimport Storage
+
+cdef enum:
+    INLINE_RANK = 6
+
+
+cdef class Handle:
+    cdef Storage storage
+    cdef DType element
+    cdef object origin  # what allocated the storage, if this handle may replace it
+    cdef object held  # exports that last as long as the handle
+    cdef char* data
+    cdef int64_t count
+    cdef int64_t room
+    cdef int64_t* extents
+    cdef int64_t* steps
+    cdef int rank
+    cdef uint8_t nibble
+    cdef uint8_t frozen
+    cdef uint8_t label
+    cdef int64_t inline_axes[2 * INLINE_RANK]
+    cdef object __weakref__
+
+    cdef Storage read(self, Geometry* g)
+    cdef int write(self, Geometry* g) except -1
+
+
+cdef Handle new_handle(Storage storage, DType element, Geometry* g, bint readonly)
+cdef Handle snapshot(Handle t)
+cdef int layout_label(object layout) except -1

@@ -1,0 +1,378 @@
+"""The compiled base of `Tensor`: a storage seen with a dtype, a shape and strides."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyTypeObject
+from cpython.ref cimport Py_REFCNT
+from libc.stdint cimport uintptr_t
+
+from tenspan._core cimport indexing, reshaping
+from tenspan._core.buffer cimport export_buffer
+from tenspan._core.device cimport HOST
+from tenspan._core.dtype cimport as_dtype
+from tenspan._core.geometry cimport (
+    advance, as_tuple, bytes_for, is_row_major, measure_span, read_ints, read_shape,
+)
+from tenspan._core.storage cimport new_export, new_storage
+
+
+cdef extern from *:
+    """
+    #define instantiate(type, arguments) (type)->tp_new(type, arguments, NULL)
+    """
+    object instantiate(PyTypeObject* type, tuple arguments)
+
+LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC")
+
+cdef object tensor_class = Handle
+cdef Storage NO_STORAGE = new_storage(HOST, None, None)
+cdef DType DEFAULT_DTYPE = as_dtype("float32")
+
+
+def use_tensor_class(cls):
+    """Makes every new handle an instance of the public class."""
+    global tensor_class
+    if not issubclass(cls, Handle):
+        raise TypeError(f"{cls} is not a subclass of Handle")
+    tensor_class = cls
+
+
+cdef int layout_label(object layout) except -1:
+    if layout not in LAYOUTS:
+        raise ValueError(f"unknown layout {layout!r}; use one of {', '.join(LAYOUTS)}")
+    return LAYOUTS.index(layout)
+
+
+cdef Handle new_handle(Storage storage, DType element, Geometry* g, bint readonly):
+    cdef Handle t = <Handle>instantiate(<PyTypeObject*>tensor_class, ())
+    t.write(g)
+    t.storage, t.element, t.room, t.frozen = storage, element, g.count, readonly
+    return t
+
+
+cdef inline Handle derive(Handle parent, Storage storage, Geometry* g, bint same_axes):
+    cdef Handle t = new_handle(storage, parent.element, g, parent.frozen)
+    if same_axes:
+        t.label = parent.label
+    return t
+
+
+cdef inline Handle on_a_byte(Handle t):
+    if t.nibble and t.count:
+        raise ValueError(
+            f"a view of {t.element} must start on a byte, but this one starts at an odd element; "
+            "start at an even one, or unpack with astype()"
+        )
+    t.nibble = 0
+    return t
+
+
+cdef Handle snapshot(Handle t):
+    cdef Geometry g
+    cdef Storage storage = t.read(&g)
+    return derive(t, storage, &g, True)
+
+
+cdef inline Handle live(Handle t):
+    """A handle that a finaliser rescued from a collected cycle acts as released."""
+    if t.storage.ended:
+        let_go(t)
+    return t
+
+
+cdef int let_go(Handle t) except -1:
+    cdef Geometry g
+    cdef Storage nothing = new_storage(t.storage.device, None, None)
+    read_shape(0, t.element.bits, &g)
+    t.write(&g)
+    t.room = 0
+    t.storage = nothing  # last: this may run a deleter, which may use the handle
+    return 0
+
+
+cdef object one_or_many(tuple values):
+    return values[0] if len(values) == 1 else values
+
+
+# The collector never clears a handle: its storage breaks any cycle, and stays safe to read.
+@cython.no_gc_clear
+cdef class Handle:
+    """Describing and viewing a tensor.
+
+    Reading an argument can run any Python code, so each method works on its own copy of the
+    geometry, taken by `read`.
+    """
+
+    def __cinit__(self):
+        self.storage, self.element, self.rank = NO_STORAGE, DEFAULT_DTYPE, 1
+        self.extents, self.steps = self.inline_axes, self.inline_axes + INLINE_RANK
+
+    def __init__(self, *arguments, **options):
+        raise TypeError("make a tensor with tenspan.empty, zeros, full, asarray or from_blob")
+
+    def __dealloc__(self):
+        if self.extents != self.inline_axes:
+            PyMem_Free(self.extents)
+
+    cdef Storage read(self, Geometry* g):
+        live(self)
+        g.data, g.nibble, g.bits = self.data, self.nibble, self.element.bits
+        g.rank, g.count = self.rank, self.count
+        for axis in range(self.rank):
+            g.extents[axis], g.steps[axis] = self.extents[axis], self.steps[axis]
+        return self.storage
+
+    cdef int write(self, Geometry* g) except -1:
+        cdef int64_t* axes = self.inline_axes
+        if g.rank > INLINE_RANK:
+            axes = <int64_t*>PyMem_Malloc(2 * g.rank * sizeof(int64_t))
+            if axes == NULL:
+                raise MemoryError
+        if self.extents != self.inline_axes:
+            PyMem_Free(self.extents)
+        self.extents, self.steps = axes, axes + max(g.rank, <int>INLINE_RANK)
+        self.data, self.nibble, self.rank, self.count = g.data, g.nibble, g.rank, g.count
+        for axis in range(g.rank):
+            self.extents[axis], self.steps[axis] = g.extents[axis], g.steps[axis]
+        return 0
+
+    @property
+    def shape(self):
+        """The length of each axis."""
+        cdef Geometry g
+        self.read(&g)
+        return as_tuple(g.extents, g.rank)
+
+    @property
+    def strides(self):
+        """The step along each axis, in elements."""
+        cdef Geometry g
+        self.read(&g)
+        return as_tuple(g.steps, g.rank)
+
+    @property
+    def dtype(self):
+        """The type of the elements."""
+        return self.element
+
+    @property
+    def device(self):
+        """Where the memory lives."""
+        return self.storage.device
+
+    @property
+    def ndim(self):
+        """The number of axes."""
+        return live(self).rank
+
+    @property
+    def size(self):
+        """The number of elements."""
+        return live(self).count
+
+    @property
+    def nbytes(self):
+        """The bytes that the elements fill."""
+        return bytes_for(live(self).count, self.element.bits)
+
+    @property
+    def capacity(self):
+        """The elements that `resize` can reach without more memory."""
+        return live(self).room
+
+    @property
+    def ptr(self):
+        """The first element's address; 0 when there is none. See also `tenspan.data_ptr`."""
+        return <uintptr_t>self.data if live(self).count else 0
+
+    @property
+    def readonly(self):
+        """Whether writes are refused."""
+        return self.frozen != 0
+
+    @property
+    def is_contiguous(self):
+        """Whether the elements lie in row-major order, with no gaps."""
+        live(self)
+        return is_row_major(self.extents, self.steps, self.rank)
+
+    @property
+    def layout(self):
+        """A label for what the axes mean, such as "NHWC". It never alters strides."""
+        return LAYOUTS[self.label]
+
+    def __len__(self):
+        if live(self).rank == 0:
+            raise TypeError("a tensor of rank 0 has no length; item() gives its element")
+        return self.extents[0]
+
+    def __iter__(self):
+        cdef Handle whole = snapshot(self)
+        return map(whole.__getitem__, range(len(whole)))
+
+    def __getitem__(self, key):
+        cdef Geometry old, new
+        cdef Storage storage = self.read(&old)
+        cdef bint same_axes = indexing.apply_key(&old, key, &new)
+        return on_a_byte(derive(self, storage, &new, same_axes))
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        cdef Geometry g
+        cdef Storage storage = self.read(&g)
+        export_buffer(storage, self.element, &g, self.frozen, view, flags)
+
+    def slice(self, offsets, size=None):
+        """A view in which all `offsets` but the last pick an index, and the last starts a run.
+
+        The run has `size` elements, by default the rest of its axis. Nothing is clamped.
+        """
+        cdef Geometry old, new
+        cdef Storage storage = self.read(&old)
+        cdef bint same_axes = indexing.apply_offsets(&old, offsets, size, &new)
+        return on_a_byte(derive(self, storage, &new, same_axes))
+
+    def reshape(self, *shape):
+        """A view of another shape, in which one length may be -1. Never a copy."""
+        cdef Geometry old, new
+        cdef Storage storage = self.read(&old)
+        cdef bint same_axes = reshaping.reshape(&old, one_or_many(shape), &new)
+        return derive(self, storage, &new, same_axes)
+
+    def permute(self, *axes):
+        """A view with the axes in this order."""
+        cdef Geometry old, new
+        cdef Storage storage = self.read(&old)
+        cdef bint same_axes = reshaping.permute(&old, one_or_many(axes), &new)
+        return derive(self, storage, &new, same_axes)
+
+    def flatten(self):
+        """A view of rank 1. Never a copy."""
+        return self.reshape(-1)
+
+    def squeeze(self, dim):
+        """A view without the axis `dim`, whose length must be 1."""
+        cdef Geometry g
+        cdef Storage storage = self.read(&g)
+        reshaping.squeeze(&g, dim)
+        return derive(self, storage, &g, False)
+
+    def unsqueeze(self, dim):
+        """A view with a new axis of length 1 at `dim`."""
+        cdef Geometry g
+        cdef Storage storage = self.read(&g)
+        reshaping.unsqueeze(&g, dim)
+        return derive(self, storage, &g, False)
+
+    def broadcast_to(self, shape):
+        """A read-only view that repeats axes of length 1, by NumPy's rules."""
+        cdef Geometry old, new
+        cdef Storage storage = self.read(&old)
+        cdef bint same_axes = reshaping.broadcast(&old, shape, &new)
+        cdef Handle t = derive(self, storage, &new, same_axes)
+        t.frozen = True
+        return t
+
+    def view(self, dtype):
+        """A view of the same bytes as another dtype. Another width changes the last axis."""
+        cdef DType element = as_dtype(dtype)
+        cdef Geometry g
+        cdef Storage storage = self.read(&g)
+        reshaping.reinterpret(&g, element.bits)
+        cdef Handle t = derive(self, storage, &g, True)
+        t.element = element
+        return t
+
+    def as_readonly(self):
+        """A view that refuses writes."""
+        cdef Handle t = snapshot(self)
+        t.frozen = True
+        return t
+
+    def release(self):
+        """Lets go of the memory, leaving shape `(0,)`. Views and exports keep it alive."""
+        let_go(self)
+
+    @property
+    def _storage(self):
+        return live(self).storage
+
+    @property
+    def _origin(self):
+        return self.origin
+
+    @property
+    def _nibble(self):
+        return self.nibble
+
+    @property
+    def _span(self):
+        cdef Geometry g
+        cdef char* start
+        cdef char* stop
+        self.read(&g)
+        measure_span(&g, &start, &stop)
+        return <uintptr_t>start, <uintptr_t>stop
+
+    @property
+    def _is_sole_user(self):
+        return self.storage is NO_STORAGE or Py_REFCNT(self.storage) == 1
+
+    def _snapshot(self):
+        return snapshot(self)
+
+    def _select(self, key):
+        cdef Geometry old, new
+        cdef Storage storage = self.read(&old)
+        cdef bint same_axes = indexing.apply_key(&old, key, &new)
+        return derive(self, storage, &new, same_axes)
+
+    def _restride(self, shape, strides, int64_t offset=0):
+        cdef Geometry old, new
+        cdef Storage storage = self.read(&old)
+        read_shape(shape, old.bits, &new)
+        read_ints(strides, new.steps, "strides")
+        new.data, new.nibble = old.data, old.nibble
+        advance(&new, offset)
+        return derive(self, storage, &new, False)
+
+    def _set_layout(self, layout):
+        self.label = layout_label(layout)
+
+    def _set_shape(self, shape, Storage extended=None):
+        """Resizes within the capacity; False, with nothing changed, beyond it.
+
+        `extended` is a storage that has just grown to hold the shape.
+        """
+        cdef Geometry g
+        read_shape(shape, self.element.bits, &g)
+        if not self.is_contiguous:
+            raise ValueError(
+                f"cannot resize shape {self.shape} with strides {self.strides}, which is not "
+                "contiguous; resize a copy()"
+            )
+        if extended is self.storage:
+            self.room = max(self.room, g.count)
+        if g.count > self.room:
+            return False
+        g.data = self.data
+        if g.rank != self.rank:
+            self.label = 0
+        self.write(&g)
+        return True
+
+    def _adopt(self, Handle other not None):
+        """Becomes what `other` is."""
+        cdef Geometry g
+        cdef Storage storage = other.read(&g)
+        cdef int rank = self.rank
+        self.write(&g)
+        if g.rank != rank:
+            self.label = 0
+        self.element, self.frozen, self.room = other.element, other.frozen, other.room
+        self.storage = storage
+
+    def _hold_storage(self, Storage storage not None):
+        """Counts as an export of `storage` until this handle is collected."""
+        if self.held is None:
+            self.held = {}
+        self.held[storage] = new_export(storage)

@@ -1,0 +1,175 @@
+"""Points in a stream's queue, and the lifetimes of CUDA graphs."""
+
+cimport cython
+from libc.stdlib cimport calloc, free
+
+from tenspan._core.driver cimport (
+    MOST_GPUS, NOT_READY, Scope, check, cu, enter_gpu, leave_gpu,
+)
+
+
+cdef extern from *:
+    """
+    #define load_flag(flag) __atomic_load_n(flag, __ATOMIC_ACQUIRE)
+    #define raise_flag(flag) __atomic_store_n(flag, 1, __ATOMIC_RELEASE)
+    """
+    int load_flag(int* flag) nogil
+    void raise_flag(int* flag) nogil
+
+cdef enum:
+    SPARE_EVENTS = 256
+    EVENT_WITHOUT_TIMING = 2
+    NO_DESTRUCTOR_SYNC = 1
+    MOVE_REFERENCE = 1
+
+cdef void* spare_events[MOST_GPUS][SPARE_EVENTS]
+cdef int spare_count[MOST_GPUS]
+cdef GraphLife latest_graph = None
+
+
+@cython.no_gc
+@cython.final
+@cython.freelist(16)
+cdef class Mark:
+    """Everything that a stream had queued at one moment.
+
+    A mark made during graph capture orders work within that capture alone: to everything else it
+    counts as done, since nothing has run.
+    """
+
+    def __dealloc__(self):
+        if self.event == NULL:
+            return
+        cdef int gpu = self.stream.device.index
+        if self.capture_id or spare_count[gpu] == SPARE_EVENTS:
+            cu.EventDestroy(self.event)
+        else:
+            spare_events[gpu][spare_count[gpu]] = self.event
+            spare_count[gpu] += 1
+
+    cpdef bint done(self) except -1:
+        cdef Scope scope
+        if self.finished or self.event == NULL or self.capture_id:
+            return True
+        enter_gpu(self.stream.device.index, &scope)
+        cdef int status = cu.EventQuery(self.event)
+        leave_gpu(&scope)
+        if status != NOT_READY:
+            check(status, "cuEventQuery")
+            self.finished = True
+        return self.finished
+
+    cpdef int wait(self) except -1:
+        """Blocks the host until the mark is reached."""
+        cdef Scope scope
+        cdef int status
+        if self.done():
+            return 0
+        enter_gpu(self.stream.device.index, &scope)
+        with nogil:
+            status = cu.EventSynchronize(self.event)
+        leave_gpu(&scope)
+        check(status, "cuEventSynchronize")
+        self.finished = True
+        return 0
+
+    cdef int precede(self, StreamRef stream, Capture* capture) except -1:
+        """Makes later work on `stream` wait for the mark. Call it inside `enter_gpu`."""
+        if self.finished or self.event == NULL:
+            return 0
+        if self.capture_id != capture.id:
+            return self.wait()  # a capturing stream may not wait on an outside event
+        if self.stream is stream:
+            return 0
+        return check(cu.StreamWaitEvent(stream.raw, self.event, 0), "cuStreamWaitEvent")
+
+    def join(self, StreamRef stream not None):
+        """As `delay`, but a mark in a capture that is still open draws `stream` into it."""
+        cdef Scope scope
+        cdef Capture capture
+        if not self.capture_id:
+            return self.delay(stream)
+        enter_gpu(stream.device.index, &scope)
+        try:
+            self.stream.capture(&capture)
+            if capture.id == self.capture_id:
+                self.precede(stream, &capture)
+        finally:
+            leave_gpu(&scope)
+
+    cpdef delay(self, StreamRef stream):
+        """Makes later work on `stream` wait for the mark."""
+        cdef Scope scope
+        cdef Capture capture
+        enter_gpu(stream.device.index, &scope)
+        try:
+            stream.capture(&capture)
+            self.precede(stream, &capture)
+        finally:
+            leave_gpu(&scope)
+
+
+cdef Mark record(StreamRef stream, Capture* capture):
+    """Call it inside `enter_gpu`."""
+    cdef int gpu = stream.device.index
+    cdef Mark mark = Mark.__new__(Mark)
+    mark.stream, mark.capture_id = stream, capture.id
+    if spare_count[gpu]:
+        spare_count[gpu] -= 1
+        mark.event = spare_events[gpu][spare_count[gpu]]
+    else:
+        check(cu.EventCreate(&mark.event, EVENT_WITHOUT_TIMING), "cuEventCreate")
+    check(cu.EventRecord(mark.event, stream.raw), "cuEventRecord")
+    return mark
+
+
+cpdef Mark mark_queued(StreamRef stream):
+    """Marks what `stream` has queued so far; None if touching it would void a capture."""
+    cdef Scope scope
+    cdef Capture capture
+    enter_gpu(stream.device.index, &scope)
+    try:
+        stream.capture(&capture)
+        return None if capture.blocked else record(stream, &capture)
+    finally:
+        leave_gpu(&scope)
+
+
+cdef void note_destruction(void* flag) noexcept nogil:
+    raise_flag(<int*>flag)  # on a driver thread, which may call neither CUDA nor Python
+
+
+@cython.no_gc
+@cython.final
+cdef class GraphLife:
+    """Lasts until a captured graph, and every instance of it, has been destroyed."""
+
+    def __dealloc__(self):
+        if self.destroyed != NULL and self.over():  # else the driver has yet to write there
+            free(self.destroyed)
+
+    cdef bint over(self) noexcept:
+        return load_flag(self.destroyed)
+
+
+cdef GraphLife life_of_graph(Capture* capture):
+    """Call it inside `enter_gpu`."""
+    global latest_graph
+    cdef void* token
+    if latest_graph is not None and latest_graph.capture_id == capture.id:
+        return latest_graph
+    cdef GraphLife life = GraphLife.__new__(GraphLife)
+    life.capture_id = capture.id
+    life.destroyed = <int*>calloc(1, sizeof(int))
+    if life.destroyed == NULL:
+        raise MemoryError
+    check(
+        cu.UserObjectCreate(&token, life.destroyed, note_destruction, 1, NO_DESTRUCTOR_SYNC),
+        "cuUserObjectCreate",
+    )
+    check(
+        cu.GraphRetainUserObject(capture.graph, token, 1, MOVE_REFERENCE),
+        "cuGraphRetainUserObject",
+    )
+    latest_graph = life
+    return life

@@ -1,0 +1,124 @@
+"""Ordering tenspan's own work on a tensor after all earlier work that conflicts with it."""
+
+cimport cython
+
+from tenspan._core.access cimport hand_to_stream, note_arrival, note_write, wait_on_host
+from tenspan._core.device cimport CUDA
+from tenspan._core.driver cimport Scope, enter_gpu, leave_gpu
+from tenspan._core.handle cimport Handle
+from tenspan._core.mark cimport GraphLife, Mark, life_of_graph, record
+from tenspan._core.storage cimport Storage
+from tenspan._core.stream cimport Capture, StreamRef, as_stream
+
+from tenspan._core.errors import DeviceError
+
+
+def host_access(Handle t not None, bint write=False):
+    """Blocks until the CPU may read, or write, this tensor."""
+    cdef Storage storage = t.storage
+    wait_on_host(storage, write)
+
+
+def export_to_stream(Handle t not None, StreamRef stream not None, bint standing=False):
+    """Makes `stream` wait for the tensor's work, and counts what it queues as a write."""
+    cdef Storage storage = t.storage
+    hand_to_stream(storage, stream, standing)
+
+
+def record_use(Handle t not None, StreamRef stream not None):
+    """Counts what `stream` has queued so far as a write."""
+    cdef Storage storage = t.storage
+    note_write(storage, stream)
+
+
+def record_arrival(Handle t not None, StreamRef stream not None):
+    """Orders every use of a new import after what its producer's `stream` has queued."""
+    cdef Storage storage = t.storage
+    note_arrival(storage, stream)
+
+
+def stream_for(spec, *tensors):
+    """The stream that `stream=spec` means, for work on the GPU of the first tensor on one."""
+    cdef Handle t
+    cdef StreamRef stream
+    for t in tensors:
+        if t.storage.device.code == CUDA:
+            stream = as_stream(spec, t.storage.device.index)
+            if stream.device is not t.storage.device:
+                raise ValueError(
+                    f"the stream is on {stream.device} but the tensor is on {t.storage.device}; "
+                    "pass a stream of the tensor's GPU"
+                )
+            return stream
+    return as_stream(spec)
+
+
+@cython.final
+cdef class Queued:
+    """Work queued on `stream` inside `with` follows earlier conflicting work, and is remembered."""
+
+    cdef StreamRef stream
+    cdef list reads
+    cdef list writes
+    cdef list awaited
+    cdef Scope scope
+    cdef Capture capture
+    cdef readonly Mark mark
+
+    def __init__(self, StreamRef stream not None, reads=(), writes=()):
+        self.stream = stream
+        self.reads = [(<Handle?>t).storage for t in reads]
+        self.writes = [(<Handle?>t).storage for t in writes]
+        self.awaited = []
+
+    def __enter__(self):
+        enter_gpu(self.stream.device.index, &self.scope)
+        try:
+            self.stream.capture(&self.capture)
+            if self.capture.blocked:
+                raise DeviceError(
+                    "the default stream cannot be used while a blocking stream captures a graph; "
+                    "pass stream="
+                )
+            self.follow(self.reads, False)
+            self.follow(self.writes, True)
+        except BaseException:
+            leave_gpu(&self.scope)
+            raise
+        return self
+
+    cdef int follow(self, list storages, bint writing) except -1:
+        cdef Storage storage
+        cdef Mark mark
+        for storage in storages:
+            storage.validate()
+            if storage.usage is None:
+                continue
+            for mark in storage.usage.conflicts(writing, storage.exports > 0, None):
+                mark.precede(self.stream, &self.capture)
+                self.awaited.append(mark)
+        return 0
+
+    def __exit__(self, *exception):
+        try:
+            self.remember()  # after an error too: part of the work may be queued
+        except DeviceError:
+            if exception[0] is None:
+                raise
+        finally:
+            leave_gpu(&self.scope)
+            self.reads = self.writes = self.awaited = None
+
+    cdef int remember(self) except -1:
+        cdef Storage storage
+        cdef GraphLife life
+        self.mark = record(self.stream, &self.capture)
+        for storage in self.reads:
+            storage.used().add_read(self.mark)
+        for storage in self.writes:
+            storage.used().add_sole_write(self.mark, self.awaited)
+        if self.capture.graph != NULL:  # each replay uses the memory again
+            life = life_of_graph(&self.capture)
+            for storage in self.reads + self.writes:
+                storage.usage.add_graph(life)
+        return 0

@@ -1,0 +1,234 @@
+"""The cache of blocks in front of every source of memory, and its accounts."""
+
+cimport cython
+from libc.stdint cimport INT64_MAX
+
+from tenspan._core.device cimport CUDA
+from tenspan._core.retire cimport Retired, collect, collect_some, waiting
+from tenspan._core.storage cimport new_storage
+from tenspan._core.stream cimport StreamRef, as_stream
+
+from tenspan._core.errors import DeviceError
+
+
+cdef extern from *:
+    int leading_zeros "__builtin_clzll"(unsigned long long)
+
+cdef enum:
+    # Below it, sizes round up to four classes for each power of two; from it on, to pages.
+    LARGE = 1 << 20
+    # What stays in front of a source that caches, when it is asked for more.
+    FRONT_CACHE = 32 << 20
+
+# Blocks of collected pools, whose release would have stalled the GPU.
+cdef list orphans = []
+
+
+cdef inline int64_t round_up(int64_t size, int64_t unit) noexcept:
+    return (size + unit - 1) & -unit
+
+
+@cython.no_gc
+@cython.final
+cdef class Block(Resource):
+    cpdef int release(self) except -1:
+        cdef BlockPool pool = self.pool
+        self.pool = None
+        return pool.give_back(self)
+
+    def extend(self, int64_t nbytes):
+        """Puts `nbytes` of the block to use, if it has that many."""
+        if nbytes > self.size:
+            return False
+        self.pool._count_use(nbytes - self.requested)
+        self.requested = nbytes
+        return True
+
+
+@cython.no_gc_clear
+cdef class BlockPool:
+    """`_used` counts the bytes asked for; `_held`, whole blocks, lent or cached."""
+
+    def __init__(self, Device device not None, Source source not None, limit, cache_limit):
+        self.device, self._source, self.cache = device, source, {}
+        self.limit = INT64_MAX if limit is None else limit
+        self._cache_limit = INT64_MAX if cache_limit is None else cache_limit
+
+    def __del__(self):
+        if self._source is None:
+            return
+        self._cache_limit = 0
+        if self._source.release_waits:
+            orphans.append(self)
+        else:
+            self._evict(0)
+
+    cdef int64_t block_size(self, int64_t nbytes) noexcept:
+        cdef int64_t unit = self._source.page if nbytes >= LARGE else self._source.alignment
+        if nbytes < LARGE and self.limit == INT64_MAX:  # under a limit, no byte is wasted
+            unit = max(unit, (<int64_t>1 << 63 - leading_zeros(nbytes)) >> 2)
+        return round_up(nbytes, unit)
+
+    cdef Storage take(self, int64_t nbytes, int64_t headroom, object stream):
+        """A storage of `nbytes`, whose block has `headroom` more where that costs no failure."""
+        cdef Storage storage
+        if waiting:
+            collect_some()
+        if nbytes > INT64_MAX >> 1:
+            raise self._out_of_memory(nbytes)
+        cdef int64_t size = self.block_size(nbytes + (headroom if self.limit == INT64_MAX else 0))
+        cdef Block block = self.take_cached(size)
+        if block is None and waiting:
+            storage = self.take_busy(nbytes, size, stream)
+            if storage is not None:
+                return storage
+            collect()
+            block = self.take_cached(size)
+        if block is None:
+            block = self.take_nearest(size) or self.obtain(size)
+        if block is None:
+            self._reclaim(nbytes)
+            block = self.obtain(self.block_size(nbytes))
+        if block is None:
+            raise self._out_of_memory(nbytes)
+        return self.lend(block, nbytes)
+
+    cdef Block take_cached(self, int64_t size):
+        cdef Block block = self.newest
+        cdef list shelf
+        if block is not None and block.size == size:
+            self.newest = None
+        else:
+            shelf = self.cache.get(size)
+            if shelf is None:
+                return None
+            block = shelf.pop()
+            if not shelf:
+                del self.cache[size]
+        self.cached -= size
+        return block
+
+    cdef Block take_nearest(self, int64_t size):
+        """A cached large block that is at most a quarter too big."""
+        if size < LARGE or self.limit != INT64_MAX:
+            return None
+        self.shelve_newest()
+        fitting = [other for other in list(self.cache) if size <= other <= size + size // 4]
+        return self.take_cached(min(fitting)) if fitting else None
+
+    cdef Storage take_busy(self, int64_t nbytes, int64_t size, object spec):
+        """A dropped GPU block whose pending work is all on the allocating stream.
+
+        The new storage inherits that work, so use on any other stream waits for it. Without this,
+        a loop that outruns the GPU would need new memory in every turn.
+        """
+        cdef Retired retired
+        cdef Block block
+        cdef Storage storage
+        if self.device.code != CUDA:
+            return None
+        cdef StreamRef stream = as_stream(spec, self.device.index)
+        for retired in waiting:
+            if type(retired.resource) is not Block:
+                continue
+            block = <Block>retired.resource
+            if block.pool is self and size <= block.size <= size + size // 4:
+                if retired.usage.only_on(stream):
+                    break
+        else:
+            return None
+        waiting.remove(retired)
+        usage, retired.usage = retired.usage, None
+        self._used -= block.requested
+        block.zeroed = False
+        storage = self.lend(block, nbytes)
+        storage.usage = usage
+        storage.usage.standing_consumers = []
+        return storage
+
+    cdef Block obtain(self, int64_t size):
+        cdef Block block = Block.__new__(Block)
+        if self._source.release_waits:
+            self._settle()
+        elif self._source.caches and self.cached > FRONT_CACHE:
+            self._evict(0)  # the source can merge them into what is needed now
+        if not self._reserve(size):
+            return None
+        try:
+            block.address = self._source.obtain(size)
+        finally:
+            if block.address == 0:
+                self._held -= size
+        block.size, block.zeroed = size, <size_t>size >= self._source.zeroed_from
+        return block if block.address else None
+
+    cdef Storage lend(self, Block block, int64_t nbytes):
+        block.pool, block.requested = self, nbytes
+        self._count_use(nbytes)
+        return new_storage(self.device, block, None)
+
+    cdef int give_back(self, Block block) except -1:
+        self._used -= block.requested
+        block.zeroed = False
+        if block.size > self._cache_limit and not self._source.release_waits:
+            return self.discard(block)
+        self.shelve_newest()
+        self.newest = block
+        self.cached += block.size
+        if self.cached > self._cache_limit and not self._source.release_waits:
+            self._evict(self._cache_limit)
+        return 0
+
+    cdef int shelve_newest(self) except -1:
+        cdef Block block
+        while self.newest is not None:  # making a shelf can start a collection, which frees more
+            block, self.newest = self.newest, None
+            shelf = self.cache.get(block.size)
+            if shelf is None:
+                shelf = self.cache.setdefault(block.size, [])
+            (<list>shelf).append(block)
+        return 0
+
+    cdef int discard(self, Block block) except -1:
+        self._held -= block.size
+        try:
+            self._source.release(block.address, block.size)
+        except DeviceError:  # the context is lost, or this is a forked child: so is the memory
+            pass
+        return 0
+
+    cpdef int _evict(self, int64_t keep) except -1:
+        """Releases cached blocks, of the sizes cached longest first, down to `keep` bytes."""
+        cdef Block block
+        while self.cached > keep:
+            self.shelve_newest()
+            block = self.take_cached(next(iter(self.cache), 0))
+            if block is None:
+                break
+            self.discard(block)
+        return 0
+
+    cpdef bint _reserve(self, int64_t size) except -1:
+        """Adds `size` to what is held, if the limit allows it once the cache has made room."""
+        if size > self.limit - (self._held - self.cached):
+            return False
+        if size > self.limit - self._held:
+            self._evict(self.limit - size - (self._held - self.cached))
+        if size > self.limit - self._held:
+            return False
+        self._held += size
+        return True
+
+    def _unreserve(self, int64_t size):
+        self._held -= size
+
+    cpdef int _count_use(self, int64_t nbytes) except -1:
+        self._used += nbytes
+        self._peak = max(self._peak, self._used)
+        return 0
+
+    def _settle(self):
+        """Makes the releases that were put off because they stall the GPU."""
+        while orphans:
+            orphans.pop()._evict(0)
+        self._evict(self._cache_limit)

@@ -1,0 +1,36 @@
+from libc.stdint cimport uintptr_t
+
+from tenspan._core.device cimport Device
+from tenspan._core.retire cimport Resource
+from tenspan._core.usage cimport Usage
+
+
+cdef class Storage:
+    cdef Device device
+    cdef Resource resource
+    cdef object owner
+    cdef Usage usage
+    cdef Py_ssize_t exports
+    cdef bint ended
+    cdef object __weakref__
+
+    cdef int validate(self) except -1
+    cdef Usage used(self)
+    cdef int end(self) except -1
+
+
+cdef class Borrowed(Storage):
+    cdef object lender
+    cdef object deleter
+    cdef uintptr_t address
+    cdef uintptr_t function
+    cdef bint function_needs_gil
+
+
+cdef class Export:
+    cdef Storage storage
+    cdef Py_ssize_t* dimensions
+
+
+cdef Storage new_storage(Device device, Resource resource, object owner)
+cdef Export new_export(Storage storage)

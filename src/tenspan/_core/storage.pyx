@@ -1,0 +1,135 @@
+"""The memory behind tensors: who owns it, and what keeps it alive."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free
+
+from tenspan._core.device cimport HOST
+from tenspan._core.driver cimport Scope, enter_gpu, leave_gpu
+from tenspan._core.retire cimport Retired, retire
+
+from tenspan._core.driver import device_count
+
+ctypedef void (*FreeFunction)(void*) noexcept nogil
+
+
+# Hidden from the cycle collector, which would otherwise clear what the memory depends on.
+@cython.no_gc
+cdef class Storage:
+    """Lives as long as any handle or export holds it."""
+
+    def __dealloc__(self):
+        self.end()
+
+    cdef int validate(self) except -1:
+        """Raises `BufferError` if the memory's source is known to have moved it."""
+        return 0
+
+    cdef Usage used(self):
+        if self.usage is None:
+            self.usage = Usage.__new__(Usage)
+        return self.usage
+
+    cdef int end(self) except -1:
+        self.ended = True
+        if self.resource is None and self.owner is None:
+            return 0
+        cdef Retired retired = Retired.__new__(Retired)
+        retired.resource, retired.owner, retired.usage = self.resource, self.owner, self.usage
+        retired.device = self.device
+        self.resource = self.owner = None
+        return retire(retired)
+
+    @property
+    def _resource(self):
+        return self.resource
+
+    @property
+    def _owner(self):
+        return self.owner
+
+    def _validate(self):
+        self.validate()
+
+    @property
+    def _device(self):
+        return self.device
+
+
+cdef Storage new_storage(Device device, Resource resource, object owner):
+    cdef Storage storage = Storage.__new__(Storage)
+    storage.device, storage.resource, storage.owner = device, resource, owner
+    return storage
+
+
+@cython.no_gc
+@cython.final
+cdef class Deletion(Resource):
+    """The one call of a user's deleter."""
+
+    cdef Device device
+    cdef object deleter
+    cdef uintptr_t address
+    cdef uintptr_t function
+    cdef bint function_needs_gil
+
+    cpdef int release(self) except -1:
+        cdef Scope scope
+        if self.device is HOST or device_count() == 0:
+            return self.call()
+        # The deleter may free GPU memory: from any thread, and during anyone's graph capture.
+        enter_gpu(self.device.index, &scope)
+        try:
+            return self.call()
+        finally:
+            leave_gpu(&scope)
+
+    cdef int call(self) except -1:
+        if self.function == 0:
+            self.deleter(self.address)
+        elif self.function_needs_gil:
+            (<FreeFunction>self.function)(<void*>self.address)
+        else:
+            with nogil:
+                (<FreeFunction>self.function)(<void*>self.address)
+        return 0
+
+
+@cython.no_gc_clear
+@cython.final
+cdef class Borrowed(Storage):
+    """Memory with a lender or a deleter, either of which may refer back to the tensor.
+
+    The collector sees those two, and finalises the storage while the whole cycle is intact.
+    """
+
+    def __del__(self):
+        cdef Deletion deletion
+        if self.deleter is not None:
+            deletion = Deletion.__new__(Deletion)
+            deletion.device, deletion.deleter = self.device, self.deleter
+            deletion.address, deletion.function = self.address, self.function
+            deletion.function_needs_gil = self.function_needs_gil
+            self.resource = deletion
+        self.owner = self.lender
+        self.lender = self.deleter = deletion = None
+        if self.exports == 0:  # else another finaliser in the cycle has just made an export
+            self.end()
+
+
+@cython.no_gc
+@cython.final
+@cython.freelist(8)
+cdef class Export:
+    """Holds a storage for a consumer, with the consumer's own copy of the shape and strides."""
+
+    def __dealloc__(self):
+        PyMem_Free(self.dimensions)
+        if self.storage is not None:
+            self.storage.exports -= 1
+
+
+cdef Export new_export(Storage storage):
+    cdef Export export = Export.__new__(Export)
+    export.storage = storage
+    storage.exports += 1
+    return export

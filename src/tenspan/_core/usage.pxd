@@ -1,0 +1,20 @@
+from tenspan._core.mark cimport GraphLife, Mark
+from tenspan._core.stream cimport StreamRef
+
+
+cdef class Usage:
+    cdef list writes
+    cdef list reads
+    cdef list consumers
+    cdef list standing_consumers
+    cdef list graphs
+    cdef Mark arrival
+
+    cdef list conflicts(self, bint writing, bint exported, StreamRef spared)
+    cdef int add_read(self, Mark mark) except -1
+    cdef int add_write(self, Mark mark) except -1
+    cdef int add_sole_write(self, Mark mark, list awaited) except -1
+    cdef int add_consumer(self, StreamRef stream, bint standing) except -1
+    cdef int add_graph(self, GraphLife life) except -1
+    cdef bint idle(self, bint wait) except -1
+    cdef bint only_on(self, StreamRef stream) except -1

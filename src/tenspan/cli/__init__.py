@@ -1,0 +1,1 @@
+"""The `tenspan` program: one command a file."""

@@ -1,0 +1,15 @@
+"""The list of commands."""
+
+import typer
+
+from tenspan.cli.info import info
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def tenspan() -> None:
+    """Inspect tensors, and check an inference engine's output."""
+
+
+app.command()(info)

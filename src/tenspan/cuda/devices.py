@@ -1,0 +1,52 @@
+"""Facts about each GPU."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from tenspan._core.driver import on_gpu, require_gpu
+from tenspan.cuda.extra import bindings, call
+
+
+@dataclass(frozen=True, slots=True)
+class Properties:
+    name: str
+    arch: str  # "90" for compute capability 9.0
+    multiprocessors: int
+    memory: int
+
+
+@functools.cache
+def properties(index: int) -> Properties:
+    require_gpu(index)
+
+    def attribute(name: str) -> int:
+        code = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", code, index))
+
+    return Properties(
+        name=call("cuDeviceGetName", 256, index).split(b"\0")[0].decode(),
+        arch=f"{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        memory=call("cuDeviceTotalMem", index),
+    )
+
+
+def free_memory(index: int) -> int:
+    with on_gpu(index):
+        return int(call("cuMemGetInfo"))
+
+
+@functools.cache
+def primary_context(index: int) -> Any:
+    with on_gpu(index):
+        return call("cuCtxGetCurrent")
+
+
+def location(index: int) -> Any:
+    """The GPU as the driver's memory calls name it."""
+    driver = bindings()
+    place = driver.CUmemLocation()
+    place.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    place.id = index
+    return place

@@ -1,0 +1,165 @@
+"""The public functions that take or make tensors."""
+
+import functools
+from typing import cast
+
+from tenspan._core.allocate import empty
+from tenspan._core.buffer import dummy_address
+from tenspan._core.device import Device
+from tenspan._core.dtype import as_dtype, float32
+from tenspan._core.handle import Handle
+from tenspan._core.ordering import export_to_stream, host_access, stream_for
+from tenspan.interop.intake import asarray, operand
+from tenspan.memory.pools import Pool
+from tenspan.ops import compare as comparing
+from tenspan.ops import logits
+from tenspan.ops.compare import Comparison
+from tenspan.ops.fill import clear_new
+from tenspan.ops.logits import LogitsComparison
+from tenspan.ops.power import power
+from tenspan.tensor import Tensor
+
+
+def zeros(
+    shape: object,
+    dtype: object = float32,
+    *,
+    device: object = "cpu",
+    capacity: int | None = None,
+    max_size: int | None = None,
+    pool: Pool | None = None,
+    stream: object = None,
+) -> Tensor:
+    """A tensor with every bit zero. The options are those of `empty`."""
+    t = empty(
+        shape, dtype, device=device, capacity=capacity, max_size=max_size, pool=pool, stream=stream
+    )
+    clear_new(t, stream)
+    return t
+
+
+def full(
+    shape: object,
+    value: object,
+    dtype: object = float32,
+    *,
+    device: object = "cpu",
+    capacity: int | None = None,
+    max_size: int | None = None,
+    pool: Pool | None = None,
+    stream: object = None,
+) -> Tensor:
+    """A tensor with every element set to `value`. The options are those of `empty`."""
+    return empty(
+        shape, dtype, device=device, capacity=capacity, max_size=max_size, pool=pool, stream=stream
+    ).fill(value, stream=stream)
+
+
+def pow(t: object, exponent: float, *, stream: object = None) -> Tensor:
+    """Each element raised to `exponent`, in the same dtype."""
+    return cast("Tensor", power(operand(t, stream), exponent, stream))
+
+
+def compare(
+    actual: object,
+    expected: object,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    equal_nan: bool = False,
+    allow_empty: bool = False,
+    stream: object = None,
+) -> Comparison:
+    """Checks `|actual − expected| ≤ atol + rtol·|expected|` in one pass, where the data lives.
+
+    Giving one tolerance makes the other 0; with neither, the coarser dtype decides. The result is
+    truthy when it passes, and prints as a report.
+    """
+    return comparing.compare(
+        operand(actual, stream),
+        operand(expected, stream),
+        atol=atol,
+        rtol=rtol,
+        equal_nan=equal_nan,
+        allow_empty=allow_empty,
+        stream=stream,
+    )
+
+
+def compare_logits(
+    actual: object,
+    expected: object,
+    *,
+    vocab_size: int | None = None,
+    atol: float = 1e-2,
+    rtol: float = 1e-3,
+    max_kl: float | None = None,
+    stream: object = None,
+) -> LogitsComparison:
+    """`compare`, plus each row's KL divergence and whether its best token is the same.
+
+    Columns from `vocab_size` on are ignored, and `-inf` is a masked token. With `max_kl`, it passes
+    when no row exceeds that and no token is masked on one side only.
+    """
+    return logits.compare_logits(
+        operand(actual, stream),
+        operand(expected, stream),
+        vocab_size=vocab_size,
+        atol=atol,
+        rtol=rtol,
+        max_kl=max_kl,
+        stream=stream,
+    )
+
+
+def data_ptr(
+    t: object,
+    dtype: object = None,
+    *,
+    writable: bool = False,
+    allow_null: bool = True,
+    stream: object = None,
+) -> int:
+    """The checked address of a contiguous tensor, for C code. It is valid while `t` lives.
+
+    `None` and empty tensors give 0, or a dummy address with `allow_null=False`. With `stream`, the
+    address counts as an export to that stream; without, host-visible memory is waited for.
+    """
+    if t is None:
+        return 0 if allow_null else dummy_address()
+    try:
+        shared = asarray(t, copy=False, stream=stream)
+    except BufferError as error:
+        raise TypeError(
+            f"data_ptr would have to copy this {type(t).__name__}, and the address would dangle; "
+            "keep the result of asarray(..., copy=True) and pass that"
+        ) from error
+    _check_for_c(shared, dtype, writable)
+    if shared.size == 0:
+        return 0 if allow_null else _dummy_on(shared.device)
+    shared._storage._validate()
+    if stream is not None and shared.device.kind != "cpu":
+        export_to_stream(shared, stream_for(stream, shared), standing=True)
+    elif shared.device.kind != "cuda":
+        host_access(shared, write=not shared.readonly)
+    return shared.ptr
+
+
+def _check_for_c(t: Handle, dtype: object, writable: bool) -> None:
+    if dtype is not None and as_dtype(dtype) is not t.dtype:
+        raise TypeError(f"expected {as_dtype(dtype)}, but the tensor is {t.dtype}; use astype()")
+    if not t.is_contiguous:
+        raise ValueError(
+            f"shape {t.shape} with strides {t.strides} is not contiguous; call contiguous() first"
+        )
+    if writable and t.readonly:
+        raise ValueError("a writable address was asked of a read-only tensor; pass a copy()")
+
+
+def _dummy_on(device: Device) -> int:
+    return _gpu_dummy(device).ptr if device.kind == "cuda" else dummy_address()
+
+
+@functools.cache
+def _gpu_dummy(device: Device) -> Handle:
+    return empty(1, device=device)

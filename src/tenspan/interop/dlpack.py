@@ -1,0 +1,142 @@
+"""DLPack's Python protocol, in both directions."""
+
+from typing import Any
+
+from tenspan._core.dlpack_in import from_capsule, holds_a_copy
+from tenspan._core.dlpack_out import dlpack_device, to_capsule
+from tenspan._core.driver import current_gpu
+from tenspan._core.handle import Handle
+from tenspan._core.ordering import export_to_stream, host_access, record_arrival, stream_for
+from tenspan._core.stream import StreamRef, as_stream, framework_streams
+from tenspan.ops.copy import converted
+
+VERSION = (1, 3)
+CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
+_NO_ORDERING = -1
+_KINDS = {CPU: "cpu", PINNED: "pinned", MANAGED: "managed"}
+
+DLDevice = tuple[int, int]
+
+
+def plain_device(t: Handle) -> DLDevice:
+    """The tensor's device for consumers that know only the CPU and CUDA."""
+    code, index = dlpack_device(t)
+    if code == MANAGED:
+        return CUDA, current_gpu()
+    return (CPU, 0) if code == PINNED else (code, index)
+
+
+def export(
+    t: Handle,
+    stream: int | None = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: DLDevice | None = None,
+    copy: bool | None = None,
+    readonly_ok: bool = False,
+) -> object:
+    """`__dlpack__`, for a handle that no other thread can change."""
+    device = dlpack_device(t) if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+    consumer = _consumer_stream(t, device, stream)
+    if copy:
+        t = converted(t, None if _reaches(t, device) else _device_name(device))
+    elif not _reaches(t, device):
+        raise BufferError(
+            f"DLPack device {device} cannot reach memory on {t.device}; pass copy=True for a copy"
+        )
+    versioned = max_version is not None and max_version[0] >= VERSION[0]
+    if t.readonly and not versioned and not readonly_ok:
+        raise BufferError(
+            "a legacy DLPack capsule cannot say that this tensor is read-only; "
+            "ask with max_version=(1, 0), or pass a copy()"
+        )
+    # A consumer that names no stream for managed memory may well read it on the host.
+    if device[0] in (CPU, PINNED) or (device[0] == MANAGED and stream is None):
+        host_access(t, write=not t.readonly)
+    if consumer is not None:
+        export_to_stream(t, consumer)
+    else:
+        t._storage._validate()
+    return to_capsule(t, versioned, device, bool(copy))
+
+
+def _reaches(t: Handle, device: DLDevice) -> bool:
+    everywhere = t.device.kind in ("pinned", "managed")
+    return device == dlpack_device(t) or (everywhere and (device == (CPU, 0) or device[0] == CUDA))
+
+
+def _device_name(device: DLDevice) -> str:
+    if device[0] == CUDA:
+        return f"cuda:{device[1]}"
+    if device[0] not in _KINDS or device[1] != 0:
+        raise BufferError(f"cannot export to DLPack device {device}; ask for the CPU or CUDA")
+    return _KINDS[device[0]]
+
+
+def _consumer_stream(t: Handle, device: DLDevice, handle: int | None) -> StreamRef | None:
+    if device[0] == CPU and handle is not None:
+        raise ValueError(f"stream={handle} makes no sense on the CPU; pass stream=None")
+    if device[0] not in (CUDA, PINNED, MANAGED) or handle == _NO_ORDERING:
+        return None
+    if handle == 0:
+        raise ValueError("DLPack forbids stream=0; pass 1 for the legacy default stream")
+    # A raw handle can be destroyed while the storage lives, so hold its object where it is known.
+    for current in framework_streams:
+        if (stream := current()) is not None and stream.handle == handle:
+            return stream
+    return as_stream(handle or 1, device[1] if device[0] == CUDA else -1)
+
+
+class Offer:
+    """A tensor as one framework should see it: on `device`, and past the read-only check."""
+
+    def __init__(self, t: Handle, device: DLDevice) -> None:
+        self._tensor, self._device = t, device
+
+    def __dlpack_device__(self) -> DLDevice:
+        return self._device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        **ignored: object,
+    ) -> object:
+        return export(self._tensor, stream, max_version, self._device, readonly_ok=True)
+
+
+def from_producer(producer: Any, may_copy: bool, spec: object) -> Handle:
+    """Imports through `__dlpack__`, which orders the producer's work before our stream's."""
+    stream = None
+    options = {}
+    try:
+        code, index = getattr(producer, "__dlpack_device__", lambda: (CPU, 0))()
+        if code in (CUDA, MANAGED):
+            stream = as_stream(spec, index if code == CUDA else -1)
+            options["stream"] = stream.handle
+        try:
+            capsule = producer.__dlpack__(max_version=VERSION, **options)
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = producer.__dlpack__(**options)
+    except (TypeError, RuntimeError, NotImplementedError) as error:
+        raise BufferError(
+            f"this {type(producer).__name__} cannot share its memory ({error}); "
+            "convert it in its own library"
+        ) from error
+    if holds_a_copy(capsule) and not may_copy:
+        raise BufferError(
+            f"this {type(producer).__name__} gives a copy, not its memory; copy=True accepts that"
+        )
+    # ONNX Runtime's capsules do not hold the memory; their producer does.
+    t = from_capsule(capsule, producer)
+    if stream is not None:
+        record_arrival(t, stream)
+    return t
+
+
+def from_bare_capsule(capsule: object, spec: object) -> Handle:
+    """A capsule names no stream, so the caller's stands for the producer's."""
+    t = from_capsule(capsule)
+    if t.device.kind != "cpu":
+        record_arrival(t, stream_for(spec, t))
+    return t

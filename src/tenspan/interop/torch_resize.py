@@ -1,0 +1,51 @@
+"""Resizing a torch tensor together with the handle that is tied to it."""
+
+from typing import Any
+
+from tenspan._core.errors import CapacityError
+from tenspan._core.geometry import measure_shape
+from tenspan._core.handle import Handle
+from tenspan._core.ordering import export_to_stream
+from tenspan.interop.with_torch import from_torch, torch_stream
+from tenspan.ops.resize import carry_over, require_sole_user
+
+
+def resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -> int:
+    """`offset` is where the elements start in torch's storage; the result, where they now do."""
+    shape, size, _ = measure_shape(shape, t.dtype.bits)
+    torch_shape = _in_torchs_elements(t, shape)
+    t._storage._validate()
+    if size <= t.capacity:
+        _point(x, t._storage._owner, offset, torch_shape)
+        t._set_shape(shape)
+        return offset
+    if not t._storage._owner.resizable():
+        raise CapacityError(
+            f"cannot grow to {size} elements: torch borrows these {t.capacity} or has lent them "
+            "to NumPy; tie a clone() instead"
+        )
+    require_sole_user(t, size)
+    replacement = x.new_empty(torch_shape, pin_memory=t.device.kind == "pinned")
+    larger = from_torch(replacement)
+    carry_over(t, larger, stream)
+    if larger.device.kind != "cpu" and (consumer := torch_stream(larger.device)):
+        export_to_stream(larger, consumer)
+    # resize_ would move the old storage from under every other view of it.
+    _point(x, replacement.untyped_storage(), 0, torch_shape)
+    t._adopt(larger)
+    return 0
+
+
+def _in_torchs_elements(t: Handle, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if t.dtype.bits > 4:
+        return shape
+    if not shape or shape[-1] % 2:
+        raise ValueError(f"torch holds {t.dtype} in pairs, so {shape} needs an even last axis")
+    return (*shape[:-1], shape[-1] // 2)
+
+
+def _point(x: Any, storage: object, offset: int, shape: tuple[int, ...]) -> None:
+    import torch
+
+    with torch.inference_mode(x.is_inference()), torch.no_grad():
+        x.set_(storage, offset, shape)

@@ -1,0 +1,5 @@
+from tenspan._core.handle cimport Handle
+
+
+cpdef bint is_torch_tensor(object candidate) except -1
+cpdef Handle from_torch(object x, bint may_copy=*)

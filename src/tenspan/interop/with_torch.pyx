@@ -1,0 +1,201 @@
+"""Sharing memory with PyTorch, through its DLPack C table where it has one."""
+
+cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_DECREF
+from libc.stdint cimport uintptr_t
+
+from tenspan._core.access cimport hand_to_stream, note_arrival, wait_on_host
+from tenspan._core.device cimport CPU, CUDA, HOST, MANAGED, PINNED, Device
+from tenspan._core.dlpack_abi cimport DLTensor, ExchangeTable, Versioned
+from tenspan._core.dlpack_in cimport from_capsule, read_device, read_tensor, table_of
+from tenspan._core.dlpack_out cimport capsule_of, export_versioned
+from tenspan._core.driver cimport current_gpu
+from tenspan._core.dtype cimport DType
+from tenspan._core.geometry cimport Geometry, measure_span
+from tenspan._core.handle cimport new_handle, snapshot
+from tenspan._core.storage cimport Storage
+from tenspan._core.stream cimport StreamRef, wrap_stream
+
+import sys
+
+from tenspan._core.stream import framework_streams
+from tenspan.interop.handoff import prepare, refusal, writable_obstacle
+
+cdef dict modules = sys.modules
+cdef object torch = None
+cdef object tensor_type = None
+cdef ExchangeTable* table = NULL
+cdef bint cuda_started = False
+
+
+cdef int load_torch() except -1:
+    global torch, tensor_type, table
+    import torch as module
+    table = table_of(module.Tensor)
+    torch, tensor_type = module, module.Tensor
+    return 0
+
+
+cpdef bint is_torch_tensor(object candidate) except -1:
+    if tensor_type is None:
+        if not hasattr(modules.get("torch"), "Tensor"):
+            return False
+        load_torch()
+    return type(candidate) is tensor_type or issubclass(type(candidate), tensor_type)
+
+
+cpdef StreamRef torch_stream(Device device):
+    """torch's current stream for this memory; None if torch has not started CUDA."""
+    global cuda_started
+    cdef void* handle = NULL
+    if not cuda_started:
+        if not torch.cuda.is_initialized():
+            return None
+        cuda_started = True
+    cdef int gpu = device.index if device.code == CUDA else current_gpu()
+    if table == NULL:
+        return wrap_stream(torch.cuda.current_stream(gpu).cuda_stream, gpu)
+    table.current_stream(CUDA, gpu, &handle)
+    return wrap_stream(<uintptr_t>handle, gpu)
+
+
+def _current_stream():
+    is_torch_tensor(None)
+    return None if torch is None else torch_stream(HOST)
+
+
+framework_streams.append(_current_stream)
+
+
+@cython.no_gc
+@cython.final
+cdef class TorchStorage(Storage):
+    """Holds a torch storage as `owner`. torch can still move or free the memory behind it."""
+
+    cdef char* start
+    cdef char* stop
+
+    cdef int validate(self) except -1:
+        if self.start == self.stop:
+            return 0
+        cdef uintptr_t base = self.owner.data_ptr()
+        cdef size_t size = self.owner.nbytes()
+        if <uintptr_t>self.start < base or <uintptr_t>self.stop > base + size:
+            raise BufferError(
+                f"torch has moved or freed the memory at {<uintptr_t>self.start:#x} (by resize_ or "
+                "share_memory_, say); import the torch tensor again"
+            )
+        return 0
+
+
+cpdef Handle from_torch(object x, bint may_copy=False):
+    """A detached import. Only `may_copy` lets it resolve a lazy conjugation or negation."""
+    cdef DLTensor tensor
+    cdef Geometry g
+    cdef DType element
+    cdef Handle described
+    cdef TorchStorage storage = TorchStorage.__new__(TorchStorage)
+    cdef bint negated = x.is_neg()
+    try:
+        # An export would not hold the memory: set_() and `.data =` free it regardless.
+        storage.owner = x.untyped_storage()
+        if table != NULL and table.borrow != NULL:
+            table.borrow(x, &tensor)
+            element = read_tensor(&tensor, &g)
+            measure_span(&g, &storage.start, &storage.stop)
+            storage.device = read_device(&tensor, storage.start, storage.stop)
+        else:
+            described = from_capsule(torch.utils.dlpack.to_dlpack(x.detach()))
+            storage.device, element = described.read(&g).device, described.element
+            measure_span(&g, &storage.start, &storage.stop)
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise BufferError(
+            f"cannot share this torch tensor ({reason}); pass a dense one on the CPU or a GPU"
+        ) from error
+    if negated or (element._category == "complex" and x.is_conj()):
+        if may_copy:
+            return from_torch(x.detach().resolve_conj().resolve_neg())
+        raise BufferError(
+            "cannot share this torch tensor: its conjugation or negation is not in its memory; "
+            "pass copy=True for a copy"
+        )
+    cdef StreamRef stream = None if storage.device is HOST else torch_stream(storage.device)
+    if stream is not None:
+        note_arrival(storage, stream)
+    return new_handle(storage, element, &g, False)
+
+
+cdef object obstacle(Handle t, bint readonly_ok):
+    if t.element.bits == 4:
+        if t.element._category != "float":
+            return f"it has no {t.element}, even for a copy (use astype('int8') or view('uint8'))"
+        try:
+            t.view("uint8")
+        except ValueError:
+            return f"it holds {t.element} in pairs, so needs a contiguous last axis of even length"
+    if t.storage.device.code in (CUDA, MANAGED) and not cuda_started:
+        if not torch.cuda.is_available():
+            return f"this build of it cannot use memory on {t.device} (call to('cpu'))"
+        torch.cuda.init()
+    return writable_obstacle(t, readonly_ok) if t.frozen else None
+
+
+cdef Versioned* export_for_torch(Handle t) except NULL:
+    """torch refuses the device codes of pinned and managed memory, and counts 4-bit pairs."""
+    cdef Device device = t.storage.device
+    cdef Versioned* managed = export_versioned(t.view("uint8") if t.element.bits == 4 else t)
+    if t.element.bits == 4:
+        managed.tensor.code, managed.tensor.bits = t.element.dlpack_code, 4
+        managed.tensor.lanes = 2
+    if device.code == PINNED:
+        managed.tensor.device_type = CPU
+    elif device.code == MANAGED:
+        managed.tensor.device_type, managed.tensor.device_id = CUDA, current_gpu()
+    return managed
+
+
+cdef object build(Versioned* managed):
+    cdef PyObject* made
+    if table == NULL:
+        return torch.from_dlpack(capsule_of(managed))
+    try:
+        table.build(managed, &made)
+    except BaseException:
+        managed.deleter(managed)  # a refusal leaves that to the producer
+        raise
+    result = <object>made
+    Py_DECREF(result)
+    return result
+
+
+def to_torch(Handle self not None, *, copy=False, readonly_ok=False, stream=None):
+    """A torch tensor on the same memory, ordered with torch's current stream and with `stream`.
+
+    It shares or raises `BufferError`; `copy=True` gives an independent tensor. torch ignores the
+    read-only flag, so a read-only tensor needs `readonly_ok=True`.
+    """
+    cdef Handle t = self
+    cdef StreamRef consumer
+    if torch is None:
+        load_torch()
+    if copy or stream is not None:
+        t = prepare(self, copy, stream)
+    elif self.storage.device is not HOST or self.storage.owner is not None or self.frozen:
+        t = snapshot(self)  # what follows can let other threads in
+    reason = obstacle(t, readonly_ok)
+    if reason is not None:
+        raise refusal("torch", reason)
+    cdef Device device = t.storage.device
+    if device is HOST or device.code == PINNED:
+        wait_on_host(t.storage, not t.frozen)
+    if device is not HOST:
+        consumer = torch_stream(device)
+        if consumer is None:  # once torch starts CUDA, it does so on the default stream
+            consumer = wrap_stream(0, current_gpu())
+        hand_to_stream(t.storage, consumer, False)
+    try:
+        return build(export_for_torch(t))
+    except RuntimeError as error:
+        raise refusal("torch", str(error).partition("\n")[0]) from error

@@ -1,0 +1,9 @@
+"""Byte counts as people read them."""
+
+
+def in_units(nbytes: int) -> str:
+    """Such as `1572864 bytes (1.5 MiB)`."""
+    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if nbytes >> shift:
+            return f"{nbytes} bytes ({nbytes / (1 << shift):.4g} {unit})"
+    return f"{nbytes} bytes"

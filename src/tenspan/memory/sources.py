@@ -1,0 +1,129 @@
+"""Where pinned, managed and GPU pools get their memory."""
+
+import weakref
+from typing import Any
+
+from tenspan._core.device import Device
+from tenspan._core.driver import current_gpu, on_gpu
+from tenspan._core.source import DriverPoolSource, HostSource, Source, map_pages, unmap_pages
+from tenspan._core.threads import touch_pages
+from tenspan.cuda.devices import location
+from tenspan.cuda.extra import bindings, call, call_for_memory
+from tenspan.cuda.stream import Stream
+
+_PORTABLE = 1  # page-locked for every GPU
+_MAPPED = 2
+_ATTACH_GLOBAL = 1
+_UNLIMITED = 2**64 - 1
+
+
+class PinnedSource(Source):
+    """Large blocks are faulted in by many threads, then locked: the driver would use one."""
+
+    def __init__(self) -> None:
+        self.release_waits = True
+        self.zeroed_from = 2 << 20
+        self._gpu = current_gpu()
+
+    def obtain(self, size: int) -> int:
+        with on_gpu(self._gpu):
+            if size < self.zeroed_from:
+                return int(call_for_memory("cuMemHostAlloc", size, _PORTABLE | _MAPPED) or 0)
+            # Touching more than there is would have the kernel kill the process.
+            address = map_pages(size) if size < _available_host_memory() else 0
+            if address == 0:
+                return 0
+            locked = False
+            try:
+                touch_pages(address, size)
+                locked = call_for_memory("cuMemHostRegister", address, size, _PORTABLE | _MAPPED)
+            finally:
+                if not locked:
+                    unmap_pages(address, size)
+            return address if locked else 0
+
+    def release(self, address: int, size: int) -> int:
+        with on_gpu(self._gpu):
+            if size < self.zeroed_from:
+                call("cuMemFreeHost", address)
+            else:
+                call("cuMemHostUnregister", address)
+                unmap_pages(address, size)
+        return 0
+
+
+def _available_host_memory() -> int:
+    with open("/proc/meminfo") as report:
+        kibibytes = dict(line.split()[:2] for line in report)
+    return int(kibibytes["MemAvailable:"]) * 1024
+
+
+class ManagedSource(Source):
+    def __init__(self) -> None:
+        self.release_waits = True
+        self.alignment = 256
+        self._gpu = current_gpu()
+
+    def obtain(self, size: int) -> int:
+        with on_gpu(self._gpu):
+            # The driver would accept any size, and fail only when the pages are touched.
+            if size > call("cuMemGetInfo") + _available_host_memory():
+                return 0
+            return int(call_for_memory("cuMemAllocManaged", size, _ATTACH_GLOBAL) or 0)
+
+    def release(self, address: int, size: int) -> int:
+        with on_gpu(self._gpu):
+            call("cuMemFree", address)
+        return 0
+
+
+class GpuSource(DriverPoolSource):
+    """A driver pool of its own, which keeps freed memory unless told otherwise."""
+
+    def __init__(self, device: Device, keeps_freed: bool) -> None:
+        driver = bindings()
+        options = driver.CUmemPoolProps()
+        options.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        options.location = location(device.index)
+        self._stream = Stream(device)
+        self._keeps_freed = keeps_freed
+        with on_gpu(device.index):
+            self._pool = call("cuMemPoolCreate", options)
+            weakref.finalize(self, _destroy_pool, device.index, self._pool).atexit = False
+            # By default the pool would give everything back at each synchronisation.
+            threshold = _pool_attribute("RELEASE_THRESHOLD")
+            call("cuMemPoolSetAttribute", self._pool, threshold, driver.cuuint64_t(_UNLIMITED))
+        super().__init__(int(self._pool), self._stream)
+
+    def release(self, address: int, size: int) -> int:
+        super().release(address, size)
+        if not self._keeps_freed:
+            self.trim()
+        return 0
+
+    def spare(self) -> int:
+        with on_gpu(self._stream.device.index):
+            attribute = _pool_attribute("RESERVED_MEM_CURRENT")
+            return int(call("cuMemPoolGetAttribute", self._pool, attribute)) - self.given_out
+
+    def trim(self) -> None:
+        with on_gpu(self._stream.device.index):
+            call("cuStreamSynchronize", self._stream.handle)  # it holds only frees
+            call("cuMemPoolTrimTo", self._pool, 0)
+
+
+def _pool_attribute(name: str) -> Any:
+    return getattr(bindings().CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}")
+
+
+def _destroy_pool(gpu: int, pool: object) -> None:
+    with on_gpu(gpu):
+        call("cuMemPoolDestroy", pool)
+
+
+def source_for(device: Device, cache_limit: int | None) -> Source:
+    if device.kind == "cuda":
+        return GpuSource(device, keeps_freed=cache_limit is None)
+    sources = {"cpu": HostSource, "pinned": PinnedSource, "managed": ManagedSource}
+    source: Source = sources[device.kind]()
+    return source

@@ -1,0 +1,27 @@
+"""Cutting a shape into pieces of bounded size."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+
+def pieces(shape: Sequence[int], most_elements: int) -> Iterator[tuple[int, tuple[slice, ...]]]:
+    """Each piece's first flat index and its key, in row-major order. Keys keep the rank."""
+    size = math.prod(shape)
+    if size <= most_elements:
+        if size:
+            yield 0, ()
+        return
+    # Cut along the first axis whose single entries fit.
+    axis, entry = 0, size // shape[0]
+    while entry > most_elements:
+        axis += 1
+        entry //= shape[axis]
+    run = most_elements // entry
+    start = 0
+    for outer in itertools.product(*map(range, shape[:axis])):
+        leading = tuple(slice(index, index + 1) for index in outer)
+        for first in range(0, shape[axis], run):
+            stop = min(first + run, shape[axis])
+            yield start, (*leading, slice(first, stop))
+            start += (stop - first) * entry
