@@ -1,0 +1,12 @@
+// Sets every element to the same bits. Nothing uses the source, so its loads are compiled away.
+#include "elementwise.cuh"
+
+struct Arguments {
+    Bits pattern;
+    Elementwise walk;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) fill(ARGUMENTS Arguments arguments) {
+    const Bits pattern = arguments.pattern;
+    arguments.walk.run([=](Bits) { return pattern; });
+}

@@ -1,0 +1,48 @@
+// What the kernels would otherwise take from headers, which NVRTC does not have.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define INLINE __device__ __forceinline__
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+// Lets a kernel index its arguments in place, instead of copying them to each thread's stack.
+#define ARGUMENTS const __grid_constant__
+
+#define INFINITE __uint_as_float(0x7F800000u)
+#define NOT_A_NUMBER __uint_as_float(0x7FC00000u)
+
+template <bool CONDITION, class Then, class Otherwise>
+struct Choose {
+    typedef Then Type;
+};
+template <class Then, class Otherwise>
+struct Choose<false, Then, Otherwise> {
+    typedef Otherwise Type;
+};
+
+// Telling the compiler that an address is not in shared or local memory gives cheaper accesses.
+template <class T>
+INLINE T *global(u64 address) {
+    return static_cast<T *>(__cvta_global_to_generic(address));
+}
+
+INLINE float half_to_float(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+// 2^x to two units in the last place; results below 2^-126 are 0.
+INLINE float rough_exp2(float x) {
+    float value;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(x));
+    return value;
+}
+
+// Starts fetching into the L2 cache, without holding a register for the result.
+INLINE void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
