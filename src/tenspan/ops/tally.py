@@ -1,5 +1,7 @@
 """What the CPU and CUDA comparison kernels both report."""
 
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,6 +28,46 @@ class Tally:
     actual_norm: float = 0.0
     expected_norm: float = 0.0
     cosine: float = 0.0  # 0 if either norm is 0
+
+
+def merge(parts: Iterable[tuple[Tally, Callable[[int], int]]]) -> Tally:
+    """The tally of a whole, from those of its disjoint parts, in any order.
+
+    Each comes with a rising function from the part's flat indices to the whole's.
+    """
+    whole = Tally()
+    for part, place in parts:
+        whole.mismatches += part.mismatches
+        whole.nan_pairs += part.nan_pairs
+        whole.both_nan_pairs += part.both_nan_pairs
+        whole.nonfinite_mismatches += part.nonfinite_mismatches
+        listed = [*whole.first_mismatches, *map(place, part.first_mismatches)]
+        whole.first_mismatches = sorted(listed)[:LISTED_MISMATCHES]
+        if part.max_abs_index >= 0:
+            _merge_errors(whole, part, place(part.max_abs_index))
+            _merge_norms(whole, part)
+    return whole
+
+
+def _merge_errors(whole: Tally, part: Tally, index: int) -> None:
+    is_worse = (part.max_abs_error, -index) > (whole.max_abs_error, -whole.max_abs_index)
+    if whole.max_abs_index < 0 or is_worse:
+        whole.max_abs_error, whole.max_abs_index = part.max_abs_error, index
+    whole.max_rel_error = max(whole.max_rel_error, part.max_rel_error)
+    whole.passing_atol = max(whole.passing_atol, part.passing_atol)
+
+
+def _merge_norms(whole: Tally, part: Tally) -> None:
+    # Through hypot and ratios, since a product of two norms may overflow or underflow.
+    actual = math.hypot(whole.actual_norm, part.actual_norm)
+    expected = math.hypot(whole.expected_norm, part.expected_norm)
+    if actual and expected:
+        whole.cosine = sum(
+            t.cosine * (t.actual_norm / actual) * (t.expected_norm / expected)
+            for t in (whole, part)
+        )
+    whole.actual_norm, whole.expected_norm = actual, expected
+    whole.error_norm = math.hypot(whole.error_norm, part.error_norm)
 
 
 # One record for each row of logits. A token is live if it is finite on both sides.

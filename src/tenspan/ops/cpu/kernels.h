@@ -1,0 +1,57 @@
+/* The CPU kernels, as kernels.pyx calls them.
+
+   A kernel cuts its tensors into blocks (walk.c), brings each block into a dense buffer unless it
+   is dense already (view.c), and hands that in chunks to code built for this CPU (simd/). */
+#pragma once
+
+#include "dtypes.h"
+#include "thread_pool.h"
+
+enum { MOST_AXES = 64, LISTED_MISMATCHES = 10 };
+
+/* A tensor with at least one element. The kernels rearrange the views that they are given. */
+typedef struct {
+    char *data;
+    int64_t origin; /* elements from `data` to the first one: a 4-bit view may start in a byte */
+    ts_dtype type;
+    int rank;
+    int64_t extents[MOST_AXES], strides[MOST_AXES];
+} ts_view;
+
+typedef struct {
+    double atol, rtol;
+    bool equal_nan;
+} ts_tolerance;
+
+/* See Tally in ops/tally.py. The sums are long double, whose range no square of a double leaves. */
+typedef struct {
+    int64_t mismatches, nan_pairs, both_nan_pairs, nonfinite_mismatches;
+    int64_t first_mismatches[LISTED_MISMATCHES];
+    int listed;
+    int64_t max_abs_index;
+    double max_abs_error, max_rel_error, passing_atol;
+    long double error_squares, actual_squares, expected_squares, products;
+} ts_tally;
+
+/* Laid out as ROW_FIGURES in ops/tally.py. */
+typedef struct {
+    double kl, actual_max, expected_max, covariance, variance;
+    int64_t actual_top, expected_top, mismatches, masked_one_side, invalid;
+} ts_row_figures;
+
+void ts_convert(ts_view *dst, ts_view *src, bool saturate);
+void ts_float_power(ts_view *dst, ts_view *src, double exponent);
+void ts_integer_power(ts_view *dst, ts_view *src, uint64_t exponent);
+
+/* These two return false if memory ran out. */
+bool ts_compare(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally);
+bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
+                       ts_row_figures *rows);
+
+/* The pool lives in another extension module, so its entry point has to be handed over. */
+void ts_use_threads(void (*run_parallel)(ts_task task, void *context, int64_t count));
+
+/* The targets that this CPU can run are numbered from 0, slowest first. NULL past the last. */
+const char *ts_target_name(int number);
+const char *ts_current_target(void);
+void ts_use_target(int number);

@@ -1,0 +1,219 @@
+"""Copy, cast, power and comparison of host-visible tensors. Callers order them after GPU work."""
+
+cimport numpy as cnp
+from cpython.pystate cimport PyThreadState
+from libc.math cimport sqrtl
+from libc.stdint cimport int64_t, uint64_t
+
+from tenspan._core.handle cimport Handle
+from tenspan._core.threads cimport Task, run_parallel
+
+import numpy as np
+
+from tenspan.ops.tally import ROW_FIGURES, Tally
+
+
+cdef extern from "Python.h":
+    PyThreadState* PyEval_SaveThread()
+    void PyEval_RestoreThread(PyThreadState* state) nogil
+
+
+cdef extern from "kernels.h" nogil:
+    ctypedef int ts_dtype
+
+    ctypedef struct ts_view:
+        char* data
+        int64_t origin
+        ts_dtype type
+        int rank
+        int64_t* extents
+        int64_t* strides
+
+    ctypedef struct ts_tolerance:
+        double atol, rtol
+        bint equal_nan
+
+    ctypedef struct ts_tally:
+        int64_t mismatches, nan_pairs, both_nan_pairs, nonfinite_mismatches
+        int64_t* first_mismatches
+        int listed
+        int64_t max_abs_index
+        double max_abs_error, max_rel_error, passing_atol
+        long double error_squares, actual_squares, expected_squares, products
+
+    ctypedef struct ts_row_figures:
+        pass
+
+    bint is_integer(ts_dtype type)
+    bint is_complex(ts_dtype type)
+    void ts_convert(ts_view* dst, ts_view* src, bint saturate)
+    void ts_float_power(ts_view* dst, ts_view* src, double exponent)
+    void ts_integer_power(ts_view* dst, ts_view* src, uint64_t exponent)
+    bint ts_compare(ts_view* actual, ts_view* expected, ts_tolerance tolerance, ts_tally* tally)
+    bint ts_compare_logits(
+        ts_view* actual, ts_view* expected, ts_tolerance tolerance, ts_tally* tally,
+        ts_row_figures* rows,
+    )
+    void ts_use_threads(void (*entry)(Task, void*, int64_t) noexcept nogil)
+    const char* ts_target_name(int number)
+    const char* ts_current_target()
+    void ts_use_target(int number)
+
+
+cdef enum:
+    # Elements. Less work takes microseconds, and winning back the GIL can take milliseconds.
+    LONG_WORK = 1 << 14
+
+
+cdef struct Pair:
+    ts_view first
+    ts_view second
+    int64_t count
+
+
+cnp.import_array()
+ts_use_threads(run_parallel)
+
+
+def convert(Handle dst not None, Handle src not None, bint saturate=False):
+    """Copy `src` to `dst`, which it must not overlap, casting if their dtypes differ."""
+    cdef Pair pair
+    _held = describe_pair(&pair, dst, src)
+    if pair.count == 0:
+        return
+    cdef PyThreadState* state = release_gil(pair.count)
+    ts_convert(&pair.first, &pair.second, saturate)
+    restore_gil(state)
+
+
+def power(Handle dst not None, Handle src not None, exponent):
+    """Write `src ** exponent` to `dst`. Integers need a whole exponent from 0 to 2⁶⁴ − 1."""
+    if dst.element is not src.element:
+        raise TypeError(f"a power of {src.element.name} cannot be stored as {dst.element.name}")
+    cdef bint exact = is_integer(src.element.onnx)
+    cdef uint64_t whole = exponent if exact else 0
+    cdef double real = exponent
+    cdef Pair pair
+    _held = describe_pair(&pair, dst, src)
+    if pair.count == 0:
+        return
+    cdef PyThreadState* state = release_gil(pair.count)
+    if exact:
+        ts_integer_power(&pair.first, &pair.second, whole)
+    else:
+        ts_float_power(&pair.first, &pair.second, real)
+    restore_gil(state)
+
+
+def compare(
+    Handle actual not None, Handle expected not None, double atol, double rtol, bint equal_nan
+):
+    """Judge every pair of elements."""
+    cdef Pair pair
+    _held = describe_pair(&pair, actual, expected)
+    if pair.count == 0:
+        return Tally()
+    cdef ts_tolerance tolerance = ts_tolerance(atol, rtol, equal_nan)
+    cdef ts_tally tally
+    cdef PyThreadState* state = release_gil(pair.count)
+    cdef bint done = ts_compare(&pair.first, &pair.second, tolerance, &tally)
+    restore_gil(state)
+    if not done:
+        raise MemoryError("no memory is left for the partial results of a comparison")
+    return to_tally(&tally)
+
+
+def compare_logits(Handle actual not None, Handle expected not None, double atol, double rtol):
+    """Judge every pair of elements, and give the ROW_FIGURES of each row of the last axis."""
+    cdef Pair pair
+    _held = describe_pair(&pair, actual, expected)
+    if pair.first.rank == 0 or is_complex(pair.first.type) or is_complex(pair.second.type):
+        raise ValueError("logits must be real and have at least one axis")
+    if pair.count == 0:
+        return Tally(), np.empty(0, ROW_FIGURES)
+    rows = np.empty(pair.count // pair.first.extents[pair.first.rank - 1], ROW_FIGURES)
+    cdef ts_row_figures* figures = <ts_row_figures*>cnp.PyArray_DATA(rows)
+    cdef ts_tolerance tolerance = ts_tolerance(atol, rtol, False)
+    cdef ts_tally tally
+    cdef PyThreadState* state = release_gil(pair.count)
+    cdef bint done = ts_compare_logits(&pair.first, &pair.second, tolerance, &tally, figures)
+    restore_gil(state)
+    if not done:
+        raise MemoryError("no memory is left for the partial results of a comparison")
+    return to_tally(&tally), rows
+
+
+def simd_target():
+    """The instruction set that the kernels use."""
+    return ts_current_target().decode()
+
+
+def simd_targets():
+    """The instruction sets that this CPU can run, slowest first."""
+    names = []
+    while ts_target_name(len(names)):
+        names.append(ts_target_name(len(names)).decode())
+    return names
+
+
+def use_simd_target(name):
+    """Make the kernels use one of `simd_targets()`, in every thread."""
+    names = simd_targets()
+    if name not in names:
+        raise ValueError(f"this CPU cannot run the SIMD target {name!r}: choose one of {names}")
+    ts_use_target(names.index(name))
+
+
+cdef tuple describe_pair(Pair* pair, Handle first, Handle second):
+    """Fill `pair`. The caller keeps the result, lest another thread release the memory."""
+    held = (first.storage, second.storage)
+    cdef bint same_shape = first.rank == second.rank
+    cdef int axis
+    for axis in range(first.rank):
+        same_shape = same_shape and first.extents[axis] == second.extents[axis]
+    if not same_shape:
+        raise ValueError(f"the shapes {first.shape} and {second.shape} must be equal")
+    describe(&pair.first, first)
+    describe(&pair.second, second)
+    pair.count = first.count
+    return held
+
+
+cdef void describe(ts_view* view, Handle t) noexcept:
+    view.data = t.data
+    view.origin = t.nibble
+    view.type = t.element.onnx
+    view.rank = t.rank
+    cdef int axis
+    for axis in range(t.rank):
+        view.extents[axis] = t.extents[axis]
+        view.strides[axis] = t.steps[axis]
+
+
+cdef inline PyThreadState* release_gil(int64_t count) noexcept:
+    return PyEval_SaveThread() if count >= LONG_WORK else NULL
+
+
+cdef inline void restore_gil(PyThreadState* state) noexcept nogil:
+    if state:
+        PyEval_RestoreThread(state)
+
+
+cdef object to_tally(const ts_tally* tally):
+    cdef long double norms = sqrtl(tally.actual_squares * tally.expected_squares)
+    cdef double cosine = <double>(tally.products / norms) if norms else 0.0
+    return Tally(
+        tally.mismatches,
+        tally.nan_pairs,
+        tally.both_nan_pairs,
+        tally.nonfinite_mismatches,
+        [tally.first_mismatches[i] for i in range(tally.listed)],
+        tally.max_abs_error,
+        tally.max_abs_index,
+        tally.max_rel_error,
+        tally.passing_atol,
+        <double>sqrtl(tally.error_squares),
+        <double>sqrtl(tally.actual_squares),
+        <double>sqrtl(tally.expected_squares),
+        cosine,
+    )

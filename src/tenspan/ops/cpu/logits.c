@@ -1,0 +1,195 @@
+/* Comparing rows of logits, in the same pass as their elements.
+
+   Tasks and chunks are cut without regard to rows, so one long row is shared among threads and
+   many short ones share a chunk. The sums of a row's runs are merged as in an online softmax. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "tally.h"
+#include "walk.h"
+
+enum { LEAST_TASK = 8 << 10 };
+
+/* Consecutive tokens of one row. */
+typedef struct {
+    int64_t row, tokens;
+    ts_logit_sums sums;
+} token_run;
+
+/* A task finishes the rows that lie wholly within it, and leaves the runs at its two ends. */
+typedef struct {
+    ts_tally tally;
+    token_run ends[2];
+} task_result;
+
+typedef struct {
+    const ts_view *actual, *expected;
+    const ts_target *simd;
+    ts_tolerance tolerance;
+    ts_walk walk;
+    int64_t vocabulary;
+    ts_row_figures *rows;
+    task_result *results;
+} logits_job;
+
+/* ---- Merging runs ---- */
+
+/* What weights measured from one maximum are multiplied by, to measure them from a higher one. */
+static double rescaling(double from, double to) { return from == to ? 1 : exp(from - to); }
+
+static double rescaled_gaps(const ts_logit_sums *run, double a_max, double e_max, double scale) {
+    /* Without a weight there is nothing to move, and a maximum may be -inf. */
+    if (run->live == 0 || scale == 0) return 0;
+    double shift = (run->expected.max - e_max) - (run->actual.max - a_max);
+    return scale * (run->gaps + run->expected.weights * shift);
+}
+
+static void merge_weights(ts_logit_sums *into, const ts_logit_sums *next) {
+    const double a_max = larger(next->actual.max, into->actual.max);
+    const double e_max = larger(next->expected.max, into->expected.max);
+    const double into_scale = rescaling(into->expected.max, e_max);
+    const double next_scale = rescaling(next->expected.max, e_max);
+    into->gaps = rescaled_gaps(into, a_max, e_max, into_scale) +
+                 rescaled_gaps(next, a_max, e_max, next_scale);
+    into->expected.weights = into->expected.weights * into_scale +
+                             next->expected.weights * next_scale;
+    into->actual.weights = into->actual.weights * rescaling(into->actual.max, a_max) +
+                           next->actual.weights * rescaling(next->actual.max, a_max);
+    if (a_max > into->actual.max) into->actual.top = next->actual.top;
+    if (e_max > into->expected.max) into->expected.top = next->expected.top;
+    into->actual.max = a_max;
+    into->expected.max = e_max;
+}
+
+/* Chan's formula, which unlike raw sums of squares does not cancel. */
+static void merge_moments(ts_logit_sums *into, const ts_logit_sums *next) {
+    if (next->live == 0) return;
+    const double share = (double)next->live / (into->live + next->live);
+    const double a_step = next->actual.mean - into->actual.mean;
+    const double e_step = next->expected.mean - into->expected.mean;
+    into->covariance += next->covariance + into->live * share * a_step * e_step;
+    into->variance += next->variance + into->live * share * e_step * e_step;
+    into->actual.mean += share * a_step;
+    into->expected.mean += share * e_step;
+    into->live += next->live;
+}
+
+static void extend(token_run *run, const token_run *next) {
+    if (run->tokens == 0) {
+        *run = *next;
+        return;
+    }
+    run->tokens += next->tokens;
+    merge_weights(&run->sums, &next->sums);
+    merge_moments(&run->sums, &next->sums);
+    run->sums.mismatches += next->sums.mismatches;
+    run->sums.masked_actual_only += next->sums.masked_actual_only;
+    run->sums.masked_expected_only += next->sums.masked_expected_only;
+    run->sums.invalid += next->sums.invalid;
+}
+
+static double kl_divergence(const ts_logit_sums *row) {
+    if (row->invalid || row->actual.max == -INFINITY || row->expected.max == -INFINITY) return NAN;
+    if (row->masked_actual_only) return INFINITY;
+    double kl = row->gaps / row->expected.weights + log(row->actual.weights / row->expected.weights);
+    return kl < 0 ? 0 : kl; /* only rounding can make it negative */
+}
+
+/* Reports the run and empties it, if it is a whole row. */
+static void finish_if_whole(const logits_job *job, token_run *run) {
+    if (run->tokens < job->vocabulary) return;
+    const ts_logit_sums *sums = &run->sums;
+    job->rows[run->row] = (ts_row_figures){
+        .kl = kl_divergence(sums),
+        .actual_max = sums->actual.max,
+        .expected_max = sums->expected.max,
+        .covariance = sums->covariance,
+        .variance = sums->variance,
+        .actual_top = sums->actual.top,
+        .expected_top = sums->expected.top,
+        .mismatches = sums->mismatches,
+        .masked_one_side = sums->masked_actual_only + sums->masked_expected_only,
+        .invalid = sums->invalid,
+    };
+    run->tokens = 0;
+}
+
+/* ---- Tasks ---- */
+
+/* Extends `run` by n tokens of the judge's chunk of `size`, from the `start`-th, at `column`. */
+static void scan_tokens(const ts_judge *judge, int size, int start, int n, int64_t row,
+                        int64_t column, token_run *run) {
+    const double *actual = judge->actual_buffer + start, *expected = judge->expected_buffer + start;
+    const bool is_first = run->tokens == 0;
+    token_run later, *next = is_first ? run : &later;
+    ts_logit_sums *sums = &next->sums;
+    judge->simd->scan_logits(actual, expected, n, judge->sums.nonfinite_pairs == 0, sums);
+    next->row = row;
+    next->tokens = n;
+
+    /* A run of NaNs has no maximum to find: the remainder turns that into its first column. */
+    if (is_first || sums->actual.max > run->sums.actual.max)
+        sums->actual.top = column + judge->simd->find(actual, n, sums->actual.max) % n;
+    if (is_first || sums->expected.max > run->sums.expected.max)
+        sums->expected.top = column + judge->simd->find(expected, n, sums->expected.max) % n;
+
+    if (n == size || judge->sums.mismatches == 0)
+        sums->mismatches = judge->sums.mismatches;
+    else
+        for (int i = start; i < start + n; i++) sums->mismatches -= judge->marks.fails[i];
+    if (!is_first) extend(run, next);
+}
+
+static void scan_chunk(const logits_job *job, const ts_judge *judge, int64_t first, int size,
+                       token_run ends[2]) {
+    int64_t row = first / job->vocabulary, column = first % job->vocabulary;
+    for (int start = 0, n; start < size; start += n, row++, column = 0) {
+        n = min64(size - start, job->vocabulary - column);
+        token_run *run = &ends[row != ends[0].row];
+        scan_tokens(judge, size, start, n, row, column, run);
+        finish_if_whole(job, run);
+    }
+}
+
+static void logits_task(void *context, int64_t task) {
+    const logits_job *job = context;
+    ts_block_buffer actual_buffer, expected_buffer;
+    ts_judge judge;
+    ts_start_judge(&judge, job->simd, job->actual->type, job->expected->type, job->tolerance, true);
+    ts_cursor cursor = ts_start_task(&job->walk, task);
+    token_run ends[2] = {{.row = cursor.step / job->vocabulary}};
+    for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
+        const char *actual = ts_read_block(job->actual, &block, actual_buffer.bytes);
+        const char *expected = ts_read_block(job->expected, &block, expected_buffer.bytes);
+        for (int64_t start = 0; start < block.columns; start += CHUNK) {
+            int size = min64(CHUNK, block.columns - start);
+            ts_judge_chunk(&judge, actual, expected, &block, start, size);
+            scan_chunk(job, &judge, block.first + start, size, ends);
+        }
+    }
+    job->results[task] = (task_result){judge.tally, {ends[0], ends[1]}};
+}
+
+bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
+                       ts_row_figures *rows) {
+    const int64_t vocabulary = actual->extents[actual->rank - 1];
+    ts_walk walk = ts_plan_walk(actual, expected, IN_FLAT_ORDER, LEAST_TASK);
+    task_result *results = malloc(walk.tasks * sizeof *results);
+    if (!results) return false;
+    logits_job job = {actual, expected, ts_simd(), tolerance, walk, vocabulary, rows, results};
+    ts_run_walk(&walk, logits_task, &job);
+
+    *tally = ts_empty_tally();
+    token_run open = {0};
+    for (const task_result *result = results; result < results + walk.tasks; result++) {
+        ts_merge_tally(tally, &result->tally);
+        for (const token_run *end = result->ends; end < result->ends + 2; end++) {
+            if (end->tokens == 0) continue;
+            extend(&open, end);
+            finish_if_whole(&job, &open);
+        }
+    }
+    ts_finish_tally(tally, tolerance);
+    free(results);
+    return true;
+}

@@ -1,0 +1,20 @@
+/* Copying rectangles of elements between any two sets of strides. */
+#pragma once
+
+#include "dtypes.h"
+
+/* Element (r, c) lies `offset + r·row_stride + c·column_stride` elements from `data`. */
+typedef struct {
+    char *data;
+    int64_t offset, row_stride, column_stride;
+} ts_panel;
+
+/* With `uncached`, long rows go to memory past the caches, which saves reading what they replace.
+   Call ts_finish_uncached before another thread may look. */
+void ts_copy_panel(ts_panel dst, ts_panel src, int64_t rows, int64_t columns, int64_t size,
+                   bool uncached);
+void ts_finish_uncached(void);
+
+/* Between 4-bit elements and a dense buffer that has one in the low half of each byte. */
+void ts_unpack_panel(uint8_t *dst, ts_panel src, int64_t rows, int64_t columns);
+void ts_pack_panel(ts_panel dst, const uint8_t *src, int64_t rows, int64_t columns);

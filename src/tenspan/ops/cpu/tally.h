@@ -1,0 +1,33 @@
+/* Judging pairs of elements and adding them to a tally: what compare and compare_logits share. */
+#pragma once
+
+#include "targets.h"
+#include "view.h"
+
+/* One task's state. */
+typedef struct {
+    const ts_target *simd;
+    ts_dtype actual_type, expected_type;
+    ts_dtype wide; /* what both sides are cast to: FLOAT32, FLOAT64 or COMPLEX128 */
+    bool buffered;
+    ts_tolerance tolerance;
+    ts_tally tally;
+
+    /* About the latest chunk. Its values lie in the buffers, or in the tensors themselves. */
+    ts_pairs pairs;
+    ts_pair_sums sums;
+    ts_marks marks;
+    _Alignas(64) double actual_buffer[2 * CHUNK], expected_buffer[2 * CHUNK];
+} ts_judge;
+
+/* With `buffered`, real chunks are always left in the two buffers, as doubles. */
+void ts_start_judge(ts_judge *judge, const ts_target *simd, ts_dtype actual, ts_dtype expected,
+                    ts_tolerance tolerance, bool buffered);
+
+/* Judges at most CHUNK elements of a block, from the `start`-th. The pointers are the block's. */
+void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,
+                    const ts_block *block, int64_t start, int n);
+
+ts_tally ts_empty_tally(void);
+void ts_merge_tally(ts_tally *into, const ts_tally *part);
+void ts_finish_tally(ts_tally *tally, ts_tolerance tolerance);

@@ -1,0 +1,88 @@
+/* The routines in simd/, which are built once for each instruction set. They take dense elements
+   at any alignment. */
+#pragma once
+
+#include "kernels.h"
+
+/* Elements handled at a time: few enough that every working buffer stays in the L1 cache. */
+enum { CHUNK = 512, MOST_LANES = 16 };
+
+/* One side of a chunk of pairs. */
+typedef struct {
+    const char *values;
+    /* A later chunk, as the tensor stores it, to fetch from memory while this one is judged. */
+    const char *upcoming;
+    int64_t stored_size;
+} ts_side;
+
+typedef struct {
+    ts_side actual, expected;
+    ts_dtype type; /* of both sides' values: FLOAT32 or FLOAT64 */
+    int count;     /* at most CHUNK */
+    bool expect_nonfinite; /* only a hint */
+} ts_pairs;
+
+/* What a comparison notes about each pair of a chunk. The margin takes the end of a last vector. */
+typedef struct {
+    _Alignas(64) double errors[CHUNK + MOST_LANES]; /* |a − e|; negative unless both are finite */
+    int64_t fails[CHUNK + MOST_LANES];              /* -1 for a mismatch, else 0 */
+} ts_marks;
+
+/* The totals of one chunk. The doubles are over finite pairs. */
+typedef struct {
+    int64_t mismatches, nonfinite_pairs, nan_pairs, both_nan_pairs, nonfinite_mismatches;
+    double max_error; /* negative if no pair is finite */
+    double max_rel_error, max_excess;
+    double error_squares, actual_squares, expected_squares, products;
+} ts_pair_sums;
+
+/* One side of a run of logits. */
+typedef struct {
+    double max;     /* NaNs aside */
+    double weights; /* Σ exp(x − max) */
+    double mean;    /* over live tokens */
+    int64_t top;
+} ts_softmax_sums;
+
+/* The totals of a run of tokens from one row. */
+typedef struct {
+    ts_softmax_sums actual, expected;
+    double gaps; /* Σ exp(e − max e)·((e − max e) − (a − max a)) over live tokens */
+    double covariance, variance;
+    int64_t live, mismatches, masked_actual_only, masked_expected_only, invalid;
+} ts_logit_sums;
+
+/* The contract's casts, between any two types. */
+typedef void ts_cast(void *dst, ts_dtype to, const void *src, ts_dtype from, int64_t n,
+                     bool saturate);
+
+typedef void ts_scan_pairs(const ts_pairs *pairs, const ts_tolerance *tolerance, ts_marks *marks,
+                           ts_pair_sums *sums);
+
+/* Sums logits, all but `top` and `mismatches`. Reads, and ignores, up to MOST_LANES beyond n. */
+typedef void ts_scan_logits(const double *actual, const double *expected, int n, bool all_finite,
+                            ts_logit_sums *sums);
+
+/* The first place of `wanted` among n values, or n. Reads beyond n likewise. */
+typedef int ts_find(const double *values, int n, double wanted);
+
+typedef struct {
+    const char *name;
+    ts_cast *cast;
+    ts_scan_pairs *scan_pairs;
+    ts_scan_logits *scan_logits;
+    ts_find *find;
+} ts_target;
+
+/* The target in use: the fastest, unless ts_use_target chose another. */
+const ts_target *ts_simd(void);
+
+#define DECLARE_ROUTINES(target)              \
+    ts_cast ts_cast_##target;                 \
+    ts_scan_pairs ts_scan_pairs_##target;     \
+    ts_scan_logits ts_scan_logits_##target;   \
+    ts_find ts_find_##target
+
+DECLARE_ROUTINES(baseline);
+DECLARE_ROUTINES(avx2);
+DECLARE_ROUTINES(avx512);

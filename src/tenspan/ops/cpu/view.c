@@ -1,0 +1,151 @@
+#include "view.h"
+
+#include "panel.h"
+
+/* ---- Rearranging axes ---- */
+
+static bool continues(const ts_view *view, int outer, int inner) {
+    return view->strides[outer] == view->strides[inner] * view->extents[inner];
+}
+
+void ts_merge_axes(ts_view *a, ts_view *b) {
+    int rank = 0;
+    for (int axis = 0; axis < a->rank; axis++) {
+        int64_t extent = a->extents[axis];
+        if (extent == 1) continue;
+        if (rank > 0 && continues(a, rank - 1, axis) && continues(b, rank - 1, axis))
+            extent *= a->extents[--rank];
+        a->extents[rank] = b->extents[rank] = extent;
+        a->strides[rank] = a->strides[axis];
+        b->strides[rank++] = b->strides[axis];
+    }
+    if (rank == 0) {
+        a->extents[0] = b->extents[0] = a->strides[0] = b->strides[0] = 1;
+        rank = 1;
+    }
+    a->rank = b->rank = rank;
+}
+
+static void reverse_axis(ts_view *view, int axis) {
+    view->origin += (view->extents[axis] - 1) * view->strides[axis];
+    view->strides[axis] = -view->strides[axis];
+}
+
+static void swap_with_previous(ts_view *view, int axis) {
+    int64_t extent = view->extents[axis], stride = view->strides[axis];
+    view->extents[axis] = view->extents[axis - 1];
+    view->strides[axis] = view->strides[axis - 1];
+    view->extents[axis - 1] = extent;
+    view->strides[axis - 1] = stride;
+}
+
+void ts_follow_memory(ts_view *leader, ts_view *follower) {
+    ts_merge_axes(leader, follower);
+    for (int axis = 0; axis < leader->rank; axis++) {
+        if (leader->strides[axis] < 0) {
+            reverse_axis(leader, axis);
+            reverse_axis(follower, axis);
+        }
+        for (int i = axis; i > 0 && leader->strides[i] > leader->strides[i - 1]; i--) {
+            swap_with_previous(leader, i);
+            swap_with_previous(follower, i);
+        }
+    }
+}
+
+/* ---- Finding blocks ---- */
+
+/* Elements from `data` to the one with a flat index. Also gives its index on each axis. */
+static int64_t locate(const ts_view *view, int64_t flat, int64_t *index) {
+    int64_t offset = view->origin;
+    for (int axis = view->rank - 1; axis > 0; axis--) {
+        index[axis] = flat % view->extents[axis];
+        flat /= view->extents[axis];
+        offset += index[axis] * view->strides[axis];
+    }
+    index[0] = flat;
+    return offset + flat * view->strides[0];
+}
+
+static ts_panel tile_panel(const ts_view *view, const ts_block *tile) {
+    int64_t index[MOST_AXES], offset = locate(view, tile->first, index);
+    int64_t row_stride = locate(view, tile->first + tile->row_step, index) - offset;
+    return (ts_panel){view->data, offset, row_stride, view->strides[view->rank - 1]};
+}
+
+char *ts_dense_block(const ts_view *view, const ts_block *block) {
+    const int last = view->rank - 1;
+    if (view->strides[last] != 1 || is_packed(view->type)) return NULL;
+    int64_t index[MOST_AXES], offset = locate(view, block->first, index);
+    bool dense = block->rows == 1 ? index[last] + block->columns <= view->extents[last]
+                                  : tile_panel(view, block).row_stride == block->columns;
+    return dense ? view->data + offset * size_of(view->type) : NULL;
+}
+
+/* ---- Moving blocks ---- */
+
+typedef enum { READ, WRITE, WRITE_UNCACHED } direction;
+
+static void move_panel(ts_panel panel, ts_dtype type, char *buffer, int64_t rows, int64_t columns,
+                       direction way) {
+    if (panel.column_stride == 1 && panel.row_stride == columns) {
+        columns *= rows;
+        rows = 1;
+    }
+    ts_panel dense = {buffer, 0, columns, 1};
+    if (is_packed(type) && way == READ)
+        ts_unpack_panel((uint8_t *)buffer, panel, rows, columns);
+    else if (is_packed(type))
+        ts_pack_panel(panel, (uint8_t *)buffer, rows, columns);
+    else if (way == READ)
+        ts_copy_panel(dense, panel, rows, columns, size_of(type), false);
+    else
+        ts_copy_panel(panel, dense, rows, columns, size_of(type), way == WRITE_UNCACHED);
+}
+
+/* Moves a range of flat indices as panels of the last two axes: whole rows, or part of one. */
+static void move_range(const ts_view *view, int64_t first, int64_t count, char *buffer,
+                       direction way) {
+    const int64_t *extents = view->extents, *strides = view->strides;
+    const int last = view->rank - 1;
+    int64_t index[MOST_AXES];
+    ts_panel panel = {view->data, locate(view, first, index), last > 0 ? strides[last - 1] : 0,
+                      strides[last]};
+    for (;;) {
+        int64_t rows = 1, columns = min64(count, extents[last] - index[last]);
+        if (last > 0 && columns == extents[last])
+            rows = min64(count / columns, extents[last - 1] - index[last - 1]);
+        move_panel(panel, view->type, buffer, rows, columns, way);
+        buffer += rows * columns * size_of(view->type);
+        count -= rows * columns;
+        if (count == 0) return;
+
+        panel.offset += rows * strides[last - 1] - index[last] * strides[last];
+        index[last] = 0;
+        index[last - 1] += rows;
+        for (int axis = last - 1; index[axis] == extents[axis]; axis--) {
+            panel.offset += strides[axis - 1] - extents[axis] * strides[axis];
+            index[axis] = 0;
+            index[axis - 1]++;
+        }
+    }
+}
+
+static void move_block(const ts_view *view, const ts_block *block, char *buffer, direction way) {
+    if (block->rows == 1)
+        move_range(view, block->first, block->columns, buffer, way);
+    else
+        move_panel(tile_panel(view, block), view->type, buffer, block->rows, block->columns, way);
+}
+
+const char *ts_read_block(const ts_view *view, const ts_block *block, char *buffer) {
+    const char *dense = ts_dense_block(view, block);
+    if (dense) return dense;
+    move_block(view, block, buffer, READ);
+    return buffer;
+}
+
+void ts_write_block(const ts_view *view, const ts_block *block, const char *elements,
+                    bool uncached) {
+    move_block(view, block, (char *)elements, uncached ? WRITE_UNCACHED : WRITE);
+}

@@ -1,0 +1,145 @@
+#include "walk.h"
+
+#ifdef __SSE2__
+#include <xmmintrin.h>
+#else
+#include <fenv.h>
+#endif
+
+enum {
+    RANGE_BYTES = 8 << 10, /* a block in flat order: both sides' stay in the L1 cache */
+    TILE_ROW_BYTES = 512,
+    LEAST_TILE = 64,  /* elements; below it, finding a tile costs more than it saves */
+    MOST_TASKS = 256, /* enough to even out the threads' loads; bounds the scratch of a reduction */
+    HUGE_PAGE = 2 << 20,
+};
+
+/* The axis along which a view is denser than along its last, or -1. */
+static int denser_axis(const ts_view *view) {
+    int best = view->rank - 1;
+    for (int axis = 0; axis < view->rank - 1; axis++)
+        if (view->strides[axis] != 0 && abs64(view->strides[axis]) < abs64(view->strides[best]))
+            best = axis;
+    return best == view->rank - 1 ? -1 : best;
+}
+
+/* In flat order, a transposed view would give up one element of each cache line that it fetched. */
+static void plan_tiles(ts_walk *walk, const ts_view *a, const ts_view *b, int64_t size) {
+    const int last = a->rank - 1;
+    int axis = denser_axis(a), other = denser_axis(b);
+    if (axis < 0 || (other >= 0 && abs64(b->strides[last]) > abs64(a->strides[last]))) axis = other;
+    if (axis < 0 || a->extents[axis] * a->extents[last] < LEAST_TILE) return;
+
+    walk->height = a->extents[axis];
+    walk->width = a->extents[last];
+    walk->row_step = 1;
+    for (int inner = axis + 1; inner <= last; inner++) walk->row_step *= a->extents[inner];
+
+    const int64_t area = BLOCK_BYTES / size;
+    int64_t columns = max64(min64(TILE_ROW_BYTES / size, 256), area / walk->height);
+    walk->tile_columns = min64(columns, walk->width);
+    walk->tile_rows = min64(area / walk->tile_columns, walk->height);
+    walk->steps_per_block = 1;
+    walk->steps = walk->count / (walk->height * walk->width) *
+                  divide_up(walk->height, walk->tile_rows) *
+                  divide_up(walk->width, walk->tile_columns);
+}
+
+static void size_tasks(ts_walk *walk, int64_t least_steps, int64_t multiple) {
+    walk->steps_per_task = divide_up(least_steps, multiple) * multiple;
+    walk->tasks = divide_up(walk->head_start + walk->steps, walk->steps_per_task);
+}
+
+ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task) {
+    const int64_t size = max64(size_of(a->type), size_of(b->type));
+    ts_merge_axes(a, b);
+    ts_walk walk = {.count = 1, .steps_per_block = RANGE_BYTES / size};
+    for (int axis = 0; axis < a->rank; axis++) walk.count *= a->extents[axis];
+    walk.steps = walk.count;
+    if (order == IN_ANY_ORDER) plan_tiles(&walk, a, b, size);
+
+    int64_t tasks = max64(1, min64(walk.count / least_task, MOST_TASKS));
+    size_tasks(&walk, divide_up(walk.steps, tasks), walk.steps_per_block);
+    if (a->rank > 1) {
+        ts_merge_axes(a, a);
+        ts_merge_axes(b, b);
+    }
+    return walk;
+}
+
+void ts_align_to_huge_pages(ts_walk *walk, const ts_view *dst) {
+    if (walk->tile_rows || dst->rank > 1 || dst->strides[0] != 1) return;
+    const int bits = bits_of(dst->type);
+    uintptr_t start = (uintptr_t)dst->data + dst->origin * bits / 8;
+    walk->head_start = start % HUGE_PAGE * 8 / bits;
+    size_tasks(walk, 1, HUGE_PAGE * 8 / bits);
+}
+
+ts_cursor ts_start_task(const ts_walk *walk, int64_t task) {
+    int64_t start = task * walk->steps_per_task - walk->head_start;
+    return (ts_cursor){max64(start, 0), min64(start + walk->steps_per_task, walk->steps)};
+}
+
+static ts_block find_tile(const ts_walk *walk, int64_t number) {
+    const int64_t across = divide_up(walk->width, walk->tile_columns);
+    const int64_t down = divide_up(walk->height, walk->tile_rows);
+    const int64_t between = walk->row_step / walk->width; /* the axes between the tile's two */
+    int64_t column = number % across * walk->tile_columns;
+    number /= across;
+    int64_t inner = number % between;
+    number /= between;
+    int64_t row = number % down * walk->tile_rows, outer = number / down;
+    return (ts_block){
+        .first = (outer * walk->height + row) * walk->row_step + inner * walk->width + column,
+        .rows = min64(walk->tile_rows, walk->height - row),
+        .columns = min64(walk->tile_columns, walk->width - column),
+        .row_step = walk->row_step,
+    };
+}
+
+bool ts_next_block(const ts_walk *walk, ts_cursor *cursor, ts_block *block) {
+    if (cursor->step >= cursor->end) return false;
+    if (walk->tile_rows) {
+        *block = find_tile(walk, cursor->step++);
+        return true;
+    }
+    /* steps_per_block is a power of two. */
+    int64_t past_boundary = (cursor->step + walk->head_start) & (walk->steps_per_block - 1);
+    int64_t count = min64(walk->steps_per_block - past_boundary, cursor->end - cursor->step);
+    *block = (ts_block){.first = cursor->step, .rows = 1, .columns = count};
+    cursor->step += count;
+    return true;
+}
+
+/* ---- Running ---- */
+
+static void (*run_parallel)(ts_task task, void *context, int64_t count);
+
+void ts_use_threads(void (*entry)(ts_task, void *, int64_t)) { run_parallel = entry; }
+
+typedef struct {
+    ts_task task;
+    void *context;
+} wrapped_task;
+
+/* A framework may have told this thread to flush subnormals to zero, which would change results. */
+static void run_in_default_mode(void *context, int64_t index) {
+    const wrapped_task *wrapped = context;
+#ifdef __SSE2__
+    const unsigned mode = _mm_getcsr(), flags = 0x3F, default_mode = 0x1F80;
+    const bool altered = (mode & ~flags) != default_mode;
+    if (altered) _mm_setcsr(default_mode);
+    wrapped->task(wrapped->context, index);
+    if (altered) _mm_setcsr(mode);
+#else
+    fenv_t mode;
+    fegetenv(&mode);
+    fesetenv(FE_DFL_ENV);
+    wrapped->task(wrapped->context, index);
+    fesetenv(&mode);
+#endif
+}
+
+void ts_run_walk(const ts_walk *walk, ts_task task, void *context) {
+    run_parallel(run_in_default_mode, &(wrapped_task){task, context}, walk->tasks);
+}

@@ -1,0 +1,39 @@
+/* Cutting a pair of tensors into blocks, and sharing the blocks among tasks. The cuts depend on
+   the tensors alone, so that sums come out the same on any number of threads. */
+#pragma once
+
+#include "view.h"
+
+enum { BLOCK_BYTES = 32 << 10 };
+
+typedef struct {
+    _Alignas(64) char bytes[BLOCK_BYTES];
+} ts_block_buffer;
+
+/* A walk counts in steps: tiles if it has them, else elements. */
+typedef struct {
+    int64_t count;      /* elements in all */
+    int64_t steps, steps_per_block, steps_per_task, tasks;
+    int64_t head_start; /* steps by which the first task falls short */
+
+    /* Tiles, if `tile_rows` is not 0, cover planes of `height` rows, `row_step` apart. */
+    int64_t tile_rows, tile_columns, height, width, row_step;
+} ts_walk;
+
+typedef struct {
+    int64_t step, end;
+} ts_cursor;
+
+typedef enum { IN_FLAT_ORDER, IN_ANY_ORDER } ts_order;
+
+/* Also merges the views' axes. No task but the last has much fewer than `least_task` elements. */
+ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task);
+
+/* Gives each huge page of a dense `dst` to one task, so that only one thread faults it in. */
+void ts_align_to_huge_pages(ts_walk *walk, const ts_view *dst);
+
+/* Runs every task, in the default floating-point mode. */
+void ts_run_walk(const ts_walk *walk, ts_task task, void *context);
+
+ts_cursor ts_start_task(const ts_walk *walk, int64_t task);
+bool ts_next_block(const ts_walk *walk, ts_cursor *cursor, ts_block *block);

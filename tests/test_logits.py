@@ -1,0 +1,232 @@
+"""`compare_logits` against a plain softmax in float64."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracles import assert_figures, cast, misaligned, put, scattered, widened
+
+import tenspan as ts
+
+GOLDENS = Path(__file__).parent / "data" / "goldens"
+MASK = -np.inf
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def kl_divergence(actual, expected):
+    with np.errstate(all="ignore"):
+        log_q, log_p = log_softmax(actual), log_softmax(expected)
+        terms = np.where(log_q == MASK, np.inf, np.exp(log_p) * (log_p - log_q))
+    return np.where(log_p == MASK, 0 * log_q.max(-1, keepdims=True), terms).sum(-1)
+
+
+def assert_rows(result, actual, expected):
+    assert_figures(result, actual, expected)
+    a, e = widened(actual).astype(float), widened(expected).astype(float)
+    kl = kl_divergence(a, e)
+    assert result.kl.shape == result.top1_equal.shape == a.shape[:-1]
+    np.testing.assert_allclose(result.kl, kl, rtol=1e-5, atol=1e-7)
+    same_top = (a.argmax(-1) == e.argmax(-1)) & ~np.isnan(kl)
+    np.testing.assert_array_equal(result.top1_equal, same_top, strict=True)
+
+
+def check(actual, expected, device, **options):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    result = ts.compare_logits(put(actual, device), put(expected, device), **options)
+    assert_rows(result, actual, expected)
+    return result
+
+
+def noisy_logits(shape, noise, seed=0):
+    rng = np.random.default_rng(seed)
+    expected = 4 * rng.normal(size=shape) - 60
+    return (expected + noise * rng.normal(size=shape)).astype("f4"), expected.astype("f4")
+
+
+@pytest.mark.parametrize(
+    "shape", [(1,), (9,), (200_003,), (7000, 3), (999, 17), (2, 3, 512), (40, 1001), (3, 50_257)]
+)
+@pytest.mark.parametrize("noise", [1e-4, 2])
+def test_any_rows(backend, shape, noise):
+    check(*noisy_logits(shape, noise), backend)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("bfloat16", "float32"),
+        ("float16", "float16"),
+        ("float8_e4m3fn", "float64"),
+        ("int8", "int64"),
+    ],
+)
+def test_any_dtypes_and_ties_for_the_top(backend, names):
+    check(*map(cast, noisy_logits((30, 3000), 0.1), names), backend)
+
+
+def test_any_strides(backend):
+    rng = np.random.default_rng(1)
+    actual, expected = noisy_logits((3, 4, 700), 0.01)
+    for _ in range(4):
+        result = ts.compare_logits(scattered(actual, backend, rng), misaligned(expected, backend))
+        assert_rows(result, actual, expected)
+
+
+def test_kl_is_accurate_near_zero(backend):
+    actual, expected = noisy_logits((8, 30_000), 1e-3)
+    exact = kl_divergence(actual.astype(np.longdouble), expected.astype(np.longdouble))
+    assert exact.min() > 2e-8
+    assert np.abs(check(actual, expected, backend).kl - exact).max() < 1e-7
+    assert check(expected, expected, backend).kl.max() < 1e-7
+
+
+def test_kl_ignores_a_shift_and_takes_p_from_expected(backend):
+    logits = np.random.default_rng(2).integers(-64, 64, 5000) / 8
+    assert check(logits + 2.0**20, logits, backend).kl < 1e-7
+    p, q = np.array([0.9, 0.1]), np.array([0.5, 0.5])
+    assert check(np.log(q), np.log(p), backend).kl == pytest.approx((p * np.log(p / q)).sum())
+
+
+@pytest.mark.parametrize("mask", [MASK, -1e9, np.finfo("f4").min])
+def test_tokens_masked_on_both_sides_add_nothing(backend, mask):
+    actual, expected = noisy_logits((4, 20_000), 1e-3)
+    masked = np.random.default_rng(3).random(actual.shape) < [[0.001], [0.5], [0], [0]]
+    masked[2, :-3] = masked[3, 5:] = True
+    actual[masked] = expected[masked] = mask
+    assert check(actual, expected, backend, max_kl=1e-5)
+
+
+def test_logits_at_the_ends_of_float64(backend):
+    low = np.finfo(float).min
+    actual, expected = np.tile([[1.0, 2, low], [1, 3, low]], 400), np.tile([1.0, 2, low], (2, 400))
+    result = ts.compare_logits(put(actual, backend), put(expected, backend))
+    np.testing.assert_allclose(result.kl, kl_divergence(actual, expected), atol=1e-7)
+
+
+@pytest.mark.parametrize("columns", [5, 20_000])
+def test_a_token_masked_on_one_side_fails_any_max_kl(backend, columns):
+    logits = noisy_logits((2, columns), 0)[0]
+    logits[1, -2] = -5000  # so unlikely that its probability underflows
+    masked = logits.copy()
+    masked[1, -2] = MASK
+    lost = check(masked, logits, backend, max_kl=np.inf)
+    leaked = check(logits, masked, backend, max_kl=np.inf)
+    assert (lost.kl[1], leaked.kl[1]) == (np.inf, pytest.approx(0, abs=1e-7))
+    assert not lost
+    assert not leaked
+    assert "masked on one side only: 1" in str(leaked)
+
+
+@pytest.mark.parametrize("columns", [5, 20_000])
+@pytest.mark.parametrize("sides", [[0], [1], [0, 1]])
+@pytest.mark.parametrize(
+    ("where", "value"), [(3, np.nan), (3, np.inf), (slice(None), MASK), (slice(None), np.nan)]
+)
+def test_a_row_that_is_no_distribution_fails(backend, columns, sides, where, value):
+    pair = noisy_logits((3, columns), 0)
+    for side in sides:
+        pair[side][1, where] = value
+    result = check(*pair, backend, max_kl=np.inf)
+    assert np.isnan(result.kl).tolist() == [False, True, False]
+    assert not result
+    assert "1 of 3 rows" in str(result)
+
+
+def test_max_kl_replaces_the_elementwise_verdict(backend):
+    expected = noisy_logits((6, 2000), 0)[0]
+    rounded = cast(expected, "bfloat16")
+    plain = check(rounded, expected, backend)
+    assert (plain.ok, plain.atol, plain.rtol) == (False, 1e-2, 1e-3)
+    assert check(rounded, expected, backend, max_kl=plain.kl.max() * 1.01)
+    assert not check(rounded, expected, backend, max_kl=plain.kl.max() * 0.99, atol=100)
+
+
+def test_padding_is_ignored(backend):
+    actual, expected = noisy_logits((2, 3, 1000), 0.02)
+    padded = [
+        put(np.pad(x, [(0, 0), (0, 0), (0, extra)], constant_values=np.nan), backend)
+        for x, extra in [(actual, 24), (expected, 1)]
+    ]
+    assert_rows(ts.compare_logits(*padded, vocab_size=1000), actual, expected)
+    with pytest.raises(ValueError, match=r"1024.*1001.*vocab_size="):
+        ts.compare_logits(*padded)
+
+
+@pytest.mark.parametrize("shape", [(5, 13), (3, 30_000)])
+def test_the_figures_for_a_scale_fit(backend, shape):
+    actual, expected = noisy_logits(shape, 0.01)
+    actual = 1.05 * actual + 3
+    actual[1, ::3] = expected[1, 1::4] = MASK
+    result = check(actual, expected, backend, atol=0.5, rtol=0)
+    for row, a, e in zip(result._rows, widened(actual), widened(expected), strict=True):
+        live = np.isfinite(a) & np.isfinite(e)
+        a_centred, e_centred = a[live] - a[live].mean(), e[live] - e[live].mean()
+        assert row["covariance"] == pytest.approx(a_centred @ e_centred, rel=1e-5)
+        assert row["variance"] == pytest.approx(e_centred @ e_centred, rel=1e-5)
+        assert (row["actual_max"], row["expected_max"]) == (a.max(), e.max())
+        assert (row["actual_top"], row["expected_top"]) == (a.argmax(), e.argmax())
+        assert row["masked_one_side"] == ((a == MASK) != (e == MASK)).sum()
+        assert row["mismatches"] == (~np.isclose(a, e, atol=0.5, rtol=0)).sum()
+
+
+def test_real_logits(backend):
+    golden, batched, faulty = (
+        np.load(GOLDENS / run / "logits_generation.npy") for run in ("fp32", "batched", "bug_mask")
+    )
+    assert check(batched, golden, backend)
+    assert check(batched, golden, backend, max_kl=1e-5)
+    assert not check(faulty, golden, backend)
+    assert not check(faulty, golden, backend, max_kl=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "pinned")])
+@pytest.mark.parametrize("shape", [(2, 50, 50_257), (2, 2**21 + 5)])
+def test_two_devices(devices, shape):
+    actual, expected = noisy_logits(shape, 0.02)
+    assert_rows(ts.compare_logits(*map(put, (actual, expected), devices)), actual, expected)
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0)])
+def test_no_logits_fail(shape):
+    result = ts.compare_logits(np.zeros(shape), np.zeros(shape), max_kl=1)
+    assert (result.ok, result.count, result.kl.shape) == (False, 0, shape[:1])
+    assert "nothing to compare" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "message"),
+    [
+        (((), ()), {}, "last axis"),
+        (((2, 5), (3, 5)), {"vocab_size": 5}, "(2, 5) with shape (3, 5)"),
+        (((2, 8), (2, 5)), {"vocab_size": 6}, "vocab_size=6 does not fit expected"),
+        (((5,), (5,)), {"vocab_size": 0}, "vocab_size=0"),
+        (((5,), (5,)), {"vocab_size": -1}, "vocab_size=-1"),
+        (((5,), (5,)), {"max_kl": -1}, "max_kl is -1"),
+        (((5,), (5,)), {"max_kl": np.nan}, "max_kl is nan"),
+        (((5,), (5,)), {"rtol": -1}, "rtol is -1"),
+    ],
+)
+def test_bad_arguments(shapes, options, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        ts.compare_logits(*map(np.zeros, shapes), **options)
+
+
+def test_complex_logits_are_refused():
+    with pytest.raises(TypeError, match="expected is complex64"):
+        ts.compare_logits(np.zeros(3), np.zeros(3, np.complex64))
+
+
+def test_the_report_names_the_worst_row():
+    result = ts.compare_logits([[0.0, 1], [MASK, 1], [1, 0]], [[0.0, 1]] * 3)
+    assert "max inf in row (1,)" in str(result)
+    assert "same top token in 2 of 3 rows" in str(result)
+    figures = json.loads(json.dumps(result.to_dict(), allow_nan=False))
+    assert figures["kl"] == [0, None, pytest.approx(np.tanh(0.5))]
+    assert figures["top1_equal"] == [True, True, False]

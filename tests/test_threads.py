@@ -1,0 +1,156 @@
+"""The worker threads: their number, and living with signals, other threads and fork."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from oracles import assert_same_bits, get, numpy_type
+
+import tenspan as ts
+
+needs_workers = pytest.mark.skipif(ts.get_num_threads() < 2, reason="needs two CPUs")
+
+PRELUDE = """
+import os, signal, threading
+from pathlib import Path
+import numpy as np
+import tenspan as ts
+
+def workers():
+    tasks = Path("/proc/self/task").iterdir()
+    return [task for task in tasks if (task / "comm").read_text() == "tenspan\\n"]
+
+large = np.arange(1 << 21, dtype=np.float32)
+
+def work():
+    assert ts.compare(ts.asarray(large).astype(ts.float64), large, atol=0)
+"""
+
+
+def run(program, **environment):
+    """Runs a program in a process that has started no worker yet."""
+    done = subprocess.run(
+        [sys.executable, "-c", PRELUDE + textwrap.dedent(program)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture
+def restored_limit():
+    before = ts.get_num_threads()
+    yield
+    ts.set_num_threads(before)
+
+
+@needs_workers
+def test_only_large_inputs_start_workers():
+    run("""
+        assert ts.compare(ts.asarray(large[:1000]).astype(ts.float16), large[:1000])
+        assert not workers()
+        work()
+        assert 0 < len(workers()) < ts.get_num_threads()
+    """)
+
+
+def test_the_environment_limits_threads():
+    run("work(); assert (ts.get_num_threads(), workers()) == (1, [])", TENSPAN_NUM_THREADS="1")
+
+
+def test_a_bad_setting_only_warns():
+    assert "TENSPAN_NUM_THREADS='many'" in run("work()", TENSPAN_NUM_THREADS="many").stderr
+
+
+def test_threads_respect_affinity():
+    run("""
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        ts.set_num_threads(100)
+        work()
+        assert (ts.get_num_threads(), workers()) == (1, [])
+    """)
+
+
+@needs_workers
+def test_workers_leave_signals_to_other_threads():
+    run(
+        """
+        work()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)  # fatal if any thread would take it
+        work()
+        assert signal.sigwait([signal.SIGTERM]) == signal.SIGTERM
+    """,
+        OPENBLAS_NUM_THREADS="1",
+    )
+
+
+@needs_workers
+def test_a_child_forked_in_the_middle_of_a_job_starts_its_own_workers():
+    run("""
+        stop = threading.Event()
+        def keep_busy():
+            while not stop.is_set():
+                work()
+        busy = threading.Thread(target=keep_busy, daemon=True)
+        busy.start()
+        for _ in range(20):
+            work()
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                work()
+                os._exit(0 if workers() else 1)
+            assert os.waitpid(child, 0)[1] == 0
+        stop.set()
+        busy.join()
+    """)
+
+
+def test_bad_limits(restored_limit):
+    with pytest.raises(ValueError, match="0 threads"):
+        ts.set_num_threads(0)
+    with pytest.raises(TypeError):
+        ts.set_num_threads(1.5)
+
+
+@needs_workers
+def test_figures_do_not_depend_on_the_number_of_threads(restored_limit):
+    actual, expected = np.random.default_rng(0).normal(size=(2, 5, 100_003))
+    many = ts.compare_logits(actual, expected).to_dict(), ts.compare(actual, expected).to_dict()
+    ts.set_num_threads(1)
+    assert ts.get_num_threads() == 1
+    one = ts.compare_logits(actual, expected).to_dict(), ts.compare(actual, expected).to_dict()
+    assert one == many
+
+
+def test_concurrent_callers_each_get_their_own_result():
+    def caller(number):
+        values = np.full(400_000, number, np.float32)
+        values[number] = -1
+        for _ in range(30):
+            copy = ts.asarray(values).astype(ts.int32)
+            result = ts.compare(copy, ts.full(values.shape, number, ts.int8))
+            assert result.first_mismatches == [(number,)]
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(caller, range(6)))
+
+
+def test_threads_may_write_the_two_halves_of_the_same_bytes():
+    t = ts.zeros(400_000, ts.uint4)
+
+    def writer(half):
+        for value in range(1, 8):
+            t[half::2] = value + 8 * half
+            assert (get(t)[half::2] == value + 8 * half).all()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(writer, range(2)))
+    assert_same_bits(get(t), np.tile([7, 15], 200_000).astype(numpy_type("uint4")))
