@@ -39,7 +39,7 @@ def _as_number(exponent: object) -> float:
         return int(exponent)
     # NumPy's complex scalars would give their real part to float(), and its arrays their only item.
     is_complex = isinstance(exponent, numbers.Complex) and not isinstance(exponent, numbers.Real)
-    if is_complex or getattr(exponent, "ndim", 0) or not isinstance(exponent, SupportsFloat):
+    if is_complex or getattr(exponent, "ndim", 0) != 0 or not isinstance(exponent, SupportsFloat):
         raise TypeError(f"the exponent must be one real number, not a {type(exponent).__name__}")
     return float(exponent)
 

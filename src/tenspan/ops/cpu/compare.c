@@ -18,7 +18,8 @@ static void compare_task(void *context, int64_t task) {
     const compare_job *job = context;
     ts_block_buffer actual_buffer, expected_buffer;
     ts_judge judge;
-    ts_start_judge(&judge, job->simd, job->actual->type, job->expected->type, job->tolerance, false);
+    ts_start_judge(&judge, job->simd, job->actual->type, job->expected->type, job->tolerance,
+                   false);
     ts_cursor cursor = ts_start_task(&job->walk, task);
     for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
         const char *actual = ts_read_block(job->actual, &block, actual_buffer.bytes);

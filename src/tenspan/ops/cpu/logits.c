@@ -91,7 +91,8 @@ static void extend(token_run *run, const token_run *next) {
 static double kl_divergence(const ts_logit_sums *row) {
     if (row->invalid || row->actual.max == -INFINITY || row->expected.max == -INFINITY) return NAN;
     if (row->masked_actual_only) return INFINITY;
-    double kl = row->gaps / row->expected.weights + log(row->actual.weights / row->expected.weights);
+    const double weights = row->expected.weights;
+    double kl = row->gaps / weights + log(row->actual.weights / weights);
     return kl < 0 ? 0 : kl; /* only rounding can make it negative */
 }
 

@@ -7,7 +7,12 @@
 #include <emmintrin.h>
 #endif
 
-enum { LINE = 64, VECTOR = 16, ROWS_AHEAD = 8 };
+enum { LINE = 64, VECTOR = 16, RUNS_AHEAD = 8, SHORT_RUN = 1024 };
+
+/* The CPU's own prefetcher does not follow short runs that lie far apart. */
+INLINE void prefetch_run(const char *start, int64_t bytes) {
+    for (int64_t byte = 0; byte < bytes; byte += LINE) __builtin_prefetch(start + byte, 0, 2);
+}
 
 /* ---- Dense rows ---- */
 
@@ -44,7 +49,11 @@ static void copy_rows(char *dst, int64_t dst_step, const char *src, int64_t src_
     if (uncached && bytes >= 4 * LINE)
         for (; rows--; dst += dst_step, src += src_step) copy_uncached(dst, src, bytes);
     else if (bytes > 32)
-        for (; rows--; dst += dst_step, src += src_step) memcpy(dst, src, bytes);
+        for (; rows--; dst += dst_step, src += src_step) {
+            if (bytes <= SHORT_RUN && rows >= RUNS_AHEAD)
+                prefetch_run(src + RUNS_AHEAD * src_step, bytes);
+            memcpy(dst, src, bytes);
+        }
     else if (bytes >= 16)
         copy_short_rows(dst, dst_step, src, src_step, rows, bytes, 16);
     else if (bytes >= 8)
@@ -108,10 +117,8 @@ typedef uint8_t vector __attribute__((vector_size(VECTOR)));
 /* Where byte b of an interleaving of two vectors' halves comes from. */
 #define ZIP1(b, size, half) \
     ((b) / (size) % 2 * VECTOR + (half) * VECTOR / 2 + (b) / (2 * (size)) * (size) + (b) % (size))
-#define ZIP4(b, ...) \
-    ZIP1(b, __VA_ARGS__), ZIP1(b + 1, __VA_ARGS__), ZIP1(b + 2, __VA_ARGS__), ZIP1(b + 3, __VA_ARGS__)
-#define ZIP16(...) \
-    ZIP4(0, __VA_ARGS__), ZIP4(4, __VA_ARGS__), ZIP4(8, __VA_ARGS__), ZIP4(12, __VA_ARGS__)
+#define ZIP4(b, s, h) ZIP1(b, s, h), ZIP1(b + 1, s, h), ZIP1(b + 2, s, h), ZIP1(b + 3, s, h)
+#define ZIP16(s, h) ZIP4(0, s, h), ZIP4(4, s, h), ZIP4(8, s, h), ZIP4(12, s, h)
 #ifdef __clang__
 #define ZIP(a, b, size, half) __builtin_shufflevector(a, b, ZIP16(size, half))
 #else
@@ -147,10 +154,8 @@ INLINE void transpose(ts_panel dst, ts_panel src, int64_t rows, int64_t columns,
     for (int64_t column = 0; column < columns; column += side) {
         char *to = element(dst, 0, column, size);
         const char *from = element(src, 0, column, size);
-        /* The CPU's own prefetcher does not follow such short runs, so far apart. */
-        for (int64_t ahead = ROWS_AHEAD; ahead < ROWS_AHEAD + side; ahead++)
-            for (int64_t byte = 0; byte < rows * size; byte += LINE)
-                __builtin_prefetch(from + ahead * src_step + byte);
+        for (int64_t ahead = RUNS_AHEAD; ahead < RUNS_AHEAD + side; ahead++)
+            prefetch_run(from + ahead * src_step, min64(rows * size, SHORT_RUN));
         for (int64_t row = 0; row < rows; row += side)
             transpose_square(to + row * dst_step, dst_step, from + row * size, src_step, size);
     }

@@ -58,14 +58,17 @@ void ts_finish_tally(ts_tally *tally, ts_tolerance tolerance) {
 
 /* ---- The pairs that vectors of doubles cannot judge ---- */
 
-static void mark_finite(ts_judge *judge, int i, double error, double size, double excess,
-                        bool passes) {
-    ts_pair_sums *sums = &judge->sums;
+/* `ceiling` is what is judged: the error, rounded up if a double cannot hold it. */
+INLINE void add_finite(ts_judge *judge, ts_pair_sums *sums, int i, double error, double ceiling,
+                       double size) {
+    const double slack = judge->tolerance.rtol * size;
+    const bool passes = ceiling <= judge->tolerance.atol + slack;
     judge->marks.errors[i] = error;
     judge->marks.fails[i] = -!passes;
     sums->mismatches += !passes;
+    sums->error_squares += error * error;
     sums->max_error = larger(error, sums->max_error);
-    sums->max_excess = larger(excess, sums->max_excess);
+    sums->max_excess = larger(ceiling - slack, sums->max_excess);
     if (size != 0) sums->max_rel_error = larger(error / size, sums->max_rel_error);
 }
 
@@ -86,10 +89,9 @@ static void judge_integers(ts_judge *judge, const char *actual, const char *expe
     judge->simd->cast(a_bits, widest_integer(a_type), actual, a_type, n, false);
     judge->simd->cast(e_bits, widest_integer(e_type), expected, e_type, n, false);
 
-    ts_pair_sums *sums = &judge->sums;
-    *sums = (ts_pair_sums){.actual_squares = sums->actual_squares,
-                           .expected_squares = sums->expected_squares,
-                           .products = sums->products};
+    ts_pair_sums sums = {.actual_squares = judge->sums.actual_squares,
+                         .expected_squares = judge->sums.expected_squares,
+                         .products = judge->sums.products};
     for (int i = 0; i < n; i++) {
         signed_size a = split_sign(a_bits[i], a_type), e = split_sign(e_bits[i], e_type);
         unsigned __int128 exact = a.negative != e.negative ? (unsigned __int128)a.size + e.size
@@ -103,45 +105,41 @@ static void judge_integers(ts_judge *judge, const char *actual, const char *expe
             error = exact;
             ceiling = (unsigned __int128)error < exact ? nextafter(error, INFINITY) : error;
         }
-        double size = e.size, slack = judge->tolerance.rtol * size;
-        mark_finite(judge, i, error, size, ceiling - slack,
-                    ceiling <= judge->tolerance.atol + slack);
-        sums->error_squares += error * error;
+        add_finite(judge, &sums, i, error, ceiling, e.size);
     }
+    judge->sums = sums;
 }
 
-static double modulus(double x, double y) {
+INLINE double modulus(double x, double y) {
     double squares = x * x + y * y;
     if (squares > 1e-280 && squares < 1e280) return sqrt(squares); /* far quicker than hypot */
     return x == 0 && y == 0 ? 0 : hypot(x, y);
 }
 
 static void judge_complexes(ts_judge *judge, int n) {
-    ts_pair_sums *sums = &judge->sums;
-    *sums = (ts_pair_sums){.max_error = -1};
+    ts_pair_sums sums = {.max_error = -1};
     for (int i = 0; i < n; i++) {
         const double *a = judge->actual_buffer + 2 * i, *e = judge->expected_buffer + 2 * i;
         if (isfinite(a[0]) && isfinite(a[1]) && isfinite(e[0]) && isfinite(e[1])) {
             double error = modulus(a[0] - e[0], a[1] - e[1]), size = modulus(e[0], e[1]);
-            double slack = judge->tolerance.rtol * fmin(size, DBL_MAX);
-            mark_finite(judge, i, error, size, error - slack,
-                        error <= judge->tolerance.atol + slack);
-            sums->error_squares += error * error;
-            sums->actual_squares += a[0] * a[0] + a[1] * a[1];
-            sums->expected_squares += e[0] * e[0] + e[1] * e[1];
-            sums->products += a[0] * e[0] + a[1] * e[1];
+            /* An overflowed size would make a NaN of rtol = 0. */
+            add_finite(judge, &sums, i, error, error, size < DBL_MAX ? size : DBL_MAX);
+            sums.actual_squares += a[0] * a[0] + a[1] * a[1];
+            sums.expected_squares += e[0] * e[0] + e[1] * e[1];
+            sums.products += a[0] * e[0] + a[1] * e[1];
             continue;
         }
         bool a_nan = isunordered(a[0], a[1]), e_nan = isunordered(e[0], e[1]);
         bool passes = a_nan && e_nan ? judge->tolerance.equal_nan : a[0] == e[0] && a[1] == e[1];
         judge->marks.errors[i] = -1;
         judge->marks.fails[i] = -!passes;
-        sums->nonfinite_pairs++;
-        sums->nan_pairs += a_nan || e_nan;
-        sums->both_nan_pairs += a_nan && e_nan;
-        sums->mismatches += !passes;
-        sums->nonfinite_mismatches += !passes;
+        sums.nonfinite_pairs++;
+        sums.nan_pairs += a_nan || e_nan;
+        sums.both_nan_pairs += a_nan && e_nan;
+        sums.mismatches += !passes;
+        sums.nonfinite_mismatches += !passes;
     }
+    judge->sums = sums;
 }
 
 /* ---- Sums of squares ---- */
@@ -197,8 +195,10 @@ void ts_start_judge(ts_judge *judge, const ts_target *simd, ts_dtype actual, ts_
     judge->expected_type = expected;
     if (is_complex(actual) || is_complex(expected))
         judge->wide = COMPLEX128;
+    else if (fits_float32(actual) && fits_float32(expected) && !buffered)
+        judge->wide = FLOAT32;
     else
-        judge->wide = fits_float32(actual) && fits_float32(expected) && !buffered ? FLOAT32 : FLOAT64;
+        judge->wide = FLOAT64;
     judge->buffered = buffered || judge->wide == COMPLEX128;
     judge->tolerance = tolerance;
     judge->tally = ts_empty_tally();
@@ -245,6 +245,7 @@ void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,
         .type = judge->wide,
         .count = n,
         .expect_nonfinite = sums->nonfinite_pairs > 0, /* as in the chunk before */
+        .known_rel_error = judge->tally.max_rel_error,
     };
     if (judge->wide == COMPLEX128) {
         judge_complexes(judge, n);

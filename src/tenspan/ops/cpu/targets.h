@@ -17,15 +17,16 @@ typedef struct {
 
 typedef struct {
     ts_side actual, expected;
-    ts_dtype type; /* of both sides' values: FLOAT32 or FLOAT64 */
-    int count;     /* at most CHUNK */
-    bool expect_nonfinite; /* only a hint */
+    ts_dtype type;          /* of both sides' values: FLOAT32 or FLOAT64 */
+    int count;              /* at most CHUNK */
+    bool expect_nonfinite;  /* only a hint */
+    double known_rel_error; /* a relative error no larger than this need not be reported */
 } ts_pairs;
 
 /* What a comparison notes about each pair of a chunk. The margin takes the end of a last vector. */
 typedef struct {
     _Alignas(64) double errors[CHUNK + MOST_LANES]; /* |a − e|; negative unless both are finite */
-    int64_t fails[CHUNK + MOST_LANES];              /* -1 for a mismatch, else 0 */
+    int64_t fails[CHUNK + MOST_LANES];              /* -1 for a mismatch, else 0; stale if none */
 } ts_marks;
 
 /* The totals of one chunk. The doubles are over finite pairs. */
@@ -77,10 +78,10 @@ typedef struct {
 /* The target in use: the fastest, unless ts_use_target chose another. */
 const ts_target *ts_simd(void);
 
-#define DECLARE_ROUTINES(target)              \
-    ts_cast ts_cast_##target;                 \
-    ts_scan_pairs ts_scan_pairs_##target;     \
-    ts_scan_logits ts_scan_logits_##target;   \
+#define DECLARE_ROUTINES(target)            \
+    ts_cast ts_cast_##target;               \
+    ts_scan_pairs ts_scan_pairs_##target;   \
+    ts_scan_logits ts_scan_logits_##target; \
     ts_find ts_find_##target
 
 DECLARE_ROUTINES(baseline);

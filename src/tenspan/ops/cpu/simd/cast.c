@@ -7,7 +7,7 @@
 
 #define EACH32(i, n) for (int64_t i = 0; i < (n); i += LANES32)
 #define EACH64(i, n) for (int64_t i = 0; i < (n); i += LANES64)
-#define NARROW_FLOATS(CASE) \
+#define NARROW_FLOATS(CASE)                                                            \
     CASE(FLOAT16) CASE(BFLOAT16) CASE(E4M3FN) CASE(E4M3FNUZ) CASE(E5M2) CASE(E5M2FNUZ) \
     CASE(E8M0FNU) CASE(E2M1FN)
 
@@ -34,13 +34,13 @@ static const void *as_int32(void *out, const void *src, ts_dtype from, int n) {
     /* Flipping the sign bit and subtracting it extends the sign. */
     const uint32_t sign = is_signed(from) && bits < 32 ? 1u << (bits - 1) : 0;
     if (from == BOOL)
-        EACH32(i, n) STORE(out, i, (widen_u8(LOAD(u8v, src, i)) + 0xFF) >> 8);
+        EACH32(i, n) STORE(out, i, (widen_u8(FETCH(u8v, src, i)) + 0xFF) >> 8);
     else if (bits <= 8)
-        EACH32(i, n) STORE(out, i, (widen_u8(LOAD(u8v, src, i)) ^ sign) - sign);
+        EACH32(i, n) STORE(out, i, (widen_u8(FETCH(u8v, src, i)) ^ sign) - sign);
     else if (bits == 16)
-        EACH32(i, n) STORE(out, i, (widen_u16(LOAD(u16v, src, i)) ^ sign) - sign);
+        EACH32(i, n) STORE(out, i, (widen_u16(FETCH(u16v, src, i)) ^ sign) - sign);
     else
-        EACH64(i, n) STORE(out, i, __builtin_convertvector(LOAD(i64v, src, i), i32h));
+        EACH64(i, n) STORE(out, i, __builtin_convertvector(FETCH(i64v, src, i), i32h));
     return out;
 }
 
@@ -49,7 +49,7 @@ static const void *as_int64(void *out, const void *src, ts_dtype from, int n) {
     buffer narrow;
     src = as_int32(&narrow, src, from, n);
     const int64_t kept = from == UINT32 ? (int64_t)UINT32_MAX : -1;
-    EACH64(i, n) STORE(out, i, __builtin_convertvector(LOAD(i32h, src, i), i64v) & kept);
+    EACH64(i, n) STORE(out, i, __builtin_convertvector(FETCH(i32h, src, i), i64v) & kept);
     return out;
 }
 
@@ -64,9 +64,9 @@ static void wrap_integers(void *dst, ts_dtype to, const void *src, ts_dtype from
     src = as_int32(&wide, src, from, n);
     const uint32_t kept = (1u << bits) - 1;
     if (bits == 16)
-        EACH32(i, n) STORE(dst, i, narrow_to_u16(LOAD(u32v, src, i) & kept));
+        EACH32(i, n) STORE(dst, i, narrow_to_u16(FETCH(u32v, src, i) & kept));
     else
-        EACH32(i, n) STORE(dst, i, narrow_to_u8(LOAD(u32v, src, i) & kept));
+        EACH32(i, n) STORE(dst, i, narrow_to_u8(FETCH(u32v, src, i) & kept));
 }
 
 static void clamp_integers(void *dst, ts_dtype to, const void *src, ts_dtype from, int n) {
@@ -74,7 +74,7 @@ static void clamp_integers(void *dst, ts_dtype to, const void *src, ts_dtype fro
     buffer work;
     if (from == UINT64) {
         EACH64(i, n) {
-            u64v x = LOAD(u64v, src, i);
+            u64v x = FETCH(u64v, src, i);
             STORE(&work, i, SELECT(x > largest, SPLAT(u64v, largest), x));
         }
     } else {
@@ -82,7 +82,7 @@ static void clamp_integers(void *dst, ts_dtype to, const void *src, ts_dtype fro
         const i64v high = SPLAT(i64v, (int64_t)(to == UINT64 ? INT64_MAX : largest));
         src = as_int64(&work, src, from, n);
         EACH64(i, n) {
-            i64v x = LOAD(i64v, src, i);
+            i64v x = FETCH(i64v, src, i);
             STORE(&work, i, SELECT(x > high, high, SELECT(x < low, low, x)));
         }
     }
@@ -124,16 +124,16 @@ static const void *as_float64(void *out, const void *src, ts_dtype from, int n, 
     if (from == FLOAT64) return src;
     buffer work;
     if (from == FLOAT32) {
-        EACH64(i, n) STORE(out, i, widen_f32(canonical_nan_half(LOAD(f32h, src, i))));
+        EACH64(i, n) STORE(out, i, widen_f32(canonical_nan_half(FETCH(f32h, src, i))));
     } else if (!is_integer(from)) {
         src = as_float32(&work, src, from, n, TO_NEAREST);
-        EACH64(i, n) STORE(out, i, widen_f32(LOAD(f32h, src, i)));
+        EACH64(i, n) STORE(out, i, widen_f32(FETCH(f32h, src, i)));
     } else if (fits_int32(from)) {
         src = as_int32(&work, src, from, n);
-        EACH64(i, n) STORE(out, i, i32_to_f64(LOAD(i32h, src, i)));
+        EACH64(i, n) STORE(out, i, i32_to_f64(FETCH(i32h, src, i)));
     } else {
         src = as_int64(&work, src, from, n);
-        EACH64(i, n) STORE(out, i, int64_to_f64(LOAD(u64v, src, i), is_signed(from), mode));
+        EACH64(i, n) STORE(out, i, int64_to_f64(FETCH(u64v, src, i), is_signed(from), mode));
     }
     return out;
 }
@@ -160,39 +160,39 @@ static const void *as_float32(void *out, const void *src, ts_dtype from, int n, 
     buffer work;
     if (fits_float32(from) || (from == INT32 && mode == TO_NEAREST)) {
         src = as_int32(&work, src, from, n);
-        EACH32(i, n) STORE(out, i, __builtin_convertvector(LOAD(i32v, src, i), f32v));
+        EACH32(i, n) STORE(out, i, __builtin_convertvector(FETCH(i32v, src, i), f32v));
         return out;
     }
     src = as_float64(&work, src, from, n, TO_ODD);
     if (mode == TO_ODD)
-        EACH64(i, n) STORE(out, i, round_to_odd(LOAD(f64v, src, i)));
+        EACH64(i, n) STORE(out, i, round_to_odd(FETCH(f64v, src, i)));
     else
         EACH64(i, n)
-            STORE(out, i, canonical_nan_half(__builtin_convertvector(LOAD(f64v, src, i), f32h)));
+            STORE(out, i, canonical_nan_half(__builtin_convertvector(FETCH(f64v, src, i), f32h)));
     return out;
 }
 
 /* These two keep a NaN's every bit. */
 static const void *clamp_float32(void *out, const void *src, ts_dtype to, int n) {
     const f32v low = SPLAT(f32v, lowest_finite(to)), high = SPLAT(f32v, largest_finite(to));
-    EACH32(i, n) STORE(out, i, min_f32(high, max_f32(low, LOAD(f32v, src, i))));
+    EACH32(i, n) STORE(out, i, min_f32(high, max_f32(low, FETCH(f32v, src, i))));
     return out;
 }
 
 static void clamp_float64(void *out, const void *src, int n) {
     const f64v high = SPLAT(f64v, DBL_MAX);
-    EACH64(i, n) STORE(out, i, min_f64(high, max_f64(-high, LOAD(f64v, src, i))));
+    EACH64(i, n) STORE(out, i, min_f64(high, max_f64(-high, FETCH(f64v, src, i))));
 }
 
 static void to_float64(void *dst, const void *src, ts_dtype from, int n, bool saturate) {
     if (as_float64(dst, src, from, n, TO_NEAREST) != dst)
-        EACH64(i, n) STORE(dst, i, canonical_nan64(LOAD(f64v, src, i)));
+        EACH64(i, n) STORE(dst, i, canonical_nan64(FETCH(f64v, src, i)));
     if (saturate) clamp_float64(dst, dst, n);
 }
 
 static void to_float32(void *dst, const void *src, ts_dtype from, int n, bool saturate) {
     if (as_float32(dst, src, from, n, TO_NEAREST) != dst)
-        EACH32(i, n) STORE(dst, i, canonical_nan(LOAD(f32v, src, i)));
+        EACH32(i, n) STORE(dst, i, canonical_nan(FETCH(f32v, src, i)));
     if (saturate) clamp_float32(dst, dst, FLOAT32, n);
 }
 
@@ -204,14 +204,36 @@ static void to_narrow_float(void *dst, ts_dtype to, const void *src, ts_dtype fr
     switch (to) {
 #define ENCODE(type)                                                        \
     case type:                                                              \
-        EACH32(i, n) { __builtin_prefetch((const char*)src+4*i+2048); store_narrow_float(dst, i, LOAD(f32v, src, i), type);}  \
+        EACH32(i, n) store_narrow_float(dst, i, FETCH(f32v, src, i), type); \
         break;
         NARROW_FLOATS(ENCODE)
     default: break;
     }
 }
 
-/* Truncates and clamps; NaN gives 0. */
+INLINE u64v truncate_to_64_bits(f64v x, ts_dtype to) {
+    /* Before AVX-512, only the conversion to 32 bits works on whole vectors. */
+    if (!any_negative((i64v)(abs_f64(x) >= 0x1p31)))
+        return (u64v) __builtin_convertvector(__builtin_convertvector(x, i32h), i64v);
+    return to == UINT64 ? __builtin_convertvector(x, u64v)
+                        : (u64v) __builtin_convertvector(x, i64v);
+}
+
+/* These two truncate and clamp; NaN gives 0. */
+static void float32_to_short_integers(void *dst, ts_dtype to, const void *src, ts_dtype from,
+                                      int n) {
+    const f32v low = SPLAT(f32v, (float)lowest_integer(to));
+    const f32v high = SPLAT(f32v, (float)largest_integer(to));
+    buffer work;
+    src = as_float32(&work, src, from, n, TO_NEAREST);
+    EACH32(i, n) {
+        f32v x = FETCH(f32v, src, i);
+        x = min_f32(high, max_f32(low, (f32v)((i32v)x & (x == x))));
+        STORE(&work, i, __builtin_convertvector(x, i32v));
+    }
+    wrap_integers(dst, to, &work, INT32, n);
+}
+
 static void floats_to_integers(void *dst, ts_dtype to, const void *src, ts_dtype from, int n) {
     const f64v low = SPLAT(f64v, (double)lowest_integer(to));
     const f64v high = SPLAT(f64v, (double)largest_integer(to));
@@ -219,7 +241,7 @@ static void floats_to_integers(void *dst, ts_dtype to, const void *src, ts_dtype
     src = as_float64(&doubles, src, from, n, TO_NEAREST);
     if (fits_int32(to)) {
         EACH64(i, n) {
-            f64v x = LOAD(f64v, src, i);
+            f64v x = FETCH(f64v, src, i);
             x = min_f64(high, max_f64(low, keep_f64((i64v)(x == x), x)));
             STORE(&integers, i, __builtin_convertvector(x, i32h));
         }
@@ -229,11 +251,9 @@ static void floats_to_integers(void *dst, ts_dtype to, const void *src, ts_dtype
     /* A 64-bit limit rounds up to a double that is out of range, so it is put in afterwards. */
     const u64v largest = SPLAT(u64v, largest_integer(to));
     EACH64(i, n) {
-        f64v x = LOAD(f64v, src, i);
+        f64v x = FETCH(f64v, src, i);
         f64v inside = max_f64(low, keep_f64((i64v)(x < high), x));
-        u64v whole = to == UINT64 ? __builtin_convertvector(inside, u64v)
-                                  : (u64v) __builtin_convertvector(inside, i64v);
-        STORE(&integers, i, SELECT(x >= high, largest, whole));
+        STORE(&integers, i, SELECT(x >= high, largest, truncate_to_64_bits(inside, to)));
     }
     wrap_integers(dst, to, &integers, INT64, n);
 }
@@ -241,7 +261,7 @@ static void floats_to_integers(void *dst, ts_dtype to, const void *src, ts_dtype
 static void to_bool(void *dst, const void *src, ts_dtype from, int n) {
     buffer work;
     src = as_float32(&work, src, from, n, TO_ODD); /* which rounds nothing else to zero */
-    EACH32(i, n) STORE(dst, i, narrow_to_u8((u32v)(LOAD(f32v, src, i) != 0) & 1));
+    EACH32(i, n) STORE(dst, i, narrow_to_u8((u32v)(FETCH(f32v, src, i) != 0) & 1));
 }
 
 static void cast_real(void *dst, ts_dtype to, const void *src, ts_dtype from, int n,
@@ -254,6 +274,8 @@ static void cast_real(void *dst, ts_dtype to, const void *src, ts_dtype from, in
         to_float32(dst, src, from, n, saturate);
     else if (!is_integer(to))
         to_narrow_float(dst, to, src, from, n, saturate);
+    else if (!is_integer(from) && fits_float32(from) && fits_float32(to))
+        float32_to_short_integers(dst, to, src, from, n);
     else if (!is_integer(from))
         floats_to_integers(dst, to, src, from, n);
     else if (saturate)
@@ -299,12 +321,12 @@ static void to_complex(char *dst, ts_dtype to, const char *src, ts_dtype from, i
 /* ---- One type to itself ---- */
 
 /* The code just below an infinity's is the largest finite value's. */
-#define CLAMP_INFINITIES(word, infinity)                                      \
-    for (int64_t i = 0; i < bytes; i += sizeof(word)) {                       \
-        word code;                                                            \
-        memcpy(&code, src + i, sizeof code);                                  \
-        code -= (word)(code << 1) == (word)((word)(infinity) << 1);           \
-        memcpy(dst + i, &code, sizeof code);                                  \
+#define CLAMP_INFINITIES(word, infinity)                            \
+    for (int64_t i = 0; i < bytes; i += sizeof(word)) {             \
+        word code;                                                  \
+        memcpy(&code, src + i, sizeof code);                        \
+        code -= (word)(code << 1) == (word)((word)(infinity) << 1); \
+        memcpy(dst + i, &code, sizeof code);                        \
     }
 
 static void copy_saturated(char *restrict dst, const char *restrict src, ts_dtype type,

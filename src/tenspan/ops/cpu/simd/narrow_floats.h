@@ -125,11 +125,11 @@ INLINE u32v encode_e8m0(f32v x) {
 }
 
 INLINE f32v load_narrow_float(const void *src, int64_t i, ts_dtype type) {
-    if (type == BFLOAT16) return canonical_nan((f32v)(widen_u16(LOAD(u16v, src, i)) << 16));
+    if (type == BFLOAT16) return canonical_nan((f32v)(widen_u16(FETCH(u16v, src, i)) << 16));
 #ifdef HAVE_FLOAT16_INSTRUCTIONS
-    if (type == FLOAT16) return canonical_nan(widen_f16(LOAD(u16v, src, i)));
+    if (type == FLOAT16) return canonical_nan(widen_f16(FETCH(u16v, src, i)));
 #endif
-    u32v code = type == FLOAT16 ? widen_u16(LOAD(u16v, src, i)) : widen_u8(LOAD(u8v, src, i));
+    u32v code = type == FLOAT16 ? widen_u16(FETCH(u16v, src, i)) : widen_u8(FETCH(u8v, src, i));
     return type == E8M0FNU ? decode_e8m0(code) : decode_format(code, format_of(type));
 }
 

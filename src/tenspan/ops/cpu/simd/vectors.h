@@ -45,16 +45,24 @@ typedef VECTOR(float, LANES64) f32h;
 typedef VECTOR(int32_t, LANES64) i32h;
 
 /* The vector that starts at element i. memcpy makes any alignment and any aliasing legal. */
-#define LOAD(type, base, i)                                                              \
-    ({                                                                                   \
-        type loaded_;                                                                    \
+#define LOAD(type, base, i)                                                               \
+    ({                                                                                    \
+        type loaded_;                                                                     \
         memcpy(&loaded_, (const char *)(base) + (i) * sizeof loaded_[0], sizeof loaded_); \
-        loaded_;                                                                         \
+        loaded_;                                                                          \
     })
 
-#define STORE(base, i, vector)                                                       \
-    ({                                                                               \
-        __auto_type stored_ = (vector);                                              \
+/* LOAD, for a loop that may be the first to read a tensor. It asks for memory further on, which
+   then arrives during the loops that follow, when the CPU's own prefetcher would pause. */
+#define FETCH(type, base, i)                                                          \
+    ({                                                                                \
+        __builtin_prefetch((const char *)(base) + (i) * sizeof((type){0}[0]) + 2048); \
+        LOAD(type, base, i);                                                          \
+    })
+
+#define STORE(base, i, vector)                                                      \
+    ({                                                                              \
+        __auto_type stored_ = (vector);                                             \
         memcpy((char *)(base) + (i) * sizeof stored_[0], &stored_, sizeof stored_); \
     })
 
@@ -62,11 +70,11 @@ typedef VECTOR(int32_t, LANES64) i32h;
 #define SPLAT(type, value) ((value) - (type){0})
 
 /* A comparison gives a mask: all ones in the lanes where it holds. */
-#define SELECT(mask, yes, no)                                                          \
-    ({                                                                                 \
-        __auto_type mask_ = (mask);                                                    \
-        (__typeof__(no))((mask_ & (__typeof__(mask_))(yes)) |                          \
-                         (~mask_ & (__typeof__(mask_))(no)));                          \
+#define SELECT(mask, yes, no)                                 \
+    ({                                                        \
+        __auto_type mask_ = (mask);                           \
+        (__typeof__(no))((mask_ & (__typeof__(mask_))(yes)) | \
+                         (~mask_ & (__typeof__(mask_))(no))); \
     })
 
 INLINE f64v keep_f64(i64v mask, f64v x) { return (f64v)(mask & (i64v)x); }
@@ -100,13 +108,14 @@ INLINE f64v multiply_add(f64v a, f64v b, f64v c) {
 #endif
 }
 
-INLINE bool any_lane(i64v mask) {
+/* Of a mask: whether any lane is set. */
+INLINE bool any_negative(i64v x) {
 #if VECTOR_BYTES == 64
-    return _mm512_movepi64_mask((__m512i)mask);
+    return _mm512_movepi64_mask((__m512i)x);
 #elif defined(X86)
-    return X86(movemask_pd)((f64v)mask);
+    return X86(movemask_pd)((f64v)x);
 #else
-    return mask[0] | mask[1];
+    return (x[0] | x[1]) < 0;
 #endif
 }
 
