@@ -30,12 +30,15 @@ from tenspan._core.dtype import (
     uint32,
     uint64,
 )
-from tenspan._core.errors import CapacityError, DeviceError, OutOfMemoryError
+from tenspan._core.errors import CapacityError, DeviceError, FormatError, OutOfMemoryError
 from tenspan._core.threads import get_num_threads, set_num_threads
 from tenspan.cuda.stream import Event, Stream
 from tenspan.cuda.timer import Timer
 from tenspan.functions import compare, compare_logits, data_ptr, full, pow, zeros
 from tenspan.interop.intake import asarray, from_dlpack
+from tenspan.io.load import load
+from tenspan.io.mapping import TensorFile
+from tenspan.io.save import save
 from tenspan.memory.pools import MemoryStats, Pool, memory_stats, trim
 from tenspan.memory.tracking import track_allocations
 from tenspan.ops.compare import Comparison
@@ -51,12 +54,14 @@ __all__ = [
     "Device",
     "DeviceError",
     "Event",
+    "FormatError",
     "LogitsComparison",
     "MemoryStats",
     "OutOfMemoryError",
     "Pool",
     "Stream",
     "Tensor",
+    "TensorFile",
     "Timer",
     "TorchView",
     "asarray",
@@ -88,8 +93,10 @@ __all__ = [
     "int4",
     "int64",
     "int8",
+    "load",
     "memory_stats",
     "pow",
+    "save",
     "set_num_threads",
     "track_allocations",
     "trim",

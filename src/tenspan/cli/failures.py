@@ -1,0 +1,40 @@
+"""How every command ends on bad input."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import typer
+
+from tenspan._core.errors import DeviceError
+from tenspan.testing.text import printable
+
+BAD_INPUT = 2
+
+
+@contextlib.contextmanager
+def bad_input_exits() -> Iterator[None]:
+    """Turns an error that the user can mend into one line on stderr and exit code 2."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # the reader, such as `head`, has seen enough: typer ends quietly
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        LookupError,
+        BufferError,
+        DeviceError,
+        MemoryError,
+    ) as error:
+        print(f"error: {printable(_cause(error))}", file=sys.stderr)
+        raise typer.Exit(BAD_INPUT) from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, KeyError) and error.args:
+        return str(error.args[0])  # str(error) would put quotes around a sentence
+    return str(error) or type(error).__name__

@@ -1,0 +1,66 @@
+"""What a header says of one tensor, whatever the format."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tenspan._core.dtype import DType
+from tenspan.io.opened import OpenFile, quoted
+
+MOST_AXES = 64
+
+# Fills a buffer with a tensor's next bytes.
+Reader = Callable[[memoryview], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    file: OpenFile
+    shape: tuple[int, ...]
+    dtype: DType | None  # None if the file leaves it untyped, or tenspan has no such type
+    offset: int | None  # of the first element in the file; None if compressed
+    name: str | None = None  # None if the file holds nothing else
+    obstacle: str = ""  # why there is no dtype, and the remedy
+    swapped: bool = False
+    fortran_order: bool = False
+    unpacked: bool = False  # each 4-bit element has a byte to itself
+    start_reading: Callable[[], Reader] | None = None  # where more than copying is needed
+
+    def reader(self) -> Reader:
+        if self.start_reading:
+            return self.start_reading()
+        assert self.offset is not None
+        position = self.offset
+
+        def read(buffer: memoryview) -> None:
+            nonlocal position
+            self.file.read_into(position, buffer)
+            position += len(buffer)
+
+        return read
+
+    def required_dtype(self) -> DType:
+        if self.dtype is None:
+            raise self.file.bad(about(self.name, self.obstacle))
+        return self.dtype
+
+
+def about(name: str | None, cause: str) -> str:
+    return cause if name is None else f"tensor {quoted(name)}: {cause}"
+
+
+def checked_shape(shape: Any, file: OpenFile, name: str | None) -> tuple[int, ...]:
+    if not isinstance(shape, tuple | list) or any(type(n) is not int or n < 0 for n in shape):
+        cause = "is not a list of lengths from 0 up"
+    elif len(shape) > MOST_AXES:
+        cause = f"has {len(shape)} axes, over the limit of {MOST_AXES}"
+    elif math.prod(filter(None, shape)) >= 1 << 56:
+        cause = "is larger than any memory"
+    else:
+        return tuple(shape)
+    raise file.bad(about(name, f"the header's shape {quoted(shape)} {cause}"))
+
+
+def byte_count(shape: tuple[int, ...], bits: int) -> int:
+    return (math.prod(shape) * bits + 7) // 8

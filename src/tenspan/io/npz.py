@@ -1,0 +1,211 @@
+"""NumPy's `.npz`: a zip of `.npy` members. Metadata is JSON in the zip's comment."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import json
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import IO
+
+from tenspan._core.dtype import DType
+from tenspan.io import npy
+from tenspan.io.entry import Entry, Reader, about
+from tenspan.io.mapping import Contents
+from tenspan.io.opened import CUT_SHORT, OpenFile, quoted
+from tenspan.io.recognise import NEVER_UNPICKLED, refuse_known_contents
+from tenspan.io.writing import Outgoing
+from tenspan.memory.sizes import in_units
+
+# A compressed member may expand to this size, or this many times, whichever is more.
+ANY_RATIO_BYTES = 1 << 30
+MOST_RATIO = 100
+MOST_DIRECTORY_BYTES = 100_000_000
+MOST_COMMENT_BYTES = 0xFFFF
+
+_BEST_DEFLATE_RATIO = 1032
+_INFLATE_BYTES = 1 << 20
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the extra field
+
+
+class _Cursor(io.RawIOBase):
+    """A position of its own for `zipfile`: forked children share the descriptor's."""
+
+    def __init__(self, file: OpenFile) -> None:
+        self._file = file
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("an offset lies before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is None or size < 0:
+            size = self._file.size - self._position
+        if size > MOST_DIRECTORY_BYTES:  # nothing else is read in one go
+            raise zipfile.BadZipFile(
+                f"its directory claims {size} bytes, over the limit of {MOST_DIRECTORY_BYTES}"
+            )
+        data = self._file.read(self._position, size)
+        self._position += len(data)
+        return data
+
+
+@contextlib.contextmanager
+def _zip_errors(file: OpenFile, name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        struct.error,
+        EOFError,
+        NotImplementedError,
+        OSError,
+        UnicodeError,
+    ) as error:
+        file.require_unchanged()
+        cause = f"the zip archive is truncated or damaged ({error or 'it ends early'})"
+        raise file.bad(about(name, f"{cause}; {CUT_SHORT}")) from error
+
+
+def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
+    if file.read(0, 2) != b"PK":
+        refuse_known_contents(file)
+    with _zip_errors(file, None):
+        archive = zipfile.ZipFile(_Cursor(file))
+    contents = Contents({}, _metadata(archive.comment))
+    for member in archive.infolist():
+        if member.filename.endswith("/data.pkl"):
+            raise file.bad(f"it is a PyTorch checkpoint, which is a pickle: {NEVER_UNPICKLED}")
+        name = member.filename.removesuffix(".npy")
+        if name == member.filename or name.startswith("__MACOSX/"):
+            continue
+        if name in contents.entries:
+            raise file.bad(f"it holds two tensors named {quoted(name)}")
+        _check_member(file, name, member)
+        describe = functools.partial(_entry, file, name, archive, member, dtype)
+        contents.entries[name] = functools.cache(describe)
+    if archive.infolist() and not contents.entries:
+        raise file.bad("it is a zip archive with no .npy file in it")
+    return contents
+
+
+def _metadata(comment: bytes) -> dict[str, str]:
+    """Other tools leave comments of their own, which are not metadata."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(comment), dict):
+            return found
+    return {}
+
+
+def _check_member(file: OpenFile, name: str, member: zipfile.ZipInfo) -> None:
+    packed, size = member.compress_size, member.file_size
+    is_stored = member.compress_type == zipfile.ZIP_STORED
+    if member.flag_bits & 1:
+        cause = "it is encrypted; unzip it first"
+    elif not is_stored and member.compress_type != zipfile.ZIP_DEFLATED:
+        cause = f"it uses zip method {member.compress_type}, not deflate; unzip it first"
+    elif member.header_offset + packed > file.size:
+        cause = f"it claims {packed} bytes, which run past the end of the file; {CUT_SHORT}"
+    elif size > max(ANY_RATIO_BYTES, MOST_RATIO * packed):
+        cause = (
+            f"it would expand from {packed} bytes to {in_units(size)}, over the limit of "
+            f"{ANY_RATIO_BYTES >> 30} GiB or {MOST_RATIO} times; if you trust it, unzip it first"
+        )
+    elif size != packed if is_stored else size > _BEST_DEFLATE_RATIO * packed:
+        cause = f"the directory claims {size} bytes, which its {packed} cannot hold; {CUT_SHORT}"
+    else:
+        return
+    raise file.bad(about(name, cause))
+
+
+def _entry(
+    file: OpenFile,
+    name: str,
+    archive: zipfile.ZipFile,
+    member: zipfile.ZipInfo,
+    dtype: DType | None,
+) -> Entry:
+    file.require_unchanged()
+    with _zip_errors(file, name), archive.open(member) as source:
+        head = bytearray()
+
+        def read(offset: int, count: int) -> bytes:
+            head.extend(source.read(max(offset + count - len(head), 0)))
+            return bytes(head[offset : offset + count])
+
+        entry = npy.parse(file, name, read, member.file_size, dtype)
+        # The local header's extra field is not as long as the directory's.
+        lengths = _LOCAL_HEADER.unpack(file.read(member.header_offset, _LOCAL_HEADER.size))
+    if member.compress_type == zipfile.ZIP_DEFLATED:
+        inflate = functools.partial(_inflating_reader, file, name, archive, member, len(head))
+        return dataclasses.replace(entry, offset=None, start_reading=inflate)
+    start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+    if start + member.file_size > file.size:
+        raise file.bad(about(name, f"it runs past the end of the file; {CUT_SHORT}"))
+    entry = dataclasses.replace(entry, offset=start + len(head))
+    checked = functools.partial(_checking_reader, entry, member, bytes(head))
+    return dataclasses.replace(entry, start_reading=checked)
+
+
+def _checking_reader(entry: Entry, member: zipfile.ZipInfo, header: bytes) -> Reader:
+    """Reads a stored member straight into place, where `zipfile` would copy it twice."""
+    read_unchecked = entry.reader()
+    checksum, left = zlib.crc32(header), member.file_size - len(header)
+
+    def read(buffer: memoryview) -> None:
+        nonlocal checksum, left
+        read_unchecked(buffer)
+        checksum, left = zlib.crc32(buffer, checksum), left - len(buffer)
+        if left == 0 and checksum != member.CRC:
+            raise entry.file.bad(about(entry.name, f"it is damaged (bad CRC-32); {CUT_SHORT}"))
+
+    return read
+
+
+def _inflating_reader(
+    file: OpenFile, name: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo, skip: int
+) -> Reader:
+    with _zip_errors(file, name):
+        source = archive.open(member)
+        source.read(skip)
+
+    def read(buffer: memoryview) -> None:
+        with _zip_errors(file, name):
+            for start in range(0, len(buffer), _INFLATE_BYTES):
+                part = buffer[start : start + _INFLATE_BYTES]
+                if len(data := source.read(len(part))) < len(part):
+                    raise EOFError("it ends early")
+                part[:] = data
+        file.require_unchanged()
+
+    return read
+
+
+def write_npz(out: IO[bytes], tensors: Mapping[str, Outgoing], metadata: dict[str, str]) -> None:
+    comment = json.dumps(metadata).encode() if metadata else b""
+    if len(comment) > MOST_COMMENT_BYTES:
+        raise ValueError(
+            f"the metadata takes {len(comment)} bytes, and .npz has room for "
+            f"{MOST_COMMENT_BYTES}; use .safetensors"
+        )
+    for name, tensor in tensors.items():
+        npy.require_nameable(tensor.dtype, name)
+        if "\0" in name or name.startswith("__MACOSX/") or len(f"{name}.npy".encode()) > 0xFFFF:
+            raise ValueError(f"a zip member cannot be named {quoted(name)}; use .safetensors")
+    with zipfile.ZipFile(out, "w") as archive:
+        archive.comment = comment
+        for name, tensor in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_npy(member, tensor)

@@ -1,0 +1,63 @@
+"""A file held open, so that renaming, replacing or deleting it changes nothing."""
+
+import functools
+import mmap
+import os
+import stat
+import weakref
+from pathlib import Path
+
+from tenspan._core.errors import FormatError
+from tenspan.io.parallel_read import read_fully
+
+CUT_SHORT = "download or write it again"
+
+
+def quoted(value: object) -> str:
+    """Something that a file says, made safe and short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def bad_file(path: Path, cause: str) -> FormatError:
+    return FormatError(f"{path}: {cause}")
+
+
+class OpenFile:
+    """Open while anything refers to it. Reads name their offset, so threads and forks can share."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for a writer
+            raise self.bad("it is not a regular file; write the data to one first")
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._opened_as = self._stamp()
+        self.size = self._opened_as[0]
+
+    def bad(self, cause: str) -> FormatError:
+        return bad_file(self.path, cause)
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Fewer than `count` bytes where the file ends."""
+        count = min(count, self.size - offset)
+        return os.pread(self.descriptor, count, offset) if count > 0 and offset >= 0 else b""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        complete = read_fully(self.descriptor, offset, buffer)
+        self.require_unchanged()
+        if not complete:
+            raise self.bad(f"it is truncated before byte {offset + len(buffer)}; {CUT_SHORT}")
+
+    @functools.cached_property
+    def mapped(self) -> mmap.mmap:
+        """All of the file, read-only. It outlives the descriptor."""
+        return mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ)
+
+    def require_unchanged(self) -> None:
+        if self._stamp() != self._opened_as:
+            raise self.bad("it was overwritten in place after it was opened; load it again")
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns

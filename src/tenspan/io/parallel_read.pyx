@@ -1,0 +1,59 @@
+"""Reading a range of a file on several threads: one cannot copy as fast as the page cache gives."""
+
+from libc.errno cimport EINTR, errno
+from libc.stdint cimport int64_t, uintptr_t
+from posix.unistd cimport pread
+
+from tenspan._core.threads cimport run_parallel
+
+import os
+
+from tenspan._core.threads import get_num_threads
+
+cdef enum:
+    SMALLEST_SHARE = 256 << 10
+    LARGEST_SHARE = 2 << 20  # a huge page, so that one thread alone faults it in
+    SHARES_A_THREAD = 4  # a thread that wakes late then delays nobody
+    ENDED_EARLY = -1
+
+
+cdef struct Job:
+    int descriptor
+    int64_t offset
+    uintptr_t start
+    uintptr_t end
+    size_t share
+    int failure
+
+
+cdef void read_share(void* context, int64_t number) noexcept nogil:
+    cdef Job* job = <Job*>context
+    cdef uintptr_t boundary = (job.start // job.share + number) * job.share
+    cdef uintptr_t address = max(boundary, job.start), end = min(boundary + job.share, job.end)
+    cdef ssize_t count
+    while address < end:
+        count = pread(
+            job.descriptor, <void*>address, end - address, job.offset + (address - job.start)
+        )
+        if count > 0:
+            address += count
+        elif count == 0 or errno != EINTR:
+            job.failure = errno if count else ENDED_EARLY
+            return
+
+
+def read_fully(int descriptor, int64_t offset, unsigned char[::1] buffer not None):
+    """Fills `buffer` from `offset` on. False if the file ends first."""
+    cdef size_t nbytes = buffer.shape[0]
+    if nbytes == 0:
+        return True
+    cdef uintptr_t start = <uintptr_t>&buffer[0]
+    cdef Job job = Job(descriptor, offset, start, start + nbytes, LARGEST_SHARE, 0)
+    cdef size_t shares = SHARES_A_THREAD * get_num_threads() if nbytes > SMALLEST_SHARE else 0
+    while job.share > SMALLEST_SHARE and job.share * shares > nbytes:
+        job.share //= 2
+    with nogil:
+        run_parallel(read_share, &job, (job.end - 1) // job.share - start // job.share + 1)
+    if job.failure > 0:
+        raise OSError(job.failure, os.strerror(job.failure))
+    return job.failure == 0

@@ -1,0 +1,44 @@
+"""Raw dumps: elements in row-major order and this machine's byte order, with no header."""
+
+import math
+import operator
+from typing import Any
+
+from tenspan._core.dtype import DType
+from tenspan.io.entry import Entry, byte_count
+from tenspan.io.opened import OpenFile
+from tenspan.io.recognise import refuse_impostor, refuse_known_contents
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    lengths = tuple(map(operator.index, shape if hasattr(shape, "__iter__") else [shape]))
+    if lengths.count(-1) > 1 or any(length < -1 for length in lengths):
+        raise ValueError(f"shape={lengths} must hold lengths from 0 up, and at most one -1")
+    return lengths
+
+
+def fits_exactly(file: OpenFile, dtype: DType | None, shape: tuple[int, ...] | None) -> bool:
+    """Whether the caller has accounted for every byte, which leaves no room for a header."""
+    if dtype is None or shape is None or -1 in shape:
+        return False
+    return byte_count(shape, dtype.bits) == file.size
+
+
+def open_raw(file: OpenFile, dtype: DType | None, shape: tuple[int, ...] | None) -> Entry:
+    if dtype is None:
+        refuse_known_contents(file)
+        raise file.bad(
+            "it is not .npy, .npz or .safetensors; if it is a raw dump, name its type with dtype= "
+            "(--dtype on the command line)"
+        )
+    wanted = (-1,) if shape is None else shape
+    if not fits_exactly(file, dtype, wanted):
+        refuse_impostor(file)
+    rest = max(-math.prod(wanted), 1)
+    found = tuple(file.size * 8 // dtype.bits // rest if n == -1 else n for n in wanted)
+    if not fits_exactly(file, dtype, found):
+        if shape is None:
+            raise file.bad(f"its {file.size} bytes are not a whole number of {dtype} elements")
+        needed = f"{byte_count(found, dtype.bits)} bytes" if -1 not in shape else "whole rows"
+        raise file.bad(f"it has {file.size} bytes, but shape {shape} of {dtype} takes {needed}")
+    return Entry(file, found, dtype, 0)

@@ -1,0 +1,115 @@
+"""Turning an entry of a file into a tensor, on any device."""
+
+import functools
+from typing import cast
+
+import numpy as np
+
+from tenspan._core.allocate import empty
+from tenspan._core.blob import from_blob
+from tenspan._core.device import Device
+from tenspan._core.dtype import uint8
+from tenspan._core.errors import CopyRefusedError
+from tenspan._core.handle import Handle
+from tenspan._core.mark import mark_queued
+from tenspan._core.ordering import stream_for
+from tenspan.interop.intake import operand
+from tenspan.io.entry import Entry, Reader, about
+from tenspan.memory.pools import Pool
+from tenspan.ops.copy import copy_into
+from tenspan.ops.pieces import pieces
+from tenspan.ops.transfer import BACKLOG_BYTES, PIECE_BYTES
+from tenspan.tensor import Tensor
+
+# The kinds of memory that system calls can read and write.
+HOST_KINDS = ("cpu", "pinned")
+
+
+def as_bytes(t: Handle) -> Handle:
+    """The bytes of a contiguous tensor, with the spare half of the last if it has one."""
+    return t._restride((t.nbytes * 8 // t.dtype.bits,), (1,)).view(uint8)
+
+
+def read_tensor(entry: Entry, device: Device, stream: object) -> Tensor:
+    """A new contiguous tensor. On a GPU, its last pieces may still be on their way."""
+    t: Tensor = empty(entry.shape, entry.required_dtype(), device=device, stream=stream)
+    if t.size == 0:
+        return t
+    read = entry.reader()
+    if entry.fortran_order:
+        _read_in_pieces(_reversed_axes(t), entry, read, stream)
+    elif entry.unpacked:
+        _read_in_pieces(t, entry, read, stream)
+    elif device.kind in HOST_KINDS:
+        _read_native(as_bytes(t), entry, read)
+    else:
+        _read_in_pieces(as_bytes(t), entry, read, stream)
+    return t
+
+
+def map_tensor(entry: Entry) -> Tensor:
+    """A read-only tensor on the file's own pages."""
+    dtype = entry.required_dtype()
+    if entry.offset is None:
+        raise _cannot_map(entry, "it is compressed")
+    if entry.swapped:
+        raise _cannot_map(entry, "its bytes are swapped")
+    if entry.unpacked:
+        raise _cannot_map(entry, f"it gives each {dtype} a byte, where tenspan packs two")
+    if 0 in entry.shape:
+        return cast("Tensor", empty(entry.shape, dtype).as_readonly())
+    entry.file.require_unchanged()  # touching a page past a new end would kill the process
+    pages = operand(entry.file.mapped)
+    shape = entry.shape[::-1] if entry.fortran_order else entry.shape
+    t = from_blob(pages.ptr + entry.offset, shape, dtype, owner=pages, readonly=True)
+    return cast("Tensor", _reversed_axes(t) if entry.fortran_order else t)
+
+
+def _cannot_map(entry: Entry, obstacle: str) -> CopyRefusedError:
+    cause = about(entry.name, f"it cannot be mapped, as {obstacle}; leave out mmap=True to read it")
+    return CopyRefusedError(f"{entry.file.path}: {cause}")
+
+
+def _reversed_axes(t: Handle) -> Handle:
+    return t.permute(tuple(reversed(range(t.ndim))))
+
+
+def _read_native(raw: Handle, entry: Entry, read: Reader) -> None:
+    buffer = memoryview(raw)
+    read(buffer)
+    if entry.swapped:
+        dtype = entry.required_dtype()
+        width = dtype.bits // (16 if dtype._category == "complex" else 8)
+        np.frombuffer(buffer, f"u{width}").byteswap(inplace=True)
+
+
+def _read_in_pieces(target: Handle, entry: Entry, read: Reader, stream: object) -> None:
+    """Fills `target` in row-major order. The link moves one piece while the next is read."""
+    width = max(target.dtype.bits // 8, 1)
+    for _, key in pieces(target.shape, PIECE_BYTES // width):
+        piece = target._select(key)
+        stage = _stage(piece.size * width, target, stream)
+        _read_native(stage, entry, read)
+        if entry.unpacked:
+            elements = operand(np.frombuffer(memoryview(stage), target.dtype._numpy))
+        else:
+            elements = stage.view(target.dtype)
+        copy_into(piece, elements.reshape(piece.shape), stream=stream)
+        del stage, elements  # so that the next piece can have the same memory
+
+
+@functools.cache
+def _pinned_stages() -> Pool:
+    return Pool("pinned", cache_limit=2 * BACKLOG_BYTES)
+
+
+def _stage(nbytes: int, target: Handle, stream: object) -> Handle:
+    """Host memory for a piece on its way to `target`."""
+    if target.device.kind in HOST_KINDS:
+        return cast("Handle", empty(nbytes, uint8))
+    # The pool is a ring that spans tensors: it lends a block again once its upload has finished.
+    pool = _pinned_stages()
+    if pool.stats().used >= BACKLOG_BYTES and (mark := mark_queued(stream_for(stream, target))):
+        mark.wait()
+    # Pinning is slow, so tensors of every size share a few sizes of block.
+    return cast("Handle", empty(nbytes, uint8, capacity=1 << (nbytes - 1).bit_length(), pool=pool))

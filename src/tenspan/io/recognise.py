@@ -1,0 +1,49 @@
+"""Telling what a file is from its first bytes."""
+
+from tenspan.io.opened import CUT_SHORT, OpenFile
+
+NPY_MAGIC = b"\x93NUMPY"
+NEVER_UNPICKLED = "tenspan never unpickles, as that can run code; save the tensors as .safetensors"
+
+_LFS = b"version https://git-lfs.github.com/spec/"
+_OLD_TORCH = b"\x80\x02\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_OTHER_FORMATS = {
+    b"GGUF": "a GGUF file",
+    b"\x89HDF\r\n": "an HDF5 file",
+    b"<!doctype html": "a web page, such as a failed download leaves",
+    b"<html": "a web page, such as a failed download leaves",
+    b"\x1f\x8b\x08": "compressed with gzip",
+}
+
+
+def format_of(file: OpenFile) -> str | None:
+    """The suffix of the format that the contents have, if `load` reads it."""
+    head = file.read(0, 10)
+    if head.startswith(NPY_MAGIC):
+        return ".npy"
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return ".npz"
+    if head[8:] in (b'{"', b"{}") and 2 <= int.from_bytes(head[:8], "little") <= file.size - 8:
+        return ".safetensors"
+    return None
+
+
+def refuse_impostor(file: OpenFile) -> None:
+    """Raises for what is often found in place of tensors. Raw numbers hardly ever look so."""
+    if file.size == 0:
+        raise file.bad(f"it is empty; {CUT_SHORT}")
+    head = file.read(0, len(_LFS))
+    if head == _LFS:
+        raise file.bad("it is a Git LFS pointer, not the data; run `git lfs pull`")
+    has_protocol = head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+    if head.startswith(_OLD_TORCH) or (has_protocol and file.read(file.size - 1, 1) == b"."):
+        raise file.bad(f"it is a pickle: {NEVER_UNPICKLED}")
+
+
+def refuse_known_contents(file: OpenFile) -> None:
+    """For a file that cannot be read as named: raises if there is a better cause to give."""
+    refuse_impostor(file)
+    head = file.read(0, 16).lower()
+    for magic, description in _OTHER_FORMATS.items():
+        if head.startswith(magic.lower()):
+            raise file.bad(f"it is {description}; tenspan reads .npy, .npz and .safetensors")

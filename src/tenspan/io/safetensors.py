@@ -1,0 +1,152 @@
+"""`.safetensors`: a JSON header, then every tensor's bytes.
+
+The safetensors library judges whether a file is valid. Its writer is not used, because it sorts the
+names and needs every tensor in contiguous host memory at once.
+"""
+
+import collections
+import contextlib
+import functools
+import json
+import math
+from collections.abc import Mapping
+from typing import IO, Any
+
+from safetensors import SafetensorError, safe_open
+
+from tenspan._core.dtype import as_dtype
+from tenspan.io.entry import Entry, about, byte_count, checked_shape
+from tenspan.io.mapping import Contents
+from tenspan.io.opened import CUT_SHORT, OpenFile, quoted
+from tenspan.io.recognise import format_of, refuse_known_contents
+from tenspan.io.writing import Outgoing
+
+MOST_HEADER_BYTES = 100_000_000
+
+_METADATA = "__metadata__"
+_DTYPES = {
+    code: as_dtype(name)
+    for code, name in {
+        "BOOL": "bool",
+        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+        "BF16": "bfloat16",
+        "C64": "complex64",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E4M3FNUZ": "float8_e4m3fnuz",
+        "F8_E5M2": "float8_e5m2",
+        "F8_E5M2FNUZ": "float8_e5m2fnuz",
+        "F8_E8M0": "float8_e8m0fnu",
+        "F4": "float4_e2m1fn",
+    }.items()
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def read_json(file: OpenFile, raw: bytes, what: str) -> dict[str, Any]:
+    """A JSON object in which no name repeats, since it would be unclear which one counts."""
+    repeated: list[str] = []
+
+    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            repeated.append(collections.Counter(name for name, _ in pairs).most_common(1)[0][0])
+        return found
+
+    try:
+        found = json.loads(raw, object_pairs_hook=note_repeats)
+    except (ValueError, RecursionError) as error:
+        raise file.bad(f"its {what} is not JSON ({error}); {CUT_SHORT}") from error
+    if not isinstance(found, dict):
+        raise file.bad(f"its {what} is not a JSON object")
+    if repeated:
+        raise file.bad(f"its {what} names {quoted(repeated[0])} twice")
+    return found
+
+
+def open_safetensors(file: OpenFile) -> Contents:
+    if format_of(file) != ".safetensors":
+        refuse_known_contents(file)
+    length = int.from_bytes(file.read(0, 8), "little")
+    if length > MOST_HEADER_BYTES:
+        raise file.bad(
+            f"its header claims {length} bytes, over the limit of {MOST_HEADER_BYTES}; "
+            "it is damaged, or not a safetensors file"
+        )
+    start = 8 + length
+    if start > file.size:
+        raise file.bad(f"it is truncated inside its header, at byte {file.size}; {CUT_SHORT}")
+    header = read_json(file, file.read(8, length), "header")
+    metadata = header.pop(_METADATA, None) or {}
+    try:
+        # By descriptor, as the path may name another file by now.
+        safe_open(f"/proc/self/fd/{file.descriptor}", "numpy", backend="pread")
+    except SafetensorError as error:
+        raise file.bad(_wrong_size(header, start, file) or f"it is not valid: {error}") from error
+    entries = {name: functools.partial(_entry, file, name, header[name], start) for name in header}
+    return Contents(dict(entries), metadata)
+
+
+def _wrong_size(header: dict[str, Any], start: int, file: OpenFile) -> str | None:
+    """The figures that the library's messages leave out, if the header is sound enough to tell."""
+    with contextlib.suppress(TypeError, KeyError, ValueError):
+        end = start
+        for name, fields in header.items():
+            first, last = map(int.__index__, fields["data_offsets"])
+            shape = tuple(map(int.__index__, fields["shape"][:65]))
+            dtype = _DTYPES[fields["dtype"]]
+            if (needed := byte_count(shape, dtype.bits)) != last - first:
+                cause = f"shape {quoted(shape)} of {dtype} takes {quoted(needed)} bytes"
+                return about(name, f"{cause}, but the header gives it {last - first}")
+            end = max(end, start + last)
+        if end > file.size:
+            return f"it is truncated: it has {file.size} of its {end} bytes; {CUT_SHORT}"
+        if end < file.size:
+            return f"{file.size - end} bytes follow its last tensor; {CUT_SHORT}"
+    return None
+
+
+def _entry(file: OpenFile, name: str, fields: Any, start: int) -> Entry:
+    if not isinstance(fields, dict):
+        raise file.bad(about(name, "the header does not describe it by a JSON object"))
+    shape, dtype = checked_shape(fields["shape"], file, name), _DTYPES.get(str(fields["dtype"]))
+    obstacle = (
+        "" if dtype else f"it holds {quoted(fields['dtype'])}, which tenspan has no dtype for"
+    )
+    return Entry(file, shape, dtype, start + fields["data_offsets"][0], name, obstacle)
+
+
+def write_safetensors(
+    out: IO[bytes], tensors: Mapping[str, Outgoing], metadata: dict[str, str]
+) -> None:
+    """The header keeps the mapping's order. The data goes widest first, which aligns all of it."""
+    header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
+    header |= {name: _describe(name, tensor) for name, tensor in tensors.items()}
+    widest_first = sorted(tensors.items(), key=lambda item: -item[1].dtype.bits)
+    end = 0
+    for name, tensor in widest_first:
+        start, end = end, end + byte_count(tensor.shape, tensor.dtype.bits)
+        header[name]["data_offsets"] = [start, end]
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    if len(text) > MOST_HEADER_BYTES:
+        raise ValueError(
+            f"the names and metadata take {len(text)} bytes, over safetensors' limit of "
+            f"{MOST_HEADER_BYTES}; split them among files"
+        )
+    out.write(len(text).to_bytes(8, "little") + text)
+    for _, tensor in widest_first:
+        tensor.write(out)
+
+
+def _describe(name: str, tensor: Outgoing) -> dict[str, Any]:
+    dtype = tensor.dtype
+    if name == _METADATA:
+        raise ValueError(f"safetensors keeps the name {_METADATA!r} for itself; choose another")
+    if dtype not in _CODES:
+        remedy = ".npz" if dtype._in_numpy else "astype('int8'), or view('uint8') to keep it packed"
+        raise TypeError(about(name, f"safetensors cannot name {dtype}; use {remedy}"))
+    if math.prod(tensor.shape) * dtype.bits % 8:
+        cause = f"safetensors holds only an even number of {dtype}, not shape {tensor.shape}"
+        raise ValueError(about(name, f"{cause}; pad it, or use astype('float8_e4m3fn')"))
+    return {"dtype": _CODES[dtype], "shape": tensor.shape}

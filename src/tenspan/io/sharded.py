@@ -1,0 +1,80 @@
+"""Checkpoints as Hugging Face lays them out: an index, and the safetensors shards that it names."""
+
+import os
+import re
+from pathlib import Path, PurePath
+
+from tenspan.io.mapping import Contents
+from tenspan.io.opened import OpenFile, bad_file, quoted
+from tenspan.io.recognise import NEVER_UNPICKLED, refuse_known_contents
+from tenspan.io.safetensors import MOST_HEADER_BYTES, open_safetensors, read_json
+
+_INDEX = ".safetensors.index.json"
+_SHARD = re.compile(r"-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors$", re.IGNORECASE)
+
+
+def checkpoint_in(folder: Path) -> Path:
+    """The index in a folder, or else its one safetensors file."""
+    # Hidden files are unfinished saves, or macOS's notes on the others.
+    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    for suffix in (_INDEX, ".safetensors"):
+        found = [name for name in names if name.lower().endswith(suffix)]
+        if f"model{suffix}" in found:
+            found = [f"model{suffix}"]
+        if found and _SHARD.search(found[0]):
+            raise bad_file(folder, f"it has the shard {quoted(found[0])} but no *{_INDEX}")
+        if len(found) > 1:
+            raise bad_file(folder, f"it holds several checkpoints, {quoted(found)}; name one")
+        if found:
+            if not (folder / found[0]).exists():
+                raise bad_file(folder, f"{quoted(found[0])} is a broken link; download it again")
+            return folder / found[0]
+    if (folder / "snapshots").is_dir():
+        return checkpoint_in(_snapshot_in(folder))
+    if any(name.startswith("pytorch_model") for name in names):
+        raise bad_file(folder, f"its checkpoint is a pickle: {NEVER_UNPICKLED}")
+    raise bad_file(folder, f"the folder has no *{_INDEX} and no *.safetensors; name a file in it")
+
+
+def _snapshot_in(repository: Path) -> Path:
+    """The main revision of a model in a Hugging Face cache, or its only one."""
+    revisions = sorted(os.listdir(repository / "snapshots"))
+    main = repository / "refs" / "main"
+    if main.is_file() and (revision := os.fsdecode(OpenFile(main).read(0, 255))) in revisions:
+        revisions = [revision]
+    if len(revisions) != 1:
+        raise bad_file(repository, f"it holds the snapshots {quoted(revisions)}; name one")
+    return repository / "snapshots" / revisions[0]
+
+
+def open_sharded(index: OpenFile) -> Contents:
+    """Opens every shard now, so that a missing or broken one is found at once."""
+    refuse_known_contents(index)
+    if index.size > MOST_HEADER_BYTES:
+        raise index.bad(f"the index has {index.size} bytes, over the limit of {MOST_HEADER_BYTES}")
+    fields = read_json(index, index.read(0, index.size), "index")
+    homes, metadata = fields.get("weight_map"), fields.get("metadata")
+    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+        raise index.bad("it is not a checkpoint's index: it has no weight_map of names to files")
+    shards = {home: _open_shard(index, home) for home in dict.fromkeys(homes.values())}
+    contents = Contents({}, {})
+    for name, home in homes.items():
+        if name not in shards[home].entries:
+            raise index.bad(f"it puts {quoted(name)} in the shard {quoted(home)}, which lacks it")
+        contents.entries[name] = shards[home].entries[name]
+    for shard in shards.values():
+        contents.metadata.update(shard.metadata)
+    contents.metadata.update(metadata if isinstance(metadata, dict) else {})
+    return contents
+
+
+def _open_shard(index: OpenFile, name: str) -> Contents:
+    # Judged by the name alone: in a Hugging Face cache, every shard links out of its folder.
+    if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+        raise index.bad(f"the shard name {quoted(name)} leaves the folder")
+    path = index.path.parent / name
+    if not os.path.exists(path):
+        raise index.bad(f"the shard {quoted(name)} is missing; download it into the same folder")
+    if path.suffix.lower() in (".bin", ".pt", ".pth"):
+        raise index.bad(f"the shard {quoted(name)} is a pickle: {NEVER_UNPICKLED}")
+    return open_safetensors(OpenFile(path))

@@ -1,0 +1,47 @@
+"""Turning any tensor into the row-major bytes that every format stores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO
+
+from tenspan._core.allocate import empty
+from tenspan._core.dtype import DType
+from tenspan._core.handle import Handle
+from tenspan.io.reading import HOST_KINDS, as_bytes
+from tenspan.ops.copy import converted, copy_into
+from tenspan.ops.direct import is_whole_bytes
+from tenspan.ops.pieces import pieces
+from tenspan.ops.transfer import PIECE_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class Outgoing:
+    """A tensor to save. Headers are written from this, and a lazy one is fetched only later."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    fetch: Callable[[], Handle]
+    stream: object
+
+    def write(self, out: IO[bytes]) -> None:
+        t = self.fetch()
+        if t.size == 0:
+            return
+        if t.device.kind in HOST_KINDS and is_whole_bytes(t):
+            out.write(memoryview(as_bytes(t).as_readonly()))
+        elif t.dtype.bits == 4:  # a piece could end inside a byte, so it is packed whole
+            packed = memoryview(as_bytes(converted(t, "cpu", stream=self.stream)))
+            if t.size % 2:
+                packed[-1] &= 0x0F
+            out.write(packed)
+        else:
+            self._write_in_pieces(t, out)
+
+    def _write_in_pieces(self, t: Handle, out: IO[bytes]) -> None:
+        most = min(PIECE_BYTES * 8 // t.dtype.bits, t.size)
+        buffer = empty(most, t.dtype)
+        for _, key in pieces(t.shape, most):
+            piece = t._select(key)
+            stage = buffer[: piece.size]
+            copy_into(stage.reshape(piece.shape), piece, stream=self.stream)
+            out.write(memoryview(as_bytes(stage)))
