@@ -10,7 +10,7 @@ from tenspan._core.threads cimport Task, run_parallel
 
 import numpy as np
 
-from tenspan.ops.tally import ROW_FIGURES, Tally
+from tenspan.ops import tally as records
 
 
 cdef extern from "Python.h":
@@ -112,7 +112,7 @@ def compare(
     cdef Pair pair
     _held = describe_pair(&pair, actual, expected)
     if pair.count == 0:
-        return Tally()
+        return records.Tally()
     cdef ts_tolerance tolerance = ts_tolerance(atol, rtol, equal_nan)
     cdef ts_tally tally
     cdef PyThreadState* state = release_gil(pair.count)
@@ -130,8 +130,9 @@ def compare_logits(Handle actual not None, Handle expected not None, double atol
     if pair.first.rank == 0 or is_complex(pair.first.type) or is_complex(pair.second.type):
         raise ValueError("logits must be real and have at least one axis")
     if pair.count == 0:
-        return Tally(), np.empty(0, ROW_FIGURES)
-    rows = np.empty(pair.count // pair.first.extents[pair.first.rank - 1], ROW_FIGURES)
+        return records.Tally(), np.empty(0, records.ROW_FIGURES)
+    cdef int64_t columns = pair.first.extents[pair.first.rank - 1]
+    rows = np.empty(pair.count // columns, records.ROW_FIGURES)
     cdef ts_row_figures* figures = <ts_row_figures*>cnp.PyArray_DATA(rows)
     cdef ts_tolerance tolerance = ts_tolerance(atol, rtol, False)
     cdef ts_tally tally
@@ -202,7 +203,7 @@ cdef inline void restore_gil(PyThreadState* state) noexcept nogil:
 cdef object to_tally(const ts_tally* tally):
     cdef long double norms = sqrtl(tally.actual_squares * tally.expected_squares)
     cdef double cosine = <double>(tally.products / norms) if norms else 0.0
-    return Tally(
+    return records.Tally(
         tally.mismatches,
         tally.nan_pairs,
         tally.both_nan_pairs,

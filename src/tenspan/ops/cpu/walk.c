@@ -9,6 +9,7 @@
 enum {
     RANGE_BYTES = 8 << 10, /* a block in flat order: both sides' stay in the L1 cache */
     TILE_ROW_BYTES = 512,
+    TILES_DOWN = 8,
     LEAST_TILE = 64,  /* elements; below it, finding a tile costs more than it saves */
     MOST_TASKS = 256, /* enough to even out the threads' loads; bounds the scratch of a reduction */
     HUGE_PAGE = 2 << 20,
@@ -80,15 +81,21 @@ ts_cursor ts_start_task(const ts_walk *walk, int64_t task) {
     return (ts_cursor){max64(start, 0), min64(start + walk->steps_per_task, walk->steps)};
 }
 
+/* Tiles are taken a few down, then across, so that both sides use each page several times while
+   its address is still in the TLB. */
 static ts_block find_tile(const ts_walk *walk, int64_t number) {
     const int64_t across = divide_up(walk->width, walk->tile_columns);
     const int64_t down = divide_up(walk->height, walk->tile_rows);
     const int64_t between = walk->row_step / walk->width; /* the axes between the tile's two */
-    int64_t column = number % across * walk->tile_columns;
-    number /= across;
-    int64_t inner = number % between;
-    number /= between;
-    int64_t row = number % down * walk->tile_rows, outer = number / down;
+    const int64_t line = across * between;                /* tiles that share their rows */
+    const int64_t outer = number / (down * line);
+    number %= down * line;
+    const int64_t top = number / (TILES_DOWN * line) * TILES_DOWN;
+    const int64_t stack = min64(TILES_DOWN, down - top);
+    number -= top * line;
+    const int64_t row = (top + number % stack) * walk->tile_rows;
+    number /= stack;
+    const int64_t inner = number / across, column = number % across * walk->tile_columns;
     return (ts_block){
         .first = (outer * walk->height + row) * walk->row_step + inner * walk->width + column,
         .rows = min64(walk->tile_rows, walk->height - row),
