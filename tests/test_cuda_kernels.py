@@ -1,4 +1,4 @@
-"""The specialised CUDA kernels, which only large tensors reach: one case for each of their paths."""
+"""The specialised CUDA kernels, which only large tensors reach: a case for each of their paths."""
 
 import math
 
@@ -179,7 +179,7 @@ def test_every_figure_of_a_row_of_logits(name, shape, noise, masked, rng):
     tensors = put(actual, DEVICE), put(expected, DEVICE)
     assert_figures(ts.compare_logits(*tensors, atol=2, rtol=0), actual, expected)
 
-    _, rows = tally_logits(*tensors, Tolerance(2, 0))
+    _, rows = tally_logits(*tensors, Tolerance(2, 0), None)
     a, e = widened(actual), widened(expected)
     log_q, log_p = (np.where(live, log_softmax(x), 0) for x in (a, e))
     kl = (np.exp(log_p) * (log_p - log_q)).sum(-1)

@@ -25,10 +25,10 @@ struct Choose<false, Then, Otherwise> {
     typedef Otherwise Type;
 };
 
-// Telling the compiler that an address is not in shared or local memory gives cheaper accesses.
+// Not __cvta_global_to_generic, with which NVRTC 12.8 and 13.0 never finish compiling some kernels.
 template <class T>
 INLINE T *global(u64 address) {
-    return static_cast<T *>(__cvta_global_to_generic(address));
+    return reinterpret_cast<T *>(address);
 }
 
 INLINE float half_to_float(u16 bits) {
