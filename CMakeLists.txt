@@ -19,7 +19,7 @@ foreach(module ${modules})
   add_custom_command(
     OUTPUT ${generated}
     COMMAND Python::Interpreter -m cython -3 --depfile -I ${SOURCE_ROOT}
-            -X boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False,unraisable_tracebacks=False
+            -X boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False,unraisable_tracebacks=False,autotestdict=False
             ${SOURCE_ROOT}/${module} -o ${generated}
     DEPENDS ${SOURCE_ROOT}/${module}
     DEPFILE ${generated}.dep

@@ -2,8 +2,7 @@
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.object cimport PyTypeObject
-from cpython.ref cimport Py_REFCNT
+from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uintptr_t
 
 from tenspan._core cimport indexing, reshaping
@@ -21,6 +20,7 @@ cdef extern from *:
     #define instantiate(type, arguments) (type)->tp_new(type, arguments, NULL)
     """
     object instantiate(PyTypeObject* type, tuple arguments)
+    Py_ssize_t Py_REFCNT(PyObject* held)
 
 LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC")
 
@@ -315,7 +315,7 @@ cdef class Handle:
 
     @property
     def _is_sole_user(self):
-        return self.storage is NO_STORAGE or Py_REFCNT(self.storage) == 1
+        return self.room == 0 or Py_REFCNT(<PyObject*>self.storage) == 1
 
     def _snapshot(self):
         return snapshot(self)

@@ -227,6 +227,13 @@ cdef class BlockPool:
         self._peak = max(self._peak, self._used)
         return 0
 
+    def _reclaim(self, size):
+        """Frees what could make room for a block that did not fit."""
+        raise NotImplementedError
+
+    def _out_of_memory(self, nbytes):
+        raise NotImplementedError
+
     def _settle(self):
         """Makes the releases that were put off because they stall the GPU."""
         while orphans:

@@ -70,7 +70,6 @@ class Pool(BlockPool):
         self._source.trim()
 
     def _reclaim(self, size: int) -> None:
-        """Frees what could make room for a block that did not fit."""
         if self._limit is None or self._used + size <= self._limit:
             trim(self.device)
         else:  # other pools' caches are of no help, and a failure should cost them nothing

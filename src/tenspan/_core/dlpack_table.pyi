@@ -1,0 +1,1 @@
+EXCHANGE_TABLE: object

@@ -1,0 +1,21 @@
+from typing import Any, final
+
+from typing_extensions import disjoint_base
+
+from tenspan._core.device import Device
+
+@disjoint_base
+class Storage:
+    @property
+    def _resource(self) -> Any: ...
+    @property
+    def _owner(self) -> Any: ...
+    @property
+    def _device(self) -> Device: ...
+    def _validate(self) -> None: ...
+
+@final
+class Borrowed(Storage): ...
+
+@final
+class Export: ...
