@@ -3,6 +3,7 @@
 import typer
 
 from tenspan.cli.info import info
+from tenspan.cli.show import show
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -13,3 +14,4 @@ def tenspan() -> None:
 
 
 app.command()(info)
+app.command()(show)

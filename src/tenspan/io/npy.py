@@ -11,7 +11,7 @@ import numpy as np
 
 from tenspan._core.dtype import DType, from_numpy_dtype
 from tenspan.io.entry import Entry, about, byte_count, checked_shape
-from tenspan.io.opened import CUT_SHORT, OpenFile, quoted
+from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import NEVER_UNPICKLED, NPY_MAGIC, refuse_known_contents
 from tenspan.io.writing import Outgoing
 
@@ -74,7 +74,7 @@ def _read_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int
     if not NPY_MAGIC.startswith(lead[:6]):
         raise _BadHeader(f"it does not begin as a .npy file does, but with {lead!r}")
     if len(lead) < 12:
-        raise _BadHeader(f"it is truncated inside its header; {CUT_SHORT}")
+        raise _BadHeader(f"it is truncated inside its header; {GET_IT_AGAIN}")
     if lead[6] not in (1, 2, 3):
         raise _BadHeader(f"it is .npy version {lead[6]}.{lead[7]}; tenspan reads versions 1 to 3")
     start = 10 if lead[6] == 1 else 12
@@ -83,7 +83,7 @@ def _read_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int
         raise _BadHeader(f"its header claims {length} bytes, over the limit of {MOST_HEADER_BYTES}")
     raw = read(start, length)
     if len(raw) < length:
-        raise _BadHeader(f"it is truncated inside its header; {CUT_SHORT}")
+        raise _BadHeader(f"it is truncated inside its header; {GET_IT_AGAIN}")
     try:
         text = raw.decode("utf-8" if lead[6] == 3 else "latin-1")
         header = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text))  # Python 2 wrote 3L
@@ -138,7 +138,7 @@ def _check_size(shape: tuple[int, ...], bits: int, available: int) -> None:
     needed = byte_count(shape, bits)
     sizes = f"shape {shape} of {bits}-bit elements takes {needed} bytes, and {available} follow"
     if available < needed:
-        raise _BadHeader(f"it is truncated, or its header is wrong: {sizes}; {CUT_SHORT}")
+        raise _BadHeader(f"it is truncated, or its header is wrong: {sizes}; {GET_IT_AGAIN}")
     if available > needed:
         raise _BadHeader(f"its header is wrong, or more was appended to the array: {sizes}")
 

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import io
 import json
 import os
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from tenspan._core.dtype import DType
 from tenspan.io import npy
 from tenspan.io.entry import Entry, Reader, about
 from tenspan.io.mapping import Contents
-from tenspan.io.opened import CUT_SHORT, OpenFile, quoted
+from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import NEVER_UNPICKLED, refuse_known_contents
 from tenspan.io.writing import Outgoing
 from tenspan.memory.sizes import in_units
@@ -32,8 +32,11 @@ _INFLATE_BYTES = 1 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the extra field
 
 
-class _Cursor(io.RawIOBase):
-    """A position of its own for `zipfile`: forked children share the descriptor's."""
+class _Cursor(threading.local):
+    """What `zipfile` reads from, with a position for each thread.
+
+    Forked children would share the descriptor's, and some versions of `zipfile` race on theirs.
+    """
 
     def __init__(self, file: OpenFile) -> None:
         self._file = file
@@ -41,6 +44,9 @@ class _Cursor(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+    def tell(self) -> int:
+        return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
         position = offset + (0, self._position, self._file.size)[whence]
@@ -75,8 +81,8 @@ def _zip_errors(file: OpenFile, name: str | None) -> Iterator[None]:
         UnicodeError,
     ) as error:
         file.require_unchanged()
-        cause = f"the zip archive is truncated or damaged ({error or 'it ends early'})"
-        raise file.bad(about(name, f"{cause}; {CUT_SHORT}")) from error
+        cause = f"the zip archive is truncated or damaged ({str(error) or 'it ends early'})"
+        raise file.bad(about(name, f"{cause}; {GET_IT_AGAIN}")) from error
 
 
 def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
@@ -117,14 +123,14 @@ def _check_member(file: OpenFile, name: str, member: zipfile.ZipInfo) -> None:
     elif not is_stored and member.compress_type != zipfile.ZIP_DEFLATED:
         cause = f"it uses zip method {member.compress_type}, not deflate; unzip it first"
     elif member.header_offset + packed > file.size:
-        cause = f"it claims {packed} bytes, which run past the end of the file; {CUT_SHORT}"
+        cause = f"it claims {packed} bytes, which run past the end of the file; {GET_IT_AGAIN}"
     elif size > max(ANY_RATIO_BYTES, MOST_RATIO * packed):
         cause = (
             f"it would expand from {packed} bytes to {in_units(size)}, over the limit of "
             f"{ANY_RATIO_BYTES >> 30} GiB or {MOST_RATIO} times; if you trust it, unzip it first"
         )
     elif size != packed if is_stored else size > _BEST_DEFLATE_RATIO * packed:
-        cause = f"the directory claims {size} bytes, which its {packed} cannot hold; {CUT_SHORT}"
+        cause = f"the directory claims {size} bytes, which its {packed} cannot hold; {GET_IT_AGAIN}"
     else:
         return
     raise file.bad(about(name, cause))
@@ -153,7 +159,7 @@ def _entry(
         return dataclasses.replace(entry, offset=None, start_reading=inflate)
     start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
     if start + member.file_size > file.size:
-        raise file.bad(about(name, f"it runs past the end of the file; {CUT_SHORT}"))
+        raise file.bad(about(name, f"it runs past the end of the file; {GET_IT_AGAIN}"))
     entry = dataclasses.replace(entry, offset=start + len(head))
     checked = functools.partial(_checking_reader, entry, member, bytes(head))
     return dataclasses.replace(entry, start_reading=checked)
@@ -169,7 +175,7 @@ def _checking_reader(entry: Entry, member: zipfile.ZipInfo, header: bytes) -> Re
         read_unchecked(buffer)
         checksum, left = zlib.crc32(buffer, checksum), left - len(buffer)
         if left == 0 and checksum != member.CRC:
-            raise entry.file.bad(about(entry.name, f"it is damaged (bad CRC-32); {CUT_SHORT}"))
+            raise entry.file.bad(about(entry.name, f"it is damaged (bad CRC-32); {GET_IT_AGAIN}"))
 
     return read
 
@@ -186,7 +192,7 @@ def _inflating_reader(
             for start in range(0, len(buffer), _INFLATE_BYTES):
                 part = buffer[start : start + _INFLATE_BYTES]
                 if len(data := source.read(len(part))) < len(part):
-                    raise EOFError("it ends early")
+                    raise EOFError
                 part[:] = data
         file.require_unchanged()
 

@@ -10,12 +10,15 @@ from pathlib import Path
 from tenspan._core.errors import FormatError
 from tenspan.io.parallel_read import read_fully
 
-CUT_SHORT = "download or write it again"
+GET_IT_AGAIN = "download or write it again"
 
 
 def quoted(value: object) -> str:
     """Something that a file says, made safe and short enough for a message."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "(too long to print)"
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
@@ -47,7 +50,7 @@ class OpenFile:
         complete = read_fully(self.descriptor, offset, buffer)
         self.require_unchanged()
         if not complete:
-            raise self.bad(f"it is truncated before byte {offset + len(buffer)}; {CUT_SHORT}")
+            raise self.bad(f"it is truncated before byte {offset + len(buffer)}; {GET_IT_AGAIN}")
 
     @functools.cached_property
     def mapped(self) -> mmap.mmap:

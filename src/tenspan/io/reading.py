@@ -1,7 +1,6 @@
 """Turning an entry of a file into a tensor, on any device."""
 
 import functools
-from typing import cast
 
 import numpy as np
 
@@ -57,12 +56,12 @@ def map_tensor(entry: Entry) -> Tensor:
     if entry.unpacked:
         raise _cannot_map(entry, f"it gives each {dtype} a byte, where tenspan packs two")
     if 0 in entry.shape:
-        return cast("Tensor", empty(entry.shape, dtype).as_readonly())
+        return empty(entry.shape, dtype).as_readonly()
     entry.file.require_unchanged()  # touching a page past a new end would kill the process
     pages = operand(entry.file.mapped)
     shape = entry.shape[::-1] if entry.fortran_order else entry.shape
-    t = from_blob(pages.ptr + entry.offset, shape, dtype, owner=pages, readonly=True)
-    return cast("Tensor", _reversed_axes(t) if entry.fortran_order else t)
+    t: Tensor = from_blob(pages.ptr + entry.offset, shape, dtype, owner=pages, readonly=True)
+    return _reversed_axes(t) if entry.fortran_order else t
 
 
 def _cannot_map(entry: Entry, obstacle: str) -> CopyRefusedError:
@@ -70,7 +69,7 @@ def _cannot_map(entry: Entry, obstacle: str) -> CopyRefusedError:
     return CopyRefusedError(f"{entry.file.path}: {cause}")
 
 
-def _reversed_axes(t: Handle) -> Handle:
+def _reversed_axes(t: Tensor) -> Tensor:
     return t.permute(tuple(reversed(range(t.ndim))))
 
 
@@ -90,6 +89,7 @@ def _read_in_pieces(target: Handle, entry: Entry, read: Reader, stream: object) 
         piece = target._select(key)
         stage = _stage(piece.size * width, target, stream)
         _read_native(stage, entry, read)
+        elements: Handle
         if entry.unpacked:
             elements = operand(np.frombuffer(memoryview(stage), target.dtype._numpy))
         else:
@@ -106,10 +106,10 @@ def _pinned_stages() -> Pool:
 def _stage(nbytes: int, target: Handle, stream: object) -> Handle:
     """Host memory for a piece on its way to `target`."""
     if target.device.kind in HOST_KINDS:
-        return cast("Handle", empty(nbytes, uint8))
+        return empty(nbytes, uint8)
     # The pool is a ring that spans tensors: it lends a block again once its upload has finished.
     pool = _pinned_stages()
     if pool.stats().used >= BACKLOG_BYTES and (mark := mark_queued(stream_for(stream, target))):
         mark.wait()
     # Pinning is slow, so tensors of every size share a few sizes of block.
-    return cast("Handle", empty(nbytes, uint8, capacity=1 << (nbytes - 1).bit_length(), pool=pool))
+    return empty(nbytes, uint8, capacity=1 << (nbytes - 1).bit_length(), pool=pool)

@@ -1,6 +1,6 @@
 """Telling what a file is from its first bytes."""
 
-from tenspan.io.opened import CUT_SHORT, OpenFile
+from tenspan.io.opened import GET_IT_AGAIN, OpenFile
 
 NPY_MAGIC = b"\x93NUMPY"
 NEVER_UNPICKLED = "tenspan never unpickles, as that can run code; save the tensors as .safetensors"
@@ -18,20 +18,23 @@ _OTHER_FORMATS = {
 
 def format_of(file: OpenFile) -> str | None:
     """The suffix of the format that the contents have, if `load` reads it."""
-    head = file.read(0, 10)
+    head = file.read(0, 11)
     if head.startswith(NPY_MAGIC):
         return ".npy"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return ".npz"
-    if head[8:] in (b'{"', b"{}") and 2 <= int.from_bytes(head[:8], "little") <= file.size - 8:
-        return ".safetensors"
+    # A dump of token ids can begin like a length and a brace, but a zero byte follows.
+    if head[8:10] in (b'{"', b"{}") and head[10:] != b"\0":
+        last = 7 + int.from_bytes(head[:8], "little")
+        if file.read(last, 1) in (b"}", b" ", b"\n"):
+            return ".safetensors"
     return None
 
 
 def refuse_impostor(file: OpenFile) -> None:
     """Raises for what is often found in place of tensors. Raw numbers hardly ever look so."""
     if file.size == 0:
-        raise file.bad(f"it is empty; {CUT_SHORT}")
+        raise file.bad(f"it is empty; {GET_IT_AGAIN}")
     head = file.read(0, len(_LFS))
     if head == _LFS:
         raise file.bad("it is a Git LFS pointer, not the data; run `git lfs pull`")

@@ -15,9 +15,9 @@ from typing import IO, Any
 from safetensors import SafetensorError, safe_open
 
 from tenspan._core.dtype import as_dtype
-from tenspan.io.entry import Entry, about, byte_count, checked_shape
+from tenspan.io.entry import MOST_AXES, Entry, about, byte_count, checked_shape
 from tenspan.io.mapping import Contents
-from tenspan.io.opened import CUT_SHORT, OpenFile, quoted
+from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import format_of, refuse_known_contents
 from tenspan.io.writing import Outgoing
 
@@ -56,7 +56,7 @@ def read_json(file: OpenFile, raw: bytes, what: str) -> dict[str, Any]:
     try:
         found = json.loads(raw, object_pairs_hook=note_repeats)
     except (ValueError, RecursionError) as error:
-        raise file.bad(f"its {what} is not JSON ({error}); {CUT_SHORT}") from error
+        raise file.bad(f"its {what} is not JSON ({error}); {GET_IT_AGAIN}") from error
     if not isinstance(found, dict):
         raise file.bad(f"its {what} is not a JSON object")
     if repeated:
@@ -75,14 +75,15 @@ def open_safetensors(file: OpenFile) -> Contents:
         )
     start = 8 + length
     if start > file.size:
-        raise file.bad(f"it is truncated inside its header, at byte {file.size}; {CUT_SHORT}")
+        raise file.bad(f"it is truncated inside its header, at byte {file.size}; {GET_IT_AGAIN}")
     header = read_json(file, file.read(8, length), "header")
     metadata = header.pop(_METADATA, None) or {}
     try:
         # By descriptor, as the path may name another file by now.
         safe_open(f"/proc/self/fd/{file.descriptor}", "numpy", backend="pread")
     except SafetensorError as error:
-        raise file.bad(_wrong_size(header, start, file) or f"it is not valid: {error}") from error
+        cause = _wrong_size(header, start, file) or f"it is not valid: {quoted(str(error))}"
+        raise file.bad(cause) from error
     entries = {name: functools.partial(_entry, file, name, header[name], start) for name in header}
     return Contents(dict(entries), metadata)
 
@@ -93,16 +94,16 @@ def _wrong_size(header: dict[str, Any], start: int, file: OpenFile) -> str | Non
         end = start
         for name, fields in header.items():
             first, last = map(int.__index__, fields["data_offsets"])
-            shape = tuple(map(int.__index__, fields["shape"][:65]))
+            shape = tuple(map(int.__index__, fields["shape"][: MOST_AXES + 1]))
             dtype = _DTYPES[fields["dtype"]]
             if (needed := byte_count(shape, dtype.bits)) != last - first:
                 cause = f"shape {quoted(shape)} of {dtype} takes {quoted(needed)} bytes"
                 return about(name, f"{cause}, but the header gives it {last - first}")
             end = max(end, start + last)
         if end > file.size:
-            return f"it is truncated: it has {file.size} of its {end} bytes; {CUT_SHORT}"
+            return f"it is truncated: it has {file.size} of its {end} bytes; {GET_IT_AGAIN}"
         if end < file.size:
-            return f"{file.size - end} bytes follow its last tensor; {CUT_SHORT}"
+            return f"{file.size - end} bytes follow its last tensor; {GET_IT_AGAIN}"
     return None
 
 

@@ -73,7 +73,7 @@ def _open_shard(index: OpenFile, name: str) -> Contents:
     if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
         raise index.bad(f"the shard name {quoted(name)} leaves the folder")
     path = index.path.parent / name
-    if not os.path.exists(path):
+    if not os.path.isfile(path):
         raise index.bad(f"the shard {quoted(name)} is missing; download it into the same folder")
     if path.suffix.lower() in (".bin", ".pt", ".pth"):
         raise index.bad(f"the shard {quoted(name)} is a pickle: {NEVER_UNPICKLED}")

@@ -1,0 +1,94 @@
+"""Loading files that are in the page cache, to the CPU and to a GPU."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+import tenspan as ts
+from benchmarks.harness import Race
+
+# A decoder layer's weights, in bytes: tiny norms among matrices of several sizes. 128 MiB in all.
+LAYER = [8 << 10, 8 << 10, (24 << 20) - (16 << 10), 8 << 20, 48 << 20, 48 << 20]
+ODD_LAYER = [4 * (400_009 + 77_003 * n) for n in range(8)]
+
+
+def weights(sizes):
+    rng = np.random.default_rng(0)
+    return {f"w{n}": rng.random(size // 4, np.float32) for n, size in enumerate(sizes)}
+
+
+def matches(arrays):
+    return lambda loaded: (
+        loaded.keys() == arrays.keys()
+        and all(np.array_equal(loaded[name].to_numpy(copy=True), arrays[name]) for name in arrays)
+    )
+
+
+def total_bytes(arrays):
+    return sum(array.nbytes for array in arrays.values())
+
+
+def load_fresh(path):
+    """Into new pages, as the peers do: memory cached by the round before would flatter tenspan."""
+    ts.trim("cpu")
+    loaded = ts.load(path)
+    return {"w0": loaded} if isinstance(loaded, ts.Tensor) else dict(loaded)
+
+
+def cpu_rows(folder):
+    layers, whole = weights(2 * LAYER), weights([256 << 20])
+    safetensors.numpy.save_file(layers, folder / "a.safetensors")
+    np.savez(folder / "a.npz", **layers)
+    np.save(folder / "a.npy", whole["w0"])
+    os.sync()  # write-back would compete with the rounds
+    for suffix, arrays, peer_name, peer in [
+        ("safetensors", layers, "safetensors.numpy", safetensors.numpy.load_file),
+        ("npz", layers, "np.load", lambda path: dict(np.load(path))),
+        ("npy", whole, "np.load", np.load),
+    ]:
+        path = folder / f"a.{suffix}"
+        yield Race(
+            f".{suffix} → CPU, 256 MiB",
+            lambda path=path: load_fresh(path),
+            peer_name,
+            lambda path=path, peer=peer: peer(path),
+            target=1,
+            check=matches(arrays),
+            nbytes=total_bytes(arrays),
+        )
+
+
+def gpu_row(path, job, sizes, target):
+    import safetensors.torch as peer
+    import torch
+
+    arrays = weights(sizes)
+    safetensors.numpy.save_file(arrays, path)
+    os.sync()
+
+    def finished(tensors):
+        torch.cuda.synchronize()
+        return tensors
+
+    return Race(
+        f"safetensors → GPU, {job}",
+        lambda: finished(dict(ts.load(path, device="cuda"))),
+        "safetensors.torch",
+        lambda: finished(peer.load_file(path, device="cuda")),
+        target=target,
+        check=matches(arrays),
+        nbytes=total_bytes(arrays),
+    )
+
+
+def rows():
+    with tempfile.TemporaryDirectory() as name:
+        yield from cpu_rows(Path(name))
+        if ts.device_count():
+            path = Path(name) / "gpu.safetensors"
+            yield gpu_row(path, "1 GiB", 8 * LAYER, 5)
+            yield gpu_row(path, "1 GiB in one tensor", [1 << 30], 5)
+            yield gpu_row(path, "400 odd sizes", 50 * ODD_LAYER, 3)
