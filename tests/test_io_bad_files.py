@@ -226,6 +226,15 @@ def test_a_zip_that_is_not_an_ordinary_npz(tmp_path):
     refused(path, "past the end", with_directory_field(zipped([member]), 20, "<L", 10**6))
 
 
+def test_a_damaged_directory_hides_no_tensor(tmp_path):
+    archive = written(np.savez, x=X, y=X)
+    name = archive.rindex(b"x.npy")
+    refused(tmp_path / "a.npz", "differ", archive[:name] + b"x.npq" + archive[name + 5 :])
+    long_comment = archive[: name - 14] + b"\xff" + archive[name - 13 :]
+    refused(tmp_path / "a.npz", "1 of its 2 members", long_comment)
+    refused(tmp_path / "a.npz", "none of its members", archive[:-18] + bytes(18))
+
+
 def test_damage_deep_in_a_stored_member_is_found(tmp_path, device):
     data = bytearray(written(np.savez, x=np.zeros(100_000)))
     data[len(data) // 2] = 1

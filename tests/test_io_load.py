@@ -393,6 +393,7 @@ def test_importing_and_loading_npy_import_no_format_library(tmp_path):
         import sys, numpy
         before = set(sys.modules)
         import tenspan
+        assert "tenspan.io.reading" not in sys.modules
         tenspan.load({str(tmp_path / "a.npy")!r})
         print((set(sys.modules) - before) & {{"json", "zipfile", "safetensors", "ml_dtypes"}})
     """

@@ -1,9 +1,9 @@
-"""What a header says of one tensor, whatever the format."""
+"""What a header says of its tensors, whatever the format."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tenspan._core.dtype import DType
 from tenspan.io.opened import OpenFile, quoted
@@ -44,6 +44,13 @@ class Entry:
         if self.dtype is None:
             raise self.file.bad(about(self.name, self.obstacle))
         return self.dtype
+
+
+class Contents(NamedTuple):
+    """What a format finds in a file. An entry may read its own header when it is asked for."""
+
+    entries: dict[str, Callable[[], Entry]]
+    metadata: dict[str, Any]
 
 
 def about(name: str | None, cause: str) -> str:

@@ -1,19 +1,17 @@
 """The lazy mapping that `load` gives for a file of named tensors."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from tenspan._core.dtype import DType
-from tenspan.io.entry import Entry
 from tenspan.tensor import Tensor
 
+if TYPE_CHECKING:
+    from pathlib import Path
 
-class Contents(NamedTuple):
-    """What a format finds in a file. An entry may read its own header when it is asked for."""
-
-    entries: dict[str, Callable[[], Entry]]
-    metadata: dict[str, Any]
+    from tenspan.io.entry import Contents, Entry
 
 
 class TensorFile(Mapping[str, Tensor]):

@@ -14,8 +14,7 @@ from typing import IO
 
 from tenspan._core.dtype import DType
 from tenspan.io import npy
-from tenspan.io.entry import Entry, Reader, about
-from tenspan.io.mapping import Contents
+from tenspan.io.entry import Contents, Entry, Reader, about
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import NEVER_UNPICKLED, refuse_known_contents
 from tenspan.io.writing import Outgoing
@@ -29,6 +28,10 @@ MOST_COMMENT_BYTES = 0xFFFF
 
 _BEST_DEFLATE_RATIO = 1032
 _INFLATE_BYTES = 1 << 20
+_ENCRYPTED = 1
+_SEE_ZIP64 = 0xFFFF
+_END_MAGIC = b"PK\x05\x06"
+_END_RECORD = struct.Struct("<10xH10x")  # the number of members
 _LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the extra field
 
 
@@ -90,6 +93,7 @@ def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
         refuse_known_contents(file)
     with _zip_errors(file, None):
         archive = zipfile.ZipFile(_Cursor(file))
+        _require_all_members(file, archive)
     contents = Contents({}, _metadata(archive.comment))
     for member in archive.infolist():
         if member.filename.endswith("/data.pkl"):
@@ -107,6 +111,21 @@ def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
     return contents
 
 
+def _require_all_members(file: OpenFile, archive: zipfile.ZipFile) -> None:
+    """A damaged directory can hide a tensor, which `zipfile` does not notice."""
+    start = max(file.size - MOST_COMMENT_BYTES - _END_RECORD.size, 0)
+    tail = file.read(start, file.size)
+    (count,) = _END_RECORD.unpack_from(tail, tail.rfind(_END_MAGIC))
+    members = archive.infolist()
+    if count not in (len(members) & 0xFFFF, _SEE_ZIP64):
+        raise zipfile.BadZipFile(f"its directory lists {len(members)} of its {count} members")
+    if not members and file.read(0, 4) != _END_MAGIC:
+        raise zipfile.BadZipFile("its directory lists none of its members")
+    for member in members:
+        if not member.filename.endswith(".npy") and not member.flag_bits & _ENCRYPTED:
+            archive.open(member).close()  # compares the name with the member's own copy
+
+
 def _metadata(comment: bytes) -> dict[str, str]:
     """Other tools leave comments of their own, which are not metadata."""
     with contextlib.suppress(ValueError, RecursionError):
@@ -118,7 +137,7 @@ def _metadata(comment: bytes) -> dict[str, str]:
 def _check_member(file: OpenFile, name: str, member: zipfile.ZipInfo) -> None:
     packed, size = member.compress_size, member.file_size
     is_stored = member.compress_type == zipfile.ZIP_STORED
-    if member.flag_bits & 1:
+    if member.flag_bits & _ENCRYPTED:
         cause = "it is encrypted; unzip it first"
     elif not is_stored and member.compress_type != zipfile.ZIP_DEFLATED:
         cause = f"it uses zip method {member.compress_type}, not deflate; unzip it first"

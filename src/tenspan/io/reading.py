@@ -22,6 +22,7 @@ from tenspan.tensor import Tensor
 
 # The kinds of memory that system calls can read and write.
 HOST_KINDS = ("cpu", "pinned")
+_STAGE_CACHE_BYTES = 2 * BACKLOG_BYTES
 
 
 def as_bytes(t: Handle) -> Handle:
@@ -100,7 +101,7 @@ def _read_in_pieces(target: Handle, entry: Entry, read: Reader, stream: object) 
 
 @functools.cache
 def _pinned_stages() -> Pool:
-    return Pool("pinned", cache_limit=2 * BACKLOG_BYTES)
+    return Pool("pinned", cache_limit=_STAGE_CACHE_BYTES)
 
 
 def _stage(nbytes: int, target: Handle, stream: object) -> Handle:

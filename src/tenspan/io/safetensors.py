@@ -15,8 +15,7 @@ from typing import IO, Any
 from safetensors import SafetensorError, safe_open
 
 from tenspan._core.dtype import as_dtype
-from tenspan.io.entry import MOST_AXES, Entry, about, byte_count, checked_shape
-from tenspan.io.mapping import Contents
+from tenspan.io.entry import MOST_AXES, Contents, Entry, about, byte_count, checked_shape
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import format_of, refuse_known_contents
 from tenspan.io.writing import Outgoing

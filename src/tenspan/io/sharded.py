@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path, PurePath
 
-from tenspan.io.mapping import Contents
+from tenspan.io.entry import Contents
 from tenspan.io.opened import OpenFile, bad_file, quoted
 from tenspan.io.recognise import NEVER_UNPICKLED, refuse_known_contents
 from tenspan.io.safetensors import MOST_HEADER_BYTES, open_safetensors, read_json
