@@ -2,6 +2,7 @@
 
 import typer
 
+from tenspan.cli.diff import diff
 from tenspan.cli.info import info
 from tenspan.cli.show import show
 
@@ -15,3 +16,4 @@ def tenspan() -> None:
 
 app.command()(info)
 app.command()(show)
+app.command()(diff)

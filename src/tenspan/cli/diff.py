@@ -1,0 +1,110 @@
+"""`tenspan diff`."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from tenspan.cli.failures import bad_input_exits
+from tenspan.cli.show import _parse_shape
+from tenspan.io.atomic import replacing
+from tenspan.testing.dumps import compare, wording
+from tenspan.testing.text import printable
+
+DIFFERENT = 1
+
+_STYLES = {"pass": "bold green", "first bad": "bold red", "fail": "red", "muted": "dim"}
+
+
+def diff(
+    expected: Annotated[Path, typer.Argument(help="The reference's dump.")],
+    actual: Annotated[Path, typer.Argument(help="The dump to check.")],
+    baseline: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="An honest run on the same input: allow twice its errors."
+        ),
+    ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(metavar="DTYPE", help="What the engine computes in, if not the dumps' dtype."),
+    ] = None,
+    atol: Annotated[float | None, typer.Option(help="Judge every element, absolutely.")] = None,
+    rtol: Annotated[float | None, typer.Option(help="Judge every element, relatively.")] = None,
+    rules: Annotated[
+        list[str] | None,
+        typer.Option("--map", metavar="RULE", help="Join names, as 'l_out-{n}=h.{n}'. Repeatable."),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Compare these names alone. Repeatable."),
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="The type of bytes that a file leaves untyped.")
+    ] = None,
+    shape: Annotated[str | None, typer.Option(help="A raw dump's shape, such as 8,-1,64.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a page with a heat map.")
+    ] = None,
+) -> None:
+    """Find the first tensor that differs between two dumps by more than rounding.
+
+    Exits 0 if they match, 1 if they differ, and 2 on bad input.
+    """
+    with bad_input_exits():
+        # The page is opened first, so that a wrong path does not waste a long comparison.
+        with _page_file(html, expected, actual, baseline) as page, _progress() as progress:
+            found = compare.diff(
+                expected,
+                actual,
+                baseline=baseline,
+                precision=precision,
+                atol=atol,
+                rtol=rtol,
+                map=rules,
+                only=only,
+                dtype=dtype,
+                shape=_parse_shape(shape),
+                progress=progress,
+            )
+            if page is not None:
+                page.write_text(found.to_html(), encoding="utf-8")
+        if as_json:
+            print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
+        else:
+            console = Console()
+            for text, tone in wording.lines(found):
+                console.out(text, style=_STYLES.get(tone), highlight=False)
+    if not found.ok:
+        raise typer.Exit(DIFFERENT)
+
+
+def _page_file(
+    html: Path | None, *dumps: Path | None
+) -> contextlib.AbstractContextManager[Path | None]:
+    if html is None:
+        return contextlib.nullcontext()
+    if html.exists() and any(dump and html.samefile(dump) for dump in dumps):
+        raise ValueError(f"--html {html} would overwrite one of the dumps; choose another name")
+    return replacing(html)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int, str], None] | None]:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield None
+        return
+    name = TextColumn("{task.description}", markup=False)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), name)
+    with Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task("opening", total=None)
+        yield lambda done, total, name: bar.update(
+            task, completed=done, total=total, description=printable(name)
+        )

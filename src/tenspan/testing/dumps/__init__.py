@@ -1,0 +1,1 @@
+"""Finding the first bad layer: recording activations, and comparing two dumps of them."""

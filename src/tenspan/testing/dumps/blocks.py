@@ -1,0 +1,75 @@
+"""Going through a pair of tensors as matrices, in bounded scratch.
+
+A row runs along the last axis, and all the other axes count rows.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenspan._core.allocate import empty
+from tenspan._core.dtype import DType, complex128, float64
+from tenspan._core.handle import Handle
+from tenspan._core.ordering import host_access
+from tenspan.ops.copy import copy_into
+from tenspan.ops.pieces import pieces
+
+MOST_COLUMNS = 1 << 18  # in a stripe
+MOST_ROWS = 1 << 15  # in a block
+ARRAY_ELEMENTS = 1 << 16  # in a block that NumPy works on
+
+
+def without_unit_axes(t: Handle) -> Handle:
+    """`t` without its axes of length 1, but with at least one axis."""
+    return t.reshape([length for length in t.shape if length != 1] or [1])
+
+
+def row_count(t: Handle) -> int:
+    return math.prod(t.shape[:-1])
+
+
+def stripes(actual: Handle, expected: Handle) -> Iterator[tuple[int, Handle, Handle]]:
+    """Runs of columns, few enough to keep a figure for each, after the number of their first."""
+    for first in range(0, expected.shape[-1], MOST_COLUMNS):
+        key = (..., slice(first, first + MOST_COLUMNS))
+        yield first, actual._select(key), expected._select(key)
+
+
+def blocks(
+    actual: Handle, expected: Handle, dtype: DType, most_bytes: int
+) -> Iterator[tuple[int, Handle, Handle]]:
+    """A stripe as cpu matrices with dense rows, each after the number of its first row."""
+    width = expected.shape[-1]
+    rows = min(max(most_bytes * 8 // dtype.bits // width, 1), MOST_ROWS)
+    for first, key in pieces(expected.shape[:-1], rows):
+        yield first, _matrix(actual._select(key), dtype), _matrix(expected._select(key), dtype)
+
+
+def array_blocks(
+    actual: Handle, expected: Handle
+) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+    """The errors and the expected values of a stripe, both 0 where either side is not finite.
+
+    They are long doubles, whose range no square of a double leaves.
+    """
+    is_complex = "complex" in (actual.dtype._category, expected.dtype._category)
+    dtype, widest = (complex128, np.clongdouble) if is_complex else (float64, np.longdouble)
+    for first, *pair in blocks(actual, expected, dtype, ARRAY_ELEMENTS * dtype.bits // 8):
+        a, e = (np.asarray(matrix).astype(widest) for matrix in pair)
+        left_out = ~(np.isfinite(a) & np.isfinite(e))
+        a[left_out] = e[left_out] = 0
+        yield first, np.subtract(a, e, out=a), e
+
+
+def _matrix(piece: Handle, dtype: DType) -> Handle:
+    shape = (row_count(piece), piece.shape[-1])
+    has_dense_rows = piece.is_contiguous or (piece.ndim == 2 and piece.strides[1] == 1)
+    if piece.dtype is dtype and piece.device.kind == "cpu" and has_dense_rows:
+        host_access(piece)
+        return piece.reshape(shape)
+    stage: Handle = empty(piece.shape, dtype)
+    copy_into(stage, piece)
+    return stage.reshape(shape)

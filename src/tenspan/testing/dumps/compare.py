@@ -1,0 +1,193 @@
+"""`diff`: going through two dumps, a pair of tensors at a time."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from tenspan._core.dtype import as_dtype, bfloat16, float16, float32
+from tenspan._core.handle import Handle
+from tenspan.ops.tolerances import choose_tolerance
+from tenspan.testing.dumps import limits
+from tenspan.testing.dumps.judge import Standard, judge
+from tenspan.testing.dumps.limits import Figures
+from tenspan.testing.dumps.names import Renaming, is_selected, one_or_several
+from tenspan.testing.dumps.result import Diff, TensorDiff, percent
+from tenspan.testing.dumps.source import Dump, likely_order
+
+
+def diff(
+    expected: object,
+    actual: object,
+    *,
+    baseline: object = None,
+    precision: object = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    map: str | Iterable[str] | Mapping[str, str] | None = None,
+    only: str | Iterable[str] | None = None,
+    dtype: object = None,
+    shape: object = None,
+    progress: Callable[[int, int, str], object] | None = None,
+) -> Diff:
+    """Finds the first tensor of `actual` that is further from `expected` than rounding explains.
+
+    Each is a path that `load` opens (with `dtype` and `shape`), a mapping such as a `Trace`, or one
+    tensor. The relative L2 error of the whole, the worst row and the worst column are held to
+    4, 8 and 32 × the eps of the coarser dtype or of `precision`, or to twice those of `baseline`,
+    an honest run on the same input. `atol` or `rtol` judges every element instead.
+
+    `map` joins names by rules such as `"l_out-{n}=h.{n}"`, and `only` selects them by globs.
+    `progress(done, total, name)` is called before each pair.
+    """
+    standard = _standard(atol, rtol, precision, baseline is not None)
+    renaming, globs = Renaming(map), one_or_several(only)
+    reference = Dump(expected, "expected", dtype, shape)
+    candidate = Dump(actual, "actual", dtype, shape)
+    honest = None if baseline is None else Dump(baseline, "baseline", dtype, shape)
+
+    partners = _partners(reference, candidate, renaming, globs)
+    order, notes = _execution_order(reference, candidate, partners)
+    honest_names = {} if honest is None else _covering(honest, reference, order, renaming, globs)
+    tensors: list[TensorDiff] = []
+    all_ok = True
+    for done, name in enumerate(order):
+        if progress is not None:
+            progress(done, len(order), name)
+        wanted = reference.read(name)
+        if honest is not None:
+            standard = Standard(honest=_honest_figures(honest, honest_names[name], wanted))
+        found = judge(name, candidate.read(partners[name]), wanted, standard, with_hint=all_ok)
+        del wanted  # before the next is read
+        tensors.append(dataclasses.replace(found, actual_name=partners[name]))
+        all_ok = all_ok and found.ok
+
+    unmatched = list(_unmatched(reference, candidate, partners, renaming, globs))
+    if unmatched:
+        notes.append("--map joins names that differ, and --only leaves out those of one dump alone")
+    elif not tensors:
+        notes.append(
+            f"--only {' '.join(globs)} matches no name" if globs else "the dumps are empty"
+        )
+    if honest is None and standard == Standard():
+        notes += _coarser_precision(tensors)
+    if honest is not None and precision is not None:
+        notes.append("the baseline sets the limits, so the precision is not used")
+    if baseline is actual or (isinstance(baseline, str | os.PathLike) and baseline == actual):
+        notes.append("the baseline is the actual dump itself, so its errors are not being judged")
+    words = _in_words(standard, honest)
+    return Diff(reference.label, candidate.label, words, (*tensors, *unmatched), tuple(notes))
+
+
+def _standard(
+    atol: float | None, rtol: float | None, precision: object, has_baseline: bool
+) -> Standard:
+    if atol is None and rtol is None:
+        return Standard(precision=None if precision is None else limits.as_precision(precision))
+    if has_baseline or precision is not None:
+        other = "baseline" if has_baseline else "precision"
+        raise ValueError(f"atol and rtol replace the limits that a {other} sets; drop one of them")
+    return Standard(tolerance=choose_tolerance(float32, float32, atol, rtol))
+
+
+def _in_words(standard: Standard, honest: Dump | None) -> str:
+    if standard.tolerance is not None:
+        atol, rtol = standard.tolerance
+        return f"every element within atol={atol:g}, rtol={rtol:g}"
+    if honest is not None:
+        return f"{limits.BASELINE_FACTOR} × the errors of {honest.label}"
+    whole, row, column = limits.IN_EPS
+    source = standard.precision or "the coarser dtype"
+    return f"{whole}, {row} and {column} × the eps of {source}"
+
+
+def _partners(
+    reference: Dump, other: Dump, renaming: Renaming, globs: Sequence[str]
+) -> dict[str, str]:
+    if reference.is_lone or other.is_lone:
+        # A file's name need not be its tensor's, so it pairs with whatever one tensor is left.
+        ours, theirs = (
+            [name for name in dump.names if dump.is_lone or is_selected([name], globs)]
+            for dump in (reference, other)
+        )
+        if len(ours) == len(theirs) == 1 and is_selected(ours + theirs, globs):
+            return {ours[0]: theirs[0]}
+    return renaming.partners(reference.names, other.names, globs)
+
+
+def _execution_order(
+    reference: Dump, candidate: Dump, partners: Mapping[str, str]
+) -> tuple[list[str], list[str]]:
+    """The paired names, and a note if the order is not the expected dump's."""
+    if not reference.lost_its_order():
+        return [name for name in reference.names if name in partners], []
+    if not candidate.lost_its_order():
+        return list(partners), [f"{reference.label} is sorted by name, so the order is actual's"]
+    note = "both dumps are sorted by name, so the order is a guess; tenspan.save keeps the true one"
+    return likely_order(partners), [note]
+
+
+def _covering(
+    honest: Dump, reference: Dump, needed: Iterable[str], renaming: Renaming, globs: Sequence[str]
+) -> dict[str, str]:
+    partners = _partners(reference, honest, renaming, globs)
+    for name in needed:
+        if name not in partners:
+            raise ValueError(
+                f"{honest.label}: the baseline lacks {name!r}; record it like the other two dumps, "
+                "or leave that name out with --only"
+            )
+    return partners
+
+
+def _honest_figures(honest: Dump, name: str, expected: Handle) -> Figures:
+    found = judge(name, honest.read(name), expected, Standard(), with_hint=False)
+    figures = found._figures
+    if figures is None:
+        cause = found.problem
+    elif found.nonfinite_mismatches:
+        # NaNs in the expected dump are for the diff itself to report.
+        own = judge(name, expected, expected, Standard(), with_hint=False).nonfinite_mismatches
+        cause = None if own == found.nonfinite_mismatches else found.problem
+    else:
+        cause = f"rel L2 is {percent(figures.rel_l2)}" if figures.rel_l2 > limits.LOOSEST else None
+    if cause:
+        raise ValueError(
+            f"{honest.label}: the baseline must be an honest run on the same input, "
+            f"but in {name!r}: {cause}"
+        )
+    return figures or Figures(0, 0, 0)
+
+
+def _unmatched(
+    reference: Dump,
+    candidate: Dump,
+    partners: Mapping[str, str],
+    renaming: Renaming,
+    globs: Sequence[str],
+) -> Iterator[TensorDiff]:
+    paired = set(partners.values())
+    for name in reference.names:
+        if name not in partners and is_selected(renaming.aliases(name), globs):
+            yield TensorDiff(name, problem="missing from the actual dump")
+    for name in candidate.names:
+        if name not in paired and is_selected(renaming.aliases(name), globs):
+            yield TensorDiff(name, name, problem="missing from the expected dump")
+
+
+def _coarser_precision(tensors: Sequence[TensorDiff]) -> list[str]:
+    """A note, if the dumps are only stored more finely than the engine may have computed."""
+    failed = [tensor for tensor in tensors if not tensor.ok]
+    for dtype in (float32, float16, bfloat16):
+        allowed = limits.for_precision(dtype)
+        if failed and all(_is_rounding(tensor, allowed) for tensor in failed):
+            return [
+                f"every error is small enough to be {dtype} rounding; "
+                f"if the engine computes in {dtype}, pass --precision {dtype}"
+            ]
+    return []
+
+
+def _is_rounding(tensor: TensorDiff, allowed: Figures) -> bool:
+    if (figures := tensor._figures) is None or tensor.nonfinite_mismatches or tensor.hint:
+        return False
+    return bool(limits.eps_of(as_dtype(tensor.actual_dtype))) and not figures.beyond(allowed)

@@ -1,0 +1,106 @@
+"""A diff as a page: where each mark of its two charts goes."""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.testing.dumps import wording
+from tenspan.testing.dumps.result import LABELS, Diff, TensorDiff, percent
+from tenspan.testing.pages import render
+
+# A row's error, in limits, at which each shade after the first begins.
+SHADES = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4, 16)
+CHART_WIDTH, CHART_HEIGHT = 1000, 220
+MOST_DECADES = 12
+
+
+class Run(NamedTuple):
+    """Neighbouring tokens of one shade."""
+
+    share: float  # of the strip's width
+    shade: int
+    title: str
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    tensor: TensorDiff
+
+
+class Growth(NamedTuple):
+    """Each tensor's rel L2 and its limit, on a logarithmic axis."""
+
+    points: list[Point]
+    limit_steps: list[tuple[float, float]]
+    levels: list[tuple[float, str]]
+    names: list[Point]
+
+
+def page(diff: Diff) -> str:
+    measured = [tensor for tensor in diff.tensors if tensor._by_token is not None]
+    # Elementwise tolerances set no limit on a row, so there the worst of all sets the scale.
+    worst = max((t.worst_row for t in measured if 0 < (t.worst_row or 0) < math.inf), default=1.0)
+    has_limits = all(tensor.limits for tensor in measured)
+    unit = (worst or 1.0) / SHADES[-1]
+    lengths = collections.Counter(tensor._tokens for tensor in measured)
+    tokens = lengths.most_common(1)[0][0] if lengths else 0
+    return render(
+        "diff.html",
+        diff=diff,
+        bad=wording.first_bad(diff),
+        wording=wording,
+        labels=LABELS.values(),
+        percent=percent,
+        strips=[(t, list(_runs(t, t.limits.worst_row if t.limits else unit))) for t in measured],
+        legend=[f"{shade:g}×" if has_limits else percent(shade * unit) for shade in SHADES],
+        has_limits=has_limits,
+        tokens=tokens,
+        token_ticks=range(0, tokens, math.ceil(tokens / 16) or 1),
+        has_other_lengths=len(lengths) > 1,
+        growth=_growth(measured),
+        width=CHART_WIDTH,
+        height=CHART_HEIGHT,
+    )
+
+
+def _runs(tensor: TensorDiff, limit: float) -> Iterator[Run]:
+    errors = tensor._by_token
+    assert errors is not None
+    shades = np.searchsorted(np.multiply(SHADES, limit), errors).tolist()
+    for shade, run in itertools.groupby(range(len(errors)), shades.__getitem__):
+        bins = list(run)
+        start, stop = (-(-n * tensor._tokens // len(errors)) for n in (bins[0], bins[-1] + 1))
+        place = f"token {start}:" if stop - start == 1 else f"tokens {start} to {stop - 1}: up to"
+        yield Run((stop - start) / tensor._tokens, shade, f"{place} {percent(errors[bins].max())}")
+
+
+def _growth(tensors: Sequence[TensorDiff]) -> Growth | None:
+    errors = [tensor.rel_l2 or 0.0 for tensor in tensors]
+    allowed = [tensor.limits.rel_l2 for tensor in tensors if tensor.limits]
+    decades = [math.log10(value) for value in (*errors, *allowed) if 0 < value < math.inf]
+    if not decades:
+        return None
+    top = min(math.floor(max(decades)) + 1, MOST_DECADES)
+    bottom = min(max(math.floor(min(decades)), top - MOST_DECADES), top - 1)
+    step = CHART_WIDTH / len(tensors)
+
+    def y_of(value: float) -> float:
+        decade = bottom if value == 0 else math.log10(value) if value < math.inf else top
+        return round(CHART_HEIGHT * (top - min(max(decade, bottom), top)) / (top - bottom), 1)
+
+    points = [
+        Point(round((number + 0.5) * step, 1), y_of(error), tensor)
+        for number, (error, tensor) in enumerate(zip(errors, tensors, strict=True))
+    ]
+    limit_steps = [
+        (round((number + side) * step, 1), y_of(limit))
+        for number, limit in enumerate(allowed)
+        for side in (0, 1)
+    ]
+    levels = [(y_of(10.0**decade), percent(10.0**decade)) for decade in range(bottom, top + 1)]
+    return Growth(points, limit_steps, levels, points[:: math.ceil(len(points) / 24)])

@@ -1,0 +1,137 @@
+"""What `diff` found."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenspan.testing.dumps.limits import Figures
+from tenspan.testing.strict_json import strict
+
+Index = tuple[int, ...]
+
+LABELS = {"rel_l2": "rel L2", "worst_row": "worst row", "worst_column": "worst column"}
+
+
+def percent(ratio: float) -> str:
+    if not math.isfinite(ratio):
+        return str(ratio)
+    return f"{100 * ratio:,.0f}%" if 1 <= ratio < 1e4 else f"{100 * ratio:.3g}%"
+
+
+@dataclass(frozen=True, slots=True)
+class TensorDiff:
+    """One tensor's verdict. Its figures are None if it is unmatched, empty or of another shape.
+
+    They are over the pairs that are finite on both sides, and indices are in `expected_shape`.
+    """
+
+    name: str  # the expected dump's, if that has it
+    actual_name: str | None = None
+    problem: str | None = None
+    hint: str | None = None  # only the first bad tensor gets one
+    expected_shape: Index | None = None
+    actual_shape: Index | None = None
+    expected_dtype: str | None = None
+    actual_dtype: str | None = None
+    count: int = 0
+    rel_l2: float | None = None
+    worst_row: float | None = None
+    worst_row_index: Index | None = None
+    worst_column: float | None = None
+    worst_column_index: int | None = None
+    limits: Figures | None = None  # None where an elementwise tolerance decides
+    max_abs_error: float | None = None
+    max_abs_index: Index | None = None
+    cosine: float | None = None
+    nan_count: int | None = None
+    nonfinite_mismatches: int | None = None
+    mismatches: int | None = None  # None without an elementwise tolerance
+    first_mismatches: tuple[Index, ...] = ()
+    _tokens: int = field(default=0, repr=False)
+    _by_token: NDArray[np.float64] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.problem is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures as strict JSON, which has no infinity or NaN: those become None."""
+        names = [each.name for each in dataclasses.fields(self) if not each.name.startswith("_")]
+        found = {name: getattr(self, name) for name in ["name", "ok", *names]}
+        return dict(strict(found | {"limits": self.limits and self.limits._asdict()}))
+
+    @property
+    def _figures(self) -> Figures | None:
+        if self.rel_l2 is None or self.worst_row is None or self.worst_column is None:
+            return None
+        return Figures(self.rel_l2, self.worst_row, self.worst_column)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Diff:
+    """What `diff` found. It is truthy when it passes, and prints as a report.
+
+    `tensors` is in execution order, with the names that only one dump has at its end.
+    """
+
+    expected: str
+    actual: str
+    standard: str  # where the limits came from, in words
+    tensors: tuple[TensorDiff, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether something was compared, and every tensor passed."""
+        return all(self.tensors) and any(tensor.count for tensor in self.tensors)
+
+    @property
+    def first_bad(self) -> str | None:
+        """The name of the first tensor that failed."""
+        return next((tensor.name for tensor in self.tensors if not tensor.ok), None)
+
+    def check(self) -> None:
+        """Raise an `AssertionError` with the report, unless the diff passed."""
+        __tracebackhide__ = True  # pytest then points at the caller
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON, which has no infinity or NaN: those become None."""
+        return {
+            "ok": self.ok,
+            "first_bad": self.first_bad,
+            "expected": self.expected,
+            "actual": self.actual,
+            "standard": self.standard,
+            "notes": list(self.notes),
+            "tensors": [tensor.to_dict() for tensor in self.tensors],
+        }
+
+    def to_html(self) -> str:
+        """The report as one self-contained page."""
+        from tenspan.testing.dumps.page import page
+
+        return page(self)
+
+    def tensor(self, name: str) -> TensorDiff:
+        """The entry of `tensors` that has this name."""
+        for tensor in self.tensors:
+            if tensor.name == name:
+                return tensor
+        raise KeyError(name)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        from tenspan.testing.dumps.wording import lines
+
+        return "\n".join(line.text for line in lines(self))

@@ -1,0 +1,59 @@
+"""One side of a diff, whatever it was given as."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from tenspan._core.handle import Handle
+from tenspan.interop.intake import operand
+from tenspan.io.load import load_named
+from tenspan.io.mapping import TensorFile
+
+
+class Dump:
+    """Named tensors, read one at a time."""
+
+    def __init__(self, source: object, role: str, dtype: object, shape: object) -> None:
+        self.label = role
+        self.is_lone = False  # one tensor, whose name is only that of its file
+        self._tensors: Mapping[str, object]
+        if isinstance(source, str | os.PathLike):
+            self.label = os.fsdecode(source)
+            self._tensors = file = load_named(source, dtype=dtype, shape=shape)
+            self.is_lone = len(file) == 1 and file._entry(next(iter(file))).name is None
+        elif isinstance(source, Mapping):
+            self._tensors = source
+        else:
+            self._tensors, self.is_lone = {"tensor": operand(source)}, True
+        self.names = dict.fromkeys(self._tensors).keys()
+        for name in self.names:
+            if not isinstance(name, str):
+                raise TypeError(f"{role} has the name {name!r}; names must be strings")
+
+    def read(self, name: str) -> Handle:
+        t: Handle = operand(self._tensors[name])
+        return t
+
+    def lost_its_order(self) -> bool:
+        """Whether the names are sorted in a way that no model runs in, as `h.10` before `h.2`.
+
+        safetensors' own writers sort by dtype, then by name.
+        """
+        file = self._tensors
+        if not isinstance(file, TensorFile):
+            return False
+        by_dtype = itertools.groupby(self.names, lambda name: file._describe(name)[1])
+        runs = [(dtype, list(names)) for dtype, names in by_dtype]
+        is_sorted = len(dict(runs)) == len(runs) and all(run == sorted(run) for _, run in runs)
+        return is_sorted and any(run != likely_order(run) for _, run in runs)
+
+
+def likely_order(names: Iterable[str]) -> list[str]:
+    """Numbers by their value, and a module after its parts."""
+
+    def key(name: str) -> str:
+        padded = re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
+        return padded + "/"  # the character after ".", which starts the name of a part
+
+    return sorted(names, key=key)

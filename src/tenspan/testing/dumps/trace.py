@@ -1,0 +1,97 @@
+"""Recording a model's activations in the order in which they are computed."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from tenspan.interop.intake import asarray
+from tenspan.interop.with_torch import is_torch_tensor
+from tenspan.io.save import save
+from tenspan.tensor import Tensor
+from tenspan.testing.dumps.names import is_selected, numbered, one_or_several
+
+
+class Trace(Mapping[str, Tensor]):
+    """Names to host copies of tensors, in the order in which they were added."""
+
+    __module__ = "tenspan.testing"
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        self._uses: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def add(self, name: str, t: object, *, stream: object = None) -> str:
+        """Copies `t` now, and returns the name that it got: `name`, then `name#2`, `name#3`, ..."""
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name must be a string, not {type(name).__name__}")
+        copy = asarray(t, device="cpu", copy=True, stream=stream).as_readonly()
+        with self._lock:
+            use = self._uses.get(name, 0) + 1
+            while (given := numbered(name, use)) in self._tensors:
+                use += 1
+            self._uses[name], self._tensors[given] = use, copy
+        return given
+
+    @contextlib.contextmanager
+    def watch(self, module: Any, *, only: str | Iterable[str] | None = None) -> Iterator[Self]:
+        """Records the output of every submodule of a torch module, or of those that `only` matches.
+
+        Of several outputs, the first tensor takes the submodule's name, and the others add their
+        place or key, as in `attn:1`. A module without submodules goes by the name of its class.
+        """
+        if not hasattr(module, "named_modules"):
+            raise TypeError(f"watch takes a torch module, not a {type(module).__name__}; use add")
+        parts = list(module.named_modules())[1:] or [(type(module).__name__, module)]
+        globs = one_or_several(only)
+        wanted = [(name, part) for name, part in parts if is_selected([name], globs)]
+        if not wanted:
+            raise ValueError(f"only={globs} matches no submodule; one is named {parts[0][0]!r}")
+        with contextlib.ExitStack() as hooks:
+            for name, part in wanted:
+                hook = part.register_forward_hook(functools.partial(self._add_output, name))
+                hooks.callback(hook.remove)
+            yield self
+
+    def save(
+        self, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None
+    ) -> None:
+        """Writes `.safetensors` or `.npz`, keeping the order."""
+        with self._lock:
+            tensors = dict(self._tensors)
+        save(path, tensors, metadata=metadata)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name].as_readonly()  # a handle that the caller may release
+
+    def __iter__(self) -> Iterator[str]:
+        with self._lock:
+            return iter(list(self._tensors))
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<tenspan.testing.Trace, {len(self)} tensors>"
+
+    def _add_output(self, name: str, _module: object, _inputs: object, output: object) -> None:
+        for number, (place, t) in enumerate(_tensors_in(output)):
+            self.add(name + place if number else name, t)
+
+
+def _tensors_in(output: object, place: str = "") -> Iterator[tuple[str, object]]:
+    parts: Iterable[tuple[object, object]] = ()
+    if is_torch_tensor(output):
+        yield place, output
+    elif isinstance(output, Mapping):
+        parts = output.items()
+    elif isinstance(output, tuple | list):
+        parts = enumerate(output)
+    elif dataclasses.is_dataclass(output):
+        parts = ((field.name, getattr(output, field.name)) for field in dataclasses.fields(output))
+    for key, part in parts:
+        yield from _tensors_in(part, f"{place}:{key}")
