@@ -78,9 +78,9 @@ def diff(
         if as_json:
             print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
         else:
-            console = Console()
-            for text, tone in wording.lines(found):
-                console.out(text, style=_STYLES.get(tone), highlight=False)
+            with Console() as console:  # one write, so that `head` does not break the pipe
+                for text, tone in wording.lines(found):
+                    console.out(text, style=_STYLES.get(tone), highlight=False)
     if not found.ok:
         raise typer.Exit(DIFFERENT)
 

@@ -49,19 +49,20 @@ def blocks(
 
 
 def array_blocks(
-    actual: Handle, expected: Handle
+    actual: Handle, expected: Handle, real: type[np.floating[Any]]
 ) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
     """The errors and the expected values of a stripe, both 0 where either side is not finite.
 
-    They are long doubles, whose range no square of a double leaves.
+    They are of type `real`, or of its complex partner.
     """
     is_complex = "complex" in (actual.dtype._category, expected.dtype._category)
-    dtype, widest = (complex128, np.clongdouble) if is_complex else (float64, np.longdouble)
+    dtype = complex128 if is_complex else float64
+    widest = np.promote_types(dtype._numpy, real)
     for first, *pair in blocks(actual, expected, dtype, ARRAY_ELEMENTS * dtype.bits // 8):
-        a, e = (np.asarray(matrix).astype(widest) for matrix in pair)
-        left_out = ~(np.isfinite(a) & np.isfinite(e))
-        a[left_out] = e[left_out] = 0
-        yield first, np.subtract(a, e, out=a), e
+        a, e = (np.asarray(matrix, widest) for matrix in pair)
+        if not (finite := np.isfinite(a) & np.isfinite(e)).all():
+            a, e = np.where(finite, a, 0), np.where(finite, e, 0)
+        yield first, a - e, e
 
 
 def _matrix(piece: Handle, dtype: DType) -> Handle:

@@ -1,10 +1,9 @@
 """`diff`: going through two dumps, a pair of tensors at a time."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from tenspan._core.dtype import as_dtype, bfloat16, float16, float32
+from tenspan._core.dtype import bfloat16, float16, float32
 from tenspan._core.handle import Handle
 from tenspan.ops.tolerances import choose_tolerance
 from tenspan.testing.dumps import limits
@@ -72,7 +71,7 @@ def diff(
         notes += _coarser_precision(tensors)
     if honest is not None and precision is not None:
         notes.append("the baseline sets the limits, so the precision is not used")
-    if baseline is actual or (isinstance(baseline, str | os.PathLike) and baseline == actual):
+    if honest is not None and (baseline is actual or honest.label == candidate.label):
         notes.append("the baseline is the actual dump itself, so its errors are not being judged")
     words = _in_words(standard, honest)
     return Diff(reference.label, candidate.label, words, (*tensors, *unmatched), tuple(notes))
@@ -94,10 +93,10 @@ def _in_words(standard: Standard, honest: Dump | None) -> str:
         atol, rtol = standard.tolerance
         return f"every element within atol={atol:g}, rtol={rtol:g}"
     if honest is not None:
-        return f"{limits.BASELINE_FACTOR} × the errors of {honest.label}"
+        return f"{limits.BASELINE_FACTOR} times the errors of {honest.label}"
     whole, row, column = limits.IN_EPS
     source = standard.precision or "the coarser dtype"
-    return f"{whole}, {row} and {column} × the eps of {source}"
+    return f"{whole}, {row} and {column} times the eps of {source}"
 
 
 def _partners(
@@ -175,14 +174,14 @@ def _unmatched(
 
 
 def _coarser_precision(tensors: Sequence[TensorDiff]) -> list[str]:
-    """A note, if the dumps are only stored more finely than the engine may have computed."""
-    failed = [tensor for tensor in tensors if not tensor.ok]
+    """A note, if the dumps may only be stored more finely than the engine computed."""
+    inexact = [tensor for tensor in tensors if tensor.max_abs_error or not tensor.ok]
     for dtype in (float32, float16, bfloat16):
         allowed = limits.for_precision(dtype)
-        if failed and all(_is_rounding(tensor, allowed) for tensor in failed):
+        if not all(tensors) and all(_is_rounding(tensor, allowed) for tensor in inexact):
+            also = ", or in float32 with other kernels" if dtype is float16 else ""
             return [
-                f"every error is small enough to be {dtype} rounding; "
-                f"if the engine computes in {dtype}, pass --precision {dtype}"
+                f"--precision {dtype} would pass; it suits an engine that works in {dtype}{also}"
             ]
     return []
 
@@ -190,4 +189,4 @@ def _coarser_precision(tensors: Sequence[TensorDiff]) -> list[str]:
 def _is_rounding(tensor: TensorDiff, allowed: Figures) -> bool:
     if (figures := tensor._figures) is None or tensor.nonfinite_mismatches or tensor.hint:
         return False
-    return bool(limits.eps_of(as_dtype(tensor.actual_dtype))) and not figures.beyond(allowed)
+    return any(tensor.limits or ()) and not figures.beyond(allowed)

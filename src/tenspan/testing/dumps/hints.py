@@ -15,6 +15,7 @@ from tenspan.testing.dumps.blocks import array_blocks, row_count, stripes
 from tenspan.testing.dumps.margins import Margins
 
 MOST_LEFT = 0.2  # of the error's norm; a fit that leaves more is not mentioned
+LARGEST_NORM = 1e150  # of an error whose fits cannot overflow
 SWAPPED_AXES = 4  # how many of the last axes are tried against each other
 
 
@@ -30,7 +31,7 @@ def norms(actual: Handle, expected: Handle) -> Tally:
 
 def for_values(actual: Handle, expected: Handle, tally: Tally, margins: Margins) -> str | None:
     """For two finite tensors of one shape, without axes of length 1."""
-    if tally.error_norm == 0 or expected.size == 1:
+    if not 0 < tally.error_norm < LARGEST_NORM or expected.size == 1:
         return None
     if tally.actual_norm == 0:
         return "all zeros"
@@ -92,8 +93,8 @@ def _biased(actual: Handle, expected: Handle, error_norm: float) -> Iterator[Fit
     if expected.ndim == 1:
         return  # a bias explains any error of a single row
     explained = 0.0
-    for _, *stripe in stripes(actual, expected):
-        sums: Any = sum(errors.sum(0) for _, errors, _ in array_blocks(*stripe))
+    for _, ours, theirs in stripes(actual, expected):
+        sums: Any = sum(errors.sum(0) for _, errors, _ in array_blocks(ours, theirs, np.float64))
         explained += float((np.abs(sums / error_norm) ** 2).sum()) / row_count(expected)
     yield Fit(_left(explained), "missing bias (every row is off by the same vector)")
 

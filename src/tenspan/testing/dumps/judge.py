@@ -51,8 +51,8 @@ def judge(
     actual, expected = without_unit_axes(actual), without_unit_axes(expected)
     if actual.shape != expected.shape:
         hint = hints.for_shapes(actual, expected) if with_hint else None
-        problem = f"shape {known.actual_shape}, expected {shape}"
-        return dataclasses.replace(known, problem=problem, hint=hint)
+        shapes = f"shape {known.actual_shape}, expected {shape}"
+        return dataclasses.replace(known, problem=shapes, hint=hint)
     if expected.size == 0:
         return known
 

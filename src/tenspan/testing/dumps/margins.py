@@ -99,7 +99,8 @@ class Margins:
             for first, *pair in blocks(actual, expected, float32 if fits else float64, BLOCK_BYTES):
                 yield first, *squares(*pair)
         else:
-            for first, errors, values in array_blocks(actual, expected):
+            # No square of a double leaves the range of a long double.
+            for first, errors, values in array_blocks(actual, expected, np.longdouble):
                 both = np.abs([errors, values]) ** 2
                 yield first, both.sum(2), both.sum(1)
 

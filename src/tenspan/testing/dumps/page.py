@@ -44,9 +44,9 @@ class Growth(NamedTuple):
 def page(diff: Diff) -> str:
     measured = [tensor for tensor in diff.tensors if tensor._by_token is not None]
     # Elementwise tolerances set no limit on a row, so there the worst of all sets the scale.
-    worst = max((t.worst_row for t in measured if 0 < (t.worst_row or 0) < math.inf), default=1.0)
+    rows = [tensor.worst_row for tensor in measured if tensor.worst_row]
+    unit = max(filter(math.isfinite, rows), default=1.0) / SHADES[-1]
     has_limits = all(tensor.limits for tensor in measured)
-    unit = (worst or 1.0) / SHADES[-1]
     lengths = collections.Counter(tensor._tokens for tensor in measured)
     tokens = lengths.most_common(1)[0][0] if lengths else 0
     return render(

@@ -38,15 +38,19 @@ class Dump:
     def lost_its_order(self) -> bool:
         """Whether the names are sorted in a way that no model runs in, as `h.10` before `h.2`.
 
-        safetensors' own writers sort by dtype, then by name.
+        A checkpoint's index sorts by name, and safetensors' own writers by dtype, then name.
         """
         file = self._tensors
         if not isinstance(file, TensorFile):
             return False
-        by_dtype = itertools.groupby(self.names, lambda name: file._describe(name)[1])
-        runs = [(dtype, list(names)) for dtype, names in by_dtype]
-        is_sorted = len(dict(runs)) == len(runs) and all(run == sorted(run) for _, run in runs)
-        return is_sorted and any(run != likely_order(run) for _, run in runs)
+        runs = [list(self.names)]
+        if runs[0] != sorted(self.names) and file._path.suffix.lower() != ".npz":
+            dtypes = {name: file._describe(name)[1] for name in self.names}
+            runs = [list(run) for _, run in itertools.groupby(self.names, dtypes.get)]
+            if len(runs) > len(set(dtypes.values())):
+                return False
+        is_sorted = all(run == sorted(run) for run in runs)
+        return is_sorted and any(run != likely_order(run) for run in runs)
 
 
 def likely_order(names: Iterable[str]) -> list[str]:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -23,18 +22,17 @@ class Trace(Mapping[str, Tensor]):
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
         self._uses: dict[str, int] = {}
-        self._lock = threading.Lock()
 
     def add(self, name: str, t: object, *, stream: object = None) -> str:
         """Copies `t` now, and returns the name that it got: `name`, then `name#2`, `name#3`, ..."""
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, not {type(name).__name__}")
         copy = asarray(t, device="cpu", copy=True, stream=stream).as_readonly()
-        with self._lock:
-            use = self._uses.get(name, 0) + 1
-            while (given := numbered(name, use)) in self._tensors:
-                use += 1
-            self._uses[name], self._tensors[given] = use, copy
+        use = self._uses.get(name, 0) + 1
+        # setdefault claims a name in one step, so two threads cannot both take it.
+        while self._tensors.setdefault(given := numbered(name, use), copy) is not copy:
+            use += 1
+        self._uses[name] = use
         return given
 
     @contextlib.contextmanager
@@ -61,16 +59,13 @@ class Trace(Mapping[str, Tensor]):
         self, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None
     ) -> None:
         """Writes `.safetensors` or `.npz`, keeping the order."""
-        with self._lock:
-            tensors = dict(self._tensors)
-        save(path, tensors, metadata=metadata)
+        save(path, dict(self._tensors), metadata=metadata)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name].as_readonly()  # a handle that the caller may release
 
     def __iter__(self) -> Iterator[str]:
-        with self._lock:
-            return iter(list(self._tensors))
+        return iter(list(self._tensors))
 
     def __len__(self) -> int:
         return len(self._tensors)
