@@ -4,7 +4,9 @@ import typer
 
 from tenspan.cli.diff import diff
 from tenspan.cli.info import info
+from tenspan.cli.record import record
 from tenspan.cli.show import show
+from tenspan.cli.verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -17,3 +19,5 @@ def tenspan() -> None:
 app.command()(info)
 app.command()(show)
 app.command()(diff)
+app.command()(verify)
+app.command()(record)

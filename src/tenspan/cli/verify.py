@@ -1,0 +1,105 @@
+"""`tenspan verify`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tenspan import testing
+from tenspan.cli.failures import bad_input_exits
+from tenspan.io.atomic import replacing
+
+MISMATCH = 1
+
+_TRTLLM = "TensorRT-LLM's files"
+Inputs = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The prompts file.", rich_help_panel=_TRTLLM)
+]
+PadId = Annotated[int | None, typer.Option(help="What pads prompts.", rich_help_panel=_TRTLLM)]
+EndId = Annotated[int | None, typer.Option(help="What ends an output.", rich_help_panel=_TRTLLM)]
+
+
+def verify(
+    golden: Annotated[Path, typer.Argument(help="A run's folder, or a TensorRT-LLM tokens file.")],
+    run: Annotated[Path, typer.Argument(help="The engine's run, in either form.")],
+    policy: Annotated[
+        str, typer.Option(metavar="NAME", help="exact, differs, fp32, fp16, bf16, w8a16 or w8a8.")
+    ] = "exact",
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=X", help="Change a limit of the policy, such as max_kl=0.2."),
+    ] = None,
+    fields: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="A,B",
+            help="Exactly what the run must hold, of log_probs, logits and context_logits.",
+        ),
+    ] = None,
+    sequences: Annotated[
+        int | None, typer.Option(metavar="N", help="Expect the best N beams, or N greedy copies.")
+    ] = None,
+    flaky: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REQUEST:BEAM", help="An output not to compare; may be repeated."),
+    ] = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Ignore logits from column N on.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A Hugging Face name or folder, to show tokens as text."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a page of every step.")
+    ] = None,
+    inputs: Inputs = None,
+    pad_id: PadId = None,
+    end_id: EndId = None,
+) -> None:
+    """Check an engine's run against a golden. Exit 0 on a pass, 1 on a mismatch, 2 on bad input."""
+    with bad_input_exits():
+        chosen = testing.Policy(policy, **dict(map(_limit, _items(limit))))
+        expected, actual = (
+            testing.Run.load(path, inputs=inputs, pad_id=pad_id, end_id=end_id)
+            for path in (golden, run)
+        )
+        report = testing.verify(
+            expected,
+            actual,
+            chosen,
+            fields=None if fields is None else _items(fields),
+            sequences=sequences,
+            flaky=[_flaky_pair(text, expected) for text in _items(flaky)],
+            vocab_size=vocab_size,
+            tokenizer=tokenizer,
+        )
+        if html is not None:
+            with replacing(html) as temporary:
+                temporary.write_text(report.to_html(), encoding="utf-8")
+        print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+    if not report:
+        raise typer.Exit(MISMATCH)
+
+
+def _items(options: list[str] | None) -> list[str]:
+    """An option may be repeated, or list its values with commas."""
+    return [item.strip() for option in options or () for item in option.split(",") if item.strip()]
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name.replace("-", "_"), float(value)
+    except ValueError:
+        raise ValueError(f"--limit takes NAME=X, such as max_kl=0.2, not {text!r}") from None
+
+
+def _flaky_pair(text: str, golden: testing.Run) -> tuple[int | str, int]:
+    requests = {str(request): request for request in golden.prompts}
+    request, _, beam = (text, "", "0") if text in requests else text.rpartition(":")
+    if request not in requests or not beam.isdecimal():
+        raise ValueError(f"--flaky takes REQUEST:BEAM, for a request of the golden, not {text!r}")
+    return requests[request], int(beam)

@@ -1,0 +1,1 @@
+"""Verifying a run: first measuring it against the golden, then judging by a policy."""

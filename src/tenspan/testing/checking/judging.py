@@ -1,0 +1,226 @@
+"""Applying a policy's limits to what was measured."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tenspan.ops.tolerances import Tolerance
+from tenspan.testing.checking.failure import Failure, failure_at
+from tenspan.testing.checking.figures import RowErrors
+from tenspan.testing.checking.matching import Match, Measurement
+from tenspan.testing.checking.policy import EXACT_LOG_PROBS, EXACT_SUM, Policy
+from tenspan.testing.checking.statistics import Totals
+from tenspan.testing.runs.output import token_at
+
+
+class Verdict:
+    """The `failures` and tolerated `divergences` of a measurement under one policy."""
+
+    def __init__(self, measured: Measurement, policy: Policy) -> None:
+        self.scope, self.matches, self.policy = measured.scope, measured.matches, policy
+        self.divergences: list[Failure] = []
+        self.failures = list(measured.failures)
+        self.totals = Totals.of(self.matches, self._judges_margins())
+        self.compared_tokens = sum(match.compared + match.drops_end for match in self.matches)
+        self.golden_tokens = self.scope.golden_tokens()
+        self.coverage = min(self.compared_tokens / max(self.golden_tokens, 1), 1.0)
+        golden = self.scope.golden
+        longest = max((len(golden[key].tokens) for key in golden), default=0)
+        self._full_length = golden.max_new_tokens or self.scope.run.max_new_tokens or longest
+
+        for match in self.matches:
+            self.failures += self._tokens(match)
+            self.failures += self._length(match)
+            self.failures += self._log_probs(match)
+            self.failures += self._sum(match)
+            for errors in match.row_errors:
+                self.failures += self._rows(match, errors)
+        if policy._is_preset:
+            self.failures += self._means()
+            self.failures += self._scale()
+        self.failures += self._coverage()
+
+    def _judges_margins(self) -> bool:
+        golden = self.scope.golden
+        has_logits = any(golden[match.golden_key].logits is not None for match in self.matches)
+        is_greedy = not self.scope.is_search and self.scope.run.temperature == 0
+        return has_logits and is_greedy and self.policy.name != "differs"
+
+    def _tokens(self, match: Match) -> Iterator[Failure]:
+        if self.policy.name == "differs":
+            if match.diverges:
+                self.divergences.append(_divergence(match, "it differs, as it should"))
+            else:
+                message = "it equals the golden, but a sampled output should differ"
+                yield failure_at("token", match.key, message)
+            return
+        if self.scope.golden.scored:
+            yield from self._scored_tokens(match)
+        if match.diverges:
+            tolerated, message = self._excuse(match)
+            if tolerated:
+                self.divergences.append(_divergence(match, message))
+            else:
+                yield _divergence(match, message)
+
+    def _scored_tokens(self, match: Match) -> Iterator[Failure]:
+        """They equal the golden's whatever they are, so only its values can vouch for them."""
+        for step, (best, margin) in match.margins.items():
+            if step < match.shared and not margin <= (allowed := self._allowed_margin(match, step)):
+                message = f"the model prefers another token, and {allowed:.3g} is allowed"
+                yield failure_at(
+                    "token", match.key, message, step, best, match.tokens[step], margin
+                )
+        has_logits = self.scope.golden[match.golden_key].logits is not None
+        if match.shared and not match.has_values and (self.scope.is_search or not has_logits):
+            message = "against this scored golden only log_probs can judge the tokens"
+            yield failure_at("missing", match.key, message, None, "log_probs")
+
+    def _allowed_margin(self, match: Match, step: int) -> float:
+        return self.policy._limit("margin") * float(match.factors[step])
+
+    def _excuse(self, match: Match) -> tuple[bool, str]:
+        """Whether a divergence is tolerated, and why."""
+        scope = self.scope
+        if scope.run.temperature > 0:
+            return False, "the golden scored another run's tokens: score this one"
+        if not self.policy._is_preset:
+            return False, "exact allows no other token"
+        if scope.is_search:
+            outputs = scope.run[match.key], scope.golden[match.golden_key]
+            if any(output.log_probs is None for output in outputs):
+                return False, "it leaves every golden beam, with no log_probs to judge it by"
+            return True, f"it leaves the golden's beam {match.golden_key[1]}, the nearest"
+        if match.shared not in match.margins:
+            return False, "the golden has no logits to show a near tie"
+        allowed = self._allowed_margin(match, match.shared)
+        margin = match.margins[match.shared][1]
+        return margin <= allowed and math.isfinite(margin), f"{allowed:.3g} is allowed"
+
+    def _length(self, match: Match) -> Iterator[Failure]:
+        golden, length, expected = self.scope.golden, len(match.tokens), len(match.golden_tokens)
+        if not match.diverges and length != expected and not match.drops_end:
+            message = f"it has {length} new tokens and the golden {expected}"
+            yield failure_at("length", match.key, message, match.shared, expected, length)
+        elif match.diverges or (golden.scored and not match.drops_end):
+            full = self._full_length
+            if not golden.scored and match.golden_tokens[-1] != golden.end_id:
+                full = expected  # max_new_tokens, unless the golden was cut as make_drafts does
+            if length != full and not (0 < length < full and match.tokens[-1] == golden.end_id):
+                message = f"it has {length} new tokens: neither {full}, nor fewer ended by end_id"
+                yield failure_at("length", match.key, message, min(length, full), full, length)
+
+    def _log_probs(self, match: Match) -> Iterator[Failure]:
+        actual, expected = match.log_probs, match.golden_log_probs
+        if self.policy._is_preset:
+            allowed = self.policy._limit("max_log_prob") * match.factors[: len(actual)]
+        else:
+            allowed = _allowed(EXACT_LOG_PROBS, expected)
+        bad = np.flatnonzero(~_within(actual, expected, allowed))
+        for step in bad[:1].tolist():
+            values = float(expected[step]), float(actual[step])
+            message = _value_message("log-prob", *values, allowed[step]) + _and_later(bad)
+            yield failure_at("log_probs", match.key, message, step, *values)
+
+    def _sum(self, match: Match) -> Iterator[Failure]:
+        if match.sums is None:
+            return
+        expected, actual = map(np.float64, match.sums)
+        if self.policy._is_preset:
+            mean, most = map(self.policy._limit, ("mean_log_prob", "max_log_prob"))
+            allowed = (len(match.tokens) * mean + most) * match.mean_factor
+        else:
+            allowed = float(_allowed(EXACT_SUM, expected))
+        if not _within(actual, expected, allowed):
+            message = _value_message("cum_log_prob", *match.sums, allowed)
+            yield failure_at("log_probs", match.key, message, None, *match.sums)
+
+    def _rows(self, match: Match, errors: RowErrors) -> Iterator[Failure]:
+        figures, limit = errors.figures, self.policy._limit("max_kl")
+        if self.policy._is_preset:
+            bad = np.flatnonzero(~(errors.kl <= limit) | np.isinf(errors.kl))
+        else:
+            bad = np.flatnonzero((figures["mismatches"] > 0) | (figures["actual_max"] == -np.inf))
+        for row in bad[:1].tolist():
+            values: tuple[float | None, float | None] = None, None
+            if count := figures["masked_one_side"][row]:
+                message = f"tokens masked (-inf) on one side only: {count}"
+            elif math.isnan(errors.kl[row]):
+                message = "the run's or the golden's row has a NaN or +inf, or masks every token"
+            elif self.policy._is_preset or errors.first_mismatch is None:
+                values = limit, float(errors.kl[row])
+                message = f"KL divergence {errors.kl[row]:.3g}, where {limit:.3g} is allowed"
+            else:
+                token, expected, actual = errors.first_mismatch
+                allowed = float(_allowed(self.policy._logits_tolerance, np.float64(expected)))
+                values = expected, actual
+                message = _value_message(f"logit {token}", expected, actual, allowed)
+            step = errors.first_step + row
+            yield failure_at(errors.name, match.key, message + _and_later(bad), step, *values)
+
+    def _means(self) -> Iterator[Failure]:
+        totals = self.totals
+        # An error that is not finite has already failed where it lies.
+        if excess := self._excess_mean(totals.log_prob_errors, "mean_log_prob", "max_log_prob"):
+            yield _run_failure("log_probs", "the mean log-prob error", *excess)
+        if excess := self._excess_mean(totals.kl, "mean_kl", "max_kl"):
+            generated = sum(match.logits.kl.sum() for match in self.matches)
+            kind = "logits" if 2 * generated >= totals.kl.sum() else "context_logits"
+            yield _run_failure(kind, "the mean KL divergence", *excess)
+
+    def _excess_mean(self, values: np.ndarray, mean: str, most: str) -> tuple[float, float] | None:
+        if not len(values) or not math.isfinite(found := float(values.mean())):
+            return None
+        allowed = self.policy._limit(mean) + self.policy._limit(most) / len(values)
+        return (allowed, found) if found > allowed else None
+
+    def _scale(self) -> Iterator[Failure]:
+        slope, limit = self.totals.slope, self.policy._limit("scale")
+        if slope is not None and abs(slope - 1) > limit:
+            message = f"the logits are {slope:.5g} times the golden's; 1 ± {limit:.3g} is allowed"
+            yield Failure("scale", expected=limit, actual=abs(slope - 1), message=message)
+
+    def _coverage(self) -> Iterator[Failure]:
+        least = self.policy._limit("min_coverage")
+        is_low = self.coverage < least or (self.policy.name != "differs" and not self.coverage)
+        # With no output to compare, what is missing says it all, unless every one is flaky.
+        if (is_low and self.matches) or (self.scope.paired_keys() and not self.matches):
+            message = f"only {self.compared_tokens} of {self.golden_tokens} tokens were compared"
+            if any(match.diverges for match in self.matches):
+                message += "; verify against score(model, run), which cannot diverge"
+            yield Failure("coverage", expected=least, actual=self.coverage, message=message)
+
+
+def _divergence(match: Match, message: str) -> Failure:
+    step = match.shared
+    margin = match.margins[step][1] if step in match.margins else None
+    tokens = token_at(match.golden_tokens, step), token_at(match.tokens, step)
+    return failure_at("token", match.key, message, step, *tokens, margin)
+
+
+def _allowed(tolerance: Tolerance, expected: np.ndarray | np.float64) -> np.ndarray:
+    return np.asarray(tolerance.atol + tolerance.rtol * np.abs(expected))
+
+
+def _within(
+    actual: np.ndarray | np.float64, expected: np.ndarray | np.float64, allowed: np.ndarray | float
+) -> np.ndarray:
+    """An infinity matches only itself, and a NaN nothing."""
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(actual - expected)
+    return np.asarray((actual == expected) | (np.isfinite(errors) & (errors <= allowed)))
+
+
+def _value_message(name: str, expected: float, actual: float, allowed: float) -> str:
+    return f"{name} is {actual:.5g} and the golden's {expected:.5g}; ±{allowed:.3g} is allowed"
+
+
+def _and_later(bad: np.ndarray) -> str:
+    later = len(bad) - 1
+    return f" (and {later} later step{'s' * (later > 1)})" if later else ""
+
+
+def _run_failure(kind: str, figure: str, allowed: float, found: float) -> Failure:
+    message = f"{figure} is {found:.3g}, where {allowed:.3g} is allowed"
+    return Failure(kind, expected=allowed, actual=found, message=message)

@@ -1,0 +1,152 @@
+"""What must hold under every policy before any value is compared."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tenspan.testing.checking.failure import Failure, failure_at, from_slip
+from tenspan.testing.runs.holdings import VALUES, lacking
+from tenspan.testing.runs.output import FIELDS
+from tenspan.testing.runs.run import Run, prompt_slip
+from tenspan.testing.runs.values import Key, RequestId, as_integer, as_optional_integer, as_request
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Two runs, and what the caller asked to have compared."""
+
+    golden: Run
+    run: Run
+    beams: int  # expected of each request
+    fields: frozenset[str] | None
+    flaky: frozenset[Key]
+    vocab_size: int | None
+
+    @property
+    def is_search(self) -> bool:
+        return self.golden._is_search and self.run.temperature == 0
+
+    def expected_keys(self) -> Iterator[Key]:
+        return ((request, beam) for request in self.golden.prompts for beam in range(self.beams))
+
+    def golden_key(self, key: Key) -> Key:
+        """A greedy golden's one output stands for every copy of it."""
+        return key if self.golden.beam_width > 1 else (key[0], 0)
+
+    def paired_keys(self) -> list[Key]:
+        keys = self.expected_keys()
+        return [key for key in keys if key in self.run and self.golden_key(key) in self.golden]
+
+    def golden_tokens(self) -> int:
+        keys = map(self.golden_key, self.expected_keys())
+        return sum(len(self.golden[key].tokens) for key in keys if key in self.golden)
+
+
+def scope_of(
+    golden: Run,
+    run: Run,
+    fields: Iterable[str] | None = None,
+    sequences: int | None = None,
+    flaky: Iterable[tuple[RequestId, int]] = (),
+    vocab_size: int | None = None,
+) -> Scope:
+    for name, given in (("golden", golden), ("run", run)):
+        if not isinstance(given, Run):
+            raise TypeError(f"{name} must be a Run, not a {type(given).__name__}; see Run.load")
+    beams = golden.beam_width if sequences is None else as_integer("sequences", sequences, 1)
+    if 1 < golden.beam_width < beams:
+        raise ValueError(f"sequences={beams}, but the golden has only {golden.beam_width} beams")
+    named = None if fields is None else frozenset([fields] if isinstance(fields, str) else fields)
+    if named and (unknown := named - set(VALUES)):
+        raise ValueError(f"there is no field {min(unknown)!r}: choose from {', '.join(FIELDS)}")
+    skipped = frozenset(_flaky_key(golden, pair) for pair in flaky)
+    return Scope(
+        golden, run, beams, named, skipped, as_optional_integer("vocab_size", vocab_size, 1)
+    )
+
+
+def _flaky_key(golden: Run, pair: object) -> Key:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"flaky holds (request, beam) pairs, not {pair!r}")
+    request = as_request(pair[0])
+    if request not in golden.prompts:
+        raise ValueError(f"flaky names request {request!r}, which the golden does not have")
+    return request, as_integer("a flaky beam", pair[1], 0)
+
+
+def structural_failures(scope: Scope) -> list[Failure]:
+    paired = scope.paired_keys()
+    return [
+        *_presence(scope),
+        *_prompts(scope),
+        *_fields(scope, paired),
+        *_responses(scope, paired),
+        *_equal_beams(scope, paired),
+    ]
+
+
+def _presence(scope: Scope) -> Iterator[Failure]:
+    golden, run = scope.golden, scope.run
+    if not golden.prompts:
+        yield Failure("missing", message="the golden has no prompts, so nothing can be checked")
+    for key in scope.expected_keys():
+        if key not in run:
+            is_unreturned = key[1] > 0 and (key[0], 0) in run
+            hint = "; if it returns only the best beams, pass sequences" if is_unreturned else ""
+            yield failure_at("missing", key, f"the run has no such output{hint}")
+        elif scope.golden_key(key) not in golden:
+            yield failure_at("missing", key, "the golden has no such output")
+    for request, beam in run:
+        if request not in golden.prompts:
+            yield failure_at("unexpected", (request, beam), "the golden has no such request")
+        elif beam >= scope.beams:
+            message = f"only {scope.beams} of each request should be here (sequences sets that)"
+            yield failure_at("unexpected", (request, beam), message)
+
+
+def _prompts(scope: Scope) -> Iterator[Failure]:
+    for request, prompt in scope.golden.prompts.items():
+        given = scope.run.prompts.get(request)
+        if given is None and (request, 0) in scope.run:
+            yield Failure("prompt", request, message="the run has an output but no prompt")
+        elif given is not None and (slip := prompt_slip(prompt, given, "the prompt")):
+            yield Failure("prompt", request, None, *slip[1:], message=slip.message)
+
+
+def _fields(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
+    named = scope.fields
+    for name in VALUES if keys else ():
+        held, without = lacking(scope.run, keys, name)
+        if held and named is not None and name not in named and name in FIELDS:
+            message = f"the run holds {name}, which fields does not name"
+            yield Failure("unexpected", actual=name, message=message)
+        elif held:
+            for key in without:
+                yield failure_at(
+                    "missing", key, f"it lacks the {name} of other outputs", None, name
+                )
+        elif named is not None and name in named:
+            yield Failure("missing", expected=name, message=f"the run holds no {name}")
+
+
+def _responses(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
+    for key in keys:
+        output, expected = scope.run[key], scope.golden[scope.golden_key(key)]
+        prompt = scope.golden.prompts[key[0]]
+        for kind, slip in output._slips.items():
+            if kind != "stream" or not scope.is_search:
+                yield from_slip(kind, key, slip)
+        for slip in output._misfits(len(scope.run.prompts.get(key[0], prompt))):
+            yield from_slip("shape", key, slip)
+        broken = [slip for kind, slip in expected._slips.items() if kind == "shape"]
+        for slip in broken + expected._misfits(len(prompt)):
+            yield from_slip("shape", key, slip._replace(message=f"in the golden, {slip.message}"))
+
+
+def _equal_beams(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
+    first_with: dict[tuple[RequestId, tuple[int, ...]], int] = {}
+    for request, beam in keys if scope.is_search else ():
+        if (request, beam) not in scope.flaky:
+            first = first_with.setdefault((request, tuple(scope.run[request, beam].tokens)), beam)
+            if first != beam:
+                message = f"it equals beam {first}, and a search never gives a sequence twice"
+                yield failure_at("sampler", (request, beam), message)

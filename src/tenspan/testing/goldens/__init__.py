@@ -1,0 +1,1 @@
+"""Making goldens: from a model, or from another golden."""

@@ -1,0 +1,47 @@
+"""What the pytest fixture `check_golden` does."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+from tenspan.testing.checking.policy import Policy, as_policy
+from tenspan.testing.checking.report import Report
+from tenspan.testing.checking.verify import verify
+from tenspan.testing.runs.run import Run
+
+_LONGEST_NAME = 200  # bytes; file systems allow 255
+
+
+def golden_folder(test_file: Path, test_name: str) -> Path:
+    """A parameter may put anything in a test's name, and must not lead to another folder."""
+    name = re.sub(r"[%/\\\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", test_name)
+    if len(raw := name.encode()) > _LONGEST_NAME:
+        start = raw[:_LONGEST_NAME].decode(errors="ignore")
+        name = f"{start}-{hashlib.sha256(raw).hexdigest()[:12]}"
+    return test_file.parent / "goldens" / name
+
+
+def check_against(
+    folder: Path, run: Run, policy: str | Policy, options: dict[str, Any], update: bool
+) -> Report:
+    """Raises `AssertionError` unless `run` passes. With `update`, it becomes the golden first."""
+    __tracebackhide__ = True
+    # A run that must differ from its golden cannot be that golden.
+    if update and as_policy(policy).name != "differs":
+        if not isinstance(run, Run):
+            raise TypeError(f"check_golden takes a Run, not a {type(run).__name__}")
+        golden = run._without_copies()
+        if not (report := verify(golden, run, policy, **options)):
+            raise AssertionError(
+                f"this run fails against itself, so {folder} is unchanged:\n{report}"
+            )
+        golden.save(folder)
+    if not folder.exists():
+        raise AssertionError(
+            f"there is no golden at {folder}: write it with pytest --tenspan-update"
+        )
+    report = verify(Run.load(folder), run, policy, **options)
+    if not report:
+        raise AssertionError(f"{report}\nthe golden is {folder}; --tenspan-update replaces it")
+    return report

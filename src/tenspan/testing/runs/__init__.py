@@ -1,0 +1,1 @@
+"""What an engine generated: in memory, and as files."""

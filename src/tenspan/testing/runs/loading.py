@@ -1,0 +1,259 @@
+"""Reading a run from a folder, or from TensorRT-LLM's files."""
+
+import errno
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tenspan._core.errors import CopyRefusedError, FormatError
+from tenspan.interop.values import on_host
+from tenspan.io.load import load
+from tenspan.tensor import Tensor
+from tenspan.testing.runs import layout
+from tenspan.testing.runs.output import Output
+from tenspan.testing.runs.values import SETTINGS, RequestId, as_integer, as_request, describe
+from tenspan.testing.tokens import prompt_lengths
+
+if TYPE_CHECKING:
+    from tenspan.testing.runs.run import Run
+
+
+class _Index(NamedTuple):
+    """Where each output lies in the arrays."""
+
+    requests: list[RequestId]
+    input_lengths: list[int]
+    output_lengths: list[list[int | None]]  # None for a beam that the run does not hold
+    beam_width: int
+    settings: dict[str, Any]
+    meta: dict[str, Any]
+
+
+def read_run(
+    make: Callable[..., "Run"],
+    path: Path,
+    inputs: Path | None,
+    pad_id: int | None,
+    end_id: int | None,
+) -> "Run":
+    files = _locate(path, inputs)
+    meta_file = path / layout.META
+    # Read first: a later format may have other files.
+    stored = _read_meta(meta_file) if meta_file.exists() else None
+    if path.is_dir() and not files[layout.OUTPUT_TOKENS].exists():
+        raise FormatError(
+            f"{path} has no output_tokens.npy, so it holds no run: pass a folder that Run.save or "
+            "`tenspan record` wrote, or TensorRT-LLM's tokens file"
+        )
+    prompts = _token_array(files[layout.INPUT_TOKENS])
+    sequences = _token_array(files[layout.OUTPUT_TOKENS])
+    if stored is not None:
+        index = _stated_index(meta_file, stored, prompts, sequences)
+    elif pad_id is None:
+        raise ValueError(
+            f"{path} comes without {layout.META}, so the prompts' lengths are unknown: "
+            "pass pad_id (--pad-id)"
+        )
+    else:
+        index = _inferred_index(files, prompts, sequences, pad_id, end_id)
+
+    given = {"pad_id": pad_id, "end_id": end_id}
+    settings = index.settings | {name: id_ for name, id_ in given.items() if id_ is not None}
+    cut = zip(index.requests, prompts, index.input_lengths, strict=True)
+    try:
+        run = make({request: row[:length].tolist() for request, row, length in cut}, **settings)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"{meta_file}: {error}") from None
+    run.beam_width, run.meta = index.beam_width, index.meta
+    _fill(run, index, sequences, files)
+    return run
+
+
+def _locate(path: Path, inputs: Path | None) -> dict[str, Path]:
+    for given in (path, inputs):
+        if given is not None and not given.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(given))
+    if path.is_dir():
+        files = {Path(name).stem: path / name for name in layout.ARRAY_FILES}
+        if inputs is not None and not (path / layout.META).exists():
+            files[layout.INPUT_TOKENS] = inputs
+        return files
+    if path.suffix != ".npy":
+        raise FormatError(f"{path} is neither a run's folder nor TensorRT-LLM's .npy tokens file")
+    if inputs is None:
+        raise ValueError(
+            f"{path} is a lone tokens file, as TensorRT-LLM writes: pass its prompts file as "
+            "inputs (--inputs) and pad_id (--pad-id), or pass a run's folder"
+        )
+    beside = {name: path.with_name(f"{path.stem}_{name}.npy") for name in layout.VALUE_FILES}
+    return {layout.INPUT_TOKENS: inputs, layout.OUTPUT_TOKENS: path, **beside}
+
+
+def _mapped(path: Path) -> Tensor:
+    try:
+        t = load(path, mmap=True)
+    except CopyRefusedError:
+        t = load(path)
+    if not isinstance(t, Tensor):
+        raise FormatError(f"{path} is an archive of arrays, not the one array that its name says")
+    return t
+
+
+def _token_array(path: Path) -> np.ndarray:
+    if not path.exists():
+        raise FormatError(f"{path} is missing: a run needs both its prompts and its outputs")
+    tokens = on_host(_mapped(path))
+    if tokens.dtype.kind not in "iu" or tokens.ndim != 2:
+        raise FormatError(
+            f"{path} holds {tokens.dtype} of shape {tokens.shape}, not a matrix of token ids"
+        )
+    return tokens
+
+
+def _read_meta(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON: {error}") from None
+    version = stored.get("format") if isinstance(stored, dict) else None
+    if type(version) is not int or version < 1:
+        raise FormatError(f'{path} does not describe a run: it has no whole "format" from 1 up')
+    if version > layout.FORMAT:
+        raise FormatError(
+            f"{path} has format {version}, and this tenspan reads up to format {layout.FORMAT}: "
+            "upgrade tenspan"
+        )
+    if absent := [key for key in layout.LAYOUT_KEYS if key not in stored]:
+        raise FormatError(f"{path} lacks {', '.join(absent)}")
+    return dict(stored)
+
+
+def _stated_index(
+    path: Path, stored: dict[str, Any], prompts: np.ndarray, sequences: np.ndarray
+) -> _Index:
+    count, total = len(prompts), sequences.shape[1]
+
+    def entries(name: str, value: object, needed: int, reason: str) -> list[Any]:
+        if not isinstance(value, list) or len(value) != needed:
+            raise ValueError(f"{name} must be a list of {needed}, {reason}")
+        return value
+
+    def per_request(key: str) -> list[Any]:
+        return entries(key, stored[key], count, "one for each row of input_tokens.npy")
+
+    def length(name: str, value: object, room: int, file: str) -> int:
+        if (found := as_integer(f"each of {name}", value, 0)) > room:
+            raise ValueError(f"{name} has {found}, but {file}.npy has room for {room} tokens")
+        return found
+
+    try:
+        width = as_integer("beam_width", stored["beam_width"], 1)
+        requests = [as_request(request) for request in per_request("request_ids")]
+        if len(set(requests)) != count:
+            raise ValueError("request_ids names a request twice")
+        if len(sequences) != count * width:
+            raise ValueError(
+                f"{count} requests with beam_width {width} need {count * width} rows, "
+                f"but output_tokens.npy has {len(sequences)}"
+            )
+        inputs = [
+            length("input_lengths", value, prompts.shape[1], layout.INPUT_TOKENS)
+            for value in per_request("input_lengths")
+        ]
+        outputs = [
+            [
+                None if n is None else length("output_lengths", n, total - used, "output_tokens")
+                for n in entries("each row of output_lengths", row, width, "one for each beam")
+            ]
+            for used, row in zip(inputs, per_request("output_lengths"), strict=True)
+        ]
+        if not isinstance(stored.get("scored", False), bool):
+            raise TypeError(f"scored must be true or false, not {stored['scored']!r}")
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"{path}: {error}") from None
+    settings = {key: stored[key] for key in SETTINGS if key in stored}
+    meta = {k: v for k, v in stored.items() if k not in layout.LAYOUT_KEYS and k not in SETTINGS}
+    return _Index(requests, inputs, outputs, width, settings, meta)
+
+
+def _inferred_index(
+    files: dict[str, Path],
+    prompts: np.ndarray,
+    sequences: np.ndarray,
+    pad_id: int,
+    end_id: int | None,
+) -> _Index:
+    count, most = len(prompts), sequences.shape[1] - prompts.shape[1]
+    if not count or not len(sequences) or len(sequences) % count or most < 0:
+        raise FormatError(
+            f"{files[layout.OUTPUT_TOKENS]} has shape {sequences.shape}, which cannot be the "
+            f"outputs for {files[layout.INPUT_TOKENS]}, of shape {prompts.shape}"
+        )
+    width, inputs = len(sequences) // count, prompt_lengths(prompts, pad_id)
+
+    def length(new: list[int]) -> int:
+        return new.index(end_id) + 1 if end_id is not None and end_id in new else most
+
+    outputs: list[list[int | None]] = [
+        [length(row[used : used + most].tolist()) for row in beams]
+        for used, beams in zip(inputs, sequences.reshape(count, width, -1), strict=True)
+    ]
+    return _Index(list(range(count)), inputs, outputs, width, {"max_new_tokens": most}, {})
+
+
+def _values(path: Path, exact: tuple[int, ...], least: tuple[int, ...], why: str) -> Tensor | None:
+    """The file's floats, if it exists: the first axes are `exact`, the others at `least` these."""
+    if not os.path.lexists(path):
+        return None
+    t = _mapped(path)
+    if t.dtype._category != "float":
+        raise FormatError(f"{path} holds {t.dtype}, not floating-point numbers")
+    rest = t.shape[len(exact) :]
+    if (
+        t.ndim != len(exact) + len(least)
+        or t.shape[: len(exact)] != exact
+        or any(length < needed for length, needed in zip(rest, least, strict=True))
+    ):
+        needed = ", ".join([*map(str, exact), *(f"{length} or more" for length in least)])
+        raise FormatError(f"{path} has shape {t.shape}, but the tokens need ({needed}): {why}")
+    return t
+
+
+def _fill(run: "Run", index: _Index, sequences: np.ndarray, files: dict[str, Path]) -> None:
+    beams = (len(index.requests), index.beam_width)
+    longest = max((n or 0 for row in index.output_lengths for n in row), default=0)
+    log_probs = _values(
+        files[layout.LOG_PROBS], beams, (sequences.shape[1],), "requests, beams, positions"
+    )
+    sums = _values(files[layout.CUM_LOG_PROBS], beams, (), "requests, beams")
+    logits = _values(
+        files[layout.GENERATION_LOGITS], beams, (longest, 1), "requests, beams, steps, vocabulary"
+    )
+    context = _values(
+        files[layout.CONTEXT_LOGITS], (sum(index.input_lengths),), (1,), "prompt tokens, vocabulary"
+    )
+    start = 0
+    for row, (request, prompt) in enumerate(run.prompts.items()):
+        used = len(prompt)
+        for beam, length in enumerate(index.output_lengths[row]):
+            if length is None:
+                continue
+            sequence = sequences[row * index.beam_width + beam, : used + length].tolist()
+            if sequence[:used] != prompt:
+                raise FormatError(
+                    f"{files[layout.OUTPUT_TOKENS]}: {describe(request, beam)} does not start with "
+                    f"its prompt in {files[layout.INPUT_TOKENS]}; are they from the same run?"
+                )
+            output = Output(
+                sequence[used:],
+                None if sums is None else sums[row, beam].item(),
+                log_probs=None if log_probs is None else log_probs[row, beam, used : used + length],
+                logits=None if logits is None else logits[row, beam, :length],
+                context_logits=None if context is None else context[start : start + used],
+            )
+            run._put((request, beam), output)
+        start += used

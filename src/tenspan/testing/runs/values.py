@@ -1,0 +1,61 @@
+"""Checking the ids and settings that users and files supply."""
+
+import math
+import numbers
+from typing import Any, TypeAlias
+
+from tenspan.interop.intake import operand
+from tenspan.interop.values import on_host
+
+RequestId: TypeAlias = int | str
+Key: TypeAlias = tuple[RequestId, int]  # a request and a beam
+
+SETTINGS = ("max_new_tokens", "end_id", "pad_id", "temperature", "top_k", "top_p")
+
+
+def as_request(request: object) -> RequestId:
+    if isinstance(request, str):
+        return request
+    if isinstance(request, numbers.Integral):
+        return int(request)
+    raise TypeError(f"a request id is an int or a str, not {request!r}")
+
+
+def as_tokens(tokens: Any, name: str = "tokens") -> list[int]:
+    """A new list from one id, or from a sequence or array of them."""
+    if isinstance(tokens, list | tuple) and all(type(token) is int for token in tokens):
+        return list(tokens)
+    if isinstance(tokens, str | bytes):
+        raise TypeError(f"{name} must be token ids, not text: pass it through a tokenizer first")
+    ids = on_host(operand(tokens))
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integer token ids, not {ids.dtype}")
+    if ids.size and ids.ndim and ids.size != ids.shape[-1]:
+        raise ValueError(f"{name} must be one sequence of ids, not an array of shape {ids.shape}")
+    return list(ids.ravel().tolist())
+
+
+def as_integer(name: str, value: object, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def as_optional_integer(name: str, value: object, least: int | None = None) -> int | None:
+    return None if value is None else as_integer(name, value, least)
+
+
+def as_real(name: str, value: object, most: float = math.inf) -> float:
+    """A finite number from 0 to `most`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (0 <= float(value) <= most and math.isfinite(value)):
+        allowed = "finite and 0 or more" if most == math.inf else f"from 0 to {most:g}"
+        raise ValueError(f"{name} must be {allowed}, not {value}")
+    return float(value)
+
+
+def describe(request: RequestId, beam: int | None = None) -> str:
+    return f"request {request!r}" + ("" if beam is None else f", beam {beam}")
