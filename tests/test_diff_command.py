@@ -93,6 +93,7 @@ def test_json_is_strict_and_keeps_names_as_they_are(awkward):
     [
         (["--baseline", HONEST], "h.3.mlp"),
         (["--precision", "float16"], "h.0.mlp"),
+        (["--slack", "4"], "h.4.attn"),
         (["--atol", "1e-5"], "h.0.attn"),
         (["--atol", "100", "--rtol", "0.1"], None),
         (["--only", "h.0*", "--only", "h.1"], None),

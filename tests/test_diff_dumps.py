@@ -89,6 +89,8 @@ def test_rules_may_swap_two_names():
         ({"map": "a{n}=b"}, "same placeholders"),
         ({"map": "b=a"}, "joins both 'a' and 'b'"),
         ({"precision": "int8"}, "float type"),
+        ({"slack": 0}, "above 0"),
+        ({"slack": float("nan")}, "above 0"),
         ({"atol": -1}, "0 or more"),
         ({"atol": 1, "precision": "float16"}, "drop one"),
         ({"rtol": 1, "baseline": {}}, "drop one"),

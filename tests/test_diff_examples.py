@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, missing, needs_program
+from support import ROOT, missing, needs, needs_program
 
 pytestmark = pytest.mark.heavy
 
@@ -38,3 +38,15 @@ def test_llama_cpp_passes_and_a_damaged_weight_is_caught_at_its_layer(tmp_path):
     assert honest == "PASS: all 38 tensors match"
     # The first recorded tensor after the damaged output projection of block 3's attention.
     assert damaged.startswith("FAIL: the first bad tensor is h.3.ln_2 (ffn_norm-3);")
+
+
+def test_the_check_of_the_limits_counts_every_run(tmp_path):
+    transformers = needs("transformers")
+    transformers.set_seed(0)
+    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2)
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path)
+    counts = dict(re.findall(r"(.*\S) +(\d+ of \d+)", run_example("check_limits.py", tmp_path)))
+    assert counts["honest bfloat16 passes, default"] == "6 of 6"
+    # A new model's biases are zero, so the ten that go missing change nothing.
+    assert counts["the fault is the first bad tensor, default"] == "40 of 50"

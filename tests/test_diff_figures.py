@@ -195,6 +195,27 @@ def test_a_baseline_allows_twice_its_errors():
     assert not diff(expected, expected + 2.1 * noise, baseline=expected + noise)
 
 
+def test_slack_multiplies_the_limits_but_never_lets_zeros_pass():
+    expected, noise = normal(16, 64), 1e-3 * normal(16, 64, seed=1)
+    assert diff(expected, expected + 5.9 * noise, baseline=expected + noise, slack=3)
+    assert not diff(expected, expected + 6.1 * noise, baseline=expected + noise, slack=3)
+    assert one(expected, expected, precision="bfloat16", slack=2).limits == (1 / 16, 1 / 8, 1 / 2)
+    assert not diff(expected, 0 * expected, slack=1e9)
+    assert not diff(expected, 0 * expected, baseline=expected + noise, slack=1e9)
+
+
+def test_a_narrow_miss_points_on_to_the_sharpest_jump():
+    x, noise = normal(16, 64), normal(16, 64, seed=1) / 32
+    levels = {"fine": 0.5, "noisy": 1.2, "noisier": 1.5, "fault": 6, "after": 9}
+    actual = {name: x + level * noise for name, level in levels.items()}
+    expected = dict.fromkeys(levels, x)
+    found = diff(expected, actual, precision="bfloat16")
+    assert found.first_bad == "noisy"
+    assert found.notes[0].startswith("noisy is only at 1.")
+    assert "jumps most at fault" in found.notes[1]
+    assert diff(expected, actual, precision="bfloat16", only=["fault", "after"]).notes == ()
+
+
 def test_an_exact_baseline_still_allows_float32_rounding_but_no_more():
     expected = normal(16, 64)
     assert diff(expected, np.nextafter(expected, 9), baseline=expected)

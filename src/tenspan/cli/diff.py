@@ -34,6 +34,7 @@ def diff(
         str | None,
         typer.Option(metavar="DTYPE", help="What the engine computes in, if not the dumps' dtype."),
     ] = None,
+    slack: Annotated[float, typer.Option(help="Multiply the limits, as deep models need.")] = 1,
     atol: Annotated[float | None, typer.Option(help="Judge every element, absolutely.")] = None,
     rtol: Annotated[float | None, typer.Option(help="Judge every element, relatively.")] = None,
     rules: Annotated[
@@ -65,6 +66,7 @@ def diff(
                 actual,
                 baseline=baseline,
                 precision=precision,
+                slack=slack,
                 atol=atol,
                 rtol=rtol,
                 map=rules,

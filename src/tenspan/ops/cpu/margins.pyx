@@ -13,14 +13,21 @@ cdef extern from "margins.h" nogil:
         const char* data
         int64_t row_bytes
 
-    void ts_square_tile(
-        ts_matrix actual, ts_matrix expected, int64_t height, int64_t width, bint wide,
-        double* row_errors, double* row_expected, double* column_errors, double* column_expected,
-    )
+    ctypedef struct ts_squares:
+        double* errors
+        double* sizes
+
+    ctypedef struct ts_tile:
+        ts_matrix actual, expected
+        int64_t height, width
+        ts_squares rows, columns
+
+    void ts_square_tile(ts_tile tile, bint wide)
 
 
 cdef enum:
-    TILE_ELEMENTS = 1 << 18
+    LEAST_TILE = 1 << 15  # elements
+    LEAST_TILE_HEIGHT = 32  # fewer rows would not repay a tile's own column sums
     TILE_COLUMNS = 1 << 13  # their sums stay in the cache
 
 
@@ -42,17 +49,15 @@ cdef void square_tile(void* context, int64_t number) noexcept nogil:
     expected.data += top * expected.row_bytes + left * job.item_bytes
     cdef double* rows = job.rows + 2 * across * job.height + top
     cdef double* columns = job.columns + 2 * down * job.width + left
-    ts_square_tile(
+    cdef ts_tile tile = ts_tile(
         actual,
         expected,
         min(job.tile_height, job.height - top),
         min(job.tile_width, job.width - left),
-        job.item_bytes == 8,
-        rows,
-        rows + job.height,
-        columns,
-        columns + job.width,
+        ts_squares(rows, rows + job.height),
+        ts_squares(columns, columns + job.width),
     )
+    ts_square_tile(tile, job.item_bytes == 8)
 
 
 def squares(Handle actual not None, Handle expected not None):
@@ -72,11 +77,11 @@ def squares(Handle actual not None, Handle expected not None):
     job.actual = ts_matrix(actual.data, actual.steps[0] * job.item_bytes)
     job.expected = ts_matrix(expected.data, expected.steps[0] * job.item_bytes)
     job.tile_width = min(job.width, TILE_COLUMNS)
-    job.tile_height = TILE_ELEMENTS // job.tile_width
+    job.tile_height = max(LEAST_TILE // job.tile_width, LEAST_TILE_HEIGHT)
     job.tiles_across = (job.width - 1) // job.tile_width + 1
     cdef int64_t tiles_down = (job.height - 1) // job.tile_height + 1
     rows = np.empty((job.tiles_across, 2, job.height))
-    columns = np.zeros((tiles_down, 2, job.width))
+    columns = np.empty((tiles_down, 2, job.width))
     cdef double[:, :, ::1] row_sums = rows, column_sums = columns
     job.rows, job.columns = &row_sums[0, 0, 0], &column_sums[0, 0, 0]
     with nogil:

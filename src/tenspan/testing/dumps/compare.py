@@ -1,12 +1,13 @@
 """`diff`: going through two dumps, a pair of tensors at a time."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from tenspan._core.dtype import bfloat16, float16, float32
+from tenspan._core.dtype import float32
 from tenspan._core.handle import Handle
 from tenspan.ops.tolerances import choose_tolerance
-from tenspan.testing.dumps import limits
+from tenspan.testing.dumps import advice, limits
 from tenspan.testing.dumps.judge import Standard, judge
 from tenspan.testing.dumps.limits import Figures
 from tenspan.testing.dumps.names import Renaming, is_selected, one_or_several
@@ -20,6 +21,7 @@ def diff(
     *,
     baseline: object = None,
     precision: object = None,
+    slack: float = 1,
     atol: float | None = None,
     rtol: float | None = None,
     map: str | Iterable[str] | Mapping[str, str] | None = None,
@@ -33,12 +35,13 @@ def diff(
     Each is a path that `load` opens (with `dtype` and `shape`), a mapping such as a `Trace`, or one
     tensor. The relative L2 error of the whole, the worst row and the worst column are held to
     4, 8 and 32 × the eps of the coarser dtype or of `precision`, or to twice those of `baseline`,
-    an honest run on the same input. `atol` or `rtol` judges every element instead.
+    an honest run on the same input. `slack` multiplies those limits. `atol` or `rtol` judges every
+    element instead.
 
     `map` joins names by rules such as `"l_out-{n}=h.{n}"`, and `only` selects them by globs.
     `progress(done, total, name)` is called before each pair.
     """
-    standard = _standard(atol, rtol, precision, baseline is not None)
+    standard = _standard(atol, rtol, precision, slack, baseline is not None)
     renaming, globs = Renaming(map), one_or_several(only)
     reference = Dump(expected, "expected", dtype, shape)
     candidate = Dump(actual, "actual", dtype, shape)
@@ -54,7 +57,8 @@ def diff(
             progress(done, len(order), name)
         wanted = reference.read(name)
         if honest is not None:
-            standard = Standard(honest=_honest_figures(honest, honest_names[name], wanted))
+            figures = _honest_figures(honest, honest_names[name], wanted)
+            standard = dataclasses.replace(standard, honest=figures)
         found = judge(name, candidate.read(partners[name]), wanted, standard, with_hint=all_ok)
         del wanted  # before the next is read
         tensors.append(dataclasses.replace(found, actual_name=partners[name]))
@@ -68,7 +72,8 @@ def diff(
             f"--only {' '.join(globs)} matches no name" if globs else "the dumps are empty"
         )
     if honest is None and standard == Standard():
-        notes += _coarser_precision(tensors)
+        notes += advice.coarser_precision(tensors)
+    notes += advice.narrow_miss(tensors)
     if honest is not None and precision is not None:
         notes.append("the baseline sets the limits, so the precision is not used")
     if honest is not None and (baseline is actual or honest.label == candidate.label):
@@ -78,13 +83,17 @@ def diff(
 
 
 def _standard(
-    atol: float | None, rtol: float | None, precision: object, has_baseline: bool
+    atol: float | None, rtol: float | None, precision: object, slack: float, has_baseline: bool
 ) -> Standard:
+    if not 0 < slack < math.inf:
+        raise ValueError(f"slack is {slack}; it multiplies the limits, so pass a number above 0")
     if atol is None and rtol is None:
-        return Standard(precision=None if precision is None else limits.as_precision(precision))
-    if has_baseline or precision is not None:
-        other = "baseline" if has_baseline else "precision"
-        raise ValueError(f"atol and rtol replace the limits that a {other} sets; drop one of them")
+        dtype = None if precision is None else limits.as_precision(precision)
+        return Standard(precision=dtype, slack=float(slack))
+    if has_baseline or precision is not None or slack != 1:
+        raise ValueError(
+            "atol and rtol replace the limits that baseline, precision and slack set; drop one kind"
+        )
     return Standard(tolerance=choose_tolerance(float32, float32, atol, rtol))
 
 
@@ -93,8 +102,8 @@ def _in_words(standard: Standard, honest: Dump | None) -> str:
         atol, rtol = standard.tolerance
         return f"every element within atol={atol:g}, rtol={rtol:g}"
     if honest is not None:
-        return f"{limits.BASELINE_FACTOR} times the errors of {honest.label}"
-    whole, row, column = limits.IN_EPS
+        return f"{standard.slack * limits.BASELINE_FACTOR:g} times the errors of {honest.label}"
+    whole, row, column = (f"{standard.slack * factor:g}" for factor in limits.IN_EPS)
     source = standard.precision or "the coarser dtype"
     return f"{whole}, {row} and {column} times the eps of {source}"
 
@@ -171,22 +180,3 @@ def _unmatched(
     for name in candidate.names:
         if name not in paired and is_selected(renaming.aliases(name), globs):
             yield TensorDiff(name, name, problem="missing from the expected dump")
-
-
-def _coarser_precision(tensors: Sequence[TensorDiff]) -> list[str]:
-    """A note, if the dumps may only be stored more finely than the engine computed."""
-    inexact = [tensor for tensor in tensors if tensor.max_abs_error or not tensor.ok]
-    for dtype in (float32, float16, bfloat16):
-        allowed = limits.for_precision(dtype)
-        if not all(tensors) and all(_is_rounding(tensor, allowed) for tensor in inexact):
-            also = ", or in float32 with other kernels" if dtype is float16 else ""
-            return [
-                f"--precision {dtype} would pass; it suits an engine that works in {dtype}{also}"
-            ]
-    return []
-
-
-def _is_rounding(tensor: TensorDiff, allowed: Figures) -> bool:
-    if (figures := tensor._figures) is None or tensor.nonfinite_mismatches or tensor.hint:
-        return False
-    return any(tensor.limits or ()) and not figures.beyond(allowed)

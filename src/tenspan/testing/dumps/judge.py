@@ -20,21 +20,23 @@ from tenspan.testing.dumps.result import LABELS, TensorDiff, percent
 
 @dataclass(frozen=True, slots=True)
 class Standard:
-    """What a pair is held to: the first of these that is given, or else its coarser dtype."""
+    """What a pair is held to: the first of three that is given, or else its coarser dtype."""
 
     tolerance: Tolerance | None = None
     honest: Figures | None = None
     precision: DType | None = None
+    slack: float = 1  # multiplies the limits of all but a tolerance
 
     def limits_for(self, actual: DType, expected: DType) -> Figures | None:
         if self.tolerance is not None:
             return None
         stored = limits.coarser(actual, expected)
         if self.honest is not None:
-            return limits.for_baseline(self.honest, stored)
+            return limits.for_baseline(self.honest, stored, self.slack)
         # Token ids and masks carry no rounding, whatever the engine computes in.
         is_rounded = any(dtype._category in ("float", "complex") for dtype in (actual, expected))
-        return limits.for_precision(self.precision if self.precision and is_rounded else stored)
+        precision = self.precision if self.precision and is_rounded else stored
+        return limits.for_precision(precision, self.slack)
 
 
 def judge(

@@ -55,12 +55,13 @@ def coarser(first: DType, second: DType) -> DType:
     return max(first, second, key=eps_of)
 
 
-def for_precision(dtype: DType) -> Figures:
-    return Figures(*(min(factor * eps_of(dtype), LOOSEST) for factor in IN_EPS))
+def for_precision(dtype: DType, slack: float = 1) -> Figures:
+    return Figures(*(min(slack * factor * eps_of(dtype), LOOSEST) for factor in IN_EPS))
 
 
-def for_baseline(honest: Figures, stored: DType) -> Figures:
+def for_baseline(honest: Figures, stored: DType, slack: float) -> Figures:
     # An honest run may be exact by luck, so float32's own rounding is always allowed.
     floors = for_precision(min(stored, float32, key=eps_of))
-    whole, row, column = (max(BASELINE_FACTOR * h, f) for h, f in zip(honest, floors, strict=True))
+    each = zip(honest, floors, strict=True)
+    whole, row, column = (slack * max(BASELINE_FACTOR * error, floor) for error, floor in each)
     return Figures(min(whole, LOOSEST), row, column)

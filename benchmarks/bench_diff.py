@@ -1,0 +1,104 @@
+"""diff of two dumps in the page cache, against a NumPy script that computes the same figures."""
+
+import math
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors import safe_open
+
+import tenspan as ts
+from benchmarks.harness import Ceiling, Race
+from tenspan.testing import diff
+
+FIGURES = ("rel_l2", "worst_row", "worst_column", "max_abs_error", "cosine")
+
+# The high-water mark of a new process, less what it held before, in KiB.
+GROWTH = """
+import re, sys
+from pathlib import Path
+from tenspan.testing import diff
+def status(field):
+    return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+diff([[1.0, 2.0]], [[1.0, 3.0]], precision="bfloat16")
+before = status("VmRSS")
+diff(sys.argv[1], sys.argv[2], precision="float32")
+print(status("VmHWM") - before)
+"""
+
+
+def numpy_script(expected_path, actual_path):
+    """As fast as NumPy goes: float32 throughout, and einsum in place of squared temporaries."""
+    found = {}
+    with safe_open(expected_path, "numpy") as expected, safe_open(actual_path, "numpy") as actual:
+        for name in expected.offset_keys():
+            e, a = (side.get_tensor(name).astype("f4", copy=False) for side in (expected, actual))
+            e, a = e.reshape(-1, e.shape[-1]), a.reshape(-1, e.shape[-1])
+            size_of_a = np.einsum("ij,ij->i", a, a).sum(dtype="f8")
+            d = np.subtract(a, e, out=a)
+            row_errors, rows = (np.einsum("ij,ij->i", x, x) for x in (d, e))
+            column_errors, columns = (np.sqrt(np.einsum("ij,ij->j", x, x)) for x in (d, e))
+            error, size = row_errors.sum(dtype="f8"), rows.sum(dtype="f8")
+            found[name] = (
+                math.sqrt(error / size),
+                math.sqrt((row_errors / rows).max()),
+                (column_errors / np.maximum(columns, np.median(columns))).max(),
+                max(d.max(), -d.min()),
+                (size_of_a + size - error) / 2 / math.sqrt(size_of_a * size),
+            )
+    return found
+
+
+def write_dumps(folder, count, shape, dtype=np.float32, scale=1.0):
+    random = np.random.default_rng(0)
+    expected = random.standard_normal(shape, np.float32)
+    noise = 1 + 0.004 * random.standard_normal(shape, np.float32)
+    paths = folder / "expected.safetensors", folder / "actual.safetensors"
+    for path, values in zip(
+        paths, (expected, (expected * noise * scale).astype(dtype)), strict=True
+    ):
+        ts.save(path, {f"h.{layer}": values for layer in range(count)})
+    return paths
+
+
+def race(job, paths):
+    def is_right(found):
+        figures = [[getattr(tensor, name) for name in FIGURES] for tensor in found.tensors]
+        return np.allclose(figures, list(numpy_script(*paths).values()), rtol=1e-3)
+
+    return Race(
+        job,
+        lambda: diff(*paths, precision="bfloat16"),
+        "NumPy script",
+        lambda: numpy_script(*paths),
+        target=3,
+        check=is_right,
+        nbytes=sum(path.stat().st_size for path in paths),
+    )
+
+
+def scratch(job, folder, count, shape):
+    def measure():
+        command = [sys.executable, "-c", GROWTH, *write_dumps(folder, count, shape)]
+        growth = int(subprocess.run(command, capture_output=True, check=True).stdout) << 10
+        return (growth - 2 * 4 * math.prod(shape)) / 2**20
+
+    return Ceiling(f"beyond one pair, {job}", measure, 64, "MiB")
+
+
+def rows():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        yield race("1 GiB each: 32 × (2048, 4096) float32", write_dumps(folder, 32, (2048, 4096)))
+        yield race(
+            "bfloat16, all wrong: 32 × (1999, 4099)",
+            write_dumps(folder, 32, (1999, 4099), ml_dtypes.bfloat16, scale=1.05),
+        )
+        yield race("small tensors: 500 × (128, 768)", write_dumps(folder, 500, (128, 768)))
+        yield scratch("2 tensors of 32 MiB", folder, 2, (2048, 4096))
+        yield scratch("32 tensors of 32 MiB", folder, 32, (2048, 4096))
+        yield scratch("one of 2²⁴ rows", folder, 1, (1 << 24, 4))
+        yield scratch("one of 2²⁴ columns", folder, 1, (4, 1 << 24))
