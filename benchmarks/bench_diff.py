@@ -52,7 +52,7 @@ def numpy_script(expected_path, actual_path):
     return found
 
 
-def write_dumps(folder, count, shape, dtype=np.float32, scale=1.0):
+def write_dumps(folder, count, shape, dtype=np.float32, scale=1.0, fewer_rows=0):
     random = np.random.default_rng(0)
     expected = random.standard_normal(shape, np.float32)
     noise = 1 + 0.004 * random.standard_normal(shape, np.float32)
@@ -60,7 +60,7 @@ def write_dumps(folder, count, shape, dtype=np.float32, scale=1.0):
     for path, values in zip(
         paths, (expected, (expected * noise * scale).astype(dtype)), strict=True
     ):
-        ts.save(path, {f"h.{layer}": values for layer in range(count)})
+        ts.save(path, {f"h.{n}": values[(count - 1 - n) * fewer_rows :] for n in range(count)})
     return paths
 
 
@@ -80,9 +80,9 @@ def race(job, paths):
     )
 
 
-def scratch(job, folder, count, shape):
+def scratch(job, folder, count, shape, **options):
     def measure():
-        command = [sys.executable, "-c", GROWTH, *write_dumps(folder, count, shape)]
+        command = [sys.executable, "-c", GROWTH, *write_dumps(folder, count, shape, **options)]
         growth = int(subprocess.run(command, capture_output=True, check=True).stdout) << 10
         return (growth - 2 * 4 * math.prod(shape)) / 2**20
 
@@ -100,5 +100,6 @@ def rows():
         yield race("small tensors: 500 × (128, 768)", write_dumps(folder, 500, (128, 768)))
         yield scratch("2 tensors of 32 MiB", folder, 2, (2048, 4096))
         yield scratch("32 tensors of 32 MiB", folder, 32, (2048, 4096))
+        yield scratch("32 tensors of 32 sizes", folder, 32, (2048, 4096), fewer_rows=50)
         yield scratch("one of 2²⁴ rows", folder, 1, (1 << 24, 4))
         yield scratch("one of 2²⁴ columns", folder, 1, (4, 1 << 24))

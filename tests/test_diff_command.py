@@ -36,7 +36,12 @@ def awkward(tmp_path):
     """Two dumps with markup in their names, and every kind of failure."""
     ones = np.ones((300, 4), np.float32)
     expected = {MARKUP: ones, "nan": ones[:2], "zero": 0 * ones, "shape": ones, f"a{MARKUP}": ones}
-    actual = {MARKUP: ones.copy(), "nan": np.nan * ones[:2], "zero": ones, "shape": ones[1:]}
+    actual = {
+        MARKUP: ones.copy(),
+        "nan": ones[:2] * [[1], [np.nan]],
+        "zero": ones,
+        "shape": ones[1:],
+    }
     actual[MARKUP][299] = 3
     paths = tmp_path / "<b>e.safetensors", tmp_path / "a.safetensors"
     ts.save(paths[0], expected)
@@ -85,7 +90,7 @@ def test_json_is_strict_and_keeps_names_as_they_are(awkward):
     assert [tensor["rel_l2"] for tensor in report["tensors"]][2:] == [None, None, None]
     assert report["tensors"][0]["worst_row"] == 2
     assert report["tensors"][0]["limits"]["worst_row"] == 8 * 2**-23
-    assert report["tensors"][1]["nan_count"] == 8
+    assert report["tensors"][1]["nan_count"] == 4
 
 
 @pytest.mark.parametrize(
@@ -161,5 +166,6 @@ def test_names_stay_text_in_the_page(awkward, tmp_path, options):
     assert not [found for tag in ("script", "img", "b") for found in page.dom.find_all(tag)]
     assert ESCAPED in page.dom.find("h1").text
     assert page.dom.find(id="tensors").find("code").text == ESCAPED
-    last_cell = page.dom.find(css_class="strip").find_all("span")[-1]
-    assert last_cell.attributes["title"] == "tokens 298 to 299: up to 200%"
+    long, with_nan, _ = (strip.find_all("span") for strip in page.dom.find_all(css_class="strip"))
+    assert long[-1].attributes["title"] == "tokens 298 to 299: up to 200%"
+    assert [cell.attributes["class"] for cell in with_nan] == ["s0", "s7"]

@@ -179,3 +179,12 @@ def test_a_baseline_that_is_the_actual_dump_is_pointed_out():
     actual = X + 0.1
     assert "not being judged" in diff(X, actual, baseline=actual).notes[0]
     assert diff(X, actual, baseline=X + 0.2).notes == ()
+
+
+def test_tensors_of_many_sizes_do_not_pile_up_in_the_cache(tmp_path):
+    values = np.zeros(6 << 20, np.uint8)
+    ts.save(path := tmp_path / "a.npz", {f"h.{n}": values[: n << 18] for n in range(1, 25)})
+    ts.trim("cpu")
+    before, reserved = ts.memory_stats("cpu").reserved, []
+    assert diff(path, path, progress=lambda *_: reserved.append(ts.memory_stats("cpu").reserved))
+    assert max(reserved) - before < 48 << 20

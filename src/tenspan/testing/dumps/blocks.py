@@ -55,14 +55,29 @@ def array_blocks(
 
     They are of type `real`, or of its complex partner.
     """
-    is_complex = "complex" in (actual.dtype._category, expected.dtype._category)
-    dtype = complex128 if is_complex else float64
-    widest = np.promote_types(dtype._numpy, real)
-    for first, *pair in blocks(actual, expected, dtype, ARRAY_ELEMENTS * dtype.bits // 8):
-        a, e = (np.asarray(matrix, widest) for matrix in pair)
+    for first, *pair in _arrays(actual, expected):
+        a, e = (np.asarray(array, np.promote_types(array.dtype, real)) for array in pair)
         if not (finite := np.isfinite(a) & np.isfinite(e)).all():
             a, e = np.where(finite, a, 0), np.where(finite, e, 0)
         yield first, a - e, e
+
+
+def nonfinite_rows(actual: Handle, expected: Handle) -> Iterator[NDArray[np.intp]]:
+    """The numbers of the rows that have a NaN, or an infinity that does not match."""
+    for _, ours, theirs in stripes(actual, expected):
+        for first, a, e in _arrays(ours, theirs):
+            is_sound = (np.isfinite(a) & np.isfinite(e)) | (a == e)
+            yield first + np.flatnonzero(~is_sound.all(1))
+
+
+def is_complex(*tensors: Handle) -> bool:
+    return any(t.dtype._category == "complex" for t in tensors)
+
+
+def _arrays(actual: Handle, expected: Handle) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+    dtype = complex128 if is_complex(actual, expected) else float64
+    for first, a, e in blocks(actual, expected, dtype, ARRAY_ELEMENTS * dtype.bits // 8):
+        yield first, np.asarray(a), np.asarray(e)
 
 
 def _matrix(piece: Handle, dtype: DType) -> Handle:

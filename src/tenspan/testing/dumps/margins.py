@@ -12,7 +12,15 @@ from tenspan._core.dtype import float32, float64
 from tenspan._core.handle import Handle
 from tenspan.ops.cpu.margins import squares
 from tenspan.ops.tally import Tally
-from tenspan.testing.dumps.blocks import MOST_COLUMNS, array_blocks, blocks, row_count, stripes
+from tenspan.testing.dumps.blocks import (
+    MOST_COLUMNS,
+    array_blocks,
+    blocks,
+    is_complex,
+    nonfinite_rows,
+    row_count,
+    stripes,
+)
 
 MOST_TOKEN_BINS = 128
 BLOCK_BYTES = 8 << 20
@@ -42,7 +50,8 @@ class Worst:
 class Margins:
     """The figures of two tensors of one shape, without axes of length 1, that `tally` describes.
 
-    Tokens lie along the second-last axis. `by_token` has the worst row of each, or of each run.
+    Tokens lie along the second-last axis. `by_token` has the worst row of each, or of each run,
+    and NaN where a NaN or an infinity mismatches.
     """
 
     def __init__(self, actual: Handle, expected: Handle, tally: Tally) -> None:
@@ -53,6 +62,9 @@ class Margins:
         if tally.error_norm:
             with np.errstate(all="ignore"):
                 self._measure(actual, expected)
+        if tally.nonfinite_mismatches:
+            for rows in nonfinite_rows(actual, expected):
+                self.by_token[self._bins(rows)] = np.nan
 
     def _measure(self, actual: Handle, expected: Handle) -> None:
         width = expected.shape[-1]
@@ -85,16 +97,17 @@ class Margins:
     def _note_rows(self, first: int, rows: Squares) -> None:
         ratios = _ratios(*rows)
         self.row.note(first, rows[0], ratios, self._tally.error_norm)
-        tokens = np.arange(first, first + len(ratios)) % self.tokens
-        bins = tokens * len(self.by_token) // self.tokens
+        bins = self._bins(np.arange(first, first + len(ratios)))
         np.maximum.at(self.by_token, bins, ratios.astype(np.float64))
+
+    def _bins(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
+        return rows % self.tokens * len(self.by_token) // self.tokens
 
     def _squares(self, actual: Handle, expected: Handle) -> Iterator[tuple[int, Squares, Squares]]:
         """For each block of a stripe: its first row, its rows' squares, and its columns'."""
         dtypes = (actual.dtype, expected.dtype)
         norms = (self._tally.error_norm, self._tally.expected_norm or 1.0)
-        is_real = all(dtype._category != "complex" for dtype in dtypes)
-        if is_real and all(1e-100 < norm < 1e100 for norm in norms):
+        if not is_complex(actual, expected) and all(1e-100 < norm < 1e100 for norm in norms):
             fits = all(dtype.bits <= 16 or dtype is float32 for dtype in dtypes)
             for first, *pair in blocks(actual, expected, float32 if fits else float64, BLOCK_BYTES):
                 yield first, *squares(*pair)

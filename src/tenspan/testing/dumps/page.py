@@ -80,13 +80,14 @@ def _runs(tensor: TensorDiff, limit: float) -> Iterator[Run]:
 
 
 def _growth(tensors: Sequence[TensorDiff]) -> Growth | None:
-    errors = [tensor.rel_l2 or 0.0 for tensor in tensors]
+    errors = [math.inf if t.nonfinite_mismatches else t.rel_l2 or 0.0 for t in tensors]
     allowed = [tensor.limits.rel_l2 for tensor in tensors if tensor.limits]
     decades = [math.log10(value) for value in (*errors, *allowed) if 0 < value < math.inf]
     if not decades:
         return None
     top = min(math.floor(max(decades)) + 1, MOST_DECADES)
     bottom = min(max(math.floor(min(decades)), top - MOST_DECADES), top - 1)
+    bottom -= 0 in errors  # a line of their own
     step = CHART_WIDTH / len(tensors)
 
     def y_of(value: float) -> float:
@@ -103,4 +104,6 @@ def _growth(tensors: Sequence[TensorDiff]) -> Growth | None:
         for side in (0, 1)
     ]
     levels = [(y_of(10.0**decade), percent(10.0**decade)) for decade in range(bottom, top + 1)]
+    if 0 in errors:
+        levels[0] = (CHART_HEIGHT, "0")
     return Growth(points, limit_steps, levels, points[:: math.ceil(len(points) / 24)])

@@ -9,6 +9,9 @@ from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.io.load import load_named
 from tenspan.io.mapping import TensorFile
+from tenspan.memory.pools import memory_stats, trim
+
+MOST_IDLE_BYTES = 32 << 20
 
 
 class Dump:
@@ -17,6 +20,7 @@ class Dump:
     def __init__(self, source: object, role: str, dtype: object, shape: object) -> None:
         self.label = role
         self.is_lone = False  # one tensor, whose name is only that of its file
+        self._last_read: object = None
         self._tensors: Mapping[str, object]
         if isinstance(source, str | os.PathLike):
             self.label = os.fsdecode(source)
@@ -32,8 +36,18 @@ class Dump:
                 raise TypeError(f"{role} has the name {name!r}; names must be strings")
 
     def read(self, name: str) -> Handle:
+        if isinstance(self._tensors, TensorFile):
+            self._make_room(self._tensors._describe(name))
         t: Handle = operand(self._tensors[name])
         return t
+
+    def _make_room(self, shape_and_dtype: object) -> None:
+        """The last tensor's memory serves one like it. Otherwise it would pile up in the cache."""
+        if shape_and_dtype != self._last_read:
+            self._last_read = shape_and_dtype
+            stats = memory_stats("cpu")
+            if stats.reserved - stats.used > MOST_IDLE_BYTES:
+                trim("cpu")
 
     def lost_its_order(self) -> bool:
         """Whether the names are sorted in a way that no model runs in, as `h.10` before `h.2`.
