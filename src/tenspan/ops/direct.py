@@ -24,6 +24,6 @@ def copy_on_gpu(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> 
         with Queued(stream, reads=(src,), writes=(dst,)):
             copy_bytes(dst.ptr, src.ptr, dst.nbytes, stream.handle)
     else:
-        from tenspan.ops.gpu.convert import convert
+        from tenspan.ops.gpu.convert import convert  # off the start-up path
 
         convert(dst, src, saturate, stream)

@@ -1,0 +1,53 @@
+# Each target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# `make test TESTS=test-all` adds JAX, Paddle and the tests that download models.
+TESTS ?= test
+
+# With an NVIDIA driver: its CUDA major version, 12 or 13.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/\1/p')
+GPU_EXTRA := $(if $(CUDA),cu$(CUDA))
+GPU_PEER := $(if $(CUDA),cupy-cuda$(CUDA)x)
+comma := ,
+COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]' -o -name '*.cmake')
+INSTALL := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation
+
+.PHONY: demo test bench lint clean
+.PRECIOUS: $(VENV)/with-%
+
+demo: $(VENV)/built
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/with-$(TESTS)
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+bench: $(VENV)/with-bench
+	$(BIN)/python -m benchmarks $(ONLY)
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(COMPILED))
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist \
+	    $(subst /,.,$(patsubst src/%.pyi,%,$(shell find src -name '*.pyi')))
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) build
+
+# The build tools stay in the environment, so that a rebuild compiles only what changed.
+$(VENV)/tools: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], "cmake", "ninja", sep="\n")' > $@.txt
+	$(BIN)/python -m pip install --quiet -r $@.txt
+	mv $@.txt $@
+
+$(VENV)/built: $(VENV)/tools CMakeLists.txt $(COMPILED)
+	$(INSTALL) -e '.$(if $(CUDA),[$(GPU_EXTRA)])'
+	touch $@
+
+$(VENV)/with-%: $(VENV)/tools | $(VENV)/built
+	$(INSTALL) -e '.[$*$(if $(CUDA),$(comma)$(GPU_EXTRA))]' $(GPU_PEER)
+	touch $@

@@ -1,0 +1,53 @@
+"""CPU, per call, shape (8, 16, 32)"""
+
+import ctypes
+
+import numpy as np
+import torch
+import tvm_ffi
+
+import tenspan as ts
+from benchmarks.harness import Race
+
+
+def rows():
+    shape = (8, 16, 32)
+    array = np.random.default_rng(0).random(shape, "float32")
+    address = array.ctypes.data
+    names = {
+        "ts": ts,
+        "np": np,
+        "torch": torch,
+        "tvm_ffi": tvm_ffi,
+        "shape": shape,
+        "a": array,
+        "p": address,
+        "x": torch.from_numpy(array),
+        "t": ts.asarray(array),
+        "Floats": ctypes.c_float * array.size,
+    }
+
+    def race(job, ours, peer_name, peer, target, expected=array):
+        def shares(result):
+            seen = np.from_dlpack(result)
+            return (seen.ctypes.data, seen.shape) == (expected.ctypes.data, expected.shape)
+
+        return Race(job, ours, peer_name, peer, target, shares, names=names)
+
+    wrap = "np.frombuffer(Floats.from_address(p), np.float32).reshape(shape)"
+    yield race("from_blob", "ts.from_blob(p, shape, ts.float32)", "np.frombuffer", wrap, 4)
+    yield race("asarray(torch tensor)", "ts.asarray(x)", "tvm_ffi", "tvm_ffi.from_dlpack(x)", 1)
+    yield race("asarray(ndarray)", "ts.asarray(a)", "tvm_ffi", "tvm_ffi.from_dlpack(a)", 2)
+    yield race("to_torch()", "t.to_torch()", "torch.from_dlpack", "torch.from_dlpack(a)", 2)
+    yield race("to_torch()", "t.to_torch()", "torch.from_numpy", "torch.from_numpy(a)", 1)
+    yield race("to_numpy()", "t.to_numpy()", "torch.Tensor.numpy", "x.numpy()", 3)
+    yield race("t[1:3]", "t[1:3]", "NumPy", "a[1:3]", 1.2, array[1:3])
+    yield Race(
+        "empty",
+        "ts.empty(shape, ts.float32)",
+        "np.empty",
+        "np.empty(shape, np.float32)",
+        2,
+        lambda t: t.shape == shape,
+        names=names,
+    )

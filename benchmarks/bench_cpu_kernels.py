@@ -1,0 +1,68 @@
+"""CPU, 2^25 elements"""
+
+import numpy as np
+import torch
+
+import tenspan as ts
+from benchmarks.harness import Race
+from benchmarks.peers import agrees_on_logits, logit_figures
+
+COUNT = 1 << 25
+TOLERANCE = {"atol": 1e-2, "rtol": 1e-2}
+
+
+def compare_race(job, actual, expected, peer_name, peer, target):
+    error = (actual.double() - expected.double()).abs().max().item()
+    return Race(
+        job,
+        lambda: ts.compare(actual, expected, **TOLERANCE),
+        peer_name,
+        peer,
+        target,
+        lambda report: report.ok and report.max_abs_error == error,
+        actual.nbytes + expected.nbytes,
+    )
+
+
+def copy_race(job, source, dtype, target):
+    ours, theirs = (torch.empty(source.shape, dtype=dtype) for _ in range(2))
+    into = ts.asarray(ours)
+    return Race(
+        job,
+        lambda: into.copy_from(source),
+        "torch copy_",
+        lambda: theirs.copy_(source),
+        target,
+        lambda _: torch.equal(ours, source.to(dtype)),
+        source.nbytes + ours.nbytes,
+    )
+
+
+def rows():
+    torch.manual_seed(0)
+    e = torch.randn(COUNT)
+    a = e + 1e-3 * torch.randn(COUNT)
+    arrays, halves = (a.numpy(), e.numpy()), (a.bfloat16(), e.bfloat16())
+    job = "compare, float32"
+    yield compare_race(job, a, e, "np.allclose", lambda: np.allclose(*arrays, **TOLERANCE), 10)
+    yield compare_race(job, a, e, "reading both (torch.dot)", lambda: torch.dot(a, e), 0.7)
+    yield compare_race(
+        "compare, bfloat16",
+        *halves,
+        "torch.allclose",
+        lambda: torch.allclose(*halves, **TOLERANCE),
+        25,
+    )
+    logits = a.reshape(256, -1) * 3, e.reshape(256, -1) * 3
+    yield Race(
+        "compare_logits, 256 rows",
+        lambda: ts.compare_logits(*logits),
+        "torch kl_div and argmax",
+        lambda: logit_figures(*logits),
+        8,
+        lambda report: agrees_on_logits(report, *logits),
+        2 * a.nbytes,
+    )
+    yield copy_race("float32 to bfloat16", a, torch.bfloat16, 1)
+    yield copy_race("float8_e4m3fn to float32", a.to(torch.float8_e4m3fn), torch.float32, 5)
+    yield copy_race("transpose, float32", a.reshape(4096, -1).T, torch.float32, 3)
