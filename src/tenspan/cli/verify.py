@@ -1,6 +1,7 @@
 """`tenspan verify`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -79,7 +80,9 @@ def verify(
         if html is not None:
             with replacing(html) as temporary:
                 temporary.write_text(report.to_html(), encoding="utf-8")
-        print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+        text = json.dumps(report.to_dict(), indent=2) if as_json else str(report)
+        # A token that the terminal cannot show must not turn the verdict into an error.
+        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
     if not report:
         raise typer.Exit(MISMATCH)
 

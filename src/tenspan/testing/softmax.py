@@ -12,7 +12,7 @@ _PIECE_ELEMENTS = 1 << 18
 
 def host_rows(logits: Handle) -> Iterator[tuple[slice, np.ndarray]]:
     """Runs of rows of bounded size, each with its place among the rows."""
-    most = max(_PIECE_ELEMENTS // logits.shape[1], 1)
+    most = max(_PIECE_ELEMENTS // max(logits.shape[1], 1), 1)
     for start in range(0, len(logits), most):
         place = slice(start, start + most)
         yield place, on_host(logits[place])

@@ -9,19 +9,19 @@ from tenspan.tensor import Tensor
 from tenspan.testing.checking.failure import Failure
 from tenspan.testing.checking.figures import row_figures
 from tenspan.testing.checking.judging import Verdict
-from tenspan.testing.checking.matching import Match, logits_of, usable_logits
-from tenspan.testing.checking.statistics import joined
+from tenspan.testing.checking.matching import Match, is_telling, logits_of, usable_logits
+from tenspan.testing.checking.statistics import Totals, joined
 from tenspan.testing.runs.output import FIELDS
 from tenspan.testing.runs.values import Key, RequestId, describe
 from tenspan.testing.softmax import log_probs_of
 
 _EXPLAINED_KINDS = ("token", "scale", *FIELDS)
-_TELLING_TOKENS = 8  # so many equal tokens are no coincidence, unless they only repeat
+_LEADING_TOKENS = 8  # by which an output is recognised
 _SAMPLE_ROWS, _SAMPLE_OUTPUTS = 8, 4  # a diagnosis looks no further, so its cost is bounded
 _LEFT_OVER = 0.25  # a fit explains an error if it leaves less than this share
 _CONTRAST = 4  # one group of steps is at fault if its errors are this many times the other's
 
-PENALTY = "the sampler changes the logits before it chooses: a repetition penalty or a bias left on"
+PENALTY = "tokens are not chosen by the logits: a penalty or a bias left on, or a bad draft taken"
 DECODE = "decode steps only, while the prompt's pass is right: check positions and the KV cache"
 PADDING = "short prompts only, while the longest is right: check padding and the attention mask"
 
@@ -85,25 +85,25 @@ def _rounding(preset: str | None) -> str | None:
 def _swaps(verdict: Verdict, failed: list[Match]) -> dict[Key, str]:
     """The outputs whose tokens, or the best tokens of whose logits, are another request's."""
     golden = verdict.scope.golden
-    owners = {tuple(golden[key].tokens[:_TELLING_TOKENS]): key[0] for key in golden if failed}
+    owners = {tuple(golden[key].tokens[:_LEADING_TOKENS]): key[0] for key in golden if failed}
     sources: dict[Key, tuple[RequestId, bool]] = {}
     for match in failed:
-        for tokens in (match.tokens, match.top_tokens):
-            start = tuple(tokens[:_TELLING_TOKENS])
+        for tokens in (match.tokens, match.top_tokens[:_LEADING_TOKENS].tolist()):
+            start = tuple(tokens[:_LEADING_TOKENS])
             owner = owners.get(start, match.key[0])
             if (
                 start
                 and owner != match.key[0]
                 and start != tuple(match.golden_tokens[: len(start)])
             ):
-                sources[match.key] = owner, len(set(start)) > _TELLING_TOKENS // 2
+                sources[match.key] = owner, is_telling(start)
     return {
         (
             request,
             beam,
         ): f"swapped requests: {describe(request)} has the output of {describe(owner)}"
-        for (request, beam), (owner, is_telling) in sources.items()
-        if is_telling or sources.get((owner, beam), (None,))[0] == request
+        for (request, beam), (owner, is_sure) in sources.items()
+        if is_sure or sources.get((owner, beam), (None,))[0] == request
     }
 
 
@@ -135,7 +135,7 @@ def _shifts(verdict: Verdict, match: Match) -> Iterator[bool]:
     generated = [logits_of(scope, side) for side in (output, expected)]
     for (actual, wanted), count in ((generated, match.compared), (contexts, length)):
         yield actual is not None and wanted is not None and fits(actual, wanted, count)
-    ours, theirs = match.tokens[: _TELLING_TOKENS + 1], match.golden_tokens[: _TELLING_TOKENS + 1]
+    ours, theirs = match.tokens[: _LEADING_TOKENS + 1], match.golden_tokens[: _LEADING_TOKENS + 1]
     if match.shared <= 1 and len(set(ours)) > 2:
         count = min(len(ours), len(theirs)) - 1
         yield count > 2 and (
@@ -146,19 +146,22 @@ def _shifts(verdict: Verdict, match: Match) -> Iterator[bool]:
 def _temperature(verdict: Verdict, blamed: list[Failure], sample: list[Match]) -> float | None:
     kinds = {failure.kind for failure in blamed}
     if kinds & {"scale", "logits", "context_logits"}:
-        # Engines scale the rows that they sample from, and may leave the prompt's alone.
-        rows = np.concatenate([match.logits.figures for match in verdict.matches])
-        rows = rows if len(rows) else verdict.totals.figures
-        rows = rows[rows["variance"] > 0]
-        slopes = rows["covariance"] / rows["variance"]
-        slope = float(np.median(slopes)) if len(slopes) > 1 else 1.0
-        is_common = slope != 1 and np.percentile(abs(slopes - slope), 75) < _LEFT_OVER * abs(
-            slope - 1
-        )
-        # Noise that is unrelated to the golden also lowers the slope, but moves the best token.
-        keeps_order = is_common and (rows["actual_top"] == rows["expected_top"]).mean() > 0.75
-        return 1 / slope if keeps_order and slope > 0 else None
+        return _temperature_of_logits(verdict.totals)
     return _temperature_of_log_probs(verdict, sample) if "log_probs" in kinds else None
+
+
+def _temperature_of_logits(totals: Totals) -> float | None:
+    """One over the slope that nearly every row has, if there is such a slope."""
+    # Engines scale the rows that they sample from, and may leave the prompt's alone.
+    of_prompts = totals.agreement(of_prompts=False) is None
+    covariance, variance = (totals.figure(name, of_prompts) for name in ("covariance", "variance"))
+    slopes = covariance[variance > 0] / variance[variance > 0]
+    if len(slopes) < 2 or (slope := float(np.median(slopes))) <= 0:
+        return None
+    is_common = np.percentile(abs(slopes - slope), 75) < _LEFT_OVER * abs(slope - 1)
+    # Noise that is unrelated to the golden also lowers the slope, but moves the best token.
+    keeps_order = (totals.agreement(of_prompts) or 0) > 1 - _LEFT_OVER
+    return 1 / slope if is_common and keeps_order else None
 
 
 def _temperature_of_log_probs(verdict: Verdict, sample: list[Match]) -> float | None:
@@ -206,27 +209,35 @@ def _decode_only(failed: list[Match], blamed: list[Failure]) -> bool:
     return not is_prefill_blamed and _stands_out(decode, prefill)
 
 
-def _split_by_padding(verdict: Verdict, failed: list[Match]) -> list[Match] | None:
-    """The outputs of the longest prompts, if none of those failed and most of the others did."""
+def _split_by_padding(verdict: Verdict, failed: list[Match]) -> tuple[list[Match], list[Match]]:
+    """The outputs of the longest prompts and of the others, or none if any of the first failed."""
     most = max((len(match.prompt) for match in verdict.matches), default=0)
+    if not failed or any(len(match.prompt) == most for match in failed):
+        return [], []
     longest = [match for match in verdict.matches if len(match.prompt) == most]
-    padded = len(verdict.matches) - len(longest)
-    is_split = failed and all(len(match.prompt) < most for match in failed)
-    return longest if is_split and 2 * len(failed) >= padded else None
+    return longest, [match for match in verdict.matches if len(match.prompt) < most]
 
 
 def _short_prompts_only(verdict: Verdict, failed: list[Match]) -> bool:
-    longest = _split_by_padding(verdict, failed)
-    if longest is None:
+    longest, padded = _split_by_padding(verdict, failed)
+    prefill, decode = _levels(longest)
+    clean = joined([prefill, decode])
+    noisy = [match for match in padded if _stands_out(joined(_levels([match])), clean)]
+    if not noisy or 2 * len(noisy) < len(padded):
         return False
-    prefill, decode = _levels(failed)
-    clean = joined(_levels(longest))
-    # One short prompt that goes wrong later on says nothing about padding.
-    several = len({match.key[0] for match in failed}) > 1
-    return _stands_out(joined([prefill, decode]) if several else prefill, clean)
+    # Wrong positions also hurt short prompts most, but they spare the prompt's pass, and do not
+    # spare the longest prompt's decoding.
+    return _stands_out(_levels(noisy)[0], prefill) or (
+        _several_requests(noisy) and not _stands_out(decode, prefill)
+    )
 
 
 def _padding_by_tokens(verdict: Verdict, failed: list[Match]) -> str | None:
-    has_levels = any(len(part) for part in _levels(verdict.matches))
-    several = len({match.key[0] for match in failed}) > 1
-    return PADDING if several and not has_levels and _split_by_padding(verdict, failed) else None
+    """For a run that holds no values."""
+    _, padded = _split_by_padding(verdict, failed)
+    is_most = 0 < len(padded) <= 2 * len(failed) and _several_requests(failed)
+    return PADDING if is_most and not len(joined(_levels(verdict.matches))) else None
+
+
+def _several_requests(matches: list[Match]) -> bool:
+    return len({match.key[0] for match in matches}) > 1

@@ -26,7 +26,7 @@ def fit(
         )
 
     def covers(preset: str) -> bool:
-        return all(value <= Policy(preset)._limit(name) for name, value in found.items())
+        return all(slack * value <= Policy(preset)._limit(name) for name, value in found.items())
 
     base = Policy(next(filter(covers, PRESETS), list(PRESETS)[-1]))
     limits = {name: slack * found[name] if name in found else base._limit(name) for name in LIMITS}

@@ -1,15 +1,15 @@
 """Applying a policy's limits to what was measured."""
 
+import functools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.ops.tolerances import Tolerance
 from tenspan.testing.checking.failure import Failure, failure_at
 from tenspan.testing.checking.figures import RowErrors
-from tenspan.testing.checking.matching import Match, Measurement
-from tenspan.testing.checking.policy import EXACT_LOG_PROBS, EXACT_SUM, Policy
+from tenspan.testing.checking.matching import Match, Measurement, is_telling
+from tenspan.testing.checking.policy import EXACT_SUM, Policy, allowance
 from tenspan.testing.checking.statistics import Totals
 from tenspan.testing.runs.output import token_at
 
@@ -91,12 +91,20 @@ class Verdict:
             outputs = scope.run[match.key], scope.golden[match.golden_key]
             if any(output.log_probs is None for output in outputs):
                 return False, "it leaves every golden beam, with no log_probs to judge it by"
+            # With no shared prefix there is nothing to judge, so a swap would go unnoticed.
+            if not match.shared and tuple(match.tokens) in self._telling_outputs:
+                return False, "it is the golden's output for another request"
             return True, f"it leaves the golden's beam {match.golden_key[1]}, the nearest"
         if match.shared not in match.margins:
             return False, "the golden has no logits to show a near tie"
         allowed = self._allowed_margin(match, match.shared)
         margin = match.margins[match.shared][1]
         return margin <= allowed and math.isfinite(margin), f"{allowed:.3g} is allowed"
+
+    @functools.cached_property
+    def _telling_outputs(self) -> set[tuple[int, ...]]:
+        golden = self.scope.golden
+        return {tuple(golden[key].tokens) for key in golden if is_telling(golden[key].tokens)}
 
     def _length(self, match: Match) -> Iterator[Failure]:
         golden, length, expected = self.scope.golden, len(match.tokens), len(match.golden_tokens)
@@ -105,18 +113,17 @@ class Verdict:
             yield failure_at("length", match.key, message, match.shared, expected, length)
         elif match.diverges or (golden.scored and not match.drops_end):
             full = self._full_length
-            if not golden.scored and match.golden_tokens[-1] != golden.end_id:
-                full = expected  # max_new_tokens, unless the golden was cut as make_drafts does
-            if length != full and not (0 < length < full and match.tokens[-1] == golden.end_id):
-                message = f"it has {length} new tokens: neither {full}, nor fewer ended by end_id"
-                yield failure_at("length", match.key, message, min(length, full), full, length)
+            is_ended = 0 < length < full and match.tokens[-1] == golden.end_id
+            # make_drafts cuts a golden short, and the run should then stop at the same step.
+            is_cut = not golden.scored and match.golden_tokens[-1] != golden.end_id
+            if length != full and not is_ended and not (is_cut and length == expected):
+                wanted = expected if is_cut else full
+                message = f"it has {length} new tokens: neither {wanted}, nor fewer ended by end_id"
+                yield failure_at("length", match.key, message, min(length, wanted), wanted, length)
 
     def _log_probs(self, match: Match) -> Iterator[Failure]:
         actual, expected = match.log_probs, match.golden_log_probs
-        if self.policy._is_preset:
-            allowed = self.policy._limit("max_log_prob") * match.factors[: len(actual)]
-        else:
-            allowed = _allowed(EXACT_LOG_PROBS, expected)
+        allowed = self.policy._allowed_log_prob_errors(expected, match.factors)
         bad = np.flatnonzero(~_within(actual, expected, allowed))
         for step in bad[:1].tolist():
             values = float(expected[step]), float(actual[step])
@@ -131,7 +138,7 @@ class Verdict:
             mean, most = map(self.policy._limit, ("mean_log_prob", "max_log_prob"))
             allowed = (len(match.tokens) * mean + most) * match.mean_factor
         else:
-            allowed = float(_allowed(EXACT_SUM, expected))
+            allowed = float(allowance(EXACT_SUM, expected))
         if not _within(actual, expected, allowed):
             message = _value_message("cum_log_prob", *match.sums, allowed)
             yield failure_at("log_probs", match.key, message, None, *match.sums)
@@ -153,7 +160,7 @@ class Verdict:
                 message = f"KL divergence {errors.kl[row]:.3g}, where {limit:.3g} is allowed"
             else:
                 token, expected, actual = errors.first_mismatch
-                allowed = float(_allowed(self.policy._logits_tolerance, np.float64(expected)))
+                allowed = float(allowance(self.policy._logits_tolerance, expected))
                 values = expected, actual
                 message = _value_message(f"logit {token}", expected, actual, allowed)
             step = errors.first_step + row
@@ -197,10 +204,6 @@ def _divergence(match: Match, message: str) -> Failure:
     margin = match.margins[step][1] if step in match.margins else None
     tokens = token_at(match.golden_tokens, step), token_at(match.tokens, step)
     return failure_at("token", match.key, message, step, *tokens, margin)
-
-
-def _allowed(tolerance: Tolerance, expected: np.ndarray | np.float64) -> np.ndarray:
-    return np.asarray(tolerance.atol + tolerance.rtol * np.abs(expected))
 
 
 def _within(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +23,8 @@ from tenspan.testing.checking.structure import Scope
 from tenspan.testing.runs.holdings import context_logits_of
 from tenspan.testing.runs.output import Output, shared_prefix
 from tenspan.testing.runs.values import Key
+
+_TELLING_VARIETY = 5
 
 
 def _no_values() -> np.ndarray:
@@ -46,7 +49,7 @@ class Match:
     sums: tuple[float, float] | None = None  # the golden's and the run's cum_log_prob
     logits: RowErrors = field(default_factory=lambda: RowErrors("logits"))
     context: list[RowErrors] = field(default_factory=list)  # several only if beams disagree
-    top_tokens: list[int] = field(default_factory=list)  # by the run's own logits
+    top_tokens: np.ndarray = field(default_factory=_no_values)  # by the run's own logits
 
     @property
     def diverges(self) -> bool:
@@ -75,6 +78,11 @@ class Match:
     @property
     def mean_factor(self) -> float:
         return float(self.factors.mean()) if len(self.factors) else FACTOR_WITHOUT_LOGITS
+
+
+def is_telling(tokens: Sequence[int]) -> bool:
+    """Whether two requests are unlikely to give these tokens by chance, as they do a loop."""
+    return len(set(tokens)) >= _TELLING_VARIETY
 
 
 def usable_logits(scope: Scope, logits: Tensor | None, rows: int) -> Tensor | None:
@@ -195,14 +203,14 @@ class Measurement:
             match.margins[step] = int(figures["expected_top"][step]), margin
 
     def _check_choices(self, match: Match, logits: Tensor, figures: np.ndarray) -> None:
-        match.top_tokens = figures["actual_top"].tolist()
+        match.top_tokens = figures["actual_top"].copy()
         if not self._is_greedy:
             return
         found = _first_lesser_choice(match.tokens, logits, figures)
         if found and (self.scope.golden.scored or self._golden_is_greedy):
             step, gap = found
             message = f"a greedy token lies {gap:.3g} below the best of the run's own logits"
-            tokens = match.top_tokens[step], match.tokens[step]
+            tokens = int(match.top_tokens[step]), match.tokens[step]
             self.failures.append(failure_at("sampler", match.key, message, step, *tokens))
 
     @functools.cached_property

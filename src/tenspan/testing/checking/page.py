@@ -11,7 +11,6 @@ import numpy as np
 from tenspan.testing.checking.failure import Failure
 from tenspan.testing.checking.figures import RowErrors
 from tenspan.testing.checking.matching import Match
-from tenspan.testing.checking.policy import EXACT_LOG_PROBS
 from tenspan.testing.checking.report import Report
 from tenspan.testing.pages import render
 
@@ -41,12 +40,12 @@ def page_of(report: Report) -> str:
     by_output: dict[object, list[Failure]] = defaultdict(list)
     for failure in report.failures:
         by_output[failure.request, failure.beam].append(failure)
-    anchors = {match.key: number for number, match in enumerate(report._matches)}
+    anchors: dict[object, int] = {match.key: number for number, match in enumerate(report._matches)}
     words = report._wording
 
     def rows(failures: list[Failure]) -> list[tuple[str, int | None, str, str]]:
         return [
-            (words.place(f), anchors.get((f.request, f.beam)), f.kind, words.finding(f))  # type: ignore[arg-type]
+            (words.place(f), anchors.get((f.request, f.beam)), f.kind, words.finding(f))
             for f in failures
         ]
 
@@ -71,6 +70,7 @@ class _Painter:
     def __init__(self, report: Report, match: Match, failures: list[Failure]) -> None:
         self._policy, self._words, self._match = report.policy, report._wording, match
         self._failures = failures
+        self._allowed = self._policy._allowed_log_prob_errors(match.golden_log_probs, match.factors)
         self._failed_at = {f.step: f for f in reversed(failures) if f.step is not None}
 
     def line(self) -> Line:
@@ -116,10 +116,7 @@ class _Painter:
                 yield self._row_error(rows, step - rows.first_step)
         if 0 <= step < len(match.log_probs):
             actual, expected = float(match.log_probs[step]), float(match.golden_log_probs[step])
-            if policy._is_preset:
-                allowed = policy._limit("max_log_prob") * match.factors[step]
-            else:
-                allowed = EXACT_LOG_PROBS.atol + EXACT_LOG_PROBS.rtol * abs(expected)
+            allowed = self._allowed[step]
             error = 0 if actual == expected else abs(actual - expected)
             yield f"log-prob {actual:.5g}, the golden's {expected:.5g}", _share(error, allowed)
         if step in match.margins and policy._is_preset:

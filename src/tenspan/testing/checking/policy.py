@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tenspan.ops.tolerances import Tolerance, checked_limit
 from tenspan.testing.runs.values import as_real
 
@@ -81,7 +83,7 @@ class Policy:
         """Limits of `slack` times the errors of a run that is known to be right.
 
         `margin` is at least `max_log_prob`, and `scale` at least 0.015. A limit for values that
-        the two runs do not share comes from the strictest preset that the rest would pass.
+        the two runs do not share comes from the strictest preset that covers the rest.
         """
         from tenspan.testing.checking.fitting import fit
 
@@ -112,9 +114,18 @@ class Policy:
             return EXACT_LOGITS
         return Tolerance(self.atol, self.rtol)
 
+    def _allowed_log_prob_errors(self, expected: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        if self._is_preset:
+            return np.asarray(self._limit("max_log_prob") * factors[: len(expected)])
+        return allowance(EXACT_LOG_PROBS, expected)
+
     def _limit(self, name: str) -> float:
         """Zero where the policy has no such limit: `exact` allows no margin."""
         return float(getattr(self, name) or 0)
+
+
+def allowance(tolerance: Tolerance, expected: np.ndarray | float) -> np.ndarray:
+    return np.asarray(tolerance.atol + tolerance.rtol * np.abs(expected))
 
 
 def as_policy(policy: object) -> Policy:

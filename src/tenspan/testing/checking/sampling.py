@@ -7,7 +7,7 @@ import numpy as np
 
 from tenspan.testing.checking.failure import Failure, failure_at
 from tenspan.testing.checking.matching import Match, Measurement, logits_of
-from tenspan.testing.checking.policy import Policy
+from tenspan.testing.checking.policy import Policy, allowance
 from tenspan.testing.runs.run import Run
 from tenspan.testing.softmax import host_rows, log_softmax
 
@@ -74,8 +74,7 @@ class Draws:
         """How far apart the policy lets two logits move."""
         if self._policy._is_preset:
             return self._policy._limit("margin") * factor
-        atol, rtol = self._policy._logits_tolerance
-        return 2 * (atol + rtol * abs(best_logit))
+        return 2 * float(allowance(self._policy._logits_tolerance, best_logit))
 
     def _unlikely(self) -> Failure:
         run = self._scope.run

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tenspan.ops.tally import ROW_FIGURES
+from tenspan.testing.checking.figures import RowErrors
 from tenspan.testing.checking.matching import Match
 
 _PERCENTILES = (50, 90, 99)
@@ -22,7 +22,7 @@ class Totals:
     margins: np.ndarray
     log_prob_errors: np.ndarray
     kl: np.ndarray
-    figures: np.ndarray  # of the same rows as `kl`
+    rows: list[RowErrors]
 
     @classmethod
     def of(cls, matches: list[Match], judges_margins: bool) -> "Totals":
@@ -36,19 +36,35 @@ class Totals:
             np.array([0.0, *margins] if judges_margins else []),
             joined(match.log_prob_errors for match in matches),
             joined(errors.kl for errors in rows),
-            np.concatenate([np.empty(0, ROW_FIGURES), *(errors.figures for errors in rows)]),
+            rows,
         )
+
+    def figure(self, name: str, of_prompts: bool = True) -> np.ndarray:
+        """One of ROW_FIGURES for every row, or for those of new tokens alone."""
+        return joined(
+            part.figures[name] for part in self.rows if of_prompts or part.name == "logits"
+        )
+
+    def agreement(self, of_prompts: bool = True) -> float | None:
+        tops = [self.figure(name, of_prompts) for name in ("actual_top", "expected_top")]
+        return _mean(tops[0] == tops[1])
 
     @property
     def slope(self) -> float | None:
-        """Of the run's row-centred logits against the golden's."""
-        variance = self.figures["variance"].sum()
-        return float(self.figures["covariance"].sum() / variance) if variance > 0 else None
+        """Of the run's row-centred logits against the golden's.
+
+        The worse of two fits, since a long prompt would hide a temperature on the new rows alone.
+        """
+        slopes = [
+            float(self.figure("covariance", of_prompts).sum() / variance)
+            for of_prompts in (True, False)
+            if (variance := self.figure("variance", of_prompts).sum()) > 0
+        ]
+        return max(slopes, key=lambda slope: abs(slope - 1), default=None)
 
     def stats(self) -> dict[str, float | None]:
         """None for a figure that nothing was compared for."""
         slope, has_rows = self.slope, len(self.kl) > 0
-        agreement = self.figures["actual_top"] == self.figures["expected_top"]
         return {
             "margin": _largest(self.margins),
             "max_log_prob": _largest(self.log_prob_errors),
@@ -56,7 +72,7 @@ class Totals:
             "max_kl": _largest(self.kl),
             "mean_kl": _mean(self.kl),
             "scale": None if slope is None else abs(slope - 1),
-            "top1_agreement": _mean(agreement),
+            "top1_agreement": self.agreement(),
             **{
                 f"kl_p{q}": float(np.percentile(self.kl, q, method="higher")) if has_rows else None
                 for q in _PERCENTILES

@@ -10,6 +10,7 @@ from typing import Any
 from tenspan._core.device import as_device
 from tenspan._core.dtype import as_dtype
 
+_ALIGNMENT = 64
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
@@ -42,8 +43,8 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     transformers = _library("transformers")
     with _loading("tokenizer", name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(name))
-    # For a folder without its files, transformers makes a tokenizer that knows no words.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
+    # For a folder without its files, transformers makes a tokenizer that knows at most a space.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ValueError(f"{name} has no tokenizer: pass token ids, or another tokenizer")
     return tokenizer
 
@@ -82,7 +83,13 @@ class Reference:
         config = library.AutoConfig.from_pretrained(name)
         is_pair = config.is_encoder_decoder
         family = library.AutoModelForSeq2SeqLM if is_pair else library.AutoModelForCausalLM
-        return family.from_pretrained(name, dtype=dtype)
+        model = family.from_pretrained(name, dtype=dtype)
+        # Weights are mapped from their file, at any address. Misaligned, they round otherwise and
+        # can be four times slower.
+        for weight in model.parameters():
+            if weight.data_ptr() % _ALIGNMENT:
+                weight.data = weight.data.clone()
+        return model
 
     @property
     def provenance(self) -> dict[str, Any]:

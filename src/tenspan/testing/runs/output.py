@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from tenspan._core.allocate import empty
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.ops.copy import converted
@@ -90,12 +91,14 @@ class Output:
             if rewrite := _rewrite(self.tokens, tokens):
                 slips["stream"] = rewrite
         for name, given in fields.items():
-            if given is None or (rows := _as_rows(name, given)) is None:
+            if given is None:
                 continue
-            if isinstance(rows, Slip):
+            if isinstance(rows := _as_rows(name, given), Slip):
                 slips["shape"] = rows
-            elif name not in held:
+            elif name not in held or not len(held[name].tensor):
                 held[name] = Rows.copy_of(rows)
+            elif not len(rows):
+                continue
             elif rows.shape[1:] == held[name].row_shape:
                 held[name] = held[name].extended(rows, usual_most)
             else:
@@ -132,14 +135,14 @@ def _rewrite(old: list[int], new: list[int]) -> Slip | None:
     return Slip(message, step, old[step], token_at(new, step))
 
 
-def _as_rows(name: str, given: object) -> Handle | Slip | None:
+def _as_rows(name: str, given: object) -> Handle | Slip:
     """A response's field with one row for each token. A lone row needs no axis for that."""
     t: Handle = operand(given)
     if t.dtype._category in ("complex", "bool") or t.dtype.bits < 8:
         raise TypeError(f"{name} must hold real numbers of 8 bits or more, not {t.dtype}")
-    if t.size == 0:
-        return None
     rank = 1 if name == "log_probs" else 2
+    if t.size == 0:  # kept, since no rows for some tokens is a fault, and no field is not
+        return empty((0, *t.shape[-1:])[:rank], t.dtype)
     given_shape = t.shape
     while t.ndim > rank and 1 in t.shape[: t.ndim - rank + 1]:
         t = t.squeeze(t.shape.index(1))  # the axes of a batch or a beam of one

@@ -105,7 +105,8 @@ def _small_arrays(run: "Run") -> Iterator[tuple[str, np.ndarray]]:
         sequences[row, beam, new] = output.tokens
         if output.log_probs is not None:
             log_probs[row, beam, new] = on_host(output.log_probs)
-        sums[row, beam] = output.cum_log_prob or 0.0
+        if output.cum_log_prob is not None:
+            sums[row, beam] = output.cum_log_prob
 
     yield layout.INPUT_TOKENS, _narrowed(prompts, np.int32)
     yield layout.OUTPUT_TOKENS, _narrowed(sequences.reshape(count * width, total), np.int32)
@@ -145,6 +146,7 @@ def _write_context_logits(run: "Run", path: Path) -> None:
 
 def _write_rows(path: Path, leading: tuple[int, ...], parts: list[tuple[int, Tensor]]) -> None:
     """An array of zeros but for `parts`, each from its row on, written a piece at a time."""
+    parts = [(first, logits) for first, logits in parts if len(logits)]
     widths = sorted({logits.shape[1] for _, logits in parts})
     if not widths:
         return
