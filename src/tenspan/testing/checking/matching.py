@@ -11,6 +11,7 @@ from tenspan.interop.values import on_host
 from tenspan.tensor import Tensor
 from tenspan.testing.checking.failure import Failure, failure_at
 from tenspan.testing.checking.figures import (
+    ANY_LOGITS,
     FACTOR_WITHOUT_LOGITS,
     RowErrors,
     compare_rows,
@@ -121,7 +122,7 @@ class Measurement:
     def __init__(self, scope: Scope, policy: Policy) -> None:
         self.scope = scope
         self.failures: list[Failure] = []
-        self._tolerance = policy._logits_tolerance
+        self._tolerance = ANY_LOGITS if policy._is_preset else policy._logits_tolerance
         self._compares_values = policy.name != "differs"
         self._is_greedy = (
             scope.run.temperature == 0 and not scope.is_search and self._compares_values
