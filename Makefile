@@ -9,6 +9,7 @@ TESTS ?= test
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),cu$(CUDA))
 GPU_PEER := $(if $(CUDA),cupy-cuda$(CUDA)x)
+DUMPS := tests/data/dumps
 comma := ,
 COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]' -o -name '*.cmake')
 INSTALL := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation
@@ -18,6 +19,8 @@ INSTALL := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet 
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
+	@printf '\n=== A bfloat16 port that lost a bias ===\n\n'
+	$(BIN)/tenspan diff $(DUMPS)/float32.safetensors $(DUMPS)/bfloat16_missing_bias.safetensors; test $$? = 1
 
 test: $(VENV)/with-$(TESTS)
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
