@@ -110,7 +110,7 @@ def test_the_driver_is_believed_over_the_caller():
 @pytest.mark.parametrize("kind", ["pinned", "cuda", "managed"])
 def test_an_extent_past_a_known_allocation_is_refused(kind):
     lender = Lender(kind)
-    for options in ({"shape": 1 << 34}, {"capacity": 1 << 34}, {"strides": (-(1 << 34),)}):
+    for options in ({"shape": 1 << 34}, {"capacity": 1 << 34}, {"strides": (-(1 << 28),)}):
         with pytest.raises(ValueError, match="past the allocation"):
             lender.wrap(**options)
 

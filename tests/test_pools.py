@@ -74,8 +74,8 @@ def test_a_limit_can_be_filled_exactly_and_not_passed(device):
 
 def test_more_than_the_machine_has_is_refused(device):
     before = ts.memory_stats(device)
-    with pytest.raises(ts.OutOfMemoryError, match=rf"{2**46} bytes \(64 TiB\) on {device}"):
-        ts.empty(2**46, "uint8", device=device)
+    with pytest.raises(ts.OutOfMemoryError, match=rf"{2**48} bytes \(256 TiB\) on {device}"):
+        ts.empty(2**48, "uint8", device=device)
     after = ts.memory_stats(device)
     assert after.used <= before.used
     assert after.peak == before.peak

@@ -88,8 +88,9 @@ def test_a_released_tensor_can_be_resized_again(device):
     params=["cpu", *(pytest.param(d, marks=pytest.mark.gpu) for d in ("pinned", "cuda"))]
 )
 def x(request):
-    values = torch.arange(6.0)
-    return values.pin_memory() if request.param == "pinned" else values.to(request.param)
+    pinned = request.param == "pinned"
+    values = torch.empty(6, device="cpu" if pinned else request.param, pin_memory=pinned)
+    return values.copy_(torch.arange(6))
 
 
 def test_a_torch_view_resizes_the_torch_tensor(x):

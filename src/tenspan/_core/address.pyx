@@ -1,6 +1,7 @@
 """Addresses out of ints, and out of ctypes and cffi pointers and functions."""
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyNumber_Index
 
 import sys
@@ -45,6 +46,12 @@ cdef uintptr_t as_address(object pointer) except? 1:
         return 0
     if type(pointer) is not int:
         pointer = foreign_address(pointer)
+    cdef int overflow
+    cdef long long address = PyLong_AsLongLongAndOverflow(pointer, &overflow)
+    return address if address >= 0 else high_address(pointer)
+
+
+cdef uintptr_t high_address(object pointer) except? 1:
     try:
         return pointer
     except OverflowError:

@@ -58,20 +58,21 @@ cdef bint ends_unmapped(uintptr_t low, uintptr_t high) except -1:
     )
 
 
-cdef int check_extent(Geometry* g, int64_t capacity, Allocation* known) except -1:
-    cdef char* start
-    cdef char* stop
+cdef int check_extent(Geometry* g, bint strided, int64_t capacity, Allocation* known) except -1:
+    cdef char* start = g.data
+    cdef char* stop = g.data
     if g.data == NULL and capacity:
         raise ValueError(
             f"ptr is null, but shape {as_tuple(g.extents, g.rank)} with capacity {capacity} "
             "needs memory; check the call that returned it"
         )
-    measure_span(g, &start, &stop)
+    if strided:
+        measure_span(g, &start, &stop)
     cdef uintptr_t low = <uintptr_t>start, high = <uintptr_t>stop
-    if capacity > g.count:
+    if capacity > g.count or not strided:
         high = <uintptr_t>g.data + bytes_for(capacity, g.bits)
         if high < <uintptr_t>g.data:
-            raise ValueError(f"capacity={capacity} at {low:#x} overflows the address space")
+            raise ValueError(f"a size of {capacity} at {low:#x} overflows the address space")
         high = max(high, <uintptr_t>stop)
     if known.size and (
         low < known.start or high > known.start + known.size or ends_unmapped(low, high)
@@ -106,7 +107,8 @@ def from_blob(
     cdef Allocation known
     read_shape(shape, element.bits, &g)
     g.data = <char*>as_address(ptr)
-    if strides is not None or byte_strides is not None:
+    cdef bint strided = strides is not None or byte_strides is not None
+    if strided:
         read_strides(&g, strides, byte_strides)
     cdef int64_t room = g.count
     if capacity is not None:
@@ -116,7 +118,7 @@ def from_blob(
     cdef Device found = locate(g.data, &known)
     if device is not None:
         found = agreed_device(found, device, &g, stream)
-    check_extent(&g, room, &known)
+    check_extent(&g, strided, room, &known)
 
     cdef uintptr_t function = 0
     if deleter is not None:

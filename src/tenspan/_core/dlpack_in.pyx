@@ -19,6 +19,7 @@ from tenspan._core.storage cimport new_storage
 
 @cython.no_gc
 @cython.final
+@cython.internal
 cdef class Imported(Resource):
     """The one call that a consumer owes a producer's deleter."""
 

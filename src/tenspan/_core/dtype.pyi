@@ -5,6 +5,7 @@ import numpy as np
 
 @final
 class DType:
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
     @property
     def name(self) -> str: ...
     @property

@@ -13,7 +13,7 @@ cdef dict by_dlpack_code = {}
 cdef class DType:
     """An element type, such as `tenspan.bfloat16`. There is one object for each."""
 
-    def __init__(self):
+    def __init__(self, *arguments, **options):
         raise TypeError("dtypes cannot be created: use one such as tenspan.float32")
 
     def __repr__(self):

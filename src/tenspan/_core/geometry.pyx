@@ -1,6 +1,7 @@
 """Shapes and strides: reading them, and checking that they do not overflow."""
 
-from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.number cimport PyIndex_Check
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport INT64_MIN, uintptr_t
@@ -16,14 +17,13 @@ cdef tuple as_tuple(int64_t* values, int length):
 
 
 cdef int64_t read_int(object value, str what) except? -1:
-    if type(value) is not int:
-        if not PyIndex_Check(value):
-            raise TypeError(f"{what} takes integers, not {value!r}")
-        value = PyNumber_Index(value)
-    try:
-        return value
-    except OverflowError:
-        raise ValueError(f"{value} in {what} overflows 64 bits") from None
+    cdef int overflow
+    if type(value) is not int and not PyIndex_Check(value):
+        raise TypeError(f"{what} takes integers, not {value!r}")
+    cdef int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow)
+    if overflow:
+        raise ValueError(f"{value} in {what} overflows 64 bits")
+    return number
 
 
 cdef int read_ints(object values, int64_t* into, str what) except -1:
@@ -125,6 +125,7 @@ cdef int measure_span(Geometry* g, char** start, char** stop) except -1:
     """The bytes that the elements touch. `ValueError` if they leave the address space."""
     cdef int64_t reach, low = 0, high = g.nibble + 1, width = max(g.bits >> 3, 1)
     cdef bint overflow = False
+    cdef int axis
     for axis in range(g.rank):
         overflow |= multiply_overflows(g.steps[axis], width, &reach) or reach == INT64_MIN
         overflow |= multiply_overflows(g.steps[axis], max(g.extents[axis] - 1, 0), &reach)

@@ -13,6 +13,7 @@ cdef class Handle:
     cdef DType element
     cdef object origin  # what allocated the storage, if this handle may replace it
     cdef object held  # exports that last as long as the handle
+    cdef bytearray outlying_axes  # where a rank past INLINE_RANK keeps its axes
     cdef char* data
     cdef int64_t count
     cdef int64_t room

@@ -15,6 +15,7 @@ LAYOUTS: tuple[str, ...]
 
 @disjoint_base
 class Handle:
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property

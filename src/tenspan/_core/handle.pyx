@@ -1,7 +1,6 @@
 """The compiled base of `Tensor`: a storage seen with a dtype, a shape and strides."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uintptr_t
 
@@ -110,10 +109,6 @@ cdef class Handle:
     def __init__(self, *arguments, **options):
         raise TypeError("make a tensor with tenspan.empty, zeros, full, asarray or from_blob")
 
-    def __dealloc__(self):
-        if self.extents != self.inline_axes:
-            PyMem_Free(self.extents)
-
     cdef Storage read(self, Geometry* g):
         live(self)
         g.data, g.nibble, g.bits = self.data, self.nibble, self.element.bits
@@ -125,11 +120,8 @@ cdef class Handle:
     cdef int write(self, Geometry* g) except -1:
         cdef int64_t* axes = self.inline_axes
         if g.rank > INLINE_RANK:
-            axes = <int64_t*>PyMem_Malloc(2 * g.rank * sizeof(int64_t))
-            if axes == NULL:
-                raise MemoryError
-        if self.extents != self.inline_axes:
-            PyMem_Free(self.extents)
+            self.outlying_axes = bytearray(2 * g.rank * sizeof(int64_t))
+            axes = <int64_t*><char*>self.outlying_axes
         self.extents, self.steps = axes, axes + max(g.rank, <int>INLINE_RANK)
         self.data, self.nibble, self.rank, self.count = g.data, g.nibble, g.rank, g.count
         for axis in range(g.rank):

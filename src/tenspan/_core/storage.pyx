@@ -14,6 +14,7 @@ ctypedef void (*FreeFunction)(void*) noexcept nogil
 
 # Hidden from the cycle collector, which would otherwise clear what the memory depends on.
 @cython.no_gc
+@cython.freelist(16)
 cdef class Storage:
     """Lives as long as any handle or export holds it."""
 
@@ -63,6 +64,7 @@ cdef Storage new_storage(Device device, Resource resource, object owner):
 
 @cython.no_gc
 @cython.final
+@cython.internal
 cdef class Deletion(Resource):
     """The one call of a user's deleter."""
 

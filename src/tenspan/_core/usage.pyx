@@ -4,7 +4,9 @@ cimport cython
 
 from tenspan._core.driver cimport SUCCESS, Scope, cu, enter_gpu, leave_gpu
 from tenspan._core.mark cimport mark_queued, record
-from tenspan._core.stream cimport LEGACY_STREAM, PER_THREAD_STREAM, Capture, same_stream, wrap_stream
+from tenspan._core.stream cimport (
+    LEGACY_STREAM, PER_THREAD_STREAM, Capture, same_stream, wrap_stream,
+)
 
 
 cdef list replacing(list marks, Mark latest):

@@ -1,15 +1,13 @@
 """Facts about each GPU."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tenspan._core.driver import on_gpu, require_gpu
 from tenspan.cuda.extra import bindings, call
 
 
-@dataclass(frozen=True, slots=True)
-class Properties:
+class Properties(NamedTuple):
     name: str
     arch: str  # "90" for compute capability 9.0
     multiprocessors: int

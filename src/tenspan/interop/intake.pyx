@@ -19,6 +19,7 @@ import numpy as np
 
 from tenspan._core.errors import CopyRefusedError
 from tenspan.interop import cuda_array, dlpack
+from tenspan.interop.with_arrow import is_arrow_array
 from tenspan.interop.with_cupy import from_cupy, is_cupy_array
 from tenspan.interop.with_jax import is_jax_array
 from tenspan.ops.copy import converted, is_unchanged_by
@@ -73,7 +74,7 @@ cdef Handle from_other(object source, bint may_copy, object stream):
             if not (may_copy and hasattr(source, "__array__")):
                 raise
             return from_ndarray(np.asarray(source), True)
-        t.frozen |= <bint>is_jax_array(source)
+        t.frozen |= <bint>(is_jax_array(source) or is_arrow_array(source))
         return t
     if PyCapsule_CheckExact(source):
         return dlpack.from_bare_capsule(source, stream)

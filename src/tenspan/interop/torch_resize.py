@@ -21,8 +21,8 @@ def resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -
         return offset
     if not t._storage._owner.resizable():
         raise CapacityError(
-            f"cannot grow to {size} elements: torch borrows these {t.capacity} or has lent them "
-            "to NumPy; tie a clone() instead"
+            f"cannot grow to {size} elements: torch borrows these {t.capacity}, or has fixed them "
+            "in place (by numpy() or pin_memory()); tie a tensor from torch.empty or clone()"
         )
     require_sole_user(t, size)
     replacement = x.new_empty(torch_shape, pin_memory=t.device.kind == "pinned")

@@ -19,7 +19,7 @@ from tenspan._core.stream cimport StreamRef, wrap_stream
 
 import sys
 
-from tenspan._core.stream import framework_streams
+from tenspan._core import stream as streams
 from tenspan.interop.handoff import prepare, refusal, writable_obstacle
 
 cdef dict modules = sys.modules
@@ -65,11 +65,12 @@ def _current_stream():
     return None if torch is None else torch_stream(HOST)
 
 
-framework_streams.append(_current_stream)
+streams.framework_streams.append(_current_stream)
 
 
 @cython.no_gc
 @cython.final
+@cython.internal
 cdef class TorchStorage(Storage):
     """Holds a torch storage as `owner`. torch can still move or free the memory behind it."""
 

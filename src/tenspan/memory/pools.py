@@ -2,10 +2,11 @@
 
 import operator
 import weakref
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tenspan._core.allocate import default_pool, use_pool_class
 from tenspan._core.device import Device, as_device
+from tenspan._core.driver import device_count
 from tenspan._core.dtype import DType
 from tenspan._core.errors import OutOfMemoryError
 from tenspan._core.pool import BlockPool
@@ -20,8 +21,7 @@ _DEFAULT_CACHE_LIMITS = {"cpu": 512 << 20, "pinned": 4 << 30, "managed": 1 << 30
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
-@dataclass(frozen=True, slots=True)
-class MemoryStats:
+class MemoryStats(NamedTuple):
     """A pool's bytes: `used` by tensors, `reserved` from the system, and the `peak` of `used`."""
 
     used: int
@@ -67,7 +67,8 @@ class Pool(BlockPool):
     def _empty_cache(self) -> None:
         self._settle()
         self._evict(0)
-        self._source.trim()
+        if self.device.kind == "cpu" or device_count():  # a forked child has no GPU
+            self._source.trim()
 
     def _reclaim(self, size: int) -> None:
         if self._limit is None or self._used + size <= self._limit:

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tenspan._core.allocate import observers
 from tenspan._core.device import Device
@@ -12,8 +12,7 @@ from tenspan._core.storage import Storage
 from tenspan.memory.sizes import in_units
 
 
-@dataclass(frozen=True, slots=True)
-class Allocation:
+class Allocation(NamedTuple):
     """`size` bytes on `device`, asked for at `lineno` of `filename`."""
 
     size: int
