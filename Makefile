@@ -10,6 +10,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/\
 GPU_EXTRA := $(if $(CUDA),cu$(CUDA))
 GPU_PEER := $(if $(CUDA),cupy-cuda$(CUDA)x)
 DUMPS := tests/data/dumps
+GOLDENS := tests/data/goldens
 comma := ,
 COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]' -o -name '*.cmake')
 INSTALL := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation
@@ -21,6 +22,10 @@ demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 	@printf '\n=== A bfloat16 port that lost a bias ===\n\n'
 	$(BIN)/tenspan diff $(DUMPS)/float32.safetensors $(DUMPS)/bfloat16_missing_bias.safetensors; test $$? = 1
+	@printf '\n=== An honest bfloat16 run against the float32 golden ===\n\n'
+	$(BIN)/tenspan verify $(GOLDENS)/fp32 $(GOLDENS)/bf16 --policy bf16
+	@printf '\n=== A run whose positions are one too high after the prompt ===\n\n'
+	$(BIN)/tenspan verify $(GOLDENS)/fp32 $(GOLDENS)/bug_position_decode --policy bf16; test $$? = 1
 
 test: $(VENV)/with-$(TESTS)
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
