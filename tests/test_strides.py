@@ -20,6 +20,7 @@ from oracles import (
 )
 
 import tenspan as ts
+from tenspan.ops.cpu import kernels
 
 SHAPES = [(1,), (37,), (9001,), (3, 700), (700, 3), (67, 131), (2, 3, 5, 7), (19, 2, 33), (2,) * 5]
 ONE_OF_EACH_WIDTH = ["int4", "uint8", "bfloat16", "float32", "int64", "complex128"]
@@ -134,9 +135,8 @@ def fenced_page():
 
 
 @pytest.mark.parametrize("name", DTYPES)
-def test_kernels_stay_inside_the_tensor(backend, fenced_page, name):
-    if backend != "cpu":
-        pytest.skip("the fence is in host memory")
+@pytest.mark.parametrize("backend", kernels.simd_targets(), indirect=True)
+def test_cpu_kernels_stay_inside_the_tensor(backend, fenced_page, name):
     for shape in [(1, 1), (1, 7), (3, 11), (13, 19)]:
         ones = ts.full(shape, 1, name)
         for address in (fenced_page, fenced_page + mmap.PAGESIZE - ones.nbytes):
