@@ -13,10 +13,9 @@ from tenspan.interop.intake import asarray, operand
 from tenspan.memory.pools import Pool
 from tenspan.ops import compare as comparing
 from tenspan.ops import logits
-from tenspan.ops.compare import Comparison
 from tenspan.ops.fill import clear_new
-from tenspan.ops.logits import LogitsComparison
 from tenspan.ops.power import power
+from tenspan.ops.report import Comparison, LogitsComparison
 from tenspan.tensor import Tensor
 
 
@@ -28,11 +27,19 @@ def zeros(
     capacity: int | None = None,
     max_size: int | None = None,
     pool: Pool | None = None,
+    shared: bool = False,
     stream: object = None,
 ) -> Tensor:
     """A tensor with every bit zero. The options are those of `empty`."""
     t = empty(
-        shape, dtype, device=device, capacity=capacity, max_size=max_size, pool=pool, stream=stream
+        shape,
+        dtype,
+        device=device,
+        capacity=capacity,
+        max_size=max_size,
+        pool=pool,
+        shared=shared,
+        stream=stream,
     )
     clear_new(t, stream)
     return t
@@ -47,11 +54,19 @@ def full(
     capacity: int | None = None,
     max_size: int | None = None,
     pool: Pool | None = None,
+    shared: bool = False,
     stream: object = None,
 ) -> Tensor:
     """A tensor with every element set to `value`. The options are those of `empty`."""
     return empty(
-        shape, dtype, device=device, capacity=capacity, max_size=max_size, pool=pool, stream=stream
+        shape,
+        dtype,
+        device=device,
+        capacity=capacity,
+        max_size=max_size,
+        pool=pool,
+        shared=shared,
+        stream=stream,
     ).fill(value, stream=stream)
 
 

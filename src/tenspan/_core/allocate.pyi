@@ -12,6 +12,7 @@ from tenspan.tensor import Tensor
 observers: list[Callable[[Storage], None]]
 
 def use_pool_class(cls: Callable[[Device], BlockPool]) -> None: ...
+def use_shared_origin(factory: Callable[[BlockPool, DType], object]) -> None: ...
 def default_pool(device: Device) -> Any: ...
 def empty(
     shape: object,
@@ -21,6 +22,7 @@ def empty(
     capacity: int | None = None,
     max_size: int | None = None,
     pool: BlockPool | None = None,
+    shared: bool = False,
     stream: object = None,
 ) -> Tensor: ...
 def empty_with_headroom(

@@ -14,6 +14,7 @@ from tenspan._core.stream cimport as_stream
 cdef object FLOAT32 = as_dtype("float32")
 cdef object CPU = "cpu"
 cdef object pool_class = None
+cdef object shared_origin = None
 cdef list watchers = []
 
 # Each is called with the storage of every new allocation.
@@ -24,6 +25,12 @@ def use_pool_class(cls):
     """Default pools are made as `cls(device)`."""
     global pool_class
     pool_class = cls
+
+
+def use_shared_origin(factory):
+    """Tensors made with `shared=True` get their memory from `factory(pool, dtype)`."""
+    global shared_origin
+    shared_origin = factory
 
 
 cpdef BlockPool default_pool(Device device):
@@ -68,19 +75,21 @@ cdef Handle allocate(
 
 
 def empty(
-    shape, dtype=FLOAT32, *, device=CPU, capacity=None, max_size=None, pool=None, stream=None
+    shape, dtype=FLOAT32, *, device=CPU, capacity=None, max_size=None, pool=None, shared=False,
+    stream=None,
 ):
     """A contiguous tensor whose elements are not initialised.
 
     `capacity` is the number of elements that `resize` can reach in place. With `max_size`, it can
     grow up to that many at a fixed address. `pool` is a `tenspan.Pool`, which implies its device.
+    `shared=True` gives memory that `share` can offer to other processes.
     `stream` is where the tensor will be used first, which lets it reuse memory sooner.
     """
     cdef DType element = as_dtype(dtype)
     cdef Geometry g
     cdef Handle t
     read_shape(shape, element.bits, &g)
-    cdef int64_t room = g.count, most
+    cdef int64_t room = g.count
     if capacity is not None:
         room = read_count(capacity, g.bits, "capacity")
         if room < g.count:
@@ -88,10 +97,15 @@ def empty(
     cdef BlockPool chosen = choose_pool(device, pool)
     if stream is not None and chosen.device is not HOST:
         stream = as_stream(stream)
-    if max_size is None:
+    if max_size is None and not shared:
         return allocate(chosen, element, &g, room, 0, stream)
 
-    origin = chosen._growing_in_place(element, read_count(max_size, g.bits, "max_size"))
+    if max_size is None:
+        origin = shared_origin(chosen, element)
+    elif shared:
+        raise ValueError("shared memory cannot grow in place; give capacity instead of max_size")
+    else:
+        origin = chosen._growing_in_place(element, read_count(max_size, g.bits, "max_size"))
     t = origin.allocate(as_tuple(g.extents, g.rank), room)
     t.origin = origin
     return t

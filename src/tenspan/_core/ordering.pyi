@@ -8,7 +8,11 @@ from tenspan._core.stream import StreamRef
 @final
 class Queued:
     def __init__(
-        self, stream: StreamRef, reads: Iterable[Handle] = (), writes: Iterable[Handle] = ()
+        self,
+        stream: StreamRef,
+        reads: Iterable[Handle] = (),
+        writes: Iterable[Handle] = (),
+        ordered: bool = True,
     ) -> None: ...
     @property
     def mark(self) -> Mark: ...

@@ -55,18 +55,22 @@ def stream_for(spec, *tensors):
 
 @cython.final
 cdef class Queued:
-    """Work queued on `stream` inside `with` follows earlier conflicting work, and is remembered."""
+    """Work queued on `stream` inside `with` follows earlier conflicting work, and is remembered.
+
+    Work that is not `ordered` follows only the memory's arrival.
+    """
 
     cdef StreamRef stream
     cdef list reads
     cdef list writes
     cdef list awaited
+    cdef bint ordered
     cdef Scope scope
     cdef Capture capture
     cdef readonly Mark mark
 
-    def __init__(self, StreamRef stream not None, reads=(), writes=()):
-        self.stream = stream
+    def __init__(self, StreamRef stream not None, reads=(), writes=(), bint ordered=True):
+        self.stream, self.ordered = stream, ordered
         self.reads = [(<Handle?>t).storage for t in reads]
         self.writes = [(<Handle?>t).storage for t in writes]
         self.awaited = []
@@ -94,9 +98,13 @@ cdef class Queued:
             storage.validate()
             if storage.usage is None:
                 continue
-            for mark in storage.usage.conflicts(writing, storage.exports > 0, None):
+            if self.ordered:
+                for mark in storage.usage.conflicts(writing, storage.exports > 0, None):
+                    mark.precede(self.stream, &self.capture)
+                    self.awaited.append(mark)
+            elif storage.usage.arrival is not None:
+                mark = storage.usage.arrival
                 mark.precede(self.stream, &self.capture)
-                self.awaited.append(mark)
         return 0
 
     def __exit__(self, *exception):

@@ -1,0 +1,23 @@
+from collections.abc import Sequence
+from typing import final
+
+from tenspan._core.device import Device
+from tenspan._core.dtype import DType
+from tenspan._core.handle import Handle
+from tenspan._core.retire import Resource
+from tenspan._core.storage import Storage
+
+@final
+class Relabelled(Storage): ...
+
+def map_descriptor(descriptor: int, size: int, writable: bool) -> int: ...
+def storage_over(resource: Resource | None, device: Device) -> Storage: ...
+def view_in(
+    storage: Storage,
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    element: DType,
+    readonly: bool,
+) -> Handle: ...
+def relabel(t: Handle, device: Device, resource: Resource | None) -> Handle: ...

@@ -1,0 +1,61 @@
+"""Second ways to reach memory: mapped from a descriptor, or as another kind of device."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap
+
+from tenspan._core.device cimport Device
+from tenspan._core.dtype cimport DType
+from tenspan._core.geometry cimport Geometry, read_ints, read_shape
+from tenspan._core.handle cimport Handle, new_handle
+from tenspan._core.retire cimport Resource
+from tenspan._core.storage cimport Storage, new_export, new_storage
+
+
+def map_descriptor(int descriptor, size_t size, bint writable):
+    """The address, or 0. Python's mmap would keep a descriptor open for each mapping."""
+    cdef int protection = PROT_READ | PROT_WRITE if writable else PROT_READ
+    cdef void* start = mmap(NULL, size, protection, MAP_SHARED, descriptor, 0)
+    return 0 if start == MAP_FAILED else <uintptr_t>start
+
+
+def storage_over(Resource resource, Device device not None):
+    """A storage that releases `resource` when it ends."""
+    return new_storage(device, resource, None)
+
+
+def view_in(
+    Storage storage not None, uintptr_t address, shape, strides, DType element not None,
+    bint readonly,
+):
+    """An unchecked tensor in `storage`."""
+    cdef Geometry g
+    read_shape(shape, element.bits, &g)
+    read_ints(strides, g.steps, "strides")
+    g.data = <char*>address
+    return new_handle(storage, element, &g, readonly)
+
+
+@cython.no_gc
+@cython.final
+cdef class Relabelled(Storage):
+    cdef Storage original
+
+    cdef int validate(self) except -1:
+        return self.original.validate()
+
+
+def relabel(Handle t not None, Device device not None, Resource resource):
+    """A view of `t` as memory of `device`, which lasts until `resource` is released.
+
+    The two keep one record of stream use, so work through either is ordered with the other's.
+    """
+    cdef Geometry g
+    cdef Relabelled storage = Relabelled.__new__(Relabelled)
+    storage.original = t.read(&g)
+    storage.device, storage.resource, storage.usage = device, resource, storage.original.used()
+    # As an export, so that a use of the original never forgets the view's consumers.
+    storage.owner = new_export(storage.original)
+    cdef Handle view = new_handle(storage, t.element, &g, t.frozen)
+    view.label = t.label
+    return view

@@ -1,0 +1,95 @@
+"""Page-locking host memory that already exists."""
+
+import threading
+from dataclasses import dataclass
+
+from tenspan._core.device import as_device, device_of
+from tenspan._core.driver import check, current_gpu, device_count, on_gpu
+from tenspan._core.errors import DeviceError, OutOfMemoryError
+from tenspan._core.handle import Handle
+from tenspan._core.retire import Resource, collect
+from tenspan.cuda.extra import bindings, call
+from tenspan.memory.aliases import relabel
+from tenspan.memory.sizes import in_units
+
+_FOR_EVERY_GPU = 1 | 2  # portable and mapped
+_READ_ONLY = 8
+_OUT_OF_MEMORY = 2
+_ALREADY_LOCKED = 712
+
+
+class PageLock:
+    """The driver's lock on a range of addresses, until `end`."""
+
+    def __init__(self, start: int, size: int, readonly: bool = False) -> None:
+        self.start, self.stop, self._gpu = start, start + size, current_gpu()
+        register = bindings().cuMemHostRegister
+        with on_gpu(self._gpu):
+            status = int(register(start, size, _FOR_EVERY_GPU)[0])
+            # Second, since few systems offer it and most read-only tensors have writable pages.
+            if readonly and status not in (0, _OUT_OF_MEMORY, _ALREADY_LOCKED):
+                status = int(register(start, size, _FOR_EVERY_GPU | _READ_ONLY)[0])
+        if status == _OUT_OF_MEMORY:
+            raise OutOfMemoryError(f"cannot page-lock {in_units(size)}; trim() or lock less")
+        if status == _ALREADY_LOCKED:
+            raise BufferError(
+                f"part of the {in_units(size)} at {start:#x} is page-locked already, and locks "
+                "cannot overlap; pin the whole once, and take views of that"
+            )
+        try:
+            check(status, "cuMemHostRegister")
+        except DeviceError as error:
+            raise BufferError(
+                f"cannot page-lock the {in_units(size)} at {start:#x} ({error}), as happens with "
+                "mapped files; copy it with to('pinned')"
+            ) from error
+
+    def end(self) -> None:
+        if device_count():  # a forked child inherits no locks
+            with on_gpu(self._gpu):
+                call("cuMemHostUnregister", self.start)
+
+
+@dataclass(eq=False)
+class _Pinned:
+    lock: PageLock
+    memory: Handle  # must outlast the lock, whichever view goes last
+    views: int = 0
+
+
+_pinned: list[_Pinned] = []
+_guard = threading.RLock()
+
+
+class _Use(Resource):
+    def __init__(self, pinned: _Pinned) -> None:
+        self._pinned = pinned
+        pinned.views += 1
+
+    def release(self) -> int:
+        with _guard:
+            self._pinned.views -= 1
+            if self._pinned.views == 0:
+                _pinned.remove(self._pinned)
+                self._pinned.lock.end()
+        return 0
+
+
+def pin(t: Handle) -> Handle:
+    device = as_device("pinned")
+    if t.device.kind not in ("cpu", "pinned"):
+        raise ValueError(f"pin takes host memory, not {t.device}; copy it with to('pinned')")
+    t._storage._validate()
+    if t.size == 0:
+        return relabel(t, device, None)
+    start, stop = t._span
+    collect()  # a lock whose views have all gone may be in the way
+    with _guard:
+        for known in _pinned[:]:
+            if known.views and known.lock.start <= start and stop <= known.lock.stop:
+                return relabel(t, device, _Use(known))
+        if t.device == device and device_of(start) == device:
+            return t
+        pinned = _Pinned(PageLock(start, stop - start, t.readonly), t)
+        _pinned.append(pinned)
+        return relabel(t, device, _Use(pinned))

@@ -1,0 +1,1 @@
+"""Memory that several processes on one machine use."""

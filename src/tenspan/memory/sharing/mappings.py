@@ -1,0 +1,122 @@
+"""One process's mapping of memory that others map too, for each kind of memory."""
+
+import contextlib
+import ctypes
+import functools
+from typing import Any
+
+from tenspan._core.driver import device_count, on_gpu
+from tenspan._core.errors import DeviceError, OutOfMemoryError
+from tenspan._core.retire import Resource
+from tenspan._core.source import unmap_pages
+from tenspan._core.threads import touch_pages
+from tenspan.cuda.devices import location
+from tenspan.cuda.extra import bindings, call
+from tenspan.memory.aliases import map_descriptor
+from tenspan.memory.pinning import PageLock
+from tenspan.memory.sizes import in_units
+
+_IPC_HANDLE_BYTES = 64
+_LAZY_PEER_ACCESS = 1
+
+
+class Mapping(Resource):
+    address: int
+
+
+class HostMapping(Mapping):
+    """It needs the descriptor only while it is made."""
+
+    def __init__(self, descriptor: int, size: int, writable: bool) -> None:
+        self._size = size
+        self._lock: PageLock | None = None
+        self.address = map_descriptor(descriptor, size, writable)
+        if self.address == 0:
+            raise OutOfMemoryError(f"cannot map {in_units(size)} of shared memory; drop tensors")
+
+    def pin(self, is_new: bool) -> None:
+        """A failure ends the mapping."""
+        try:
+            if is_new:
+                touch_pages(self.address, self._size)
+            self._lock = PageLock(self.address, self._size)
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> int:
+        if self._lock is not None:
+            self._lock.end()
+        unmap_pages(self.address, self._size)
+        return 0
+
+
+class GpuMapping(Mapping):
+    """Takes over `memory`, a handle from `cuMemCreate` or from a descriptor."""
+
+    def __init__(self, memory: object, size: int, gpu: int) -> None:
+        driver = bindings()
+        access = driver.CUmemAccessDesc()
+        access.location = location(gpu)
+        # Read-only offers too: a stray write would fault, and cost the process its whole context.
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self._memory, self._gpu = memory, gpu
+        with on_gpu(gpu), contextlib.ExitStack() as undo:
+            undo.callback(call, "cuMemRelease", memory)
+            self.address = int(call("cuMemAddressReserve", size, 0, 0, 0))
+            undo.callback(call, "cuMemAddressFree", self.address, size)
+            call("cuMemMap", self.address, size, 0, memory, 0)
+            undo.callback(call, "cuMemUnmap", self.address, size)
+            call("cuMemSetAccess", self.address, size, [access], 1)
+            self._undo = undo.pop_all()
+
+    @classmethod
+    def from_descriptor(cls, descriptor: int, size: int, gpu: int) -> "GpuMapping":
+        with on_gpu(gpu):
+            memory = call("cuMemImportFromShareableHandle", descriptor, descriptor_handles())
+        return cls(memory, size, gpu)
+
+    def new_descriptor(self) -> int:
+        with on_gpu(self._gpu):
+            return int(call("cuMemExportToShareableHandle", self._memory, descriptor_handles(), 0))
+
+    def release(self) -> int:
+        if device_count():  # a forked child has no GPU memory to free
+            with on_gpu(self._gpu):
+                self._undo.close()
+        return 0
+
+
+def descriptor_handles() -> Any:
+    return bindings().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+class ForeignMapping(Mapping):
+    """Another process's `cudaMalloc` allocation, from what `name_foreign` gave there."""
+
+    def __init__(self, name: bytes, gpu: int) -> None:
+        handle = bindings().CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), name.ljust(_IPC_HANDLE_BYTES), _IPC_HANDLE_BYTES)
+        self._gpu = gpu
+        with on_gpu(gpu):
+            self.address = int(call("cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS))
+
+    def release(self) -> int:
+        # The driver may refuse once the exporter has gone, and then so has the memory.
+        with contextlib.suppress(DeviceError), on_gpu(self._gpu):
+            call("cuIpcCloseMemHandle", self.address)
+        return 0
+
+
+def name_foreign(address: int, gpu: int) -> tuple[bytes, int]:
+    """The driver's name for the allocation around `address`, and its start."""
+    with on_gpu(gpu):
+        start = int(call("cuMemGetAddressRange", address))
+        handle = call("cuIpcGetMemHandle", start)
+    return ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES), start
+
+
+@functools.cache
+def gpu_uuid(gpu: int) -> bytes:
+    """Unlike its index, this is the same in every process."""
+    return bytes(call("cuDeviceGetUuid", gpu).bytes)

@@ -1,0 +1,1 @@
+"""Copying chosen blocks of a paged cache."""

@@ -1,0 +1,157 @@
+"""Choosing how each layer's blocks travel."""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tenspan._core.allocate import empty
+from tenspan._core.errors import DeviceError
+from tenspan._core.handle import Handle
+from tenspan._core.mark import Mark, mark_queued
+from tenspan._core.ordering import Queued, host_access, stream_for
+from tenspan._core.stream import StreamRef
+from tenspan.cuda.stream import Event
+from tenspan.ops import transfer
+from tenspan.ops.blocks.layers import (
+    Indices,
+    Layer,
+    Walk,
+    block_starts,
+    checked_indices,
+    pair_up,
+    walk_of,
+)
+from tenspan.ops.blocks.overlap import require_apart
+from tenspan.ops.copy import copy_into
+from tenspan.ops.cpu import blocks as cpu
+from tenspan.ops.gpu import blocks as gpu
+from tenspan.ops.placement import runs_on_gpu
+
+
+def copy_blocks(
+    dst: Sequence[Handle],
+    src: Sequence[Handle],
+    dst_index: object,
+    src_index: object,
+    axis: int,
+    spec: object,
+    ordered: bool,
+) -> Event:
+    layers = pair_up(dst, src, axis)
+    to = checked_indices(dst_index, min((len(t) for t, _ in layers), default=2**63), "dst_index")
+    origin = checked_indices(
+        src_index, min((len(t) for _, t in layers), default=2**63), "src_index"
+    )
+    if len(to) != len(origin):
+        raise ValueError(
+            f"dst_index has {len(to)} entries but src_index has {len(origin)}; pass as many of each"
+        )
+    layers = [layer for layer in layers if layer.dst.size and len(to)]
+    require_apart(layers, to, origin)
+
+    # Layers that are alike go together. Finding the streams can fail, so it comes before any write.
+    alike: defaultdict[object, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        alike[walk_of(layer), layer.dst.device, layer.src.device].append(layer)
+    groups = [(group, _stream_of(group[0], spec)) for group in alike.values()]
+    marks = [_copy(group, to, origin, stream, ordered) for group, stream in groups]
+    return Event._at(_after_all([mark for mark in marks if mark is not None]))
+
+
+def _stream_of(layer: Layer, spec: object) -> StreamRef | None:
+    if not runs_on_gpu(*layer):
+        return None
+    stream = stream_for(spec, *layer)
+    if _needs_a_stop(layer) and stream._capturing:
+        raise DeviceError(
+            f"a copy of blocks from {layer.src.device} to {layer.dst.device} cannot be captured "
+            "in a graph; use a pinned tensor"
+        )
+    return stream
+
+
+def _needs_a_stop(layer: Layer) -> bool:
+    """Whether one side is pageable memory, or they are on two GPUs."""
+    dst, src = layer.dst.device, layer.src.device
+    return "cpu" in (dst.kind, src.kind) or (dst.kind == src.kind and dst != src)
+
+
+def _copy(
+    group: list[Layer], to: Indices, origin: Indices, stream: StreamRef | None, ordered: bool
+) -> Mark | None:
+    walk = walk_of(group[0])
+    if walk is None:
+        for dst, src in group:
+            for one, other in zip(to.tolist(), origin.tolist(), strict=True):
+                copy_into(dst._select(one), src._select(other), stream=stream)
+    elif stream is None:
+        _on_cpu(group, walk, to, origin)
+    elif _needs_a_stop(group[0]):
+        _through_pinned(group, to, origin, stream)
+    else:
+        return _on_gpu(group, walk, to, origin, stream, ordered)
+    return None if stream is None else mark_queued(stream)
+
+
+def _on_cpu(group: list[Layer], walk: Walk, to: Indices, origin: Indices) -> None:
+    for dst, src in group:
+        host_access(src)
+        host_access(dst, write=True)
+    axes = np.array(walk.axes or [(1, 0, 0)], np.int64)
+    cpu.copy_blocks(block_starts(group, walk, to, origin), axes, walk.run)
+
+
+def _on_gpu(
+    group: list[Layer], walk: Walk, to: Indices, origin: Indices, stream: StreamRef, ordered: bool
+) -> Mark:
+    crosses_link = any(t.device.kind == "pinned" for t in group[0])
+    starts = block_starts(group, walk, to, origin)
+    plan = gpu.plan(starts, len(group), walk, crosses_link, stream.device.index)
+    reads = [*plan.reads, *(src for _, src in group)]
+    with Queued(stream, reads, [dst for dst, _ in group], ordered) as queued:
+        plan.run(stream.handle)
+    return queued.mark
+
+
+def _through_pinned(group: list[Layer], to: Indices, origin: Indices, stream: StreamRef) -> None:
+    """Gathers into one piece of a ring while another is scattered."""
+
+    def hop(step: Layer, step_to: Indices, step_origin: Indices) -> None:
+        far = step.src if step.src.device.kind != "pinned" else step.dst
+        queue = stream if far.device.kind != "cuda" else transfer._on_gpu_of(far, stream)
+        _copy([step], step_to, step_origin, queue if runs_on_gpu(far) else None, ordered=True)
+
+    # The CPU drains a piece only after the next ones are queued, so that the link stays busy.
+    lag = transfer.RING_LENGTH - 1 if group[0].dst.device.kind == "cpu" else 0
+    gathered: deque[tuple[Layer, Indices, Indices]] = deque()
+    for layer, stage, part in _stages(group, len(to)):
+        slots = np.arange(len(to[part]))
+        hop(Layer(stage, layer.src), slots, origin[part])
+        gathered.append((Layer(layer.dst, stage), to[part], slots))
+        if len(gathered) > lag:
+            hop(*gathered.popleft())
+    for step in gathered:
+        hop(*step)
+
+
+def _stages(group: list[Layer], count: int) -> Iterator[tuple[Layer, Handle, slice]]:
+    """Each part of each layer's indices, with the ring's next piece in that layer's shape."""
+    block_bytes = group[0].dst[:1].nbytes
+    most = min(max(transfer.PIECE_BYTES // block_bytes, 1), count)
+    ring: list[Handle] = []
+    for number, (layer, first) in enumerate(itertools.product(group, range(0, count, most))):
+        if number < transfer.RING_LENGTH:
+            ring.append(empty(most * block_bytes, "uint8", pool=transfer._staging_pool()))
+        stage = ring[number % transfer.RING_LENGTH].view(layer.dst.dtype)
+        yield layer, stage.reshape(most, *layer.dst.shape[1:]), slice(first, first + most)
+
+
+def _after_all(marks: list[Mark]) -> Mark | None:
+    """Layers on several GPUs use a stream of each, and one event has to cover them."""
+    if len({mark.stream.device for mark in marks}) <= 1:
+        return marks[-1] if marks else None
+    for mark in marks:
+        mark.delay(marks[-1].stream)
+    return mark_queued(marks[-1].stream)

@@ -1,0 +1,86 @@
+"""Copying scattered blocks on the GPU: by the copy engine where runs are long, else by a kernel."""
+
+import struct
+from collections.abc import Callable
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan._core import dtype
+from tenspan._core.allocate import empty
+from tenspan._core.driver import copy_bytes, launch
+from tenspan._core.handle import Handle
+from tenspan.cuda.devices import properties
+from tenspan.ops.blocks.layers import Indices, Walk
+from tenspan.ops.gpu import kernels
+from tenspan.ops.gpu.layout import Axis, Layout, ceil_div
+
+THREADS, UNROLL, LANES = 256, 8, 32
+# From this average size on, a call for each run keeps the link full, and takes no multiprocessor.
+LONG_RUN_BYTES = 1 << 20
+
+_WIDEST_UNIT = 16
+_HEAD = struct.Struct("<QQ")
+
+
+class Plan(NamedTuple):
+    run: Callable[[int], None]  # queues the copy on a stream
+    reads: tuple[Handle, ...] = ()  # what must outlast it
+
+
+def plan(starts: Indices, layers: int, walk: Walk, crosses_link: bool, gpu: int) -> Plan:
+    """`starts` has the destination's and the source's address of each block, layer by layer."""
+    if not walk.axes:
+        opens_run = np.empty(len(starts), bool)
+        steps = starts[1:] - starts[:-1]
+        np.logical_or(steps[:, 0] != walk.run, steps[:, 1] != walk.run, out=opens_run[1:])
+        # Layers may happen to touch, but the driver refuses a copy across two allocations.
+        opens_run[:: len(starts) // layers] = True
+        runs = int(np.count_nonzero(opens_run))
+        if runs == 1 or (crosses_link and len(starts) * walk.run >= runs * LONG_RUN_BYTES):
+            return _by_copy_engine(starts, np.flatnonzero(opens_run), walk.run)
+    return _by_kernel(starts, walk, crosses_link, gpu)
+
+
+def _by_copy_engine(starts: Indices, firsts: Indices, block_bytes: int) -> Plan:
+    sizes = np.diff(firsts, append=len(starts)) * block_bytes
+    copies = np.column_stack([starts[firsts], sizes]).tolist()
+
+    def run(stream: int) -> None:
+        for dst, src, size in copies:
+            copy_bytes(dst, src, size, stream)
+
+    return Plan(run)
+
+
+def _by_kernel(starts: Indices, walk: Walk, crosses_link: bool, gpu: int) -> Plan:
+    misalignment = int(np.bitwise_or.reduce(starts, axis=None)) % _WIDEST_UNIT
+    function, spans_per_block, layout = _kernel(walk, misalignment, gpu)
+    spans = len(starts) * spans_per_block
+    # A few multiprocessors fill the link. The rest stay free for the model and other copies.
+    most = max(properties(gpu).multiprocessors // 2, 1) if crosses_link else kernels.MAX_BLOCKS
+    grid = min(ceil_div(spans, THREADS // LANES), most)
+    # Read in place: an upload would queue behind other streams' on the copy engine.
+    table = empty(starts.nbytes, dtype.uint8, device="pinned")
+    memoryview(table)[:] = starts.data.cast("B")
+    arguments = _HEAD.pack(table.ptr, spans) + layout
+    return Plan(lambda stream: launch(function, grid, THREADS, 0, stream, arguments), (table,))
+
+
+@lru_cache(kernels.PLANS_KEPT)
+def _kernel(walk: Walk, misalignment: int, gpu: int) -> tuple[int, int, bytes]:
+    sizes = _WIDEST_UNIT | misalignment | walk.run
+    for _, to, origin in walk.axes:
+        sizes |= to | origin
+    unit = sizes & -sizes
+    axes = [Axis(extent, (to, origin, 0)) for extent, to, origin in walk.axes]
+    if walk.run > unit or not axes:
+        axes.insert(0, Axis(walk.run // unit, (unit, unit, 0)))
+    units = prod(axis.size for axis in axes)
+    layout = Layout(Axis(units, (0, 0, 0)), axes, ceil_div(units, LANES * UNROLL))
+    function = kernels.load(
+        "blocks", gpu, THREADS=THREADS, UNROLL=UNROLL, OUTER_AXES=layout.room(True), UNIT_BYTES=unit
+    )
+    return function, layout.spans_per_row, layout.pack(True)

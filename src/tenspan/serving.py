@@ -1,0 +1,115 @@
+"""Paged caches, other processes and ranks. The work is imported on first use."""
+
+from typing import TYPE_CHECKING, Any, cast
+
+from tenspan._core.allocate import use_shared_origin
+from tenspan._core.dtype import DType
+from tenspan._core.pool import BlockPool
+from tenspan.cuda.stream import Event
+from tenspan.interop.intake import asarray, operand
+from tenspan.ops.sharded_report import ShardedComparison
+
+if TYPE_CHECKING:
+    from tenspan.tensor import Tensor
+
+
+def copy_blocks(
+    dst: object,
+    src: object,
+    dst_index: object,
+    src_index: object,
+    *,
+    axis: int = 0,
+    stream: object = None,
+    ordered: bool = True,
+) -> Event:
+    """Copies block `src_index[i]` of `src` to block `dst_index[i]` of `dst`, in one submission.
+
+    `dst` and `src` are tensors, or equally long lists of them, whose blocks lie along `axis`.
+    Everything is checked before anything is written. With `ordered=False` the copy does not wait
+    for other streams' work on the tensors, and the caller orders by the event that it returns.
+    """
+    from tenspan.ops.blocks import copying
+
+    return copying.copy_blocks(
+        [asarray(t, copy=False, stream=stream) for t in _layers(dst)],
+        [operand(t, stream) for t in _layers(src)],
+        _indices(dst_index, "dst_index"),
+        _indices(src_index, "src_index"),
+        axis,
+        stream,
+        bool(ordered),
+    )
+
+
+def _layers(tensors: object) -> list[object] | tuple[object, ...]:
+    return tensors if isinstance(tensors, list | tuple) else [tensors]
+
+
+def _indices(index: object, name: str) -> object:
+    if isinstance(index, list | tuple | range):
+        return index
+    t = operand(index)
+    if t.device.kind == "cuda":
+        raise TypeError(f"{name} is on {t.device}, where it cannot be checked; pass host integers")
+    return t.to_numpy()
+
+
+def pin(t: object) -> "Tensor":
+    """Page-locks host memory in place, and gives a `"pinned"` view of it.
+
+    The lock ends with that view's last user.
+    """
+    from tenspan.memory import pinning
+
+    return cast("Tensor", pinning.pin(asarray(t, copy=False)))
+
+
+def share(t: object, *, readonly: bool = False) -> bytes:
+    """A handle with which the same user's other processes can `attach` this memory.
+
+    It takes memory made with `shared=True`, and `cudaMalloc` memory such as torch's. The memory is
+    held, and cannot move, until `unshare`.
+    """
+    from tenspan.memory.sharing import offers
+
+    shared = asarray(t, copy=False)
+    return offers.share(shared.as_readonly() if readonly else shared)
+
+
+def attach(handle: bytes, *, stream: object = None) -> "Tensor":
+    """The memory that `share` gave this handle for, after the work queued on it before that."""
+    from tenspan.memory.sharing import attaching
+
+    return cast("Tensor", attaching.attach(handle, stream))
+
+
+def unshare(handle: bytes) -> None:
+    """Ends an offer of this process. Those that have attached keep their tensors."""
+    from tenspan.memory.sharing import offers
+
+    offers.unshare(handle)
+
+
+def compare_sharded(
+    local: object, expected: object, *, axis: int | str | None, group: object = None, **options: Any
+) -> ShardedComparison:
+    """`compare` for a tensor that is spread over ranks. Every rank calls it, and gets one result.
+
+    `local` is this rank's part and `expected` the whole reference. The parts are concatenated along
+    `axis` in rank order, or are replicas (`None`), or partial sums (`"sum"`). `group` is a
+    torch.distributed process group, by default the world, or an mpi4py communicator. `options` are
+    those of `compare`. One rank's exception is raised on all.
+    """
+    from tenspan.interop import ranks, sharded
+
+    return sharded.compare_sharded(ranks.ranks_of(group), local, expected, axis, options)
+
+
+def _shared_origin(pool: BlockPool, dtype: DType) -> object:
+    from tenspan.ops.shared import SharedOrigin
+
+    return SharedOrigin(pool, dtype)
+
+
+use_shared_origin(_shared_origin)
