@@ -44,6 +44,8 @@ SAMPLES = {
     "integer compare of rank 64": comparison("compare", general_reading(Arithmetic.INTEGER), 64),
     "complex compare": comparison("compare", general_reading(Arithmetic.COMPLEX)),
     "mixed logits": comparison("logits", MIXED),
+    "blocks": variant("blocks", UNROLL=8, OUTER_AXES=4, UNIT_BYTES=16),
+    "byte blocks of rank 64": variant("blocks", UNROLL=8, OUTER_AXES=64, UNIT_BYTES=1),
     "finish": variant("finish", LISTED=10),
 }
 

@@ -1,0 +1,124 @@
+"""The stream rules for `copy_blocks` and `pin`."""
+
+import numpy as np
+import pytest
+import torch
+from stream_kit import stall
+
+import tenspan as ts
+
+gpu = pytest.mark.gpu
+SHAPE = (8, 1024)
+
+
+@pytest.fixture
+def pools():
+    """Zeros on the GPU and ones on the host, with the kernels loaded: loading one would wait."""
+    on_gpu, host = ts.zeros(SHAPE, device="cuda"), ts.full(SHAPE, 1, device="pinned")
+    ts.copy_blocks(on_gpu, host, [0, 2], [0, 1])
+    ts.copy_blocks(on_gpu, host, [0, 2], [0, 1])
+    on_gpu.fill(0)
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    return on_gpu, host
+
+
+@gpu
+def test_a_copy_follows_another_streams_write(pools):
+    on_gpu, host = pools
+    slow = ts.Stream()
+    stall(slow)
+    on_gpu.fill(5, stream=slow)
+    event = ts.copy_blocks(host, on_gpu, [1, 3], [0, 5], stream=ts.Stream())
+    assert not event.done
+    assert host.to_numpy()[:4, 0].tolist() == [1, 5, 1, 5]
+
+
+@gpu
+def test_unordered_copies_of_one_pool_overlap(pools):
+    on_gpu, host = pools
+    up, down = ts.Stream(), ts.Stream()
+    stalled = stall(up)
+    upload = ts.copy_blocks(on_gpu, host, [0, 2], [0, 1], stream=up, ordered=False)
+    ts.copy_blocks(host, on_gpu, [5, 7], [4, 6], stream=down, ordered=False).synchronize()
+    assert not stalled.query()
+    assert not upload.done
+    assert on_gpu.to_numpy(copy=True)[:, 0].tolist() == [1, 0, 1, 0, 0, 0, 0, 0]
+    assert host.to_numpy()[:, 0].tolist() == [1, 1, 1, 1, 1, 0, 1, 0]
+
+
+@gpu
+def test_an_unordered_copy_still_holds_its_memory(pools):
+    on_gpu, host = pools
+    freed, slow = [], ts.Stream()
+    stall(slow)
+    lent = ts.from_blob(host.ptr, SHAPE, ts.float32, deleter=freed.append)
+    ts.copy_blocks(on_gpu, lent, [0, 2], [0, 1], stream=slow, ordered=False)
+    del lent
+    assert freed == []
+    ts.trim()
+    assert freed == [host.ptr]
+
+
+@gpu
+def test_a_captured_copy_keeps_its_indices(pools):
+    on_gpu, host = pools
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ts.copy_blocks(on_gpu, host, [1, 6], [0, 2], stream=torch.cuda.current_stream())
+    ts.copy_blocks(ts.empty(SHAPE, device="cuda"), host, [0, 3], [4, 5]).synchronize()
+    graph.replay()
+    torch.cuda.synchronize()
+    assert on_gpu.to_numpy(copy=True)[:, 0].tolist() == [0, 1, 0, 0, 0, 0, 1, 0]
+
+
+@gpu
+def test_indices_on_the_gpu_are_refused(pools):
+    with pytest.raises(TypeError, match="host integers"):
+        ts.copy_blocks(*pools, torch.tensor([0], device="cuda"), [0])
+
+
+@gpu
+def test_a_lock_ends_with_its_last_user():
+    array = np.arange(1 << 18, dtype="float32")
+    address = array.ctypes.data
+    pinned = ts.pin(array)
+    assert (pinned.device, pinned.ptr) == ("pinned", address)
+    again, exported = ts.pin(array[8:64]), pinned[4:].to_torch()
+    assert exported.is_pinned()
+    assert ts.compare(pinned[::3].to("cuda"), np.arange(0, 1 << 18, 3))
+    del pinned, exported
+    ts.trim()
+    assert ts.device_of(address) == "pinned"
+    del again
+    ts.trim()
+    assert ts.device_of(address) == "cpu"
+
+
+@gpu
+def test_the_original_waits_for_a_write_through_its_pinned_view(pools):
+    on_gpu, _ = pools
+    original, slow = ts.full(SHAPE, 3), ts.Stream()
+    pinned = ts.pin(original)
+    stall(slow)
+    pinned.copy_from(on_gpu, stream=slow)
+    assert not original.to_numpy().any()
+    with pytest.raises(BufferError, match="view or export"):
+        original.resize(1 << 20)
+
+
+@gpu
+def test_what_cannot_be_locked_is_named():
+    array = np.zeros(1 << 18, "uint8")
+    half = ts.pin(array[: 1 << 17])
+    with pytest.raises(BufferError, match="locked already"):
+        ts.pin(array)
+    with pytest.raises(ValueError, match="host memory"):
+        ts.pin(half.to("cuda"))
+    assert ts.pin(array[:0]).device == "pinned"
+
+
+def test_pin_never_falls_back_without_a_gpu():
+    if ts.device_count():
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(ts.DeviceError, match="needs a GPU"):
+        ts.pin(np.zeros(4))
