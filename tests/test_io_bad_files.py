@@ -1,5 +1,6 @@
 """A bad file is a FormatError that names the file and the cause."""
 
+import gzip
 import io
 import json
 import os
@@ -86,6 +87,20 @@ def test_what_is_found_in_place_of_tensors(tmp_path, name, data, cause):
 def test_other_formats_are_named(tmp_path, name):
     refused(tmp_path / name, "web page", b"<!DOCTYPE html><title>404</title>")
     refused(tmp_path / name, "GGUF", b"GGUF\x03\0\0\0" + bytes(16))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"GGUF\x03\0\0\0", "GGUF"), (gzip.compress(GOOD["a.npy"]), "gzip"), (b"<html>", "web page")],
+)
+def test_other_formats_are_not_raw_just_because_a_dtype_is_named(tmp_path, data, cause):
+    refused(tmp_path / "a.bin", cause, data, dtype="uint8")
+    assert ts.load(tmp_path / "a.bin", dtype="uint8", shape=len(data)).tolist() == list(data)
+
+
+def test_a_raw_shape_has_the_same_limits_as_a_header(tmp_path):
+    refused(tmp_path / "a.bin", "larger than any memory", b"", dtype="uint8", shape=(0, 10**30))
+    refused(tmp_path / "a.bin", "65 axes", b"1", dtype="uint8", shape=(1,) * 65)
 
 
 @pytest.mark.parametrize("as_zip", [True, False])

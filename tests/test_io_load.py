@@ -357,6 +357,16 @@ def test_other_zip_members_do_not_get_in_the_way(tmp_path):
         tensors["prompt"]
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_an_array_in_a_zip_is_found_whatever_its_suffix(tmp_path, method):
+    with zipfile.ZipFile(path := tmp_path / "a.npz", "w", method) as archive:
+        for number, name in enumerate(["a.npy", "B.NPY", "c", "d.bin"]):
+            archive.writestr(name, npy_bytes("|u1", (1,), bytes([number])))
+        archive.writestr("notes.txt", "no array")
+    found = {name: t.item() for name, t in ts.load(path).items()}
+    assert found == {"a": 0, "B": 1, "c": 2, "d.bin": 3}
+
+
 def test_a_sharded_checkpoint_loads_by_folder_or_index(tmp_path, device):
     index, arrays = write_checkpoint(tmp_path)
     index.write_text(index.read_text(), encoding="utf-8-sig")

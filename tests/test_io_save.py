@@ -159,6 +159,7 @@ def test_a_lazy_mapping_is_saved_one_tensor_at_a_time(tmp_path):
         ("a.safetensors", {"x": MATRIX}, {"step": 5}, TypeError, "strings"),
         ("a.npz", {"x": MATRIX}, {"note": "x" * 70_000}, ValueError, r"use \.safetensors"),
         ("a.npz", {"x\0y": MATRIX}, None, ValueError, "cannot be named"),
+        ("a.npz", {"x": MATRIX, "x.npy": MATRIX}, None, ValueError, "NumPy would read 'x'"),
         ("a.npy", {"x": MATRIX}, None, TypeError, "one tensor"),
         ("a.npy", MATRIX, {"step": "5"}, ValueError, "no room for metadata"),
         ("a.pt", MATRIX, None, ValueError, "cannot tell a format"),

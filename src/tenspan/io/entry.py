@@ -14,7 +14,7 @@ MOST_AXES = 64
 Reader = Callable[[memoryview], None]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     file: OpenFile
     shape: tuple[int, ...]
@@ -51,6 +51,7 @@ class Contents(NamedTuple):
 
     entries: dict[str, Callable[[], Entry]]
     metadata: dict[str, Any]
+    writer_may_sort: bool = False  # if so, names in alphabetical order say nothing of the saved one
 
 
 def about(name: str | None, cause: str) -> str:
@@ -66,7 +67,7 @@ def checked_shape(shape: Any, file: OpenFile, name: str | None) -> tuple[int, ..
         cause = "is larger than any memory"
     else:
         return tuple(shape)
-    raise file.bad(about(name, f"the header's shape {quoted(shape)} {cause}"))
+    raise file.bad(about(name, f"the shape {quoted(shape)} {cause}"))
 
 
 def byte_count(shape: tuple[int, ...], bits: int) -> int:

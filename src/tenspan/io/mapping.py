@@ -26,6 +26,7 @@ class TensorFile(Mapping[str, Tensor]):
         self.metadata = contents.metadata
         self._path = path
         self._entries = contents.entries
+        self._writer_may_sort = contents.writer_may_sort
         self._fetch = fetch
 
     def __getitem__(self, name: str) -> Tensor:

@@ -16,7 +16,7 @@ from tenspan._core.dtype import DType
 from tenspan.io import npy
 from tenspan.io.entry import Contents, Entry, Reader, about
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
-from tenspan.io.recognise import NEVER_UNPICKLED, refuse_known_contents
+from tenspan.io.recognise import NEVER_UNPICKLED, NPY_MAGIC, refuse_known_contents
 from tenspan.io.writing import Outgoing
 from tenspan.memory.sizes import in_units
 
@@ -28,6 +28,8 @@ MOST_COMMENT_BYTES = 0xFFFF
 
 _BEST_DEFLATE_RATIO = 1032
 _INFLATE_BYTES = 1 << 20
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_MACOS_NOTES = "__MACOSX/"
 _ENCRYPTED = 1
 _SEE_ZIP64 = 0xFFFF
 _END_MAGIC = b"PK\x05\x06"
@@ -98,8 +100,7 @@ def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
     for member in archive.infolist():
         if member.filename.endswith("/data.pkl"):
             raise file.bad(f"it is a PyTorch checkpoint, which is a pickle: {NEVER_UNPICKLED}")
-        name = member.filename.removesuffix(".npy")
-        if name == member.filename or name.startswith("__MACOSX/"):
+        if (name := _tensor_name(file, archive, member)) is None:
             continue
         if name in contents.entries:
             raise file.bad(f"it holds two tensors named {quoted(name)}")
@@ -121,9 +122,21 @@ def _require_all_members(file: OpenFile, archive: zipfile.ZipFile) -> None:
         raise zipfile.BadZipFile(f"its directory lists {len(members)} of its {count} members")
     if not members and file.read(0, 4) != _END_MAGIC:
         raise zipfile.BadZipFile("its directory lists none of its members")
-    for member in members:
-        if not member.filename.endswith(".npy") and not member.flag_bits & _ENCRYPTED:
-            archive.open(member).close()  # compares the name with the member's own copy
+
+
+def _tensor_name(file: OpenFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> str | None:
+    """None for a member that is no array. As in NumPy, an array need not have the suffix."""
+    name = member.filename
+    if name.startswith(_MACOS_NOTES):
+        return None
+    if name.lower().endswith(".npy"):
+        return name[: -len(".npy")]
+    if member.flag_bits & _ENCRYPTED:
+        return None
+    # Opening compares the name with the member's own copy, so damage to it hides no tensor.
+    with _zip_errors(file, None), archive.open(member) as source:
+        is_array = member.compress_type in _METHODS and source.read(len(NPY_MAGIC)) == NPY_MAGIC
+    return name if is_array else None
 
 
 def _metadata(comment: bytes) -> dict[str, str]:
@@ -139,7 +152,7 @@ def _check_member(file: OpenFile, name: str, member: zipfile.ZipInfo) -> None:
     is_stored = member.compress_type == zipfile.ZIP_STORED
     if member.flag_bits & _ENCRYPTED:
         cause = "it is encrypted; unzip it first"
-    elif not is_stored and member.compress_type != zipfile.ZIP_DEFLATED:
+    elif member.compress_type not in _METHODS:
         cause = f"it uses zip method {member.compress_type}, not deflate; unzip it first"
     elif member.header_offset + packed > file.size:
         cause = f"it claims {packed} bytes, which run past the end of the file; {GET_IT_AGAIN}"
@@ -227,8 +240,12 @@ def write_npz(out: IO[bytes], tensors: Mapping[str, Outgoing], metadata: dict[st
         )
     for name, tensor in tensors.items():
         npy.require_nameable(tensor.dtype, name)
-        if "\0" in name or name.startswith("__MACOSX/") or len(f"{name}.npy".encode()) > 0xFFFF:
+        if "\0" in name or name.startswith(_MACOS_NOTES) or len(f"{name}.npy".encode()) > 0xFFFF:
             raise ValueError(f"a zip member cannot be named {quoted(name)}; use .safetensors")
+        if f"{name}.npy" in tensors:
+            raise ValueError(
+                f"NumPy would read {quoted(name)} for {quoted(f'{name}.npy')}; use .safetensors"
+            )
     with zipfile.ZipFile(out, "w") as archive:
         archive.comment = comment
         for name, tensor in tensors.items():

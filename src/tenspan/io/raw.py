@@ -5,9 +5,9 @@ import operator
 from typing import Any
 
 from tenspan._core.dtype import DType
-from tenspan.io.entry import Entry, byte_count
+from tenspan.io.entry import Entry, byte_count, checked_shape
 from tenspan.io.opened import OpenFile
-from tenspan.io.recognise import refuse_impostor, refuse_known_contents
+from tenspan.io.recognise import refuse_known_contents
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
@@ -33,7 +33,7 @@ def open_raw(file: OpenFile, dtype: DType | None, shape: tuple[int, ...] | None)
         )
     wanted = (-1,) if shape is None else shape
     if not fits_exactly(file, dtype, wanted):
-        refuse_impostor(file)
+        refuse_known_contents(file)
     rest = max(-math.prod(wanted), 1)
     found = tuple(file.size * 8 // dtype.bits // rest if n == -1 else n for n in wanted)
     if not fits_exactly(file, dtype, found):
@@ -41,4 +41,4 @@ def open_raw(file: OpenFile, dtype: DType | None, shape: tuple[int, ...] | None)
             raise file.bad(f"its {file.size} bytes are not a whole number of {dtype} elements")
         needed = f"{byte_count(found, dtype.bits)} bytes" if -1 not in shape else "whole rows"
         raise file.bad(f"it has {file.size} bytes, but shape {shape} of {dtype} takes {needed}")
-    return Entry(file, found, dtype, 0)
+    return Entry(file, checked_shape(found, file, None), dtype, 0)

@@ -31,7 +31,7 @@ def format_of(file: OpenFile) -> str | None:
     return None
 
 
-def refuse_impostor(file: OpenFile) -> None:
+def refuse_known_contents(file: OpenFile) -> None:
     """Raises for what is often found in place of tensors. Raw numbers hardly ever look so."""
     if file.size == 0:
         raise file.bad(f"it is empty; {GET_IT_AGAIN}")
@@ -41,12 +41,6 @@ def refuse_impostor(file: OpenFile) -> None:
     has_protocol = head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
     if head.startswith(_OLD_TORCH) or (has_protocol and file.read(file.size - 1, 1) == b"."):
         raise file.bad(f"it is a pickle: {NEVER_UNPICKLED}")
-
-
-def refuse_known_contents(file: OpenFile) -> None:
-    """For a file that cannot be read as named: raises if there is a better cause to give."""
-    refuse_impostor(file)
-    head = file.read(0, 16).lower()
     for magic, description in _OTHER_FORMATS.items():
-        if head.startswith(magic.lower()):
+        if head.lower().startswith(magic.lower()):
             raise file.bad(f"it is {description}; tenspan reads .npy, .npz and .safetensors")

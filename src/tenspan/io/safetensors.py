@@ -23,6 +23,8 @@ from tenspan.io.writing import Outgoing
 MOST_HEADER_BYTES = 100_000_000
 
 _METADATA = "__metadata__"
+# The library, which sorts the names, pads a header with fewer spaces than these.
+_KEPT_ORDER = b" " * 8
 _DTYPES = {
     code: as_dtype(name)
     for code, name in {
@@ -75,7 +77,8 @@ def open_safetensors(file: OpenFile) -> Contents:
     start = 8 + length
     if start > file.size:
         raise file.bad(f"it is truncated inside its header, at byte {file.size}; {GET_IT_AGAIN}")
-    header = read_json(file, file.read(8, length), "header")
+    text = file.read(8, length)
+    header = read_json(file, text, "header")
     metadata = header.pop(_METADATA, None) or {}
     try:
         # By descriptor, as the path may name another file by now.
@@ -83,8 +86,10 @@ def open_safetensors(file: OpenFile) -> Contents:
     except SafetensorError as error:
         cause = _wrong_size(header, start, file) or f"it is not valid: {quoted(str(error))}"
         raise file.bad(cause) from error
-    entries = {name: functools.partial(_entry, file, name, header[name], start) for name in header}
-    return Contents(dict(entries), metadata)
+    contents = Contents({}, metadata, writer_may_sort=not text.endswith(_KEPT_ORDER))
+    for name, fields in header.items():
+        contents.entries[name] = functools.partial(_entry, file, name, fields, start)
+    return contents
 
 
 def _wrong_size(header: dict[str, Any], start: int, file: OpenFile) -> str | None:
@@ -127,7 +132,7 @@ def write_safetensors(
     for name, tensor in widest_first:
         start, end = end, end + byte_count(tensor.shape, tensor.dtype.bits)
         header[name]["data_offsets"] = [start, end]
-    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode() + _KEPT_ORDER
     text += b" " * (-(8 + len(text)) % 64)
     if len(text) > MOST_HEADER_BYTES:
         raise ValueError(

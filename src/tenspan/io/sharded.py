@@ -57,7 +57,7 @@ def open_sharded(index: OpenFile) -> Contents:
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise index.bad("it is not a checkpoint's index: it has no weight_map of names to files")
     shards = {home: _open_shard(index, home) for home in dict.fromkeys(homes.values())}
-    contents = Contents({}, {})
+    contents = Contents({}, {}, writer_may_sort=True)
     for name, home in homes.items():
         if name not in shards[home].entries:
             raise index.bad(f"it puts {quoted(name)} in the shard {quoted(home)}, which lacks it")
