@@ -110,6 +110,14 @@ def test_each_option_reaches_the_verdict(options, first_bad):
     assert (done.exit_code, json.loads(done.stdout)["first_bad"]) == (bool(first_bad), first_bad)
 
 
+def test_a_name_that_the_terminal_cannot_encode_is_not_bad_input(tmp_path):
+    ts.save(path := str(tmp_path / "a.npz"), {"层": np.ones(2)})
+    for command in (["diff", path, path], ["show", path]):
+        done = CliRunner(charset="latin-1").invoke(app, command, catch_exceptions=False)
+        assert done.exit_code == 0
+        assert r"\u5c42" in done.stdout
+
+
 def test_raw_dumps(tmp_path):
     np.arange(6, dtype="f2").tofile(raw := tmp_path / "a.bin")
     np.save(typed := tmp_path / "e.npy", np.arange(6.0).reshape(2, 3))

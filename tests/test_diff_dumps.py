@@ -109,6 +109,43 @@ def test_only_takes_either_name_and_still_misses_a_lost_layer(glob):
     assert verdicts(found) == [("h.0", True), ("h.0#2", True), ("h.1", False)]
 
 
+def test_each_glob_must_match_something():
+    found = diff(dump("a", "b"), dump("a", "b", bad="b"), only=["a", "B"])
+    assert verdicts(found) == [("a", True), ("B", False)]
+    assert "--only" in found.tensor("B").problem
+    assert "missing from both" in found.to_html()
+    assert diff(dump("a", "b"), dump("a", "c"), only=["a", "b", "c"], map="b=c")
+    assert diff(X, dump("a", "b"), only=["a", "a*"])
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
+@pytest.mark.parametrize("names", [("x", "x#2", "x#3"), ("attn", "attn.out"), ("l", "l-0", "l-1")])
+def test_a_saved_order_is_kept_though_it_is_alphabetical(tmp_path, suffix, names):
+    ts.save(expected := tmp_path / f"e{suffix}", dump(*names))
+    ts.save(actual := tmp_path / f"a{suffix}", dump(*reversed(names), bad=names))
+    for found in (diff(expected, expected), diff(expected, actual)):
+        assert (tuple(tensor.name for tensor in found.tensors), found.notes) == (names, ())
+
+
+def test_a_sorted_file_is_doubted_even_if_its_order_looks_possible(tmp_path):
+    names = ("embed", "layer.0", "layer.1", "final")
+    safetensors.numpy.save_file(dump(*names), path := tmp_path / "e.safetensors")
+    assert diff(path, dump(*names, bad=names[2:])).first_bad == "layer.1"
+    assert "guess" in diff(path, path).notes[0]
+
+
+def test_a_guessed_order_has_repeats_last_and_outlives_a_conversion(tmp_path):
+    names = [f"h.{n}{use}" for use in ("", "#2", "#10") for n in (2, 10)]
+    safetensors.numpy.save_file(dump(*names), path := tmp_path / "e.safetensors")
+    ts.save(converted := tmp_path / "e.npz", ts.load(path))
+    assert [tensor.name for tensor in diff(converted, path).tensors] == names
+
+
+def test_a_path_may_be_bytes(tmp_path):
+    np.save(path := tmp_path / "a.npy", X)
+    assert diff(bytes(path), X)
+
+
 def test_files_that_safetensors_sorted_are_put_back_in_order(tmp_path):
     layers = [name for n in range(12) for name in (f"h.{n}.mlp", f"h.{n}")]
     expected, actual, ordered = (tmp_path / f"{name}.safetensors" for name in "eao")

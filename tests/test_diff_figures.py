@@ -131,6 +131,14 @@ def test_zeros_fail_however_coarse_the_format(name):
     assert not diff(expected, ts.zeros((8, 8), name))
 
 
+def test_a_pass_beside_finite_masks_is_pointed_out():
+    expected, actual = normal(4, 8), normal(4, 8, seed=1)
+    expected[:, 2:] = actual[:, 2:] = np.finfo(np.float32).min
+    assert "huge values" in diff(expected, actual).notes[0]
+    assert not diff(expected, actual, atol=1e-3)
+    assert diff(expected, expected).notes == ()
+
+
 def test_integers_are_exact_whatever_the_precision():
     expected = np.full((2, 500), 2**60)
     actual = expected.copy()
@@ -138,6 +146,9 @@ def test_integers_are_exact_whatever_the_precision():
     found = one(expected, actual, precision="bfloat16")
     assert (found.ok, found.max_abs_error, found.max_abs_index) == (False, 1, (1, 7))
     assert diff(np.int32([1, 2]), np.int64([1, 2]))
+    ids = np.arange(1000, 1100)
+    assert diff(ids, np.float32(ids), precision="float16")
+    assert not diff(ids, np.float32(ids + 1), precision="float16")
     assert not diff(np.array([True, False]), np.array([True, True]))
 
 

@@ -10,8 +10,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from tenspan.cli import file_options
 from tenspan.cli.failures import bad_input_exits
-from tenspan.cli.show import _parse_shape
 from tenspan.io.atomic import replacing
 from tenspan.testing.dumps import compare, wording
 from tenspan.testing.text import printable
@@ -45,11 +45,9 @@ def diff(
         list[str] | None,
         typer.Option(metavar="GLOB", help="Compare these names alone. Repeatable."),
     ] = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="The type of bytes that a file leaves untyped.")
-    ] = None,
-    shape: Annotated[str | None, typer.Option(help="A raw dump's shape, such as 8,-1,64.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    dtype: file_options.DType = None,
+    shape: file_options.Shape = None,
+    as_json: file_options.AsJson = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page with a heat map.")
     ] = None,
@@ -72,7 +70,7 @@ def diff(
                 map=rules,
                 only=only,
                 dtype=dtype,
-                shape=_parse_shape(shape),
+                shape=file_options.parse_shape(shape),
                 progress=progress,
             )
             if page is not None:

@@ -1,6 +1,7 @@
 """How every command ends on bad input."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 
@@ -15,6 +16,9 @@ BAD_INPUT = 2
 @contextlib.contextmanager
 def bad_input_exits() -> Iterator[None]:
     """Turns an error that the user can mend into one line on stderr and exit code 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot show is not bad input.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except BrokenPipeError:

@@ -2,7 +2,6 @@
 
 import fnmatch
 import json
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from tenspan._core.errors import FormatError
+from tenspan.cli import file_options
 from tenspan.cli.failures import bad_input_exits
 from tenspan.io.load import load_named
 from tenspan.io.mapping import TensorFile
@@ -35,15 +35,13 @@ def show(
     name: Annotated[
         str | None, typer.Argument(help="One tensor, whose values are printed too, or a glob.")
     ] = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="The type of bytes that the file leaves untyped.")
-    ] = None,
-    shape: Annotated[str | None, typer.Option(help="A raw dump's shape, such as 8,-1,64.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    dtype: file_options.DType = None,
+    shape: file_options.Shape = None,
+    as_json: file_options.AsJson = False,
 ) -> None:
     """List a file's tensors, with their shapes, dtypes, finite ranges and NaN counts."""
     with bad_input_exits():
-        tensors = load_named(file, dtype=dtype, shape=_parse_shape(shape))
+        tensors = load_named(file, dtype=dtype, shape=file_options.parse_shape(shape))
         names = _chosen(tensors, name, file)
         console = Console(stderr=True)
         quiet = not console.is_terminal
@@ -60,15 +58,6 @@ def show(
         if errors:
             more = f" ({len(errors) - 1} more could not be read)" if errors[1:] else ""
             raise FormatError(errors[0] + more)
-
-
-def _parse_shape(text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    lengths = re.split(r"[,x\s]+", text.strip("()[], "))
-    if not all(re.fullmatch(r"\d+|-1", length) for length in lengths):
-        raise ValueError(f"--shape takes lengths such as 8,-1,64, not {text!r}")
-    return [int(length) for length in lengths]
 
 
 def _chosen(tensors: TensorFile, name: str | None, file: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Notes for a failure that may be honest rounding."""
+"""Notes on a verdict that the limits may have got wrong."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from tenspan._core.dtype import bfloat16, float16, float32
 from tenspan.testing.dumps import limits
 from tenspan.testing.dumps.limits import Figures
-from tenspan.testing.dumps.result import TensorDiff
+from tenspan.testing.dumps.result import TensorDiff, first_failure
 
 # Both in limits. They come from examples/check_limits.py.
 NARROW_MISS = 2
 SHARP_JUMP = 1.5
+
+MASK_NORM = 1e9  # the smallest of the usual finite stand-ins for -inf in float32
 
 
 def coarser_precision(tensors: Sequence[TensorDiff]) -> Iterator[str]:
@@ -27,7 +29,7 @@ def coarser_precision(tensors: Sequence[TensorDiff]) -> Iterator[str]:
 
 def narrow_miss(tensors: Sequence[TensorDiff]) -> Iterator[str]:
     """In a deep model, rounding may cross a limit first, and so hide a later fault."""
-    first = next((tensor for tensor in tensors if not tensor.ok), None)
+    first = first_failure(tensors)
     if first is None or first.hint or not _in_limits(first) < NARROW_MISS:
         return
     yield (
@@ -42,6 +44,18 @@ def narrow_miss(tensors: Sequence[TensorDiff]) -> Iterator[str]:
     jump, name = max(jumps, default=(0, ""))
     if jump > SHARP_JUMP and name != first.name:
         yield f"the error jumps most at {name}, so look there too"
+
+
+def drowned(tensors: Sequence[TensorDiff]) -> Iterator[str]:
+    """A finite mask swells the norms that every error is divided by."""
+    for tensor in tensors:
+        is_huge = tensor._expected_norm >= MASK_NORM
+        if tensor.ok and tensor.limits and tensor.max_abs_error and is_huge:
+            yield (
+                f"{tensor.name} passes with an error of {tensor.max_abs_error:.3g}, but beside "
+                "huge values, such as a mask's; --atol and --rtol judge each element"
+            )
+            return
 
 
 def _in_limits(tensor: TensorDiff) -> float:

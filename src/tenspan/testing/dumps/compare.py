@@ -8,11 +8,12 @@ from tenspan._core.dtype import float32
 from tenspan._core.handle import Handle
 from tenspan.ops.tolerances import choose_tolerance
 from tenspan.testing.dumps import advice, limits
+from tenspan.testing.dumps.hints import norms
 from tenspan.testing.dumps.judge import Standard, judge
 from tenspan.testing.dumps.limits import Figures
-from tenspan.testing.dumps.names import Renaming, is_selected, one_or_several
+from tenspan.testing.dumps.names import Renaming, is_selected, likely_order, one_or_several
 from tenspan.testing.dumps.result import Diff, TensorDiff, percent
-from tenspan.testing.dumps.source import Dump, likely_order
+from tenspan.testing.dumps.source import Dump
 
 
 def diff(
@@ -59,9 +60,10 @@ def diff(
         if honest is not None:
             figures = _honest_figures(honest, honest_names[name], wanted)
             standard = dataclasses.replace(standard, honest=figures)
-        found = judge(name, candidate.read(partners[name]), wanted, standard, with_hint=all_ok)
+        partner = partners[name]
+        found = judge(name, partner, candidate.read(partner), wanted, standard, with_hint=all_ok)
         del wanted  # before the next is read
-        tensors.append(dataclasses.replace(found, actual_name=partners[name]))
+        tensors.append(found)
         all_ok = all_ok and found.ok
 
     unmatched = list(_unmatched(reference, candidate, partners, renaming, globs))
@@ -71,9 +73,12 @@ def diff(
         notes.append(
             f"--only {' '.join(globs)} matches no name" if globs else "the dumps are empty"
         )
+    if tensors or unmatched:
+        unmatched += _idle_globs(globs, (*reference.names, *candidate.names), renaming)
     if honest is None and standard == Standard():
         notes += advice.coarser_precision(tensors)
     notes += advice.narrow_miss(tensors)
+    notes += advice.drowned(tensors)
     if honest is not None and precision is not None:
         notes.append("the baseline sets the limits, so the precision is not used")
     if honest is not None and (baseline is actual or honest.label == candidate.label):
@@ -148,13 +153,13 @@ def _covering(
 
 
 def _honest_figures(honest: Dump, name: str, expected: Handle) -> Figures:
-    found = judge(name, honest.read(name), expected, Standard(), with_hint=False)
+    found = judge(name, name, honest.read(name), expected, Standard(), with_hint=False)
     figures = found._figures
     if figures is None:
         cause = found.problem
     elif found.nonfinite_mismatches:
         # NaNs in the expected dump are for the diff itself to report.
-        own = judge(name, expected, expected, Standard(), with_hint=False).nonfinite_mismatches
+        own = norms(expected, expected).nonfinite_mismatches
         cause = None if own == found.nonfinite_mismatches else found.problem
     else:
         cause = f"rel L2 is {percent(figures.rel_l2)}" if figures.rel_l2 > limits.LOOSEST else None
@@ -180,3 +185,12 @@ def _unmatched(
     for name in candidate.names:
         if name not in paired and is_selected(renaming.aliases(name), globs):
             yield TensorDiff(name, name, problem="missing from the expected dump")
+
+
+def _idle_globs(
+    globs: Sequence[str], names: Sequence[str], renaming: Renaming
+) -> Iterator[TensorDiff]:
+    """A mistyped glob among good ones would leave its tensors unchecked."""
+    for glob in dict.fromkeys(globs):
+        if not any(is_selected(renaming.aliases(name), [glob]) for name in names):
+            yield TensorDiff(glob, problem="missing from both dumps, though --only asks for it")

@@ -1,6 +1,6 @@
 """The verdict on one pair of tensors."""
 
-import dataclasses
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,29 +34,36 @@ class Standard:
         if self.honest is not None:
             return limits.for_baseline(self.honest, stored, self.slack)
         # Token ids and masks carry no rounding, whatever the engine computes in.
-        is_rounded = any(dtype._category in ("float", "complex") for dtype in (actual, expected))
+        is_rounded = all(dtype._category in ("float", "complex") for dtype in (actual, expected))
         precision = self.precision if self.precision and is_rounded else stored
         return limits.for_precision(precision, self.slack)
 
 
 def judge(
-    name: str, actual: Handle, expected: Handle, standard: Standard, *, with_hint: bool
+    name: str,
+    actual_name: str,
+    actual: Handle,
+    expected: Handle,
+    standard: Standard,
+    *,
+    with_hint: bool,
 ) -> TensorDiff:
-    known = TensorDiff(
+    verdict = functools.partial(
+        TensorDiff,
         name,
+        actual_name,
         expected_shape=expected.shape,
         actual_shape=actual.shape,
         expected_dtype=expected.dtype.name,
         actual_dtype=actual.dtype.name,
     )
-    shape = expected.shape
+    shape, actual_shape = expected.shape, actual.shape
     actual, expected = without_unit_axes(actual), without_unit_axes(expected)
     if actual.shape != expected.shape:
         hint = hints.for_shapes(actual, expected) if with_hint else None
-        shapes = f"shape {known.actual_shape}, expected {shape}"
-        return dataclasses.replace(known, problem=shapes, hint=hint)
+        return verdict(problem=f"shape {actual_shape}, expected {shape}", hint=hint)
     if expected.size == 0:
-        return known
+        return verdict()
 
     tolerance = standard.tolerance
     if tolerance is None:
@@ -71,8 +78,7 @@ def judge(
     can_hint = with_hint and problem and not tally.nonfinite_mismatches
     first_of_row = np.unravel_index(margins.row.place * expected.shape[-1], shape)
     row_axes = max((axis for axis, length in enumerate(shape) if length != 1), default=0)
-    return dataclasses.replace(
-        known,
+    return verdict(
         problem=problem,
         hint=hints.for_values(actual, expected, tally, margins) if can_hint else None,
         count=whole.count,
@@ -89,6 +95,7 @@ def judge(
         nonfinite_mismatches=tally.nonfinite_mismatches,
         mismatches=None if tolerance is None else whole.mismatches,
         first_mismatches=tuple(whole.first_mismatches),
+        _expected_norm=tally.expected_norm,
         _tokens=margins.tokens,
         _by_token=margins.by_token,
     )

@@ -55,6 +55,7 @@ def coarser(first: DType, second: DType) -> DType:
     return max(first, second, key=eps_of)
 
 
+@functools.lru_cache
 def for_precision(dtype: DType, slack: float = 1) -> Figures:
     return Figures(*(min(slack * factor * eps_of(dtype), LOOSEST) for factor in IN_EPS))
 

@@ -42,7 +42,7 @@ class Worst:
         worst, loudest = int(ratios.argmax()), int(errors.argmax())
         if ratios[worst] > self.ratio:
             self.ratio, self.place = float(ratios[worst]), first + worst
-        share = float(np.sqrt(errors[loudest]) / error_norm) ** 2
+        share = float(errors[loudest] ** 0.5 / error_norm) ** 2
         if share > self.loudest_share:
             self.loudest_share, self.loudest_place = share, first + loudest
 
@@ -82,7 +82,7 @@ class Margins:
                     self._note_rows(first_row, rows)
                 else:
                     whole_rows[:, first_row : first_row + rows.shape[1]] += rows
-            errors, sizes = columns
+            errors, sizes = columns[0], columns[1]
             sizes = np.maximum(sizes, _floor(sizes) if floor is None else floor)
             self.column.note(first_column, errors, _ratios(errors, sizes), self._tally.error_norm)
         if whole_rows is not None:
@@ -95,10 +95,14 @@ class Margins:
         return _floor(sum(columns[1] for _, _, columns in sample))
 
     def _note_rows(self, first: int, rows: Squares) -> None:
-        ratios = _ratios(*rows)
-        self.row.note(first, rows[0], ratios, self._tally.error_norm)
-        bins = self._bins(np.arange(first, first + len(ratios)))
-        np.maximum.at(self.by_token, bins, ratios.astype(np.float64))
+        errors = rows[0]
+        ratios = _ratios(errors, rows[1])
+        self.row.note(first, errors, ratios, self._tally.error_norm)
+        if first == 0 and len(ratios) == self.tokens == len(self.by_token):  # a bin for each row
+            self.by_token[:] = ratios
+        else:
+            bins = self._bins(np.arange(first, first + len(ratios)))
+            np.maximum.at(self.by_token, bins, ratios.astype(np.float64))
 
     def _bins(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
         return rows % self.tokens * len(self.by_token) // self.tokens
@@ -123,12 +127,13 @@ def _floor(sizes: Any) -> Any:
 
     Where most are exactly dead, as after a ReLU, it is the median of the others.
     """
-    norms = np.sqrt(sizes)
-    median = np.median(norms)
-    if median == 0 and norms.any():
-        median = np.median(norms[norms > 0])
-    return median**2
+    ordered = np.sort(sizes)  # np.median takes ten times as long on a few hundred values
+    if ordered[len(ordered) // 2] == 0 < ordered[-1]:
+        ordered = ordered[ordered > 0]
+    low, high = ordered[(len(ordered) - 1) // 2], ordered[len(ordered) // 2]
+    return ((low**0.5 + high**0.5) / 2) ** 2
 
 
 def _ratios(errors: Squares, sizes: Squares) -> Squares:
-    return np.where(errors == 0, 0, np.sqrt(errors) / np.sqrt(sizes))
+    ratios: Squares = np.fmax(np.sqrt(errors) / np.sqrt(sizes), 0)  # 0 / 0 is no error
+    return ratios

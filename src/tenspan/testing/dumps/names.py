@@ -12,6 +12,22 @@ def numbered(name: str, use: int) -> str:
     return name if use == 1 else f"{name}#{use}"
 
 
+def likely_order(names: Iterable[str]) -> list[str]:
+    """First uses before repeats, numbers by their value, and a module after its parts."""
+
+    def key(name: str) -> tuple[str, str]:
+        first_use = _REPEAT.sub("", name)
+        # "/" is the character after ".", which starts the name of a part.
+        return by_value(name.removeprefix(first_use)), by_value(first_use) + "/"
+
+    return sorted(names, key=key)
+
+
+def by_value(name: str) -> str:
+    """A key that sorts `h.2` before `h.10`."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
+
+
 def one_or_several(texts: str | Iterable[str] | None) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts or ())
 

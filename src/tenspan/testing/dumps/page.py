@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenspan.testing.dumps import wording
-from tenspan.testing.dumps.result import LABELS, Diff, TensorDiff, percent
+from tenspan.testing.dumps.result import LABELS, Diff, TensorDiff, first_failure, percent
 from tenspan.testing.pages import render
 
 # A row's error, in limits, at which each shade after the first begins.
@@ -52,7 +52,7 @@ def page(diff: Diff) -> str:
     return render(
         "diff.html",
         diff=diff,
-        bad=wording.first_bad(diff),
+        bad=first_failure(diff.tensors),
         wording=wording,
         labels=LABELS.values(),
         percent=percent,

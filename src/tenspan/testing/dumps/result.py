@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,7 @@ class TensorDiff:
     nonfinite_mismatches: int | None = None
     mismatches: int | None = None  # None without an elementwise tolerance
     first_mismatches: tuple[Index, ...] = ()
+    _expected_norm: float = field(default=0.0, repr=False)
     _tokens: int = field(default=0, repr=False)
     _by_token: NDArray[np.float64] | None = field(default=None, repr=False, compare=False)
 
@@ -74,6 +76,10 @@ class TensorDiff:
         return Figures(self.rel_l2, self.worst_row, self.worst_column)
 
 
+def first_failure(tensors: Iterable[TensorDiff]) -> TensorDiff | None:
+    return next((tensor for tensor in tensors if not tensor.ok), None)
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Diff:
     """What `diff` found. It is truthy when it passes, and prints as a report.
@@ -95,7 +101,8 @@ class Diff:
     @property
     def first_bad(self) -> str | None:
         """The name of the first tensor that failed."""
-        return next((tensor.name for tensor in self.tensors if not tensor.ok), None)
+        bad = first_failure(self.tensors)
+        return None if bad is None else bad.name
 
     def check(self) -> None:
         """Raise an `AssertionError` with the report, unless the diff passed."""

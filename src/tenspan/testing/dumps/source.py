@@ -2,14 +2,14 @@
 
 import itertools
 import os
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.io.load import load_named
 from tenspan.io.mapping import TensorFile
 from tenspan.memory.pools import memory_stats, trim
+from tenspan.testing.dumps.names import by_value
 
 MOST_IDLE_BYTES = 32 << 20
 
@@ -22,9 +22,9 @@ class Dump:
         self.is_lone = False  # one tensor, whose name is only that of its file
         self._last_read: object = None
         self._tensors: Mapping[str, object]
-        if isinstance(source, str | os.PathLike):
+        if isinstance(source, str | bytes | os.PathLike):
             self.label = os.fsdecode(source)
-            self._tensors = file = load_named(source, dtype=dtype, shape=shape)
+            self._tensors = file = load_named(self.label, dtype=dtype, shape=shape)
             self.is_lone = len(file) == 1 and file._entry(next(iter(file))).name is None
         elif isinstance(source, Mapping):
             self._tensors = source
@@ -37,7 +37,9 @@ class Dump:
 
     def read(self, name: str) -> Handle:
         if isinstance(self._tensors, TensorFile):
-            self._make_room(self._tensors._describe(name))
+            entry = self._tensors._entry(name)
+            self._make_room((entry.shape, entry.dtype))
+            return self._tensors._fetch(entry)
         t: Handle = operand(self._tensors[name])
         return t
 
@@ -50,28 +52,23 @@ class Dump:
                 trim("cpu")
 
     def lost_its_order(self) -> bool:
-        """Whether the names are sorted in a way that no model runs in, as `h.10` before `h.2`.
-
-        A checkpoint's index sorts by name, and safetensors' own writers by dtype, then name.
-        """
-        file = self._tensors
-        if not isinstance(file, TensorFile):
+        """Whether the names were sorted on their way into the file."""
+        file, names = self._tensors, list(self.names)
+        if not isinstance(file, TensorFile) or len(names) < 2:
             return False
-        runs = [list(self.names)]
-        if runs[0] != sorted(self.names) and file._path.suffix.lower() != ".npz":
-            dtypes = {name: file._describe(name)[1] for name in self.names}
-            runs = [list(run) for _, run in itertools.groupby(self.names, dtypes.get)]
-            if len(runs) > len(set(dtypes.values())):
-                return False
-        is_sorted = all(run == sorted(run) for run in runs)
-        return is_sorted and any(run != likely_order(run) for run in runs)
+        if names == sorted(names):
+            # A converted file keeps the order that it was given, but no model runs h.10 before h.2.
+            return file._writer_may_sort or names != sorted(names, key=by_value)
+        return file._writer_may_sort and _is_sorted_by_dtype(file)
 
 
-def likely_order(names: Iterable[str]) -> list[str]:
-    """Numbers by their value, and a module after its parts."""
-
-    def key(name: str) -> str:
-        padded = re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
-        return padded + "/"  # the character after ".", which starts the name of a part
-
-    return sorted(names, key=key)
+def _is_sorted_by_dtype(file: TensorFile) -> bool:
+    """Whether the order is that of safetensors' own writers: widest dtype first, then by name."""
+    by_dtype = itertools.groupby(file, lambda name: file._describe(name)[1])
+    runs = [(dtype, list(run)) for dtype, run in by_dtype]
+    widths = [dtype.bits for dtype, _ in runs if dtype and dtype._category != "bool"]
+    return (
+        len(dict(runs)) == len(runs)
+        and widths == sorted(widths, reverse=True)
+        and all(run == sorted(run) for _, run in runs)
+    )

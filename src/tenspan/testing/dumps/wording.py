@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from tenspan.testing.dumps.result import LABELS, Diff, TensorDiff, percent
+from tenspan.testing.dumps.result import LABELS, Diff, TensorDiff, first_failure, percent
 from tenspan.testing.text import printable
 
 SCREENFUL = 30  # lines
@@ -16,15 +16,11 @@ class Line(NamedTuple):
     tone: Tone
 
 
-def first_bad(diff: Diff) -> TensorDiff | None:
-    return next((tensor for tensor in diff.tensors if not tensor.ok), None)
-
-
 def verdict(diff: Diff) -> str:
     total = len(diff.tensors)
     if diff.ok:
         return f"PASS: all {total:,} tensors match" if total > 1 else "PASS: the tensor matches"
-    if (bad := first_bad(diff)) is None:
+    if (bad := first_failure(diff.tensors)) is None:
         return "FAIL: nothing was compared"
     failed = sum(not tensor.ok for tensor in diff.tensors)
     return f"FAIL: the first bad tensor is {full_name(bad)}; {failed:,} of {total:,} fail"
@@ -75,7 +71,7 @@ def remark(tensor: TensorDiff) -> str:
 
 def lines(diff: Diff) -> list[Line]:
     """The report. Everything that came from a file is escaped."""
-    bad = first_bad(diff)
+    bad = first_failure(diff.tensors)
     headline = Line(verdict(diff), "pass" if diff.ok else "first bad")
     found = [headline]
     if bad is not None:
