@@ -225,3 +225,14 @@ def test_trtllm_paths():
     assert len(found.models) == 10
     with pytest.raises(ValueError, match="gpt2"):
         found.engine_dir("gpt3")
+
+
+def test_the_sum_of_a_cut_output_is_not_rounded_to_its_log_probs_dtype():
+    golden = tt.Run([[1]])
+    golden.add(0, [1, 2], log_probs=np.float16([-64, -0.015625]))
+    assert tt.make_drafts(golden, 1)[1][0].cum_log_prob == -64.015625
+
+
+def test_a_length_penalty_that_cannot_be_saved_is_refused_first():
+    with pytest.raises(ValueError, match="length_penalty"):
+        tt.record("no-model", [[1]], length_penalty=math.nan)

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 from run_kit import toy_run
@@ -23,7 +25,16 @@ def test_engine(check_golden, name):
 
 
 def run_pytest(folder, *options, token=0):
-    command = [sys.executable, "-m", "pytest", "-p", "pytest_tenspan", "-q", *options]
+    """With no plugin but ours, found by the entry point that pyproject.toml declares.
+
+    The stand-in for an installation does no harm beside a real one: a name is loaded only once.
+    """
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    ((name, module),) = project["entry-points"]["pytest11"].items()
+    (installed := folder / "stand_in-0.dist-info").mkdir(exist_ok=True)
+    (installed / "METADATA").write_text("Name: stand-in\nVersion: 0\n")
+    (installed / "entry_points.txt").write_text(f"[pytest11]\n{name} = {module}\n")
+    command = [sys.executable, "-m", "pytest", "-p", name, "-q", *options]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TOKEN": str(token)}
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
@@ -60,6 +71,8 @@ def test_an_update_never_stores_a_run_that_cannot_pass(tmp_path):
         check_against(tmp_path / "golden", half, "exact", {}, update=True)
     sampled = toy_run(steps=3, choose=lambda _: 7, temperature=1.0)
     assert check_against(tmp_path / "golden", sampled, "differs", {}, update=True)
+    with pytest.raises(AssertionError, match="check a greedy run before"):
+        check_against(tmp_path / "absent", sampled, "differs", {}, update=True)
     assert tt.verify(tt.Run.load(tmp_path / "golden"), toy_run(steps=3))
 
 

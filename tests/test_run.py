@@ -24,6 +24,8 @@ def test_prompts_become_lists_of_ints_by_request():
         ({"prompts": ["hello"]}, TypeError, "tokenizer"),
         ({"prompts": "hello"}, TypeError, "one string"),
         ({"prompts": [1, 2]}, TypeError, "list of prompts"),
+        ({"prompts": np.array([1, 2])}, TypeError, "list of prompts"),
+        ({"prompts": [[1], None]}, TypeError, "prompt of request 1 must be"),
         ({"prompts": [[1.5]]}, TypeError, "integer token ids"),
         ({"prompts": {(1, 2): [1]}}, TypeError, "request id"),
         ({"temperature": -1}, ValueError, "temperature"),
@@ -36,6 +38,18 @@ def test_prompts_become_lists_of_ints_by_request():
 def test_bad_settings_are_named(arguments, error, words):
     with pytest.raises(error, match=words):
         tt.Run(**arguments)
+
+
+@pytest.mark.parametrize("name", ["tokens", "log_probs", "cum_log_prob", "logits"])
+@pytest.mark.parametrize(("value", "error"), [([None], TypeError), ([[1], [1, 2]], ValueError)])
+def test_a_bad_part_of_a_response_is_named(name, value, error):
+    with pytest.raises(error, match=f"^{name} must be"):
+        tt.Run([[1]]).add(0, **{"tokens": [1], name: value})
+
+
+def test_a_sum_for_every_beam_is_refused():
+    with pytest.raises(ValueError, match="one beam's sum"):
+        tt.Run([[1]]).add(0, [1], cum_log_prob=[-1.0, -2.0])
 
 
 def test_blank_keeps_the_settings_and_nothing_else():

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -91,9 +92,49 @@ def test_adding_to_a_loaded_run_leaves_its_files(folder):
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
-def test_saving_again_drops_stale_files_and_keeps_the_users(folder, can_exchange, monkeypatch):
+def test_saving_again_drops_stale_files(folder, can_exchange, monkeypatch):
     if not can_exchange:
         monkeypatch.setattr(folders, "_exchange", lambda *_: False)
+    folder.chmod(0o750)
+    edited(sample("fp32"), keep=()).save(folder)
+    assert sorted(os.listdir(folder)) == ["input_tokens.npy", "meta.json", "output_tokens.npy"]
+    assert (os.listdir(folder.parent), folder.stat().st_mode & 0o777) == (["golden"], 0o750)
+
+
+def test_a_log_that_is_open_beside_a_run_loses_nothing(folder):
+    with (folder / "engine.log").open("w") as log:
+        toy_run().save(folder)
+        log.write("done")
+    assert (folder / "engine.log").read_text() == "done"
+
+
+def test_a_mount_point_stays_in_place(folder, monkeypatch):
+    monkeypatch.setattr(Path, "is_mount", lambda path: path == folder.resolve())
+    before = folder.stat().st_ino
+    toy_run().save(folder)
+    assert folder.stat().st_ino == before
+    assert_same(tt.Run.load(folder), toy_run())
+
+
+@pytest.mark.parametrize("moves", range(14))  # seven files out, and seven in
+def test_a_save_that_stops_between_files_shows_no_mixture(folder, moves, monkeypatch):
+    (folder / "notes.txt").write_text("mine")
+    before, rename, done = (contents(folder), sorted(os.listdir(folder))), Path.rename, []
+
+    def stopping(source, place):
+        done.append(rename(source, place))
+        if len(done) < 14:  # what a process that was killed here would leave
+            assert len(done) > moves + 1 or not (folder / "output_tokens.npy").exists()
+        if len(done) == moves + 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        toy_run().save(folder)
+    assert (contents(folder), sorted(os.listdir(folder))) == before
+
+
+def test_saving_again_keeps_the_users_files_and_the_old_mapping(folder):
     (folder / "notes").mkdir()
     (folder / "notes" / "meta.json").write_text("mine")
     (link := folder.with_name("link")).symlink_to(folder)
@@ -246,3 +287,9 @@ def test_trtllm_files_need_their_own_prompts_and_pad(tmp_path):
     np.save(inputs, np.load(inputs)[::-1])
     with pytest.raises(ts.FormatError, match="does not start with its prompt"):
         tt.Run.load(tokens, inputs=inputs, pad_id=319)
+
+
+def test_a_folder_that_lost_its_meta_file_is_named(folder):
+    (folder / "meta.json").unlink()
+    with pytest.raises(ts.FormatError, match=r"without meta\.json"):
+        tt.Run.load(folder)

@@ -46,6 +46,17 @@ def test_options_reach_verify(run, options, code):
     assert verify(FP32, GOLDENS / run, *options.split()).exit_code == code
 
 
+def test_a_name_that_the_terminal_cannot_show_keeps_the_verdict(tmp_path):
+    for token in (1, 2):
+        run = tt.Run({"café": [1]})
+        run.add("café", [token])
+        run.save(tmp_path / str(token))
+    arguments = ["verify", str(tmp_path / "1"), str(tmp_path / "2")]
+    result = CliRunner(charset="ascii").invoke(app, arguments)
+    assert result.exit_code == 1
+    assert r"request 'caf\xe9', step 0" in result.output
+
+
 def test_a_trtllm_golden_against_a_folder():
     files = ["--inputs", FP32 / "input_tokens.npy", "--pad-id", 319, "--end-id", 319]
     assert verify(FP32 / "output_tokens.npy", GOLDENS / "batched", *files).exit_code == 0

@@ -133,6 +133,17 @@ def test_fields_names_exactly_what_the_run_holds(golden):
 def test_a_value_that_only_some_outputs_hold(golden, name):
     run = edited(golden, lambda found: found.update({name: None}), at=1)
     assert places(tt.verify(golden, run)) == [("missing", 1, 0, None)]
+    assert places(tt.verify(run, golden)) == [("missing", 1, 0, None)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("policy", JUDGING)
+@pytest.mark.parametrize(("index", "value"), [((2, 0), NAN), ((2, 0), INF), (2, -INF), (2, INF)])
+def test_a_broken_golden_row_fails_a_run_that_holds_no_logits(golden, policy, index, value):
+    broken = edited(golden, put("logits", index, value), at=1)
+    run = edited(golden, keep=["log_probs"])
+    for tried in (run, edited(run, put("tokens", 2, 0), at=1)):
+        assert ("logits", 1, 0, 2) in places(tt.verify(broken, tried, policy))
 
 
 def test_padded_logits_need_vocab_size(golden):
@@ -291,6 +302,11 @@ class TestSearch:
         assert kinds(tt.verify(golden, run, "exact")) == {"token"}
         wrong = edited(run, shift("log_probs", 1, 1), at=(0, 0))
         assert places(tt.verify(golden, wrong, "fp32"))[0] == ("log_probs", 0, 0, 1)
+
+    def test_a_pass_owns_up_to_a_beam_that_nothing_judged(self):
+        golden = self.search([1, 2], [4, 5])
+        assert "1 at step 0" in str(tt.verify(golden, self.search([1, 2], [7, 5]), "bf16"))
+        assert "at step 0" not in str(tt.verify(golden, self.search([1, 2], [4, 7]), "bf16"))
 
     def test_without_log_probs_a_divergence_fails(self):
         golden = self.search([1, 2], [4, 5])

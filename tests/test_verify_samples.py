@@ -152,3 +152,9 @@ def test_nothing_is_fitted_to_a_broken_run_or_to_no_errors():
         tt.Policy.fit(golden, edited(golden, keep=()))
     with pytest.raises(ValueError, match="slack"):
         tt.Policy.fit(golden, golden, slack=0.5)
+
+
+@pytest.mark.parametrize("name", ["batched", "fp16", "bf16", "w8"])
+def test_a_run_passes_limits_that_equal_its_own_figures(name):
+    golden, honest = sample("fp32"), sample(name)
+    tt.verify(golden, honest, tt.Policy.fit(golden, honest, slack=1)).check()

@@ -1,7 +1,6 @@
 """`tenspan verify`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -80,9 +79,7 @@ def verify(
         if html is not None:
             with replacing(html) as temporary:
                 temporary.write_text(report.to_html(), encoding="utf-8")
-        text = json.dumps(report.to_dict(), indent=2) if as_json else str(report)
-        # A token that the terminal cannot show must not turn the verdict into an error.
-        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     if not report:
         raise typer.Exit(MISMATCH)
 

@@ -67,8 +67,9 @@ class Verdict:
     def _scored_tokens(self, match: Match) -> Iterator[Failure]:
         """They equal the golden's whatever they are, so only its values can vouch for them."""
         for step, (best, margin) in match.margins.items():
-            if step < match.shared and not margin <= (allowed := self._allowed_margin(match, step)):
-                message = f"the model prefers another token, and {allowed:.3g} is allowed"
+            is_near_tie, allowed = self._judge_margin(match, step)
+            if step < match.shared and not is_near_tie:
+                message = f"the model prefers another token, and {allowed}"
                 yield failure_at(
                     "token", match.key, message, step, best, match.tokens[step], margin
                 )
@@ -77,8 +78,10 @@ class Verdict:
             message = "against this scored golden only log_probs can judge the tokens"
             yield failure_at("missing", match.key, message, None, "log_probs")
 
-    def _allowed_margin(self, match: Match, step: int) -> float:
-        return self.policy._limit("margin") * float(match.factors[step])
+    def _judge_margin(self, match: Match, step: int) -> tuple[bool, str]:
+        limit, factor = self.policy._limit("margin"), float(match.factors[step])
+        margin = match.margins[step][1] / factor
+        return margin <= limit and math.isfinite(margin), f"{limit * factor:.3g} is allowed"
 
     def _excuse(self, match: Match) -> tuple[bool, str]:
         """Whether a divergence is tolerated, and why."""
@@ -97,9 +100,7 @@ class Verdict:
             return True, f"it leaves the golden's beam {match.golden_key[1]}, the nearest"
         if match.shared not in match.margins:
             return False, "the golden has no logits to show a near tie"
-        allowed = self._allowed_margin(match, match.shared)
-        margin = match.margins[match.shared][1]
-        return margin <= allowed and math.isfinite(margin), f"{allowed:.3g} is allowed"
+        return self._judge_margin(match, match.shared)
 
     @functools.cached_property
     def _telling_outputs(self) -> set[tuple[int, ...]]:
@@ -124,7 +125,10 @@ class Verdict:
     def _log_probs(self, match: Match) -> Iterator[Failure]:
         actual, expected = match.log_probs, match.golden_log_probs
         allowed = self.policy._allowed_log_prob_errors(expected, match.factors)
-        bad = np.flatnonzero(~_within(actual, expected, allowed))
+        if self.policy._is_preset:
+            bad = _over(match.log_prob_errors, self.policy._limit("max_log_prob"))
+        else:
+            bad = np.flatnonzero(~_within(actual, expected, allowed))
         for step in bad[:1].tolist():
             values = float(expected[step]), float(actual[step])
             message = _value_message("log-prob", *values, allowed[step]) + _and_later(bad)
@@ -146,7 +150,7 @@ class Verdict:
     def _rows(self, match: Match, errors: RowErrors) -> Iterator[Failure]:
         figures, limit = errors.figures, self.policy._limit("max_kl")
         if self.policy._is_preset:
-            bad = np.flatnonzero(~(errors.kl <= limit) | np.isinf(errors.kl))
+            bad = _over(errors.kl, limit)
         else:
             bad = np.flatnonzero((figures["mismatches"] > 0) | (figures["actual_max"] == -np.inf))
         for row in bad[:1].tolist():
@@ -204,6 +208,11 @@ def _divergence(match: Match, message: str) -> Failure:
     margin = match.margins[step][1] if step in match.margins else None
     tokens = token_at(match.golden_tokens, step), token_at(match.tokens, step)
     return failure_at("token", match.key, message, step, *tokens, margin)
+
+
+def _over(figures: np.ndarray, limit: float) -> np.ndarray:
+    """Where a figure exceeds its limit. One that is not finite exceeds any."""
+    return np.flatnonzero(~(np.isfinite(figures) & (figures <= limit)))
 
 
 def _within(

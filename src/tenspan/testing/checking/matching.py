@@ -113,7 +113,7 @@ def log_probs_in(output: Output) -> np.ndarray | None:
 def margin_of(logits: Tensor, step: int, token: int, best: float) -> float:
     if not 0 <= token < logits.shape[1]:
         return math.inf
-    return float(best - logits[step, token].item())
+    return float(best) - float(logits[step, token].item())
 
 
 class Measurement:
@@ -172,6 +172,8 @@ class Measurement:
             match.factors = np.full(count, FACTOR_WITHOUT_LOGITS)
         else:
             figures = match.logits.figures if paired else own_figures(expected[:count])
+            if not paired and self._compares_values:  # the margins and factors come from these rows
+                self._require_usable("logits", match.key, figures, 0, "golden")
             match.factors = noise_factors(figures, starts_prompt)
             self._measure_margins(match, expected, figures)
         if actual is not None:
@@ -226,9 +228,11 @@ class Measurement:
                 return False
         return True
 
-    def _require_usable(self, name: str, key: Key, figures: np.ndarray, first_step: int) -> None:
+    def _require_usable(
+        self, name: str, key: Key, figures: np.ndarray, first_step: int, owner: str = "run"
+    ) -> None:
         for row in unusable_rows(figures)[:1]:
-            message = "the run's row has a NaN or +inf, or masks every token"
+            message = f"the {owner}'s row has a NaN or +inf, or masks every token"
             self.failures.append(failure_at(name, key, message, first_step + int(row)))
 
     def _require_known_tokens(self, match: Match, logits: Tensor | None) -> None:

@@ -168,4 +168,7 @@ def _extent(verdict: Verdict) -> str:
         line += f"; {counted(skipped, 'flaky output')} skipped"
     if verdict.divergences:
         line += f"; {counted(len(verdict.divergences), 'divergence')} tolerated"
+    unjudged = sum(found.step == 0 for found in verdict.divergences)
+    if unjudged and scope.is_search and verdict.policy._is_preset:
+        line += f", {unjudged:,} at step 0, where only score(model, run) can judge a beam"
     return line

@@ -114,7 +114,12 @@ def _prompts(scope: Scope) -> Iterator[Failure]:
 
 def _fields(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
     named = scope.fields
+    golden_keys = list(dict.fromkeys(map(scope.golden_key, keys)))
     for name in VALUES if keys else ():
+        held, without = lacking(scope.golden, golden_keys, name)
+        for key in without if held else ():
+            message = f"in the golden, it lacks the {name} of other outputs"
+            yield failure_at("missing", key, message, None, name)
         held, without = lacking(scope.run, keys, name)
         if held and named is not None and name not in named and name in FIELDS:
             message = f"the run holds {name}, which fields does not name"

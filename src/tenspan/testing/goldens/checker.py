@@ -28,7 +28,8 @@ def check_against(
     """Raises `AssertionError` unless `run` passes. With `update`, it becomes the golden first."""
     __tracebackhide__ = True
     # A run that must differ from its golden cannot be that golden.
-    if update and as_policy(policy).name != "differs":
+    can_be_golden = as_policy(policy).name != "differs"
+    if update and can_be_golden:
         if not isinstance(run, Run):
             raise TypeError(f"check_golden takes a Run, not a {type(run).__name__}")
         golden = run._without_copies()
@@ -38,8 +39,9 @@ def check_against(
             )
         golden.save(folder)
     if not folder.exists():
+        first = "" if can_be_golden else 'check a greedy run before the one that "differs", and '
         raise AssertionError(
-            f"there is no golden at {folder}: write it with pytest --tenspan-update"
+            f"there is no golden at {folder}: {first}write it with pytest --tenspan-update"
         )
     report = verify(Run.load(folder), run, policy, **options)
     if not report:

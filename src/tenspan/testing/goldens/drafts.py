@@ -75,11 +75,12 @@ def _draft_logits(golden: Tensor | None, count: int, accepted: int) -> Tensor | 
 
 def _add_cut(expected: Run, request: RequestId, output: Output, length: int) -> None:
     log_probs = None if output.log_probs is None else output.log_probs[:length]
+    total = None if log_probs is None else on_host(log_probs).sum(dtype="float64")
     expected.add(
         request,
         output.tokens[:length],
         log_probs=log_probs,
-        cum_log_prob=None if log_probs is None else on_host(log_probs).sum(),
+        cum_log_prob=total,
         logits=None if output.logits is None else output.logits[:length],
         context_logits=output.context_logits,
     )

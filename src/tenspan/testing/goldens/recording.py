@@ -1,6 +1,7 @@
 """Goldens from a model: its own output, or its view of another engine's."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -31,6 +32,8 @@ def record(
     """
     max_new_tokens = as_integer("max_new_tokens", max_new_tokens, 1)
     beam_width = as_integer("beam_width", beam_width, 1)
+    if not math.isfinite(length_penalty):
+        raise ValueError(f"length_penalty must be finite, not {length_penalty}")
     given = by_request(prompts)
     if not given:
         raise ValueError("there are no prompts to record")

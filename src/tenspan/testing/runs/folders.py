@@ -18,14 +18,14 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def replacing_files(folder: Path) -> Iterator[Path]:
     """An empty folder whose files take the place of the run in `folder` if the block succeeds.
 
-    Files that are no part of a run stay. Whoever has mapped the old files keeps their contents.
+    Files that are no part of a run are not touched. Whoever has mapped the old files keeps their
+    contents.
     """
     target = folder.resolve()
     require_replaceable(folder)
     target.parent.mkdir(parents=True, exist_ok=True)
-    holds_run = any((target / name).exists() for name in layout.ARRAY_FILES)
-    fills_in = target.exists() and not holds_run
-    staged = (target if fills_in else target.parent) / f".tenspan-{os.urandom(8).hex()}.partial"
+    goes_whole = not target.exists() or _is_exchangeable(target)
+    staged = (target.parent if goes_whole else target) / f".tenspan-{os.urandom(8).hex()}.partial"
     try:
         staged.mkdir()
         yield staged
@@ -33,12 +33,10 @@ def replacing_files(folder: Path) -> Iterator[Path]:
             # Otherwise a power cut could leave the new names on data that never reached the disk.
             with file.open("ab") as written:
                 os.fsync(written.fileno())
-        if holds_run:
-            _swap_in(staged, target)
-        elif fills_in:
-            _move_in(staged, target)
-        else:
+        if not target.exists():
             staged.rename(target)
+        elif not (goes_whole and _exchange(staged, target)):
+            _move_in(staged, target)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
 
@@ -57,44 +55,42 @@ def require_replaceable(folder: Path) -> None:
         raise FileExistsError(errno.EEXIST, "this is not a run's; save elsewhere", str(meta))
 
 
-def _move_in(staged: Path, target: Path) -> None:
-    """The folder itself stays, as it may be a mount point or somebody's working directory."""
-    moved = []
-    # Nothing loads without the output tokens, so they go last.
-    names = sorted(os.listdir(staged), key=lambda name: name.startswith(layout.OUTPUT_TOKENS))
-    try:
-        for name in names:
-            moved.append((staged / name).rename(target / name))
-    except BaseException:
-        for file in moved:
-            file.unlink()
-        raise
-
-
-def _swap_in(staged: Path, target: Path) -> None:
-    """Leaves the old run, if anything, at `staged`."""
-    shutil.copytree(
-        target,
-        staged,
-        symlinks=True,
-        ignore=lambda parent, _: _OWN_FILES if Path(parent) == target else (),
-        dirs_exist_ok=True,
+def _is_exchangeable(folder: Path) -> bool:
+    """Whether it holds a run and nothing else, and another folder could take its place."""
+    names = set(os.listdir(folder))
+    return (
+        bool(names)
+        and names <= set(_OWN_FILES)
+        and os.access(folder.parent, os.W_OK)
+        and not (folder.is_mount() or folder.samefile(os.curdir))
     )
-    is_working_directory = target.samefile(os.curdir)
-    if not _exchange(staged, target):
-        old = target.rename(staged.with_suffix(".old"))
-        try:
-            staged.rename(target)
-        except BaseException:
-            old.rename(target)
-            raise
-        old.rename(staged)
-    if is_working_directory:
-        os.chdir(target)
+
+
+def _move_in(staged: Path, target: Path) -> None:
+    """File by file. Nothing loads without the output tokens, so they leave first and come last."""
+    names = sorted(_OWN_FILES, key=lambda name: name.startswith(layout.OUTPUT_TOKENS))
+    old = staged.with_suffix(".old")
+    moves = [(target / name, old / name) for name in reversed(names)]
+    moves += [(staged / name, target / name) for name in names]
+    moves = [(source, place) for source, place in moves if os.path.lexists(source)]
+    old.mkdir()
+    started = []
+    try:
+        for source, place in moves:
+            started.append((source, place))
+            source.rename(place)
+    except BaseException:
+        for source, place in reversed(started):
+            if not os.path.lexists(source):
+                place.rename(source)
+        old.rmdir()
+        raise
+    shutil.rmtree(old)
 
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swaps two folders in one step, if the C library and the file system can."""
+    shutil.copymode(second, first)
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     paths = (_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second))
     return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0

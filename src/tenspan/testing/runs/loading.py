@@ -54,7 +54,7 @@ def read_run(
     if stored is not None:
         index = _stated_index(meta_file, stored, prompts, sequences)
     elif pad_id is None:
-        raise ValueError(
+        raise (FormatError if path.is_dir() else ValueError)(
             f"{path} comes without {layout.META}, so the prompts' lengths are unknown: "
             "pass pad_id (--pad-id)"
         )

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from tenspan._core.allocate import empty
 from tenspan._core.handle import Handle
-from tenspan.interop.intake import operand
 from tenspan.ops.copy import converted
 from tenspan.tensor import Tensor
 from tenspan.testing.runs.rows import Rows
+from tenspan.testing.runs.values import as_numbers
 
 FIELDS = ("log_probs", "logits", "context_logits")
 
@@ -137,7 +137,7 @@ def _rewrite(old: list[int], new: list[int]) -> Slip | None:
 
 def _as_rows(name: str, given: object) -> Handle | Slip:
     """A response's field with one row for each token. A lone row needs no axis for that."""
-    t: Handle = operand(given)
+    t = as_numbers(name, given)
     if t.dtype._category in ("complex", "bool") or t.dtype.bits < 8:
         raise TypeError(f"{name} must hold real numbers of 8 bits or more, not {t.dtype}")
     rank = 1 if name == "log_probs" else 2

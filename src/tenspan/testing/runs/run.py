@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tenspan.interop.intake import operand
 from tenspan.interop.values import item
 from tenspan.testing.runs.loading import read_run
 from tenspan.testing.runs.output import Output, Slip, shared_prefix, token_at
@@ -15,6 +14,7 @@ from tenspan.testing.runs.values import (
     Key,
     RequestId,
     as_integer,
+    as_numbers,
     as_optional_integer,
     as_real,
     as_request,
@@ -106,7 +106,7 @@ class Run:
         """
         key = (as_request(request), as_integer("beam", beam, 0))
         new = as_tokens(tokens)
-        total = None if cum_log_prob is None else float(item(operand(cum_log_prob)))
+        total = None if cum_log_prob is None else _as_sum(cum_log_prob)
         prompt = self.prompts.get(key[0], []) if includes_prompt else []
         output = self._outputs.get(key) or Output([])
         fields = {"log_probs": log_probs, "logits": logits, "context_logits": context_logits}
@@ -187,9 +187,16 @@ def by_request(prompts: Iterable[Any] | Mapping[Any, Any]) -> dict[RequestId, An
         raise TypeError("prompts must be a list of prompts, not one string")
     pairs = prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts)
     found = {as_request(request): prompt for request, prompt in pairs}
-    if any(isinstance(prompt, int) for prompt in found.values()):
+    if any(isinstance(p, int) or getattr(p, "ndim", None) == 0 for p in found.values()):
         raise TypeError("prompts must be a list of prompts, each a list of ids: [[1, 2], [3]]")
     return found
+
+
+def _as_sum(given: object) -> float:
+    total = as_numbers("cum_log_prob", given)
+    if total.size != 1:
+        raise ValueError(f"cum_log_prob must be one beam's sum, not of shape {total.shape}")
+    return float(item(total))
 
 
 def prompt_slip(expected: list[int], actual: list[int], what: str) -> Slip | None:

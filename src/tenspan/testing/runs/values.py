@@ -4,6 +4,7 @@ import math
 import numbers
 from typing import Any, TypeAlias
 
+from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
 
@@ -21,13 +22,22 @@ def as_request(request: object) -> RequestId:
     raise TypeError(f"a request id is an int or a str, not {request!r}")
 
 
+def as_numbers(name: str, given: object) -> Handle:
+    """A handle to read one argument through. An error says which argument it was."""
+    try:
+        return operand(given)
+    except (TypeError, ValueError) as error:
+        error.args = (f"{name} must be an array or a list of numbers: {error}",)
+        raise
+
+
 def as_tokens(tokens: Any, name: str = "tokens") -> list[int]:
     """A new list from one id, or from a sequence or array of them."""
     if isinstance(tokens, list | tuple) and all(type(token) is int for token in tokens):
         return list(tokens)
     if isinstance(tokens, str | bytes):
         raise TypeError(f"{name} must be token ids, not text: pass it through a tokenizer first")
-    ids = on_host(operand(tokens))
+    ids = on_host(as_numbers(name, tokens))
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integer token ids, not {ids.dtype}")
     if ids.size and ids.ndim and ids.size != ids.shape[-1]:
