@@ -86,6 +86,63 @@ def test_kl_is_accurate_near_zero(backend):
     assert check(expected, expected, backend).kl.max() < 1e-7
 
 
+@pytest.mark.parametrize("spread", [0, 3, 40])
+@pytest.mark.parametrize("shift", [0, 17.3, 1e4])
+def test_a_shift_leaves_a_small_kl_accurate(backend, spread, shift):
+    rng = np.random.default_rng(4)
+    expected = spread * rng.normal(size=(6, 1500))
+    actual = expected + shift + np.logspace(-4, -1.5, 6)[:, None] * rng.normal(size=expected.shape)
+    actual, expected = actual.astype("f4"), expected.astype("f4")
+    exact = kl_divergence(actual.astype(np.longdouble), expected.astype(np.longdouble))
+    assert np.abs(check(actual, expected, backend).kl - exact).max() < 1e-7
+
+
+@pytest.mark.parametrize("depth", [0, 10, 35, 69, 75, 120])
+def test_one_token_moved_by_any_distance(backend, depth):
+    moves = np.outer([1, -1], [0.01, 0.3, 0.4, 1, 5, 20, 39, 41, 70, 90, 200, 1e30]).ravel()
+    expected = np.zeros((len(moves), 700), "f4")
+    expected[:, 300] = -depth
+    actual = expected.copy()
+    actual[:, 300] += moves
+    check(actual, expected, backend)
+
+
+@pytest.mark.parametrize("columns", [127, 128, 129, 143, 513, 577])
+def test_the_top_token_in_every_column(backend, columns):
+    actual, expected = noisy_logits((columns, columns), 0.1)
+    np.fill_diagonal(expected, -40)
+    np.fill_diagonal(actual[::-1], -41)
+    rows = check(actual, expected, backend)._rows
+    np.testing.assert_array_equal(rows["expected_top"], expected.argmax(-1))
+    np.testing.assert_array_equal(rows["actual_top"], actual.argmax(-1))
+    a, e = (x - x.mean(-1, keepdims=True, dtype=float) for x in (actual, expected))
+    np.testing.assert_allclose(rows["covariance"], (a * e).sum(-1), rtol=1e-5)
+    np.testing.assert_allclose(rows["variance"], (e * e).sum(-1), rtol=1e-5)
+
+
+def test_logits_at_the_ends_of_float32(backend):
+    expected = noisy_logits((3, 1000), 0)[0]
+    expected[0, ::5] = -1e20  # whose square float32 cannot hold
+    expected[1, ::5] = np.finfo("f4").min
+    expected[2] *= 1e30
+    result = check(expected, expected, backend)
+    variance = 1000 * expected.var(-1, dtype=float)
+    np.testing.assert_allclose(result._rows["variance"], variance, rtol=1e-5)
+
+
+def test_the_same_figures_on_any_number_of_threads(backend):
+    actual, expected = noisy_logits((25, 50_257), 0.3)
+    threads = ts.get_num_threads()
+    shared = check(actual, expected, backend)
+    ts.set_num_threads(1)
+    try:
+        alone = ts.compare_logits(put(actual, backend), put(expected, backend))
+    finally:
+        ts.set_num_threads(threads)
+    assert alone._rows.tobytes() == shared._rows.tobytes()
+    assert alone.to_dict() == shared.to_dict()
+
+
 def test_kl_ignores_a_shift_and_takes_p_from_expected(backend):
     logits = np.random.default_rng(2).integers(-64, 64, 5000) / 8
     assert check(logits + 2.0**20, logits, backend).kl < 1e-7

@@ -5,10 +5,17 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "simd/divergence.h"
 #include "tally.h"
 #include "walk.h"
 
-enum { LEAST_TASK = 8 << 10 };
+enum {
+    /* Each task starts by finding its own tops and worst errors, so large tensors get long ones. */
+    SHORT_TASK = 8 << 10,
+    LONG_TASK = 64 << 10,
+    ENOUGH_TASKS = 64,
+    LEAST_FLOAT_RUN = 64, /* tokens; fewer are summed sooner in float64, which has fewer passes */
+};
 
 /* Consecutive tokens of one row. */
 typedef struct {
@@ -25,6 +32,7 @@ typedef struct {
 typedef struct {
     const ts_view *actual, *expected;
     const ts_target *simd;
+    const ts_float_logits *floats; /* NULL unless chunks are left as floats */
     ts_tolerance tolerance;
     ts_walk walk;
     int64_t vocabulary;
@@ -117,22 +125,50 @@ static void finish_if_whole(const logits_job *job, token_run *run) {
 
 /* ---- Tasks ---- */
 
+/* Sets all of `sums` but `mismatches`. A top is found only if it may be the row's. */
+static void sum_doubles(const ts_target *simd, const double *actual, const double *expected, int n,
+                        bool all_finite, const token_run *before, ts_logit_sums *sums) {
+    simd->scan_logits(actual, expected, n, all_finite, sums);
+    /* A run of NaNs has no maximum to find: the remainder turns that into its first column. */
+    if (!before || sums->actual.max > before->sums.actual.max)
+        sums->actual.top = simd->find(actual, n, sums->actual.max) % n;
+    if (!before || sums->expected.max > before->sums.expected.max)
+        sums->expected.top = simd->find(expected, n, sums->expected.max) % n;
+}
+
+/* Likewise, in float32 where that is quicker and has the range. */
+static void sum_floats(const logits_job *job, const char *actual, const char *expected, int n,
+                       bool all_finite, const token_run *before, ts_logit_sums *sums) {
+    if (all_finite && n >= LEAST_FLOAT_RUN && job->floats->scan(actual, expected, n, sums)) {
+        if (!before || sums->actual.max > before->sums.actual.max)
+            sums->actual.top = job->floats->find(actual, n, sums->actual.max);
+        if (!before || sums->expected.max > before->sums.expected.max)
+            sums->expected.top = job->floats->find(expected, n, sums->expected.max);
+        return;
+    }
+    _Alignas(64) double wide_actual[CHUNK + MOST_LANES], wide_expected[CHUNK + MOST_LANES];
+    job->simd->cast(wide_actual, FLOAT64, actual, FLOAT32, n, false);
+    job->simd->cast(wide_expected, FLOAT64, expected, FLOAT32, n, false);
+    sum_doubles(job->simd, wide_actual, wide_expected, n, all_finite, before, sums);
+}
+
 /* Extends `run` by n tokens of the judge's chunk of `size`, from the `start`-th, at `column`. */
-static void scan_tokens(const ts_judge *judge, int size, int start, int n, int64_t row,
-                        int64_t column, token_run *run) {
-    const double *actual = judge->actual_buffer + start, *expected = judge->expected_buffer + start;
-    const bool is_first = run->tokens == 0;
+static void scan_tokens(const logits_job *job, const ts_judge *judge, int size, int start, int n,
+                        int64_t row, int64_t column, token_run *run) {
+    const void *actual = judge->pairs.actual.values + start * size_of(judge->wide);
+    const void *expected = judge->pairs.expected.values + start * size_of(judge->wide);
+    const bool is_first = run->tokens == 0, all_finite = judge->sums.nonfinite_pairs == 0;
+    const token_run *before = is_first ? NULL : run;
     token_run later, *next = is_first ? run : &later;
     ts_logit_sums *sums = &next->sums;
-    judge->simd->scan_logits(actual, expected, n, judge->sums.nonfinite_pairs == 0, sums);
+    if (job->floats)
+        sum_floats(job, actual, expected, n, all_finite, before, sums);
+    else
+        sum_doubles(job->simd, actual, expected, n, all_finite, before, sums);
     next->row = row;
     next->tokens = n;
-
-    /* A run of NaNs has no maximum to find: the remainder turns that into its first column. */
-    if (is_first || sums->actual.max > run->sums.actual.max)
-        sums->actual.top = column + judge->simd->find(actual, n, sums->actual.max) % n;
-    if (is_first || sums->expected.max > run->sums.expected.max)
-        sums->expected.top = column + judge->simd->find(expected, n, sums->expected.max) % n;
+    sums->actual.top += column;
+    sums->expected.top += column;
 
     if (n == size || judge->sums.mismatches == 0)
         sums->mismatches = judge->sums.mismatches;
@@ -147,7 +183,7 @@ static void scan_chunk(const logits_job *job, const ts_judge *judge, int64_t fir
     for (int start = 0, n; start < size; start += n, row++, column = 0) {
         n = min64(size - start, job->vocabulary - column);
         token_run *run = &ends[row != ends[0].row];
-        scan_tokens(judge, size, start, n, row, column, run);
+        scan_tokens(job, judge, size, start, n, row, column, run);
         finish_if_whole(job, run);
     }
 }
@@ -156,7 +192,8 @@ static void logits_task(void *context, int64_t task) {
     const logits_job *job = context;
     ts_block_buffer actual_buffer, expected_buffer;
     ts_judge judge;
-    ts_start_judge(&judge, job->simd, job->actual->type, job->expected->type, job->tolerance, true);
+    ts_start_judge(&judge, job->simd, job->actual->type, job->expected->type, job->tolerance,
+                   !job->floats);
     ts_cursor cursor = ts_start_task(&job->walk, task);
     token_run ends[2] = {{.row = cursor.step / job->vocabulary}};
     for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
@@ -171,13 +208,31 @@ static void logits_task(void *context, int64_t task) {
     job->results[task] = (task_result){judge.tally, {ends[0], ends[1]}};
 }
 
+static int64_t least_task(const ts_view *view) {
+    int64_t count = 1;
+    for (int axis = 0; axis < view->rank; axis++) count *= view->extents[axis];
+    return max64(SHORT_TASK, min64(count / ENOUGH_TASKS, LONG_TASK));
+}
+
+static const ts_float_logits *float_routines(const ts_target *simd) {
+#ifdef __x86_64__
+    if (simd->scan_logits == ts_scan_logits_avx512) return &ts_float_logits_avx512;
+    if (simd->scan_logits == ts_scan_logits_avx2) return &ts_float_logits_avx2;
+#endif
+    return &ts_float_logits_baseline;
+}
+
 bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
                        ts_row_figures *rows) {
     const int64_t vocabulary = actual->extents[actual->rank - 1];
-    ts_walk walk = ts_plan_walk(actual, expected, IN_FLAT_ORDER, LEAST_TASK);
+    ts_walk walk = ts_plan_walk(actual, expected, IN_FLAT_ORDER, least_task(actual));
     task_result *results = malloc(walk.tasks * sizeof *results);
     if (!results) return false;
-    logits_job job = {actual, expected, ts_simd(), tolerance, walk, vocabulary, rows, results};
+    const ts_target *simd = ts_simd();
+    const bool in_floats = fits_float32(actual->type) && fits_float32(expected->type) &&
+                           vocabulary >= 2 * LEAST_FLOAT_RUN;
+    const ts_float_logits *floats = in_floats ? float_routines(simd) : NULL;
+    logits_job job = {actual, expected, simd, floats, tolerance, walk, vocabulary, rows, results};
     ts_run_walk(&walk, logits_task, &job);
 
     *tally = ts_empty_tally();

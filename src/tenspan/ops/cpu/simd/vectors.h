@@ -108,6 +108,14 @@ INLINE f64v multiply_add(f64v a, f64v b, f64v c) {
 #endif
 }
 
+INLINE f32v multiply_add_f32(f32v a, f32v b, f32v c) {
+#if defined(X86) && defined(__FMA__)
+    return X86(fmadd_ps)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 /* Of a mask: whether any lane is set. */
 INLINE bool any_negative(i64v x) {
 #if VECTOR_BYTES == 64
