@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from stream_kit import stall
+from support import needs, run_python
 
 import tenspan as ts
 
@@ -118,7 +119,47 @@ def test_what_cannot_be_locked_is_named():
 
 
 def test_pin_never_falls_back_without_a_gpu():
-    if ts.device_count():
-        pytest.skip("this machine has a GPU")
-    with pytest.raises(ts.DeviceError, match="needs a GPU"):
-        ts.pin(np.zeros(4))
+    code = """
+        import tenspan as ts
+        try:
+            ts.pin(bytearray(4))
+        except ts.DeviceError as error:
+            print(error)
+    """
+    assert "needs a GPU" in run_python(code, CUDA_VISIBLE_DEVICES="")
+
+
+@gpu
+@pytest.mark.parametrize(
+    "take",
+    [
+        ts.asarray,
+        lambda array: ts.asarray(array.__dlpack__()),
+        lambda array: ts.asarray(needs("torch").from_numpy(array)),
+        lambda array: ts.from_blob(array.ctypes.data, array.shape, array.dtype),
+    ],
+)
+def test_an_import_that_finds_memory_pinned_holds_the_lock(take):
+    array = np.arange(1 << 18)
+    pinned = ts.pin(array)
+    imported = take(array)
+    del pinned
+    ts.trim()
+    assert imported.device == ts.device_of(array.ctypes.data) == "pinned"
+    del imported
+    ts.trim()
+    assert ts.device_of(array.ctypes.data) == "cpu"
+
+
+@gpu
+def test_an_unordered_copy_waits_for_the_memorys_last_owner(pools):
+    _, host = pools
+    pool, slow, other = ts.Pool("cuda"), ts.Stream(), ts.Stream()
+    blocks = range(len(host))
+    ts.copy_blocks(ts.full(host.shape, 9, pool=pool), host, blocks, blocks).synchronize()
+    stall(slow)
+    ts.full(host.shape, 9, pool=pool, stream=slow)
+    reused = ts.empty(host.shape, pool=pool, stream=slow)
+    ts.copy_blocks(reused, host, blocks, blocks, stream=other, ordered=False)
+    slow.synchronize()
+    assert ts.compare(reused, host)

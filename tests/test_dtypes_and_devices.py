@@ -133,3 +133,12 @@ def test_a_tensor_is_not_made_directly():
     with pytest.raises(TypeError, match="asarray"):
         ts.Tensor([1, 2])
     assert ts.Tensor.__new__(ts.Tensor).tolist() == []
+
+
+def test_what_only_resembles_a_dtype_or_a_device_is_refused():
+    ts.empty(1, np.float32(1))
+    for dtype in (1, ts.DType.__new__(ts.DType)):
+        with pytest.raises(TypeError):
+            ts.empty(1, dtype)
+    with pytest.raises((TypeError, ValueError)):
+        ts.empty(1, device=ts.Device.__new__(ts.Device))

@@ -2,6 +2,7 @@ import array
 import ctypes
 import hashlib
 import mmap
+import pickle
 
 import cffi
 import ml_dtypes
@@ -184,3 +185,41 @@ def test_data_ptr_checks_what_c_cannot(device):
     ]:
         with pytest.raises(error):
             ts.data_ptr(source, **options)
+
+
+def test_frombuffer_holds_the_memory_and_not_just_the_handle():
+    t = ts.full(1000, 1)
+    array = np.frombuffer(t, "float32")
+    with pytest.raises(BufferError):
+        t.resize(1 << 20)
+    t.release()
+    ts.full(1000, 7)
+    assert set(array.tolist()) == {1}
+
+
+def test_a_buffer_can_be_asked_for_again():
+    with ts.asarray([1, 2], "uint8") as t:
+        wrapped = pickle.PickleBuffer(t)
+    assert bytes(wrapped) == bytes([1, 2])
+
+
+def test_integers_past_int64_stay_exact_in_a_list():
+    values = [[2**63 + 1, 1], [2**64 - 2, 0]]
+    assert ts.asarray(values).tolist() == ts.empty((2, 2), "uint64").copy_from(values).tolist()
+    assert ts.asarray(values).tolist() == values
+    assert not ts.compare(np.array([2**63 + 1, 1], "uint64"), [2**63 + 900, 1])
+    assert ts.asarray([2**63, -1], "float64").tolist() == [2.0**63, -1]
+    assert ts.full(1, 10**20, "float64").item() == 1e20
+    with pytest.raises(ValueError, match="neither int64 nor uint64"):
+        ts.asarray([2**63, -1])
+
+
+def test_data_ptr_refuses_memory_that_only_its_own_import_would_hold():
+    class Image:
+        @property
+        def __array_interface__(self):
+            return {"version": 3, "shape": (4,), "typestr": "|u1", "data": bytes(4)}
+
+    for source in (np.ones(2).__dlpack__(), Image()):
+        with pytest.raises(TypeError, match="dangle"):
+            ts.data_ptr(source)

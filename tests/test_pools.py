@@ -1,5 +1,7 @@
 import gc
 import inspect
+import sys
+import threading
 
 import pytest
 from memory_kit import resident_bytes
@@ -137,3 +139,18 @@ def test_tracking_names_the_lines_whose_memory_is_still_held(device):
     ]
     del earlier, view, later
     assert str(log) == f"{__file__}:{first_line + 1}: 72 bytes on {cast.device}"
+
+
+def test_trimming_is_safe_while_another_thread_makes_pools():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    kept = []
+    maker = threading.Thread(target=lambda: kept.extend(ts.Pool("cpu") for _ in range(3000)))
+    maker.start()
+    try:
+        while maker.is_alive():
+            ts.trim("cpu")
+    finally:
+        sys.setswitchinterval(interval)
+        maker.join()
+    assert len(kept) == 3000

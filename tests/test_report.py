@@ -130,3 +130,10 @@ def test_to_dict_is_strict_json():
 def test_a_result_can_be_sent_to_another_process():
     result = ts.compare_logits([[1.0, 2]], [[1.0, 3]], max_kl=1)
     assert pickle.loads(pickle.dumps(result)).to_dict() == result.to_dict()
+
+
+@pytest.mark.parametrize("value", [-np.inf, np.inf])
+def test_logits_without_a_finite_token_are_a_check_of_nothing(value):
+    report = ts.compare_logits(np.full((2, 4), value), np.full((2, 4), value))
+    assert not report
+    assert "nothing was checked" in str(report)

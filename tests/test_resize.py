@@ -147,3 +147,36 @@ def test_a_torch_view_needs_a_contiguous_torch_tensor():
         ts.TorchView(torch.ones(2, 3).T)
     with pytest.raises(TypeError, match="torch tensor"):
         ts.TorchView(np.ones(2))
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda t: t.copy_from(np.ones(8)),
+        lambda t: t.astype("nothing"),
+        lambda t: t.item(),
+        lambda t: t.__setitem__(..., [1, 2]),
+        lambda t: t.__dlpack__(stream=1),
+        lambda t: ts.compare(t, np.ones(8)),
+        lambda t: ts.data_ptr(t, "int8"),
+    ],
+)
+def test_a_failed_call_leaves_no_view_behind(fail, no_gc):
+    t = ts.zeros(4)
+    with pytest.raises((ValueError, TypeError)) as kept:
+        fail(t)
+    t.resize(8)
+    assert (t.size, kept.tb is not None) == (8, True)
+
+
+@pytest.mark.parametrize(
+    "replace", [lambda x: x + 1, lambda x: x[1:], lambda x: x.view(torch.int32)]
+)
+def test_a_torch_view_does_not_discard_data_that_came_later(replace):
+    x = torch.arange(4.0)
+    t = ts.TorchView(x)
+    x.data = replace(x)
+    before = x.tolist()
+    with pytest.raises(BufferError, match="new TorchView"):
+        t.resize((2, 2))
+    assert (x.tolist(), t.shape) == (before, (4,))

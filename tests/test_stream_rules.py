@@ -118,6 +118,13 @@ def test_rule_3_memory_reused_on_its_own_stream_carries_its_pending_work(slow, o
     assert values(successor.fill(2, stream=other)) == {2}
 
 
+def test_rule_3_a_plain_allocation_gets_idle_memory():
+    pool = ts.Pool("cuda")
+    stall(torch.cuda.default_stream())
+    address = ts.full(COUNT, 1, pool=pool).ptr
+    assert ts.full(COUNT, 1, pool=pool).ptr == address != ts.empty(COUNT, pool=pool).ptr
+
+
 def test_rule_3_a_deleter_waits_for_pending_work(slow):
     memory, freed = filled(0), []
     t = ts.from_blob(memory.ptr, COUNT, "float32", deleter=lambda _: freed.append(busy.query()))
@@ -203,6 +210,16 @@ def test_rule_4_what_a_consumer_queues_counts_as_a_write(side, other):
             side.stall()
             export += 1
             assert t.to("pinned", stream=other)[-1].item() == expected
+
+
+@pytest.mark.parametrize("side", ["torch", "cupy"], indirect=True)
+def test_rule_4_a_stream_named_at_the_export_counts_too(side):
+    t = filled(0)
+    export = side.take(t, stream=side.stream)
+    with side.current():
+        side.stall()
+        export += 1
+    assert t[-1].item() == 1
 
 
 def test_rule_4_a_consumers_work_outlasts_its_export(side, other):

@@ -71,7 +71,7 @@ def test_a_refused_write_changes_nothing(device):
         (lambda: t.copy_from(np.zeros(3)), r"\(3,\) into shape \(2, 3\)"),
         (lambda: t.__setitem__(0, [1, 2]), "broadcast"),
         (lambda: t.fill([1, 2, 3]), "one value"),
-        (lambda: t.fill(10**30), "as a float"),
+        (lambda: t.view("int32").fill(10**30), "as a float"),
     ]:
         with pytest.raises(ValueError, match=cause):
             write()

@@ -7,12 +7,14 @@ from tenspan._core.allocate import empty
 from tenspan._core.buffer import dummy_address
 from tenspan._core.device import Device
 from tenspan._core.dtype import as_dtype, float32
+from tenspan._core.failing import drops_views_on_error
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import export_to_stream, host_access, stream_for
-from tenspan.interop.intake import asarray, operand
+from tenspan.interop.intake import asarray, lasts_without_import, operand
 from tenspan.memory.pools import Pool
 from tenspan.ops import compare as comparing
 from tenspan.ops import logits
+from tenspan.ops.copy import first_use
 from tenspan.ops.fill import clear_new
 from tenspan.ops.power import power
 from tenspan.ops.report import Comparison, LogitsComparison
@@ -39,7 +41,7 @@ def zeros(
         max_size=max_size,
         pool=pool,
         shared=shared,
-        stream=stream,
+        stream=first_use(stream),
     )
     clear_new(t, stream)
     return t
@@ -66,15 +68,17 @@ def full(
         max_size=max_size,
         pool=pool,
         shared=shared,
-        stream=stream,
+        stream=first_use(stream),
     ).fill(value, stream=stream)
 
 
+@drops_views_on_error
 def pow(t: object, exponent: float, *, stream: object = None) -> Tensor:
     """Each element raised to `exponent`, in the same dtype."""
     return cast("Tensor", power(operand(t, stream), exponent, stream))
 
 
+@drops_views_on_error
 def compare(
     actual: object,
     expected: object,
@@ -101,6 +105,7 @@ def compare(
     )
 
 
+@drops_views_on_error
 def compare_logits(
     actual: object,
     expected: object,
@@ -127,6 +132,7 @@ def compare_logits(
     )
 
 
+@drops_views_on_error
 def data_ptr(
     t: object,
     dtype: object = None,
@@ -142,6 +148,11 @@ def data_ptr(
     """
     if t is None:
         return 0 if allow_null else dummy_address()
+    if not lasts_without_import(t):
+        raise TypeError(
+            f"only its import holds this {type(t).__name__}'s memory, so the address would dangle; "
+            "keep the result of asarray() and pass that"
+        )
     try:
         shared = asarray(t, copy=False, stream=stream)
     except BufferError as error:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tenspan._core.allocate import use_shared_origin
 from tenspan._core.dtype import DType
+from tenspan._core.failing import drops_views_on_error
 from tenspan._core.pool import BlockPool
 from tenspan.cuda.stream import Event
 from tenspan.interop.intake import asarray, operand
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from tenspan.tensor import Tensor
 
 
+@drops_views_on_error
 def copy_blocks(
     dst: object,
     src: object,
@@ -55,6 +57,7 @@ def _indices(index: object, name: str) -> object:
     return t.to_numpy()
 
 
+@drops_views_on_error
 def pin(t: object) -> "Tensor":
     """Page-locks host memory in place, and gives a `"pinned"` view of it.
 
@@ -65,6 +68,7 @@ def pin(t: object) -> "Tensor":
     return cast("Tensor", pinning.pin(asarray(t, copy=False)))
 
 
+@drops_views_on_error
 def share(t: object, *, readonly: bool = False) -> bytes:
     """A handle with which the same user's other processes can `attach` this memory.
 
@@ -91,6 +95,7 @@ def unshare(handle: bytes) -> None:
     offers.unshare(handle)
 
 
+@drops_views_on_error
 def compare_sharded(
     local: object, expected: object, *, axis: int | str | None, group: object = None, **options: Any
 ) -> ShardedComparison:

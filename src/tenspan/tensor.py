@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self, TextIO, cast
 from tenspan._core import dlpack_out
 from tenspan._core.allocate import empty
 from tenspan._core.dlpack_table import EXCHANGE_TABLE
+from tenspan._core.failing import drops_views_on_error
 from tenspan._core.handle import Handle, use_tensor_class
 from tenspan._core.ordering import record_use
 from tenspan._core.stream import as_stream
@@ -39,18 +40,22 @@ class Tensor(Handle):
 
     # Reading
 
+    @drops_views_on_error
     def item(self) -> Any:
         """The only element, as a Python number."""
         return values.item(self._snapshot())
 
+    @drops_views_on_error
     def tolist(self) -> Any:
         """The elements, as nested lists of Python numbers."""
         return values.on_host(self._snapshot()).tolist()
 
+    @drops_views_on_error
     def dump(self, file: TextIO | None = None) -> None:
         """Prints the shape, then every row in full."""
         values.dump(self._snapshot(), file)
 
+    @drops_views_on_error
     def __repr__(self) -> str:
         return values.summary(self._snapshot(), type(self).__name__)
 
@@ -71,24 +76,28 @@ class Tensor(Handle):
 
     # Writing
 
+    @drops_views_on_error
     def __setitem__(self, key: object, value: object) -> None:
-        assign(self._select(key), operand(value))
+        assign(self._select(key), operand(value, None, self.dtype))
 
+    @drops_views_on_error
     def fill(self, value: object, *, stream: object = None) -> Self:
         """Sets every element to `value`, cast by the rules of `astype`."""
-        scalar = operand(value, stream)
+        scalar = operand(value, stream, self.dtype)
         if scalar.size != 1:
             raise ValueError(f"fill takes one value, not shape {scalar.shape}; use t[...] = value")
         assign(self._snapshot(), scalar, stream)
         return self
 
+    @drops_views_on_error
     def copy_from(self, src: object, *, stream: object = None) -> Self:
         """Copies `src`, of the same shape and any strides, dtype and device. They may overlap."""
-        copy_into(self._snapshot(), operand(src, stream), stream=stream)
+        copy_into(self._snapshot(), operand(src, stream, self.dtype), stream=stream)
         return self
 
     # Converting
 
+    @drops_views_on_error
     def to(self, device: object = None, dtype: object = None, *, stream: object = None) -> "Tensor":
         """The tensor on this device and of this dtype: a view if nothing changes, else a copy."""
         t = self._snapshot()
@@ -96,28 +105,34 @@ class Tensor(Handle):
             return t
         return cast("Tensor", converted(t, device, dtype, stream=stream))
 
+    @drops_views_on_error
     def astype(self, dtype: object, saturate: bool = False, *, stream: object = None) -> "Tensor":
         """A copy of another dtype, rounded once to nearest even. `saturate` clamps overflow."""
         return cast("Tensor", converted(self._snapshot(), None, dtype, bool(saturate), stream))
 
+    @drops_views_on_error
     def contiguous(self, *, stream: object = None) -> "Tensor":
         """A view if the tensor is contiguous, else a contiguous copy."""
         t = self._snapshot()
         return t if t.is_contiguous else t.copy(stream=stream)
 
+    @drops_views_on_error
     def copy(self, *, stream: object = None) -> "Tensor":
         """A contiguous, writable copy on the same device."""
         return cast("Tensor", converted(self._snapshot(), stream=stream))
 
+    @drops_views_on_error
     def to_layout(self, layout: str, *, stream: object = None) -> "Tensor":
         """A contiguous copy with its axes permuted to `layout`, for rank 4 or 5."""
         return cast("Tensor", to_layout(self._snapshot(), layout, stream))
 
+    @drops_views_on_error
     def __pow__(self, exponent: float) -> "Tensor":
         return cast("Tensor", power(self._snapshot(), exponent))
 
     # Lifetime
 
+    @drops_views_on_error
     def resize(self, shape: object, *, stream: object = None) -> None:
         """Changes a contiguous tensor's shape in place, keeping its elements in flat order.
 
@@ -143,18 +158,21 @@ class Tensor(Handle):
     to_numpy = with_numpy.to_numpy
     to_torch = with_torch.to_torch
 
+    @drops_views_on_error
     def to_cupy(
         self, *, copy: bool = False, readonly_ok: bool = False, stream: object = None
     ) -> "cupy.ndarray":
         """A CuPy array on the same memory, or a `BufferError`. Options are as for `to_torch`."""
         return to_cupy(self, copy, readonly_ok, stream)
 
+    @drops_views_on_error
     def to_jax(
         self, *, copy: bool = False, readonly_ok: bool = False, stream: object = None
     ) -> "jax.Array":
         """A JAX array on the same memory, or a `BufferError`. Options are as for `to_torch`."""
         return to_jax(self, copy, readonly_ok, stream)
 
+    @drops_views_on_error
     def to_paddle(
         self, *, copy: bool = False, readonly_ok: bool = False, stream: object = None
     ) -> "paddle.Tensor":
@@ -164,6 +182,7 @@ class Tensor(Handle):
     __array__ = with_numpy.as_array
     __dlpack_c_exchange_api__ = EXCHANGE_TABLE
 
+    @drops_views_on_error
     def __dlpack__(
         self,
         *,
@@ -220,6 +239,7 @@ class TorchView(Tensor):
         self._offset: int = x.storage_offset()
         self._adopt(imported)
 
+    @drops_views_on_error
     def resize(self, shape: object, *, stream: object = None) -> None:
         """Resizes this tensor and the torch tensor together."""
         source = self._source

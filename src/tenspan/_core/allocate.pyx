@@ -83,7 +83,8 @@ def empty(
     `capacity` is the number of elements that `resize` can reach in place. With `max_size`, it can
     grow up to that many at a fixed address. `pool` is a `tenspan.Pool`, which implies its device.
     `shared=True` gives memory that `share` can offer to other processes.
-    `stream` is where the tensor will be used first, which lets it reuse memory sooner.
+    `stream` is where the tensor will be used first, so it may get memory that still has work
+    queued there.
     """
     cdef DType element = as_dtype(dtype)
     cdef Geometry g
@@ -96,7 +97,7 @@ def empty(
             raise ValueError(f"capacity={room} is below the {g.count} elements of shape {shape}")
     cdef BlockPool chosen = choose_pool(device, pool)
     if stream is not None and chosen.device is not HOST:
-        stream = as_stream(stream)
+        stream = as_stream(stream, chosen.device.index)
     if max_size is None and not shared:
         return allocate(chosen, element, &g, room, 0, stream)
 

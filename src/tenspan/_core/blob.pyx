@@ -10,7 +10,7 @@ from tenspan._core.geometry cimport (
     as_tuple, bytes_for, measure_span, read_count, read_ints, read_shape, steps_from_bytes,
 )
 from tenspan._core.handle cimport layout_label, new_handle
-from tenspan._core.storage cimport Borrowed, new_storage
+from tenspan._core.storage cimport Borrowed, hold_page_lock, new_storage
 from tenspan._core.stream cimport any_capture_seen, as_stream
 
 cdef enum:
@@ -135,6 +135,7 @@ def from_blob(
     else:
         t = borrow(found, element, &g, readonly, owner)
     t.room = room
+    hold_page_lock(t.storage, g.data)
     if layout is not DEFAULT_LAYOUT:
         t.label = layout_label(layout)
     if stream is not None:

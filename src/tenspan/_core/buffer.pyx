@@ -1,15 +1,15 @@
 """Handing memory out through Python's buffer protocol."""
 
+cimport cython
 from cpython.buffer cimport (
     PyBUF_ANY_CONTIGUOUS, PyBUF_C_CONTIGUOUS, PyBUF_F_CONTIGUOUS, PyBUF_FORMAT, PyBUF_ND,
     PyBUF_STRIDES, PyBUF_WRITABLE, PyBuffer_IsContiguous,
 )
-from cpython.mem cimport PyMem_Malloc
 
 from tenspan._core.access cimport wait_on_host
 from tenspan._core.device cimport CUDA
-from tenspan._core.geometry cimport as_tuple, bytes_for
-from tenspan._core.storage cimport Export, new_export
+from tenspan._core.geometry cimport MAX_RANK, as_tuple, bytes_for
+from tenspan._core.storage cimport Export
 
 
 cdef extern from *:
@@ -40,6 +40,21 @@ cdef char order_wanted(int flags) noexcept:
     return b"A" if asks(flags, PyBUF_ANY_CONTIGUOUS) else b"\0"
 
 
+@cython.no_gc
+@cython.final
+@cython.internal
+cdef class BufferExport(Export):
+    """The object behind a buffer, with its own copy of the shape. Pickle asks it for another."""
+
+    cdef DType element
+    cdef bint readonly
+    cdef Geometry geometry
+    cdef Py_ssize_t byte_strides[MAX_RANK]
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        export_buffer(self.storage, self.element, &self.geometry, self.readonly, view, flags)
+
+
 cdef int export_buffer(
     Storage storage, DType element, Geometry* g, bint readonly, Py_buffer* view, int flags
 ) except -1:
@@ -53,17 +68,15 @@ cdef int export_buffer(
         raise BufferError("a writable buffer was asked of a read-only tensor; pass a copy()")
     wait_on_host(storage, not readonly)
 
-    cdef Export export = new_export(storage)
-    export.dimensions = <Py_ssize_t*>PyMem_Malloc(2 * g.rank * sizeof(Py_ssize_t))
-    if export.dimensions == NULL:
-        raise MemoryError
+    cdef BufferExport export = BufferExport.__new__(BufferExport, storage)
+    export.element, export.readonly, export.geometry = element, readonly, g[0]
     view.buf, view.len = visible_address(g), bytes_for(g.count, g.bits)
     view.itemsize, view.readonly, view.ndim = g.bits >> 3, readonly, g.rank
-    view.shape, view.strides = export.dimensions, export.dimensions + g.rank
+    view.shape, view.strides = <Py_ssize_t*>export.geometry.extents, export.byte_strides
     view.suboffsets = view.internal = NULL
     view.format = <char*>element.buffer_format if asks(flags, PyBUF_FORMAT) else NULL
     for axis in range(g.rank):
-        view.shape[axis], view.strides[axis] = g.extents[axis], g.steps[axis] * view.itemsize
+        view.strides[axis] = g.steps[axis] * view.itemsize
 
     cdef char order = order_wanted(flags)
     if order and not PyBuffer_IsContiguous(view, order):

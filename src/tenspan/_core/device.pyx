@@ -53,7 +53,7 @@ by_name["cpu:0"] = HOST
 cpdef Device as_device(object spec):
     """The device meant by a name or a `torch.device`. `DeviceError` if it needs an absent GPU."""
     cdef Device device
-    if type(spec) is Device:
+    if type(spec) is Device and (<Device>spec).code:
         device = from_code((<Device>spec).code, (<Device>spec).index)
     else:
         name = spec if type(spec) is str else str(spec)

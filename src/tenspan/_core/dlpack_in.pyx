@@ -14,7 +14,7 @@ from tenspan._core.geometry cimport (
 from tenspan._core.handle cimport new_handle
 from tenspan._core.reshaping cimport reinterpret
 from tenspan._core.retire cimport Resource
-from tenspan._core.storage cimport new_storage
+from tenspan._core.storage cimport Storage, hold_page_lock, new_storage
 
 
 @cython.no_gc
@@ -93,8 +93,9 @@ cdef Handle import_tensor(DLTensor* tensor, Imported imported, bint readonly, ob
     cdef char* stop
     cdef DType element = read_tensor(tensor, &g)
     measure_span(&g, &start, &stop)
-    cdef Device device = read_device(tensor, start, stop)
-    return new_handle(new_storage(device, imported, owner), element, &g, readonly)
+    cdef Storage storage = new_storage(read_device(tensor, start, stop), imported, owner)
+    hold_page_lock(storage, g.data)
+    return new_handle(storage, element, &g, readonly)
 
 
 cdef Handle import_versioned(Versioned* managed, object owner):

@@ -82,7 +82,7 @@ by_spec["float4_e2m1fn_x2"] = by_spec["float4_e2m1fn"]  # torch names it by the 
 
 cpdef DType as_dtype(object spec):
     """The dtype meant by a name, or by a tenspan, NumPy, ml_dtypes or torch dtype."""
-    if type(spec) is DType:
+    if type(spec) is DType and (<DType>spec).bits:
         return <DType>spec
     cdef DType dtype = None
     try:
@@ -97,7 +97,8 @@ cpdef DType as_dtype(object spec):
     if dtype is None:
         names = ", ".join([known.name for known in ALL])
         raise TypeError(f"tenspan has no dtype {spec!r}; use one of {names}")
-    by_spec[spec] = dtype
+    if not isinstance(spec, np.generic):  # a scalar names its type, but equals other numbers
+        by_spec[spec] = dtype
     return dtype
 
 

@@ -213,6 +213,9 @@ cdef class Handle:
         cdef Storage storage = self.read(&g)
         export_buffer(storage, self.element, &g, self.frozen, view, flags)
 
+    def __releasebuffer__(self, Py_buffer* view):
+        pass  # without this slot, np.frombuffer would hold the handle and not the buffer
+
     def slice(self, offsets, size=None):
         """A view in which all `offsets` but the last pick an index, and the last starts a run.
 

@@ -20,8 +20,13 @@ def host_access(Handle t not None, bint write=False):
 
 
 def export_to_stream(Handle t not None, StreamRef stream not None, bint standing=False):
-    """Makes `stream` wait for the tensor's work, and counts what it queues as a write."""
+    """Makes `stream` wait for the tensor's work, and counts what it queues as a write.
+
+    `t`, a private view, counts as an export from now on, or another use could forget `stream`
+    before the real export is made.
+    """
     cdef Storage storage = t.storage
+    t._hold_storage(storage)
     hand_to_stream(storage, stream, standing)
 
 

@@ -3,6 +3,7 @@
 cimport cython
 from libc.stdint cimport INT64_MAX
 
+from tenspan._core.access cimport note_arrival
 from tenspan._core.device cimport CUDA
 from tenspan._core.retire cimport Retired, collect, collect_some, waiting
 from tenspan._core.storage cimport new_storage
@@ -117,15 +118,16 @@ cdef class BlockPool:
         return self.take_cached(min(fitting)) if fitting else None
 
     cdef Storage take_busy(self, int64_t nbytes, int64_t size, object spec):
-        """A dropped GPU block whose pending work is all on the allocating stream.
+        """A dropped GPU block whose pending work is all on the stream that will use it first.
 
         The new storage inherits that work, so use on any other stream waits for it. Without this,
-        a loop that outruns the GPU would need new memory in every turn.
+        a loop that outruns the GPU would need new memory in every turn. Where no stream is named,
+        the bare address may be used anywhere, so the block must be idle.
         """
         cdef Retired retired
         cdef Block block
         cdef Storage storage
-        if self.device.code != CUDA:
+        if self.device.code != CUDA or spec is None:
             return None
         cdef StreamRef stream = as_stream(spec, self.device.index)
         for retired in waiting:
@@ -144,6 +146,7 @@ cdef class BlockPool:
         storage = self.lend(block, nbytes)
         storage.usage = usage
         storage.usage.standing_consumers = []
+        note_arrival(storage, stream)  # so that unordered work waits for it too
         return storage
 
     cdef Block obtain(self, int64_t size):

@@ -9,6 +9,7 @@ cdef class Storage:
     cdef Device device
     cdef Resource resource
     cdef object owner
+    cdef object page_lock
     cdef Usage usage
     cdef Py_ssize_t exports
     cdef bint ended
@@ -29,8 +30,8 @@ cdef class Borrowed(Storage):
 
 cdef class Export:
     cdef Storage storage
-    cdef Py_ssize_t* dimensions
 
 
 cdef Storage new_storage(Device device, Resource resource, object owner)
+cdef int hold_page_lock(Storage storage, char* data) except -1
 cdef Export new_export(Storage storage)

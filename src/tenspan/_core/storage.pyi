@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, final
 
 from typing_extensions import disjoint_base
@@ -17,5 +18,7 @@ class Storage:
 @final
 class Borrowed(Storage): ...
 
-@final
+@disjoint_base
 class Export: ...
+
+def use_lock_finder(find: Callable[[int], object]) -> None: ...

@@ -1,15 +1,16 @@
 """The memory behind tensors: who owns it, and what keeps it alive."""
 
 cimport cython
-from cpython.mem cimport PyMem_Free
 
-from tenspan._core.device cimport HOST
+from tenspan._core.device cimport HOST, PINNED
 from tenspan._core.driver cimport Scope, enter_gpu, leave_gpu
 from tenspan._core.retire cimport Retired, retire
 
 from tenspan._core.driver import device_count
 
 ctypedef void (*FreeFunction)(void*) noexcept nogil
+
+cdef object find_lock = None
 
 
 # Hidden from the cycle collector, which would otherwise clear what the memory depends on.
@@ -32,12 +33,14 @@ cdef class Storage:
 
     cdef int end(self) except -1:
         self.ended = True
-        if self.resource is None and self.owner is None:
+        if self.resource is None and self.owner is None and self.page_lock is None:
             return 0
         cdef Retired retired = Retired.__new__(Retired)
         retired.resource, retired.owner, retired.usage = self.resource, self.owner, self.usage
         retired.device = self.device
-        self.resource = self.owner = None
+        if self.page_lock is not None:
+            retired.owner = (self.owner, self.page_lock)
+        self.resource = self.owner = self.page_lock = None
         return retire(retired)
 
     @property
@@ -60,6 +63,19 @@ cdef Storage new_storage(Device device, Resource resource, object owner):
     cdef Storage storage = Storage.__new__(Storage)
     storage.device, storage.resource, storage.owner = device, resource, owner
     return storage
+
+
+def use_lock_finder(find):
+    """`find(address)` gives an object that keeps `pin`'s lock on that address, or None."""
+    global find_lock
+    find_lock = find
+
+
+cdef int hold_page_lock(Storage storage, char* data) except -1:
+    """An import that is found to be pinned must stay so, or the GPU would fault on it."""
+    if storage.device.code == PINNED and find_lock is not None:
+        storage.page_lock = find_lock(<uintptr_t>data)
+    return 0
 
 
 @cython.no_gc
@@ -119,19 +135,18 @@ cdef class Borrowed(Storage):
 
 
 @cython.no_gc
-@cython.final
 @cython.freelist(8)
 cdef class Export:
-    """Holds a storage for a consumer, with the consumer's own copy of the shape and strides."""
+    """Holds a storage for a consumer."""
+
+    def __cinit__(self, Storage storage not None):
+        self.storage = storage
+        storage.exports += 1
 
     def __dealloc__(self):
-        PyMem_Free(self.dimensions)
         if self.storage is not None:
             self.storage.exports -= 1
 
 
 cdef Export new_export(Storage storage):
-    cdef Export export = Export.__new__(Export)
-    export.storage = storage
-    storage.exports += 1
-    return export
+    return Export.__new__(Export, storage)

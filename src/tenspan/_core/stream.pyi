@@ -4,6 +4,7 @@ from typing_extensions import disjoint_base
 
 from tenspan._core.device import Device
 
+CURRENT: object
 framework_streams: list[Callable[[], StreamRef | None]]
 
 @disjoint_base

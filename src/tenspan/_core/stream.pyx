@@ -17,6 +17,10 @@ cdef list legacy_streams = [None] * MOST_GPUS
 # Each gives a framework's current stream, or None. The interop modules add them.
 framework_streams = []
 
+# As `stream=`, it names the thread's current stream, where None would name none.
+cdef object current = object()
+CURRENT = current
+
 
 class _ThreadState(threading.local):
     entered = ()
@@ -113,6 +117,8 @@ cpdef StreamRef as_stream(object spec, int gpu=-1):
         if (<StreamRef>spec).device is None:
             raise ValueError("this stream was never initialised")
         return spec
+    if spec is current:
+        spec = None
     if spec is None:
         for stream in <tuple>thread_state.entered:
             if gpu < 0 or stream.device.index == gpu:
@@ -136,7 +142,7 @@ def leave_stream():
 
 cdef bint any_capture_seen(object spec) except -1:
     """Whether `spec`, or a framework's current stream, is capturing a graph."""
-    for stream in [spec, *[current() for current in framework_streams]]:
+    for stream in [spec, *[probe() for probe in framework_streams]]:
         if as_stream(stream)._capturing:
             return True
     return False

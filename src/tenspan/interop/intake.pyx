@@ -10,6 +10,7 @@ from tenspan._core.device cimport CUDA, HOST
 from tenspan._core.dlpack_abi cimport ExchangeTable, Versioned
 from tenspan._core.dlpack_in cimport import_versioned, table_of
 from tenspan._core.driver cimport current_gpu
+from tenspan._core.dtype cimport as_dtype
 from tenspan._core.handle cimport Handle, snapshot
 from tenspan._core.stream cimport wrap_stream
 from tenspan.interop.with_numpy cimport from_ndarray
@@ -48,11 +49,27 @@ cdef Handle from_table(ExchangeTable* table, object source):
     return t
 
 
-cdef Handle from_literal(object value):
+cdef Handle from_literal(object value, object target):
+    """`target` is the dtype that the value is meant for, if there is one."""
     array = np.asarray(value)
-    if array.dtype == object and all([isinstance(item, (int, float)) for item in array.flat]):
-        raise ValueError("an integer here overflows 64 bits; write it as a float")
+    if array.dtype == object or (
+        array.dtype == np.float64 and array.ndim and (array >= 2.0**63).any()
+    ):
+        array = with_large_integers(np.asarray(value, object), array, target)
     return from_ndarray(array, True)
+
+
+cdef object with_large_integers(object items, object array, object target):
+    """NumPy rounds a list with integers past int64 to float64, or leaves them as objects."""
+    if not all([isinstance(item, (int, float, np.integer)) for item in items.flat]):
+        return array
+    if any([isinstance(item, float) for item in items.flat]):
+        return items.astype(np.float64)
+    if all([0 <= item < 1 << 64 for item in items.flat]):
+        return items.astype(np.uint64)
+    if target is not None and as_dtype(target)._category in ("float", "complex"):
+        return items.astype(np.float64)
+    raise ValueError("these integers fit neither int64 nor uint64; write one as a float")
 
 
 cdef Handle from_buffer(object source, bint may_copy):
@@ -123,7 +140,7 @@ def asarray(obj, dtype=None, *, device=None, copy=None, stream=None):
             f"making this tensor from {source} needs a copy, which copy=False forbids; "
             "leave copy out to allow it"
         )
-    return converted(from_literal(obj) if t is None else t, device, dtype, stream=stream)
+    return converted(from_literal(obj, dtype) if t is None else t, device, dtype, stream=stream)
 
 
 def from_dlpack(x, /, *, device=None, copy=None, stream=None):
@@ -133,7 +150,15 @@ def from_dlpack(x, /, *, device=None, copy=None, stream=None):
     return asarray(x, device=device, copy=copy, stream=stream)
 
 
-def operand(obj, stream=None):
+def lasts_without_import(obj):
+    """An import takes over a capsule, and some array interfaces give new bytes each time."""
+    if isinstance(obj, Handle) or hasattr(obj, "__dlpack__") or PyObject_CheckBuffer(obj):
+        return True
+    interface = getattr(obj, "__array_interface__", {"data": ()})
+    return not PyCapsule_CheckExact(obj) and isinstance(interface.get("data"), tuple)
+
+
+def operand(obj, stream=None, target=None):
     """A private handle on a value that will only be read, copied if it cannot be shared."""
     cdef Handle t = share(obj, True, stream)
-    return from_literal(obj) if t is None else t
+    return from_literal(obj, target) if t is None else t

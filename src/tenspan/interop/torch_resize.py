@@ -15,6 +15,12 @@ def resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -
     shape, size, _ = measure_shape(shape, t.dtype.bits)
     torch_shape = _in_torchs_elements(t, shape)
     t._storage._validate()
+    now = from_torch(x)
+    if (now._storage._owner, x.storage_offset(), now.dtype) != (t._storage._owner, offset, t.dtype):
+        raise BufferError(
+            "the torch tensor has been given other data since this TorchView was made, and "
+            "resizing would discard that; make a new TorchView"
+        )
     if size <= t.capacity:
         _point(x, t._storage._owner, offset, torch_shape)
         t._set_shape(shape)

@@ -10,7 +10,7 @@ from tenspan._core.device cimport CUDA, locate_host
 from tenspan._core.dtype cimport DType, from_numpy_dtype
 from tenspan._core.geometry cimport Geometry, count_elements, measure_span, steps_from_bytes
 from tenspan._core.handle cimport new_handle, snapshot
-from tenspan._core.storage cimport Storage, new_export, new_storage
+from tenspan._core.storage cimport Storage, hold_page_lock, new_export, new_storage
 
 import sys
 
@@ -64,6 +64,7 @@ cdef Handle from_ndarray(object source, bint may_copy):
         return copy_of_undescribable(array, element, may_copy)
     measure_span(&g, &start, &stop)
     cdef Storage storage = new_storage(locate_host(start, stop), None, array)
+    hold_page_lock(storage, g.data)
     return new_handle(storage, element, &g, not cnp.PyArray_ISWRITEABLE(array))
 
 

@@ -14,7 +14,7 @@ from tenspan._core.driver cimport current_gpu
 from tenspan._core.dtype cimport DType
 from tenspan._core.geometry cimport Geometry, measure_span
 from tenspan._core.handle cimport new_handle, snapshot
-from tenspan._core.storage cimport Storage
+from tenspan._core.storage cimport Storage, hold_page_lock
 from tenspan._core.stream cimport StreamRef, wrap_stream
 
 import sys
@@ -125,6 +125,7 @@ cpdef Handle from_torch(object x, bint may_copy=False):
     cdef StreamRef stream = None if storage.device is HOST else torch_stream(storage.device)
     if stream is not None:
         note_arrival(storage, stream)
+    hold_page_lock(storage, g.data)
     return new_handle(storage, element, &g, False)
 
 

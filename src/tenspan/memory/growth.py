@@ -15,18 +15,14 @@ from tenspan._core.retire import Resource
 from tenspan._core.source import commit_pages, map_pages, unmap_pages
 from tenspan.cuda.devices import location
 from tenspan.cuda.extra import bindings, call, call_for_memory
-from tenspan.memory.sizes import in_units
-
-
-def _round_up(nbytes: int, unit: int) -> int:
-    return -(-nbytes // unit) * unit
+from tenspan.memory.sizes import in_units, round_up
 
 
 class _HostRange:
     granule = mmap.PAGESIZE
 
     def __init__(self, nbytes: int) -> None:
-        self._size = _round_up(nbytes, self.granule)
+        self._size = round_up(nbytes, self.granule)
         self.address = map_pages(self._size, usable=False)
 
     def map(self, offset: int, size: int) -> bool:
@@ -50,7 +46,7 @@ class _GpuRange:
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         with on_gpu(gpu):
             self.granule: int = call("cuMemGetAllocationGranularity", self._kind, minimum)
-            self._size = _round_up(nbytes, self.granule)
+            self._size = round_up(nbytes, self.granule)
             # Past the address space the driver's status varies, so any refusal means no room.
             status, address = driver.cuMemAddressReserve(self._size, 0, 0, 0)
         self.address = 0 if int(status) else int(address)
@@ -99,7 +95,7 @@ class Reservation(Resource):
 
     def extend(self, nbytes: int) -> None:
         with self._lock:
-            missing = _round_up(nbytes, self._range.granule) - self._mapped
+            missing = round_up(nbytes, self._range.granule) - self._mapped
             if missing > 0 and not self._map(missing):
                 self._pool._reclaim(missing)
                 if not self._map(missing):

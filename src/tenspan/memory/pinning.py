@@ -8,8 +8,9 @@ from tenspan._core.driver import check, current_gpu, device_count, on_gpu
 from tenspan._core.errors import DeviceError, OutOfMemoryError
 from tenspan._core.handle import Handle
 from tenspan._core.retire import Resource, collect
+from tenspan._core.storage import use_lock_finder
 from tenspan.cuda.extra import bindings, call
-from tenspan.memory.aliases import relabel
+from tenspan.memory.aliases import relabel, storage_over
 from tenspan.memory.sizes import in_units
 
 _FOR_EVERY_GPU = 1 | 2  # portable and mapped
@@ -75,6 +76,22 @@ class _Use(Resource):
         return 0
 
 
+def _use_of_lock(start: int, stop: int) -> _Use | None:
+    with _guard:
+        for known in _pinned[:]:
+            if known.views and known.lock.start <= start and stop <= known.lock.stop:
+                return _Use(known)
+    return None
+
+
+def _holder_of_lock(address: int) -> object:
+    use = _use_of_lock(address, address + 1)
+    return use and storage_over(use, as_device("pinned"))
+
+
+use_lock_finder(_holder_of_lock)
+
+
 def pin(t: Handle) -> Handle:
     device = as_device("pinned")
     if t.device.kind not in ("cpu", "pinned"):
@@ -85,9 +102,8 @@ def pin(t: Handle) -> Handle:
     start, stop = t._span
     collect()  # a lock whose views have all gone may be in the way
     with _guard:
-        for known in _pinned[:]:
-            if known.views and known.lock.start <= start and stop <= known.lock.stop:
-                return relabel(t, device, _Use(known))
+        if use := _use_of_lock(start, stop):
+            return relabel(t, device, use)
         if t.device == device and device_of(start) == device:
             return t
         pinned = _Pinned(PageLock(start, stop - start, t.readonly), t)

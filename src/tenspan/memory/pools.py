@@ -18,7 +18,8 @@ from tenspan.memory.sources import source_for
 
 _DEFAULT_CACHE_LIMITS = {"cpu": 512 << 20, "pinned": 4 << 30, "managed": 1 << 30, "cuda": None}
 
-_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+# Not a WeakSet, which cannot be read while another thread adds to it.
+_pools: "set[weakref.ref[Pool]]" = set()
 
 
 class MemoryStats(NamedTuple):
@@ -44,7 +45,7 @@ class Pool(BlockPool):
         cache_limit = _byte_count(cache_limit, "cache_limit")
         kept = _DEFAULT_CACHE_LIMITS[where.kind] if cache_limit is None else cache_limit
         super().__init__(where, source_for(where, cache_limit), self._limit, kept)
-        _pools.add(self)
+        _pools.add(weakref.ref(self, _pools.discard))
 
     def __repr__(self) -> str:
         return f"tenspan.Pool('{self.device}', limit={self._limit})"
@@ -113,8 +114,8 @@ def trim(device: object = None) -> None:
     """
     where: Device | None = None if device is None else as_device(device)
     collect(where or ...)
-    for pool in list(_pools):
-        if where is None or pool.device == where:
+    for reference in _pools.copy():
+        if (pool := reference()) is not None and where in (None, pool.device):
             pool._empty_cache()
 
 

@@ -1,4 +1,8 @@
-"""Byte counts as people read them."""
+"""Byte counts."""
+
+
+def round_up(nbytes: int, unit: int) -> int:
+    return -(-nbytes // unit) * unit
 
 
 def in_units(nbytes: int) -> str:

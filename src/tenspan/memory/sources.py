@@ -30,7 +30,7 @@ class PinnedSource(Source):
             if size < self.zeroed_from:
                 return int(call_for_memory("cuMemHostAlloc", size, _PORTABLE | _MAPPED) or 0)
             # Touching more than there is would have the kernel kill the process.
-            address = map_pages(size) if size < _available_host_memory() else 0
+            address = map_pages(size) if size < available_host_memory() else 0
             if address == 0:
                 return 0
             locked = False
@@ -52,7 +52,7 @@ class PinnedSource(Source):
         return 0
 
 
-def _available_host_memory() -> int:
+def available_host_memory() -> int:
     with open("/proc/meminfo") as report:
         kibibytes = dict(line.split()[:2] for line in report)
     return int(kibibytes["MemAvailable:"]) * 1024
@@ -67,7 +67,7 @@ class ManagedSource(Source):
     def obtain(self, size: int) -> int:
         with on_gpu(self._gpu):
             # The driver would accept any size, and fail only when the pages are touched.
-            if size > call("cuMemGetInfo") + _available_host_memory():
+            if size > call("cuMemGetInfo") + available_host_memory():
                 return 0
             return int(call_for_memory("cuMemAllocManaged", size, _ATTACH_GLOBAL) or 0)
 

@@ -5,8 +5,14 @@ from tenspan._core.device import as_device
 from tenspan._core.dtype import as_dtype
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import stream_for
+from tenspan._core.stream import CURRENT
 from tenspan.ops import direct, transfer
 from tenspan.ops.placement import runs_on_gpu
+
+
+def first_use(stream: object) -> object:
+    """`empty`'s `stream`, for a tensor that is about to be written on `stream`."""
+    return CURRENT if stream is None else stream
 
 
 def require_writable(t: Handle) -> None:
@@ -39,7 +45,8 @@ def converted(
 ) -> Handle:
     """A new contiguous tensor with `src`'s elements, by default on its device and of its dtype."""
     where = src.device if device is None else device
-    dst = empty(src.shape, src.dtype if dtype is None else dtype, device=where, stream=stream)
+    element = src.dtype if dtype is None else dtype
+    dst = empty(src.shape, element, device=where, stream=first_use(stream))
     dst._set_layout(src.layout)
     if dst.size:
         _copy_apart(dst, src, saturate, stream)

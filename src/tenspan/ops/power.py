@@ -7,6 +7,7 @@ from tenspan._core.allocate import empty
 from tenspan._core.dtype import DType
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import host_access, stream_for
+from tenspan.ops.copy import first_use
 from tenspan.ops.cpu import kernels
 from tenspan.ops.placement import runs_on_gpu
 
@@ -19,7 +20,7 @@ def power(t: Handle, exponent: float, stream: object = None) -> Handle:
     else:
         exponent = _whole_exponent(exponent, t.dtype)
 
-    result = empty(t.shape, t.dtype, device=t.device, stream=stream)
+    result = empty(t.shape, t.dtype, device=t.device, stream=first_use(stream))
     result._set_layout(t.layout)
     if t.size == 0:
         return result

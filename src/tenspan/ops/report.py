@@ -248,7 +248,7 @@ class LogitsComparison(Comparison):
 
     def _passes(self) -> bool:
         if self._max_kl is None:
-            return super()._passes()
+            return super()._passes() and self.max_abs_index is not None
         return not (self._rows_over(self._max_kl) or self._masked_on_one_side())
 
     def _rows_over(self, limit: float) -> int:
@@ -262,7 +262,9 @@ class LogitsComparison(Comparison):
 
     def _lines(self) -> list[str]:
         if self._max_kl is None:
-            return [*super()._lines(), *self._row_lines()]
+            nothing = self.count and self.max_abs_index is None
+            remark = ["no token is finite on both sides, so nothing was checked"] if nothing else []
+            return [*super()._lines(), *remark, *self._row_lines()]
         over = self._rows_over(self._max_kl)
         return [
             f"{over:,} of {self._rows.size:,} rows are not within max_kl={self._max_kl:g}",

@@ -28,7 +28,7 @@ BACKLOG_BYTES = 256 << 20
 
 
 @functools.cache
-def _staging_pool() -> Pool:
+def staging_pool() -> Pool:
     return Pool("pinned", cache_limit=2 * BACKLOG_BYTES)
 
 
@@ -42,15 +42,15 @@ def _stages(gpu_side: Handle, stream: StreamRef) -> Iterator[tuple[tuple[slice, 
     ring: list[Handle] = []
     for number, (_, key) in enumerate(pieces(gpu_side.shape, most)):
         if number < RING_LENGTH:
-            ring.append(empty(most, gpu_side.dtype, pool=_staging_pool()))
+            ring.append(empty(most, gpu_side.dtype, pool=staging_pool()))
         piece = gpu_side._select(key)
         yield key, ring[number % RING_LENGTH][: piece.size].reshape(piece.shape)
 
 
 def upload(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None:
-    if _staging_pool()._used > BACKLOG_BYTES:
+    if staging_pool()._used > BACKLOG_BYTES:
         collect()
-        if _staging_pool()._used > BACKLOG_BYTES and (mark := mark_queued(stream)):
+        if staging_pool()._used > BACKLOG_BYTES and (mark := mark_queued(stream)):
             mark.wait()
     for key, stage in _stages(dst, stream):
         copy_on_cpu(stage, src._select(key), saturate)
@@ -77,7 +77,7 @@ def between_gpus(dst: Handle, src: Handle, saturate: bool, spec: object) -> None
     sent = src
     if not is_whole_bytes(src):
         sent = empty(src.shape, src.dtype, device=src.device)
-        copy_on_gpu(sent, src, False, _on_gpu_of(src, stream))
+        copy_on_gpu(sent, src, False, on_gpu_of(src, stream))
     as_is = dst.dtype is src.dtype and not saturate and is_whole_bytes(dst)
     received = dst if as_is else empty(src.shape, src.dtype, device=dst.device)
     with Queued(stream, reads=(sent,), writes=(received,)):
@@ -91,8 +91,8 @@ def between_gpus(dst: Handle, src: Handle, saturate: bool, spec: object) -> None
             stream.handle,
         )
     if not as_is:
-        copy_on_gpu(dst, received, saturate, _on_gpu_of(dst, stream))
+        copy_on_gpu(dst, received, saturate, on_gpu_of(dst, stream))
 
 
-def _on_gpu_of(t: Handle, stream: StreamRef) -> StreamRef:
+def on_gpu_of(t: Handle, stream: StreamRef) -> StreamRef:
     return stream if stream.device == t.device else stream_for(None, t)

@@ -21,9 +21,9 @@ from tenspan._core.retire import Resource, collect
 from tenspan._core.storage import Storage
 from tenspan.cuda.devices import location
 from tenspan.cuda.extra import bindings, call, call_for_memory
-from tenspan.memory.growth import _round_up
 from tenspan.memory.sharing.mappings import GpuMapping, HostMapping, descriptor_handles
-from tenspan.memory.sources import _available_host_memory
+from tenspan.memory.sizes import round_up
+from tenspan.memory.sources import available_host_memory
 
 _storages: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
 
@@ -35,7 +35,7 @@ class Segment(Resource):
         self.name = os.urandom(16).hex()
         self.requested, self.zeroed = nbytes, pool.device.kind != "cuda"
         self._pool, self._descriptor = pool, -1
-        self.size = _round_up(max(nbytes, 1), self._granule())
+        self.size = round_up(max(nbytes, 1), self._granule())
         collect()
         mapping = self._obtain()
         if mapping is None:
@@ -94,7 +94,7 @@ class Segment(Resource):
     def _on_host(self) -> HostMapping | None:
         try:
             # The system grants any size, and kills the process that touches more than there is.
-            if self.size >= _available_host_memory():
+            if self.size >= available_host_memory():
                 return None
             descriptor = os.memfd_create("tenspan", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         except OSError as error:

@@ -120,7 +120,7 @@ def _through_pinned(group: list[Layer], to: Indices, origin: Indices, stream: St
 
     def hop(step: Layer, step_to: Indices, step_origin: Indices) -> None:
         far = step.src if step.src.device.kind != "pinned" else step.dst
-        queue = stream if far.device.kind != "cuda" else transfer._on_gpu_of(far, stream)
+        queue = stream if far.device.kind != "cuda" else transfer.on_gpu_of(far, stream)
         _copy([step], step_to, step_origin, queue if runs_on_gpu(far) else None, ordered=True)
 
     # The CPU drains a piece only after the next ones are queued, so that the link stays busy.
@@ -143,7 +143,7 @@ def _stages(group: list[Layer], count: int) -> Iterator[tuple[Layer, Handle, sli
     ring: list[Handle] = []
     for number, (layer, first) in enumerate(itertools.product(group, range(0, count, most))):
         if number < transfer.RING_LENGTH:
-            ring.append(empty(most * block_bytes, "uint8", pool=transfer._staging_pool()))
+            ring.append(empty(most * block_bytes, "uint8", pool=transfer.staging_pool()))
         stage = ring[number % transfer.RING_LENGTH].view(layer.dst.dtype)
         yield layer, stage.reshape(most, *layer.dst.shape[1:]), slice(first, first + most)
 

@@ -6,6 +6,7 @@ from libc.math cimport sqrtl
 from libc.stdint cimport int64_t, uint64_t
 
 from tenspan._core.handle cimport Handle
+from tenspan._core.storage cimport new_export
 from tenspan._core.threads cimport Task, run_parallel
 
 import numpy as np
@@ -167,7 +168,7 @@ def use_simd_target(name):
 
 cdef tuple describe_pair(Pair* pair, Handle first, Handle second):
     """Fill `pair`. The caller keeps the result, lest another thread release the memory."""
-    held = (first.storage, second.storage)
+    held = (new_export(first.storage), new_export(second.storage))
     cdef bint same_shape = first.rank == second.rank
     cdef int axis
     for axis in range(first.rank):

@@ -1,0 +1,34 @@
+"""Keeping a failed call from holding memory."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def drops_views_on_error(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """A traceback would keep the call's private views, which delay deleters and block `resize`."""
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **options: _P.kwargs) -> _R:
+        try:
+            return function(*arguments, **options)
+        except Exception as error:
+            _clear_our_frames(error)
+            raise
+
+    return call
+
+
+def _clear_our_frames(error: BaseException | None) -> None:
+    while error is not None:
+        entry = error.__traceback__
+        while entry is not None:
+            if entry.tb_frame.f_globals.get("__name__", "").startswith("tenspan."):
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    entry.tb_frame.clear()
+            entry = entry.tb_next
+        error = error.__context__
