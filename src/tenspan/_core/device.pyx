@@ -7,6 +7,7 @@ from tenspan._core.driver cimport MOST_GPUS, SUCCESS, cu, current_gpu, driver_pr
 
 # cuPointerGetAttributes: memory type, is managed, ordinal, range start, range size.
 cdef int[5] POINTER_ATTRIBUTES = [2, 8, 9, 11, 12]
+cdef bint last_was_known = False
 cdef enum:
     HOST_MEMORY = 1
 
@@ -87,6 +88,7 @@ cdef Device from_code(int code, int index):
 
 cdef Device locate(void* address, Allocation* allocation):
     """Asks the driver about an address. Until CUDA has started, it knows none."""
+    global last_was_known
     cdef unsigned memory_type = 0, managed = 0
     cdef int gpu = 0
     cdef void* answers[5]
@@ -97,7 +99,14 @@ cdef Device locate(void* address, Allocation* allocation):
         <void*>&memory_type, <void*>&managed, <void*>&gpu,
         <void*>&allocation.start, <void*>&allocation.size,
     ]
-    cdef int status = cu.PointerGetAttributes(5, POINTER_ATTRIBUTES, answers, address)
+    # Asking for the range doubles the cost of a pageable address, and asking twice that of any
+    # other. Addresses tend to come in runs of one kind, so the last one chooses.
+    cdef int status = cu.PointerGetAttributes(
+        5 if last_was_known else 3, POINTER_ATTRIBUTES, answers, address
+    )
+    if memory_type and not last_was_known:
+        status = cu.PointerGetAttributes(5, POINTER_ATTRIBUTES, answers, address)
+    last_was_known = memory_type != 0
     # The driver's host pools report a start that belongs to something else.
     if status != SUCCESS or <uintptr_t>address - allocation.start >= allocation.size:
         allocation.size = 0

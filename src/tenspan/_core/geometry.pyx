@@ -2,9 +2,19 @@
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.number cimport PyIndex_Check
+from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport INT64_MIN, uintptr_t
+
+
+# On borrowed references, which cost no counting.
+cdef extern from "Python.h":
+    bint is_tuple "PyTuple_CheckExact"(PyObject*)
+    bint is_int "PyLong_CheckExact"(PyObject*)
+    Py_ssize_t tuple_length "PyTuple_GET_SIZE"(PyObject*)
+    PyObject* tuple_item "PyTuple_GET_ITEM"(PyObject*, Py_ssize_t)
+    long long int_value "PyLong_AsLongLongAndOverflow"(PyObject*, int* overflow)  # -1 on overflow
 
 
 cdef tuple as_tuple(int64_t* values, int length):
@@ -50,9 +60,27 @@ cdef int64_t read_count(object value, int bits, str what) except -1:
     return count
 
 
+cdef inline bint read_plain_shape(PyObject* shape, Geometry* g) noexcept:
+    """The usual shape, a tuple of positive ints, in one pass. False for any other."""
+    cdef int64_t nbytes
+    cdef int axis, overflow
+    if not is_tuple(shape) or tuple_length(shape) > MAX_RANK:
+        return False
+    g.rank, g.count = tuple_length(shape), 1
+    for axis in range(g.rank - 1, -1, -1):
+        if not is_int(tuple_item(shape, axis)):
+            return False
+        g.extents[axis], g.steps[axis] = int_value(tuple_item(shape, axis), &overflow), g.count
+        if g.extents[axis] <= 0 or multiply_overflows(g.count, g.extents[axis], &g.count):
+            return False
+    return not multiply_overflows(g.count, g.bits >> 3, &nbytes)
+
+
 cdef int read_shape(object shape, int bits, Geometry* g) except -1:
     """Describes a contiguous tensor of this shape, at no address yet."""
     g.data, g.nibble, g.bits = NULL, 0, bits
+    if read_plain_shape(<PyObject*>shape, g):
+        return 0
     g.rank = read_ints(shape, g.extents, "shape")
     count_elements(g)
     set_row_major(g)
