@@ -5,7 +5,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "simd/divergence.h"
 #include "tally.h"
 #include "walk.h"
 
@@ -214,14 +213,6 @@ static int64_t least_task(const ts_view *view) {
     return max64(SHORT_TASK, min64(count / ENOUGH_TASKS, LONG_TASK));
 }
 
-static const ts_float_logits *float_routines(const ts_target *simd) {
-#ifdef __x86_64__
-    if (simd->scan_logits == ts_scan_logits_avx512) return &ts_float_logits_avx512;
-    if (simd->scan_logits == ts_scan_logits_avx2) return &ts_float_logits_avx2;
-#endif
-    return &ts_float_logits_baseline;
-}
-
 bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
                        ts_row_figures *rows) {
     const int64_t vocabulary = actual->extents[actual->rank - 1];
@@ -231,7 +222,7 @@ bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance toleranc
     const ts_target *simd = ts_simd();
     const bool in_floats = fits_float32(actual->type) && fits_float32(expected->type) &&
                            vocabulary >= 2 * LEAST_FLOAT_RUN;
-    const ts_float_logits *floats = in_floats ? float_routines(simd) : NULL;
+    const ts_float_logits *floats = in_floats ? simd->float_logits : NULL;
     logits_job job = {actual, expected, simd, floats, tolerance, walk, vocabulary, rows, results};
     ts_run_walk(&walk, logits_task, &job);
 

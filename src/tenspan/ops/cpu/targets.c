@@ -3,8 +3,9 @@
 
 #include <stdatomic.h>
 
-#define ROUTINES(target) \
-    {#target, ts_cast_##target, ts_scan_pairs_##target, ts_scan_logits_##target, ts_find_##target}
+#define ROUTINES(target)                                                         \
+    {#target, ts_cast_##target, ts_scan_pairs_##target, ts_scan_logits_##target, \
+     ts_find_##target, &ts_float_logits_##target}
 
 static const ts_target TARGETS[] = {
     ROUTINES(baseline),

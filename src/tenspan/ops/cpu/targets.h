@@ -67,12 +67,22 @@ typedef void ts_scan_logits(const double *actual, const double *expected, int n,
 /* The first place of `wanted` among n values, or n. Reads beyond n likewise. */
 typedef int ts_find(const double *values, int n, double wanted);
 
+/* The last two, for chunks that are left as floats. These take n finite values, from MOST_LANES
+   to CHUNK of them, and read no further. */
+typedef struct {
+    /* False, with `sums` untouched, if float32 lacks the range for them. */
+    bool (*scan)(const char *actual, const char *expected, int n, ts_logit_sums *sums);
+    /* The first place of `wanted`, which must be there. */
+    int (*find)(const char *values, int n, float wanted);
+} ts_float_logits;
+
 typedef struct {
     const char *name;
     ts_cast *cast;
     ts_scan_pairs *scan_pairs;
     ts_scan_logits *scan_logits;
     ts_find *find;
+    const ts_float_logits *float_logits;
 } ts_target;
 
 /* The target in use: the fastest, unless ts_use_target chose another. */
@@ -82,7 +92,8 @@ const ts_target *ts_simd(void);
     ts_cast ts_cast_##target;               \
     ts_scan_pairs ts_scan_pairs_##target;   \
     ts_scan_logits ts_scan_logits_##target; \
-    ts_find ts_find_##target
+    ts_find ts_find_##target;               \
+    extern const ts_float_logits ts_float_logits_##target
 
 DECLARE_ROUTINES(baseline);
 DECLARE_ROUTINES(avx2);

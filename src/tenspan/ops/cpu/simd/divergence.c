@@ -5,8 +5,7 @@
        Σ exp(a) = exp(c)·(Σ p + Σ p·bend(d − c)),   where bend(x) = exp(x) − 1 − x.
    The run's divergence is log(1 + Σ p·bend / Σ p). No term of it is negative, so nothing cancels
    and rounding errors shrink with the divergence. Logits are measured from their side's maximum. */
-#include "divergence.h"
-
+#include "../targets.h"
 #include "vectors.h"
 
 /* Lower logits weigh as much as this one. Even after the widest drift that is only exp(−30). */
