@@ -59,6 +59,11 @@ class Raising:
         raise self.error
 
 
+def moved(*views):
+    del views  # tenspan clears only its own frames
+    raise BufferError("moved")
+
+
 def cases(rank, size, group, device, folder):
     last = rank == size - 1
     expected = reference()
@@ -71,17 +76,25 @@ def cases(rank, size, group, device, folder):
     def shard(array, axis):
         return np.array_split(array, size, axis)[rank]
 
-    def moved_meanwhile(axis):
+    def moved_meanwhile(axis, local=expected):
         """It is read without complaint, and fails when the rank comes to use it."""
         module = ts.interop.sharded
         name = "copy_into" if axis == "sum" else "tally_elements"
         original = getattr(module, name)
         if last:
-            setattr(module, name, lambda *arguments: Raising(BufferError("moved")).__array__())
+            setattr(module, name, moved)
         try:
-            return run(expected, axis)
+            return run(local, axis)
         finally:
             setattr(module, name, original)
+
+    def grown_after(failing_call, values):
+        """The new size, and the error, which is kept meanwhile as a debugger would keep it."""
+        local = ts.asarray(values, device=device, copy=True)
+        try:
+            failing_call(local)
+        except (ValueError, BufferError) as error:
+            return outcome(lambda: local.resize(1 << 16) or local.size), type(error).__name__
 
     for axis in (0, 1, -1):
         yield f"axis {axis}", lambda a=axis: run(shard(faulty(), a), a, **OPTIONS)
@@ -110,6 +123,15 @@ def cases(rank, size, group, device, folder):
     yield "error in a sum", lambda: moved_meanwhile("sum")
     yield "other axis", lambda: run(expected, "sum" if last else None)
     yield "other tolerance", lambda: run(expected, None, atol=float(last))
+    yield (
+        "views dropped",
+        lambda: [
+            grown_after(lambda t: run(t, None, atol=-1 if last else 1), expected),
+            grown_after(lambda t: moved_meanwhile(0, t), shard(expected, 0)),
+            grown_after(lambda t: moved_meanwhile(None, t), expected),
+            grown_after(lambda t: moved_meanwhile("sum", t), expected),
+        ],
+    )
     yield "after the errors", lambda: run(shard(expected, 0), 0)
 
 

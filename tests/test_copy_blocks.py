@@ -164,6 +164,14 @@ def test_a_bad_layer_is_found_before_anything_is_written(last, words):
     assert not read(first).any()
 
 
+def test_a_source_is_never_copied_whole():
+    dst, keys = ts.zeros((2, 4)), ts.full(4, 1)
+    for src in ([(keys, keys)], np.ones((2, 4), ">f4")):
+        with pytest.raises(BufferError, match="pass src as one tensor, or as a flat list"):
+            ts.copy_blocks(dst, src, [0], [0])
+    assert not read(dst).any()
+
+
 @given(st.data())
 @settings(max_examples=300)
 def test_views_of_one_pool_are_refused_exactly_when_blocks_meet(data):

@@ -121,6 +121,12 @@ def test_one_ranks_exception_is_raised_on_all(ranks):
     assert agreed(ranks, "after the errors")
 
 
+def test_an_error_holds_no_view_of_the_shard(ranks):
+    errors = ["ValueError", "BufferError", "BufferError", "BufferError"]
+    for outcomes in ranks:
+        assert outcomes["views dropped"] == [(1 << 16, name) for name in errors]
+
+
 def test_a_missing_group_is_named():
     with pytest.raises(ValueError, match="init_process_group"):
         ts.compare_sharded([1], [1], axis=0)

@@ -244,6 +244,39 @@ def test_views_of_one_allocation_are_seen_to_overlap(other):
     assert t.tolist() == [0, 0, 1, 2, 3, 4, 5, 6]
 
 
+def test_read_only_and_writable_offers_of_one_allocation_are_seen_to_overlap(other):
+    t = ts.empty(4, "int32", shared=True).copy_from(np.arange(4))
+    with offered(t, readonly=True) as source, offered(t) as destination:
+        other(f"src = ts.attach({source})")
+        modes = "[m.split()[1] for m in open('/proc/self/maps') if m.startswith(f'{src.ptr:x}-')]"
+        assert other(modes) == ["r--s"]
+        other(f"dst = ts.attach({destination})")
+    assert "is both" in other.error("ts.copy_blocks(dst, src, [0, 1], [1, 0])")
+    assert "read-only" in other.error("src.fill(0)")
+    other("_ = dst.copy_from(src[::-1])")
+    assert t.tolist() == [3, 2, 1, 0]
+
+
+def test_memory_inherited_by_a_fork_is_attached_where_it_lies(spawn):
+    parent = spawn()
+    parent("t = ts.zeros(4, shared=True); handle = ts.share(t[1:]); told, tell = os.pipe()")
+    parent(
+        "child = os.fork() or "
+        "(os.write(tell, b'%d' % (ts.attach(handle).ptr - t.ptr)), os._exit(0))"
+    )
+    assert parent("os.read(told, 100), os.waitpid(child, 0)[1]") == (b"4", 0)
+
+
+def test_an_exporter_that_can_start_no_thread_still_answers(spawn, monkeypatch):
+    exporter = spawn()
+    handle = exporter("(handle := ts.share(ts.full(2, 5, shared=True)))")
+    exporter("from unittest.mock import Mock; import threading")
+    exporter("threading.Thread.start = Mock(side_effect=RuntimeError('cannot start new thread'))")
+    monkeypatch.setattr("tenspan.memory.sharing.exchange.PATIENCE_SECONDS", 20)
+    assert [ts.attach(handle).tolist() for _ in range(2)] == [[5, 5]] * 2
+    exporter("ts.unshare(handle)")
+
+
 @pytest.mark.parametrize(("shape", "dtype"), [((), "float64"), ((2, 0), "int8"), ((3, 3), "int4")])
 def test_odd_tensors_arrive_whole(other, shape, dtype):
     t = ts.full(shape, 3, dtype, shared=True)
@@ -258,7 +291,7 @@ def test_shared_memory_is_recognised_through_another_library(other):
 
 
 def test_other_memory_is_refused_with_the_remedy(device):
-    for t in (ts.zeros(4, device=device), np.zeros(4)):
+    for t in (ts.zeros(4, device=device), np.zeros(4), np.zeros(4, ">f4"), [1.0]):
         with pytest.raises(BufferError, match="shared=True"):
             ts.share(t)
 

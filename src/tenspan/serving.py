@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tenspan._core.allocate import use_shared_origin
 from tenspan._core.dtype import DType
+from tenspan._core.errors import CopyRefusedError
 from tenspan._core.failing import drops_views_on_error
+from tenspan._core.handle import Handle
 from tenspan._core.pool import BlockPool
 from tenspan.cuda.stream import Event
 from tenspan.interop.intake import asarray, operand
@@ -34,8 +36,8 @@ def copy_blocks(
     from tenspan.ops.blocks import copying
 
     return copying.copy_blocks(
-        [asarray(t, copy=False, stream=stream) for t in _layers(dst)],
-        [operand(t, stream) for t in _layers(src)],
+        _layers(dst, "dst", stream),
+        _layers(src, "src", stream),
         _indices(dst_index, "dst_index"),
         _indices(src_index, "src_index"),
         axis,
@@ -44,8 +46,22 @@ def copy_blocks(
     )
 
 
-def _layers(tensors: object) -> list[object] | tuple[object, ...]:
-    return tensors if isinstance(tensors, list | tuple) else [tensors]
+def _layers(tensors: object, name: str, stream: object) -> list[Handle]:
+    layers = tensors if isinstance(tensors, list | tuple) else [tensors]
+    remedy = f"pass {name} as one tensor, or as a flat list of them"
+    return [_in_place(t, remedy, stream) for t in layers]
+
+
+def _in_place(obj: object, remedy: str, stream: object = None) -> Handle:
+    """The remedy replaces that of `asarray`, which is about an option that these calls lack."""
+    try:
+        return asarray(obj, copy=False, stream=stream)
+    except BufferError as error:
+        if isinstance(obj, Handle):
+            raise
+        raise CopyRefusedError(
+            f"this {type(obj).__name__} cannot be used in place, and needs a copy; {remedy}"
+        ) from error
 
 
 def _indices(index: object, name: str) -> object:
@@ -65,7 +81,7 @@ def pin(t: object) -> "Tensor":
     """
     from tenspan.memory import pinning
 
-    return cast("Tensor", pinning.pin(asarray(t, copy=False)))
+    return cast("Tensor", pinning.pin(_in_place(t, "make one with asarray(..., copy=True)")))
 
 
 @drops_views_on_error
@@ -77,7 +93,7 @@ def share(t: object, *, readonly: bool = False) -> bytes:
     """
     from tenspan.memory.sharing import offers
 
-    shared = asarray(t, copy=False)
+    shared = _in_place(t, "copy it into tenspan.empty(..., shared=True)")
     return offers.share(shared.as_readonly() if readonly else shared)
 
 

@@ -4,7 +4,8 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,7 +26,9 @@ from tenspan.ops.tolerances import Tolerance, choose_tolerance
 
 SUM_PIECE_BYTES = 8 << 20
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
+_Placed = tuple[Tally, Callable[[int], int]]
 
 _OPTIONS = ("atol", "rtol", "equal_nan", "allow_empty", "stream")
 
@@ -72,12 +75,16 @@ class _Part:
         reference = self.expected._select(key)
         return tally_elements(actual, reference, terms.tolerance, terms.equal_nan, self.stream)
 
+    def tally_total(self, total: Handle, key: object, terms: _Terms) -> Tally:
+        return self.tally(converted(total, dtype=self.local.dtype, stream=self.stream), key, terms)
+
 
 def compare_sharded(
     ranks: Ranks, local: object, expected: object, axis: object, options: dict[str, Any]
 ) -> ShardedComparison:
     part = _Part()
-    asked = on_every_rank(ranks, lambda: part.read(ranks, local, expected, axis, options))
+    # No step is a closure: a traceback would keep its views, which block `resize`.
+    asked = on_every_rank(ranks, partial(part.read, ranks, local, expected, axis, options))
     # From here on every rank has the same facts, so a refusal is the same on all.
     terms = _agreed(asked)
     shapes = [one.shape for one in asked]
@@ -96,7 +103,7 @@ def compare_sharded(
     if terms.axis == "sum":
         whole = judged(_tally_sum(ranks, part, terms), terms.expected_shape)
         return ShardedComparison(whole, [whole] * ranks.size, is_sum=True)
-    tallies = on_every_rank(ranks, lambda: part.tally(part.local, (), terms))
+    tallies = on_every_rank(ranks, partial(part.tally, part.local, (), terms))
     by_rank = [judged(tally, terms.expected_shape) for tally in tallies]
     worst = max(by_rank, key=lambda r: (not r.ok, r.passing_atol, r.mismatches, r.max_abs_error))
     return ShardedComparison(worst, by_rank, is_sum=False)
@@ -152,7 +159,7 @@ def _tally_shards(
         )
     edges = [0, *itertools.accumulate(shape[axis] for shape in shapes)]
     key = (*[slice(None)] * axis, slice(edges[ranks.rank], edges[ranks.rank + 1]))
-    tallies = on_every_rank(ranks, lambda: part.tally(part.local, key, terms))
+    tallies = on_every_rank(ranks, partial(part.tally, part.local, key, terms))
     places = [_placing(whole, axis, *run) for run in itertools.pairwise(edges)]
     return tallies, merge(zip(tallies, places, strict=True))
 
@@ -179,35 +186,33 @@ def _tally_sum(ranks: Ranks, part: _Part, terms: _Terms) -> Tally:
 
     The ranks take turns to receive a piece and judge it.
     """
-    addends, stream = part.addends, part.stream
-    tallies: list[tuple[Tally, Callable[[int], int]]] = []
+    tallies: list[_Placed] = []
+    # A rank that has failed still takes part in each sum, since the others wait there.
     failures: list[BaseException] = []
-
-    def attempt(step: Callable[..., None], *arguments: object) -> None:
-        """A rank that has failed still takes part in each sum, since the others wait there."""
-        try:
-            if not failures:
-                step(*arguments)
-        except BaseException as error:
-            failures.append(error)
-
-    def judge(total: Handle, start: int, key: object) -> None:
-        rounded = converted(total, dtype=part.local.dtype, stream=stream)
-        tallies.append((part.tally(rounded, key, terms), start.__add__))
-
-    for number, (start, key) in enumerate(pieces(terms.expected_shape, addends.size)):
+    for number, (start, key) in enumerate(pieces(terms.expected_shape, part.addends.size)):
         own = part.local._select(key)
-        total = addends[: own.size]
-        attempt(copy_into, total.reshape(own.shape), own, False, stream)
+        total = part.addends[: own.size]
+        _attempt(failures, copy_into, total.reshape(own.shape), own, False, part.stream)
         root = number % ranks.size
         # NCCL has no complex sum.
         ranks.add_up(total.view(dtype.float64) if total.dtype.bits > 64 else total, root)
         if root == ranks.rank:
-            attempt(judge, total.reshape(own.shape), start, key)
+            tally = _attempt(failures, part.tally_total, total.reshape(own.shape), key, terms)
+            if tally is not None:
+                tallies.append((tally, start.__add__))
+    shares = on_every_rank(ranks, partial(_own_share, tallies, failures))
+    return merge((share, int) for share in shares)
 
-    def finish() -> Tally:
-        if failures:
-            raise failures[0]
-        return merge(tallies)
 
-    return merge((tally, int) for tally in on_every_rank(ranks, finish))
+def _attempt(failures: list[BaseException], step: Callable[..., T], *arguments: object) -> T | None:
+    try:
+        return None if failures else step(*arguments)
+    except BaseException as error:
+        failures.append(error)
+        return None
+
+
+def _own_share(tallies: list[_Placed], failures: list[BaseException]) -> Tally:
+    if failures:
+        raise failures.pop()  # left in the list, it would form a cycle with its traceback
+    return merge(tallies)

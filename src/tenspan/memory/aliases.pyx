@@ -1,8 +1,9 @@
 """Second ways to reach memory: mapped from a descriptor, or as another kind of device."""
 
 cimport cython
+from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport uintptr_t
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, mprotect
 
 from tenspan._core.device cimport Device
 from tenspan._core.dtype cimport DType
@@ -17,6 +18,12 @@ def map_descriptor(int descriptor, size_t size, bint writable):
     cdef int protection = PROT_READ | PROT_WRITE if writable else PROT_READ
     cdef void* start = mmap(NULL, size, protection, MAP_SHARED, descriptor, 0)
     return 0 if start == MAP_FAILED else <uintptr_t>start
+
+
+def allow_writes(uintptr_t address, size_t size):
+    """For a whole mapping from `map_descriptor`."""
+    if mprotect(<void*>address, size, PROT_READ | PROT_WRITE):
+        PyErr_SetFromErrno(OSError)
 
 
 def storage_over(Resource resource, Device device not None):

@@ -12,8 +12,8 @@ from tenspan._core.handle import Handle
 from tenspan._core.ordering import stream_for
 from tenspan._core.retire import collect
 from tenspan._core.storage import Storage
-from tenspan.memory.aliases import storage_over, view_in
-from tenspan.memory.sharing import offers
+from tenspan.memory.aliases import allow_writes, storage_over, view_in
+from tenspan.memory.sharing import offers, segments
 from tenspan.memory.sharing.exchange import Answer, ask
 from tenspan.memory.sharing.mappings import (
     ForeignMapping,
@@ -26,7 +26,7 @@ from tenspan.memory.sharing.tickets import read_ticket
 
 # Views of one allocation get one mapping and one storage, so that stream rules and overlap checks
 # see that they are the same memory.
-_attached: "weakref.WeakValueDictionary[tuple[str, Device, bool], Storage]"
+_attached: "weakref.WeakValueDictionary[tuple[str, Device], Storage]"
 _attached = weakref.WeakValueDictionary()
 
 
@@ -74,22 +74,26 @@ def _tensor(answer: Answer, descriptors: list[int], device: Device) -> Handle:
 
 
 def _storage(answer: Answer, descriptors: list[int], device: Device) -> Storage:
-    writable = not answer["readonly"] or device.kind != "cpu"  # page-locking needs write access
-    key = answer["memory"], device, writable
+    inherited = segments.storage_named(answer["memory"])  # one side forked from the other
+    if inherited is not None and inherited._device == device:
+        return inherited
+    key = answer["memory"], device
     storage = _attached.get(key)
     if storage is None:
         collect()
-        mapping = _map(answer, descriptors, device, writable)
-        storage = _attached.setdefault(key, storage_over(mapping, device))
+        storage = _attached.setdefault(key, storage_over(_map(answer, descriptors, device), device))
+    if device.kind == "cpu" and not answer["readonly"]:
+        allow_writes(storage._resource.address, answer["size"])
     return storage
 
 
-def _map(answer: Answer, descriptors: list[int], device: Device, writable: bool) -> Mapping:
+def _map(answer: Answer, descriptors: list[int], device: Device) -> Mapping:
     if answer["kind"] == "foreign":
         return ForeignMapping(bytes.fromhex(answer["memory"]), device.index)
     if device.kind == "cuda":
         return GpuMapping.from_descriptor(descriptors[0], answer["size"], device.index)
-    mapping = HostMapping(descriptors[0], answer["size"], writable)
+    # Page-locking needs write access. Other pages get it with the first writable offer.
+    mapping = HostMapping(descriptors[0], answer["size"], writable=device.kind == "pinned")
     if device.kind == "pinned":
         mapping.pin(is_new=False)
     return mapping

@@ -66,11 +66,13 @@ class Listener:
             except OSError:  # stopping, or out of descriptors for now
                 time.sleep(0 if self._stopping else 0.05)
                 continue
-            if _is_same_user(connection):
-                # An answer may wait for the GPU, which must not hold up other offers.
-                threading.Thread(target=self._reply, args=(connection,), daemon=True).start()
-            else:
+            if not _is_same_user(connection):
                 connection.close()
+                continue
+            try:  # an answer may wait for the GPU, which must not hold up other offers
+                threading.Thread(target=self._reply, args=(connection,), daemon=True).start()
+            except RuntimeError:  # out of threads, or Python is waiting for its children to exit
+                self._reply(connection)
 
     def _reply(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):  # the caller has gone

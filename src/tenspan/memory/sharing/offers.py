@@ -54,9 +54,10 @@ def unshare(handle: object) -> None:
                 "this process has no such offer: the handle was withdrawn already, or is another "
                 "process's; unshare once, where share was called"
             )
-        if not _offers and _listener is not None:
-            _listener.stop()
-            _listener = None
+        if _offers or _listener is None:
+            return
+        idle, _listener = _listener, None
+    idle.stop()  # outside the lock, which an answer that it waits for may need
 
 
 def own_tensor(name: bytes) -> Handle | None:

@@ -25,7 +25,7 @@ from tenspan.memory.sharing.mappings import GpuMapping, HostMapping, descriptor_
 from tenspan.memory.sizes import round_up
 from tenspan.memory.sources import available_host_memory
 
-_storages: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
+_storages: "weakref.WeakValueDictionary[str, Storage]" = weakref.WeakValueDictionary()
 
 
 class Segment(Resource):
@@ -123,8 +123,12 @@ def allocate(pool: BlockPool, shape: tuple[int, ...], dtype: DType, capacity: in
         raise ValueError("the driver cannot share managed memory; use 'cuda' or 'pinned'")
     segment = Segment(pool, measure_shape(capacity, dtype.bits)[2])
     t = over_resource(segment, pool.device, segment.address, shape, dtype, capacity)
-    _storages[segment.address] = t._storage
+    _storages[segment.name] = t._storage
     return t
+
+
+def storage_named(name: str) -> Storage | None:
+    return _storages.get(name)
 
 
 def storage_around(t: Handle) -> Storage | None:
