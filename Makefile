@@ -13,7 +13,9 @@ DUMPS := tests/data/dumps
 GOLDENS := tests/data/goldens
 comma := ,
 COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]' -o -name '*.cmake')
-INSTALL := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation
+# The build and cython-lint start other programs of the environment by name.
+IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
+INSTALL := $(IN_VENV) python -m pip install --quiet --no-build-isolation
 
 .PHONY: demo test bench lint clean
 .PRECIOUS: $(VENV)/with-%
@@ -36,7 +38,7 @@ bench: $(VENV)/with-bench
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(COMPILED))
+	$(IN_VENV) cython-lint $(filter %.pyx %.pxd,$(COMPILED))
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist \
 	    $(subst /,.,$(patsubst src/%.pyi,%,$(shell find src -name '*.pyi')))
