@@ -162,6 +162,7 @@ cdef class BlockPool:
         finally:
             if block.address == 0:
                 self._held -= size
+        block.trivial = True
         block.size, block.zeroed = size, <size_t>size >= self._source.zeroed_from
         return block if block.address else None
 

@@ -2,6 +2,7 @@ from tenspan._core.usage cimport Usage
 
 
 cdef class Resource:
+    cdef bint trivial
     cpdef int release(self) except -1
 
 

@@ -18,7 +18,7 @@ cdef Py_ssize_t next_poll = 0
 
 @cython.no_gc
 cdef class Resource:
-    """Something to undo, once, when a storage ends."""
+    """Something to undo, once, when a storage ends. A `trivial` one ends no other storage."""
 
     cpdef int release(self) except -1:
         return 0

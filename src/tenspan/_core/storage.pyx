@@ -32,9 +32,14 @@ cdef class Storage:
         return self.usage
 
     cdef int end(self) except -1:
+        cdef Resource resource
         self.ended = True
-        if self.resource is None and self.owner is None and self.page_lock is None:
-            return 0
+        if self.owner is None and self.page_lock is None:
+            if self.resource is None:
+                return 0
+            if self.usage is None and self.resource.trivial:
+                resource, self.resource = self.resource, None
+                return resource.release()
         cdef Retired retired = Retired.__new__(Retired)
         retired.resource, retired.owner, retired.usage = self.resource, self.owner, self.usage
         retired.device = self.device

@@ -4,7 +4,6 @@ import math
 import operator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import host_access, stream_for
@@ -48,7 +47,7 @@ def compare_logits(
 
 def tally_logits(
     actual: Handle, expected: Handle, tolerance: Tolerance, stream: object
-) -> tuple[Tally, NDArray[np.void]]:
+) -> tuple[Tally, np.ndarray]:
     """The raw figures of two real tensors of one shape, and the ROW_FIGURES of their rows, flat."""
     if actual.size == 0:
         rows = np.zeros(math.prod(actual.shape[:-1]), ROW_FIGURES)

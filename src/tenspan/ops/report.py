@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tenspan.ops.tally import Tally
 from tenspan.ops.tolerances import Tolerance
@@ -211,7 +210,7 @@ class LogitsComparison(Comparison):
         tally: Tally,
         shape: tuple[int, ...],
         tolerance: Tolerance,
-        rows: NDArray[np.void],
+        rows: np.ndarray,
         max_kl: float | None,
     ) -> None:
         super().__init__(tally, shape, tolerance)
@@ -219,7 +218,7 @@ class LogitsComparison(Comparison):
         self._max_kl = max_kl
 
     @property
-    def kl(self) -> NDArray[np.float64]:
+    def kl(self) -> np.ndarray:
         """Σ p·log(p/q) of each row, with p from `expected`.
 
         Infinite if a token is masked only in `actual`. NaN if the row has a NaN or +inf, or if
@@ -228,7 +227,7 @@ class LogitsComparison(Comparison):
         return np.array(self._rows["kl"], np.float64)
 
     @property
-    def top1_equal(self) -> NDArray[np.bool_]:
+    def top1_equal(self) -> np.ndarray:
         """Whether each row has the same first maximum on both sides; never where `kl` is NaN."""
         rows = self._rows
         return np.asarray((rows["actual_top"] == rows["expected_top"]) & ~np.isnan(rows["kl"]))
