@@ -4,12 +4,13 @@ from libc.stdint cimport int64_t, uintptr_t
 
 from tenspan._core.access cimport note_write
 from tenspan._core.address cimport as_address, function_address, needs_gil
-from tenspan._core.device cimport CUDA, HOST, PINNED, Allocation, as_device, locate
-from tenspan._core.dtype cimport as_dtype
+from tenspan._core.device cimport CUDA, HOST, PINNED, Allocation, Device, as_device, locate
+from tenspan._core.dtype cimport DType, as_dtype
 from tenspan._core.geometry cimport (
-    as_tuple, bytes_for, measure_span, read_count, read_ints, read_shape, steps_from_bytes,
+    Geometry, as_tuple, bytes_for, measure_span, read_count, read_ints, read_shape,
+    steps_from_bytes,
 )
-from tenspan._core.handle cimport layout_label, new_handle
+from tenspan._core.handle cimport Handle, layout_label, new_handle
 from tenspan._core.storage cimport Borrowed, hold_page_lock, new_storage
 from tenspan._core.stream cimport any_capture_seen, as_stream
 
