@@ -8,7 +8,8 @@ from tenspan._core.driver import check
 from tenspan._core.errors import DeviceError
 
 REMEDY = "install tenspan[cu13], or tenspan[cu12] for a CUDA 12 driver"
-_OUT_OF_MEMORY = 2
+OUT_OF_MEMORY = 2
+FOR_EVERY_GPU = 1 | 2  # how host memory is page-locked: portable and mapped
 
 
 @functools.cache
@@ -33,7 +34,7 @@ def call(name: str, *arguments: object) -> Any:
 def call_for_memory(name: str, *arguments: object) -> Any:
     """As `call`, but None when memory has run out, and True for success without a result."""
     status, *results = getattr(bindings(), name)(*arguments)
-    if int(status) == _OUT_OF_MEMORY:
+    if int(status) == OUT_OF_MEMORY:
         return None
     check(int(status), name)
     return results[0] if results else True

@@ -2,7 +2,6 @@
 
 import mmap
 import threading
-from typing import Any
 
 from tenspan._core.allocate import over_resource
 from tenspan._core.driver import device_count, on_gpu
@@ -13,8 +12,9 @@ from tenspan._core.handle import Handle
 from tenspan._core.pool import BlockPool
 from tenspan._core.retire import Resource
 from tenspan._core.source import commit_pages, map_pages, unmap_pages
-from tenspan.cuda.devices import location
 from tenspan.cuda.extra import bindings, call, call_for_memory
+from tenspan.cuda.virtual_memory import granule_of, memory_kind, read_write_access
+from tenspan.memory.accounting import obtain_counted
 from tenspan.memory.sizes import in_units, round_up
 
 
@@ -34,21 +34,14 @@ class _HostRange:
 
 class _GpuRange:
     def __init__(self, nbytes: int, gpu: int) -> None:
-        driver = bindings()
         self._gpu = gpu
         self._mappings: list[tuple[int, int]] = []
-        self._kind: Any = driver.CUmemAllocationProp()
-        self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._kind.location = location(gpu)
-        self._access: Any = driver.CUmemAccessDesc()
-        self._access.location = location(gpu)
-        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self._kind, self._access = memory_kind(gpu), read_write_access(gpu)
+        self.granule = granule_of(self._kind)
+        self._size = round_up(nbytes, self.granule)
         with on_gpu(gpu):
-            self.granule: int = call("cuMemGetAllocationGranularity", self._kind, minimum)
-            self._size = round_up(nbytes, self.granule)
             # Past the address space the driver's status varies, so any refusal means no room.
-            status, address = driver.cuMemAddressReserve(self._size, 0, 0, 0)
+            status, address = bindings().cuMemAddressReserve(self._size, 0, 0, 0)
         self.address = 0 if int(status) else int(address)
 
     def map(self, offset: int, size: int) -> bool:
@@ -96,25 +89,15 @@ class Reservation(Resource):
     def extend(self, nbytes: int) -> None:
         with self._lock:
             missing = round_up(nbytes, self._range.granule) - self._mapped
-            if missing > 0 and not self._map(missing):
-                self._pool._reclaim(missing)
-                if not self._map(missing):
+            if missing > 0:
+                if not obtain_counted(self._pool, missing, lambda: self._map(missing)):
                     raise self._pool._out_of_memory(nbytes - self.requested)
+                self._mapped += missing
             self._pool._count_use(max(nbytes - self.requested, 0))
             self.requested = max(nbytes, self.requested)
 
-    def _map(self, size: int) -> bool:
-        if not self._pool._reserve(size):
-            return False
-        mapped = False
-        try:
-            mapped = self._range.map(self._mapped, size)
-        finally:
-            if mapped:
-                self._mapped += size
-            else:
-                self._pool._unreserve(size)
-        return mapped
+    def _map(self, size: int) -> bool | None:
+        return self._range.map(self._mapped, size) or None
 
     def release(self) -> int:
         self._pool._count_use(-self.requested)

@@ -9,13 +9,11 @@ from tenspan._core.errors import DeviceError, OutOfMemoryError
 from tenspan._core.handle import Handle
 from tenspan._core.retire import Resource, collect
 from tenspan._core.storage import use_lock_finder
-from tenspan.cuda.extra import bindings, call
+from tenspan.cuda.extra import FOR_EVERY_GPU, OUT_OF_MEMORY, bindings, call
 from tenspan.memory.aliases import relabel, storage_over
 from tenspan.memory.sizes import in_units
 
-_FOR_EVERY_GPU = 1 | 2  # portable and mapped
 _READ_ONLY = 8
-_OUT_OF_MEMORY = 2
 _ALREADY_LOCKED = 712
 
 
@@ -26,11 +24,11 @@ class PageLock:
         self.start, self.stop, self._gpu = start, start + size, current_gpu()
         register = bindings().cuMemHostRegister
         with on_gpu(self._gpu):
-            status = int(register(start, size, _FOR_EVERY_GPU)[0])
+            status = int(register(start, size, FOR_EVERY_GPU)[0])
             # Second, since few systems offer it and most read-only tensors have writable pages.
-            if readonly and status not in (0, _OUT_OF_MEMORY, _ALREADY_LOCKED):
-                status = int(register(start, size, _FOR_EVERY_GPU | _READ_ONLY)[0])
-        if status == _OUT_OF_MEMORY:
+            if readonly and status not in (0, OUT_OF_MEMORY, _ALREADY_LOCKED):
+                status = int(register(start, size, FOR_EVERY_GPU | _READ_ONLY)[0])
+        if status == OUT_OF_MEMORY:
             raise OutOfMemoryError(f"cannot page-lock {in_units(size)}; trim() or lock less")
         if status == _ALREADY_LOCKED:
             raise BufferError(

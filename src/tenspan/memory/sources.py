@@ -8,11 +8,9 @@ from tenspan._core.driver import current_gpu, on_gpu
 from tenspan._core.source import DriverPoolSource, HostSource, Source, map_pages, unmap_pages
 from tenspan._core.threads import touch_pages
 from tenspan.cuda.devices import location
-from tenspan.cuda.extra import bindings, call, call_for_memory
+from tenspan.cuda.extra import FOR_EVERY_GPU, bindings, call, call_for_memory
 from tenspan.cuda.stream import Stream
 
-_PORTABLE = 1  # page-locked for every GPU
-_MAPPED = 2
 _ATTACH_GLOBAL = 1
 _UNLIMITED = 2**64 - 1
 
@@ -28,7 +26,7 @@ class PinnedSource(Source):
     def obtain(self, size: int) -> int:
         with on_gpu(self._gpu):
             if size < self.zeroed_from:
-                return int(call_for_memory("cuMemHostAlloc", size, _PORTABLE | _MAPPED) or 0)
+                return int(call_for_memory("cuMemHostAlloc", size, FOR_EVERY_GPU) or 0)
             # Touching more than there is would have the kernel kill the process.
             address = map_pages(size) if size < available_host_memory() else 0
             if address == 0:
@@ -36,7 +34,7 @@ class PinnedSource(Source):
             locked = False
             try:
                 touch_pages(address, size)
-                locked = call_for_memory("cuMemHostRegister", address, size, _PORTABLE | _MAPPED)
+                locked = call_for_memory("cuMemHostRegister", address, size, FOR_EVERY_GPU)
             finally:
                 if not locked:
                     unmap_pages(address, size)

@@ -10,8 +10,8 @@ from tenspan._core.errors import DeviceError, OutOfMemoryError
 from tenspan._core.retire import Resource
 from tenspan._core.source import unmap_pages
 from tenspan._core.threads import touch_pages
-from tenspan.cuda.devices import location
 from tenspan.cuda.extra import bindings, call
+from tenspan.cuda.virtual_memory import read_write_access
 from tenspan.memory.aliases import map_descriptor
 from tenspan.memory.pinning import PageLock
 from tenspan.memory.sizes import in_units
@@ -55,11 +55,8 @@ class GpuMapping(Mapping):
     """Takes over `memory`, a handle from `cuMemCreate` or from a descriptor."""
 
     def __init__(self, memory: object, size: int, gpu: int) -> None:
-        driver = bindings()
-        access = driver.CUmemAccessDesc()
-        access.location = location(gpu)
         # Read-only offers too: a stray write would fault, and cost the process its whole context.
-        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        access = read_write_access(gpu)
         self._memory, self._gpu = memory, gpu
         with on_gpu(gpu), contextlib.ExitStack() as undo:
             undo.callback(call, "cuMemRelease", memory)

@@ -19,8 +19,9 @@ from tenspan._core.handle import Handle
 from tenspan._core.pool import BlockPool
 from tenspan._core.retire import Resource, collect
 from tenspan._core.storage import Storage
-from tenspan.cuda.devices import location
-from tenspan.cuda.extra import bindings, call, call_for_memory
+from tenspan.cuda.extra import call_for_memory
+from tenspan.cuda.virtual_memory import granule_of, memory_kind
+from tenspan.memory.accounting import obtain_counted
 from tenspan.memory.sharing.mappings import GpuMapping, HostMapping, descriptor_handles
 from tenspan.memory.sizes import round_up
 from tenspan.memory.sources import available_host_memory
@@ -37,10 +38,7 @@ class Segment(Resource):
         self._pool, self._descriptor = pool, -1
         self.size = round_up(max(nbytes, 1), self._granule())
         collect()
-        mapping = self._obtain()
-        if mapping is None:
-            pool._reclaim(self.size)
-            mapping = self._obtain()
+        mapping = obtain_counted(pool, self.size, self._obtain)
         if mapping is None:
             raise pool._out_of_memory(nbytes)
         self._mapping, self.address = mapping, mapping.address
@@ -60,30 +58,15 @@ class Segment(Resource):
         return self._mapping.release()
 
     def _granule(self) -> int:
-        if self._pool.device.kind != "cuda":
-            return mmap.PAGESIZE
-        minimum = bindings().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        with on_gpu(self._pool.device.index):
-            return int(call("cuMemGetAllocationGranularity", self._gpu_kind(), minimum))
+        return granule_of(self._gpu_kind()) if self._pool.device.kind == "cuda" else mmap.PAGESIZE
 
     def _gpu_kind(self) -> Any:
-        driver = bindings()
-        kind = driver.CUmemAllocationProp()
-        kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        kind.location = location(self._pool.device.index)
+        kind = memory_kind(self._pool.device.index)
         kind.requestedHandleTypes = descriptor_handles()
         return kind
 
     def _obtain(self) -> HostMapping | GpuMapping | None:
-        if self.size >= 2**62 or not self._pool._reserve(self.size):
-            return None
-        mapping = None
-        try:
-            mapping = self._on_gpu() if self._pool.device.kind == "cuda" else self._on_host()
-        finally:
-            if mapping is None:
-                self._pool._unreserve(self.size)
-        return mapping
+        return self._on_gpu() if self._pool.device.kind == "cuda" else self._on_host()
 
     def _on_gpu(self) -> GpuMapping | None:
         gpu = self._pool.device.index
