@@ -1,11 +1,19 @@
-"""Timing a job and its peer in turns."""
+"""The kinds of row that a benchmark can have, and timing a job and its peer in turns."""
 
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from benchmarks.results import Result
+
 ROUNDS = 7
 ROUND_SECONDS = 0.05
+# A slow peer gets fewer rounds, once a row has taken this long.
+FEWEST_ROUNDS, ROW_SECONDS = 3, 2.0
+# Larger data falls out of the caches, so linear time is allowed this much more.
+GROWTH_ALLOWANCE = 1.5
+
+Side = Callable[[], object] | str
 
 
 @dataclass
@@ -17,30 +25,57 @@ class Race:
     """
 
     job: str
-    ours: Callable[[], object] | str
+    ours: Side
     peer_name: str
-    peer: Callable[[], object] | str
+    peer: Side
     target: float  # the peer's time over ours
     check: Callable[[object], object]
     nbytes: int = 0  # moved by one call, for a rate
     names: dict[str, object] = field(default_factory=dict)
+    limit: Callable[[], float] | None = None  # from `benchmarks.limits`
 
-    def run(self) -> str:
+    def run(self) -> Result:
         result = eval(self.ours, self.names) if isinstance(self.ours, str) else self.ours()
         if not self.check(result):
             raise AssertionError(f"{self.job}: tenspan's result is wrong")
         del result
         ours, peer = best_times(self.ours, self.peer, names=self.names)
-        ratio = peer / ours
-        return (
-            f"{self.job:<46} {self._cost(ours):>11}  {self.peer_name:<26} {self._cost(peer):>11}"
-            f"  {ratio:6.2f}×  target {self.target:g}×{_verdict(ratio >= self.target)}"
+        return Result(
+            self.job,
+            self._cost(ours),
+            target=f"{self.target:g}×",
+            met=peer / ours >= self.target,
+            peer=self.peer_name,
+            peer_figure=self._cost(peer),
+            ratio=peer / ours,
+            target_ratio=self.target,
+            share=self.nbytes / ours / self.limit() if self.limit else None,
         )
 
     def _cost(self, seconds: float) -> str:
         if self.nbytes:
-            return f"{self.nbytes / seconds / 1e9:,.1f} GB/s"
-        return f"{seconds * 1e9:,.0f} ns" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
+            rate = self.nbytes / seconds / 1e9
+            return f"{rate:,.{0 if rate >= 10 else 1}f} GB/s"
+        if seconds < 1e-6:
+            return f"{seconds * 1e9:.0f} ns"
+        return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
+
+
+@dataclass
+class Growth:
+    """One job on two sizes of data, `factor` apart."""
+
+    job: str
+    small: Callable[[], object]
+    large: Callable[[], object]
+    factor: float = 10
+
+    def run(self) -> Result:
+        small, large = best_times(self.small, self.large)
+        most = self.factor * GROWTH_ALLOWANCE
+        return Result(
+            self.job, f"{large / small:.1f}× the time", f"≤ {most:g}×", large / small <= most
+        )
 
 
 @dataclass
@@ -52,31 +87,41 @@ class Ceiling:
     limit: float
     unit: str
 
-    def run(self) -> str:
+    def run(self) -> Result:
         value = self.measure()
-        figure = f"{value:,.1f} {self.unit}"
-        return (
-            f"{self.job:<46} {figure:>11}  at most {self.limit:g} {self.unit}"
-            f"{_verdict(value <= self.limit)}"
+        return Result(
+            self.job, f"{value:,.1f} {self.unit}", f"≤ {self.limit:g}", value <= self.limit
         )
 
 
-def _verdict(met: bool) -> str:
-    return "" if met else "  SHORT"
+@dataclass
+class Figure:
+    """A figure with no target."""
+
+    job: str
+    measure: Callable[[], float]
+    unit: str
+
+    def run(self) -> Result:
+        return Result(self.job, f"{self.measure():,.1f} {self.unit}")
 
 
-def best_times(*sides: Callable[[], object] | str, names: dict | None = None) -> list[float]:
+def best_times(*sides: Side, names: dict | None = None) -> list[float]:
     """Seconds a call for each side: the best of several rounds, taken in turns."""
     timers = [timeit.Timer(side, globals=names) for side in sides]
-    calls = []
-    for timer in timers:
-        timer.timeit(1)  # compiles and warms up
-        count = 1
-        while (took := timer.timeit(count)) < ROUND_SECONDS / 10:
-            count *= 10
-        calls.append(max(1, round(count * ROUND_SECONDS / took)))
-    rounds = [
-        [timer.timeit(count) / count for timer, count in zip(timers, calls, strict=True)]
-        for _ in range(ROUNDS)
-    ]
+    calls = [_calls_per_round(timer) for timer in timers]
+    rounds = []
+    deadline = timeit.default_timer() + ROW_SECONDS
+    while len(rounds) < (ROUNDS if timeit.default_timer() < deadline else FEWEST_ROUNDS):
+        rounds.append(
+            [timer.timeit(count) / count for timer, count in zip(timers, calls, strict=True)]
+        )
     return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _calls_per_round(timer: timeit.Timer) -> int:
+    timer.timeit(1)  # compiles and warms up
+    count = 1
+    while (took := timer.timeit(count)) < ROUND_SECONDS / 10:
+        count *= 10
+    return max(1, round(count * ROUND_SECONDS / took))
