@@ -2,6 +2,7 @@
 
 import ctypes as c
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from memory_kit import Lender
 from support import needs
 
 import tenspan as ts
+from tenspan._core.allocate import observers
+from tenspan._core.dlpack_out import to_capsule
 
 
 class DLTensor(c.Structure):
@@ -149,6 +152,77 @@ def test_an_export_to_another_device_needs_a_copy(device):
         t.__dlpack__(stream=0)
 
 
+@pytest.mark.parametrize("copy", [None, False, True])
+@pytest.mark.parametrize("dl_device", [(10, 0), (2, 999), (2, -1), (1, 1), (3, 1)])
+def test_a_device_that_cannot_be_served_is_a_buffer_error(device, dl_device, copy):
+    with pytest.raises(BufferError, match="cannot export to DLPack device"):
+        ts.zeros(2, device=device).__dlpack__(dl_device=dl_device, copy=copy)
+
+
+def test_only_its_producer_copies_from_an_unknown_device():
+    source = np.arange(3)
+
+    class OnMetal:
+        def __dlpack_device__(self):
+            return 8, 0
+
+        def __dlpack__(self, *, max_version=None, dl_device=None, copy=None):
+            if dl_device != (1, 0) or copy is False:
+                raise BufferError("it is on Metal")
+            return source.__dlpack__(max_version=max_version, copy=True)
+
+    assert ts.from_dlpack(OnMetal(), device="cpu", copy=True).tolist() == [0, 1, 2]
+    assert ts.compare(OnMetal(), source)
+    with pytest.raises(BufferError, match="Metal"):
+        ts.from_dlpack(OnMetal())
+
+
+def test_a_missing_gpu_is_the_producers_fault_and_a_bad_stream_is_not():
+    producer = Producer()
+    producer.__dlpack_device__ = lambda: (2, 999)
+    with pytest.raises(BufferError, match="cannot share its memory"):
+        ts.from_dlpack(producer)
+    with pytest.raises(TypeError, match="stream must be"):
+        ts.from_dlpack(producer, stream="default")
+
+
+@pytest.mark.parametrize("max_version", [None, (0, 8), (1, 0), (1, 99), (2, 0)])
+def test_a_capsule_is_named_for_its_version_and_its_use(max_version):
+    name = "dltensor" if max_version is None or max_version[0] == 0 else "dltensor_versioned"
+    capsule = ts.zeros(2).__dlpack__(max_version=max_version)
+    assert f'"{name}"' in repr(capsule)
+    ts.from_dlpack(capsule)
+    assert f'"used_{name}"' in repr(capsule)
+
+
+@pytest.mark.parametrize("max_version", [None, (1, 0)])
+def test_a_capsules_destructor_keeps_the_exception_in_flight(max_version):
+    lender = Lender()
+    with pytest.raises(ZeroDivisionError):
+        _ = lender.wrap().__dlpack__(max_version=max_version), 1 / 0
+    assert lender.freed == [lender.ptr]
+
+
+@pytest.mark.parametrize("versioned", [False, True])
+def test_an_export_that_runs_out_of_memory_lets_go(versioned):
+    hooks, lender = needs("_testcapi"), Lender()
+    for failing in itertools.count():
+        t, capsule = lender.wrap(), None
+        hooks.set_nomemory(failing, failing + 1)
+        try:
+            capsule = to_capsule(t, versioned, (1, 0))
+        except MemoryError:
+            pass
+        finally:
+            hooks.remove_mem_hooks()
+        succeeded = capsule is not None
+        del t, capsule
+        assert len(lender.freed) == failing + 1
+        if succeeded:
+            break
+    assert failing > 0
+
+
 def test_a_legacy_capsule_cannot_be_read_only():
     with pytest.raises(BufferError, match="read-only"):
         ts.zeros(2).as_readonly().__dlpack__()
@@ -169,7 +243,7 @@ def test_the_c_table_exports_builds_and_borrows(device):
 
 
 def test_the_c_table_allocates_and_reports_errors():
-    errors, managed, stream = [], c.POINTER(Versioned)(), c.c_void_p(7)
+    errors, managed = [], c.POINTER(Versioned)()
     report = SetError(lambda context, kind, text: errors.append(kind))
     like = DLTensor(device_type=1, ndim=2, code=4, bits=16, lanes=1, shape=int64s(2, 3))
     assert TABLE.allocate(c.byref(like), c.byref(managed), None, report) == 0
@@ -177,12 +251,50 @@ def test_the_c_table_allocates_and_reports_errors():
     managed[0].deleter(managed)
     like.lanes = 3
     assert TABLE.allocate(c.byref(like), c.byref(managed), None, report) == -1
-    assert errors == [b"ValueError"]
-    assert (TABLE.current_stream(1, 0, c.byref(stream)), stream.value) == (0, None)
+    assert not managed
+    like.lanes, like.shape = 1, int64s(2**30, 2**30)
+    assert TABLE.allocate(c.byref(like), c.byref(managed), None, report) == -1
+    assert errors == [b"ValueError", b"MemoryError"]
+    for device_type in (1, 10):
+        stream = c.c_void_p(7)
+        assert (TABLE.current_stream(device_type, 0, c.byref(stream)), stream.value) == (0, None)
     with pytest.raises(BufferError, match="negative"):
         TABLE.export(ts.zeros(2)[::-1], c.byref(managed))
     with pytest.raises(TypeError):
         TABLE.export("no tensor", c.byref(managed))
+
+
+def test_an_interrupted_allocation_is_not_reported_as_a_success():
+    def interrupt(storage):
+        raise KeyboardInterrupt
+
+    errors, managed = [], c.POINTER(Versioned)()
+    report = SetError(lambda context, kind, text: errors.append(kind))
+    like = DLTensor(device_type=1, ndim=1, bits=8, lanes=1, shape=int64s(2))
+    observers.append(interrupt)
+    try:
+        assert TABLE.allocate(c.byref(like), c.byref(managed), None, report) == -1
+    finally:
+        observers.remove(interrupt)
+    assert errors == [b"KeyboardInterrupt"]
+
+
+@pytest.mark.parametrize("fault", [{"major": 2}, {"lanes": 4}, {"device_type": 10}])
+def test_a_refused_build_leaves_the_deleter_to_its_caller(fault):
+    producer = Producer(**fault)
+    with pytest.raises(BufferError):
+        TABLE.build(c.addressof(producer.managed), c.byref(c.py_object()))
+    gc.collect()
+    assert producer.deletions == []
+
+
+@pytest.mark.heavy
+def test_a_tvm_function_may_return_what_tenspan_cannot_hold():
+    tvm_ffi, torch = needs("tvm_ffi"), needs("torch")
+    halves = torch.zeros(2, 2, dtype=torch.float16).view(torch.complex32)
+    function = tvm_ffi.convert(lambda tensor: tvm_ffi.from_dlpack(halves))
+    for _ in range(50):  # a double free need not crash at once
+        assert function(ts.zeros(1)).data_ptr() == halves.data_ptr()
 
 
 @pytest.mark.heavy

@@ -10,3 +10,5 @@ cdef Device read_device(DLTensor* tensor, char* start, char* stop)
 cdef Handle import_versioned(Versioned* managed, object owner)
 cpdef Handle from_capsule(object capsule, object owner=*)
 cdef ExchangeTable* table_of(object cls) except? NULL
+cdef Handle view_versioned(Versioned* managed)
+cdef void take_over(Handle view, Versioned* managed) noexcept

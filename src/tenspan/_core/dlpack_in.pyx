@@ -102,6 +102,19 @@ cdef Handle import_versioned(Versioned* managed, object owner):
     """Takes over `managed`, whose deleter runs once even if this raises."""
     cdef Imported imported = Imported.__new__(Imported)
     imported.versioned = managed
+    return read_versioned(managed, imported, owner)
+
+
+cdef Handle view_versioned(Versioned* managed):
+    """Leaves the deleter to the caller, until `take_over`."""
+    return read_versioned(managed, Imported.__new__(Imported), None)
+
+
+cdef void take_over(Handle view, Versioned* managed) noexcept:
+    (<Imported>view.storage.resource).versioned = managed
+
+
+cdef inline Handle read_versioned(Versioned* managed, Imported imported, object owner):
     if managed.major != MAJOR_VERSION:
         raise BufferError(f"DLPack {managed.major}.{managed.minor} is unknown; tenspan reads 1.x")
     if managed.flags & FLAG_PADDED and managed.tensor.bits < 8:

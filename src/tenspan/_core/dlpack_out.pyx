@@ -1,7 +1,6 @@
 """Handing memory out as DLPack structures and capsules. Callers order the streams."""
 
 from cpython.object cimport PyObject
-from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
@@ -16,10 +15,11 @@ from tenspan._core.storage cimport Storage
 
 cdef extern from "Python.h":
     int Py_IsInitialized() nogil
+    PyObject* new_capsule "PyCapsule_New"(
+        void* pointer, const char* name, void (*destroy)(PyObject*) noexcept
+    )
     bint capsule_is "PyCapsule_IsValid"(PyObject* capsule, const char* name)
     void* capsule_pointer "PyCapsule_GetPointer"(PyObject* capsule, const char* name)
-
-ctypedef void (*Destructor)(object) noexcept
 
 
 cpdef int require_aligned(Handle t) except -1:
@@ -106,8 +106,18 @@ cdef void destroy_unused(PyObject* capsule) noexcept:
         delete_legacy(<Legacy*>capsule_pointer(capsule, b"dltensor"))
 
 
+cdef inline object encapsulate(void* managed, void* storage, const char* name):
+    cdef PyObject* made = new_capsule(managed, name, destroy_unused)
+    if made == NULL:
+        drop_export(managed, storage)
+        raise MemoryError
+    capsule = <object>made
+    Py_DECREF(capsule)
+    return capsule
+
+
 cdef object capsule_of(Versioned* managed):
-    return PyCapsule_New(managed, b"dltensor_versioned", <Destructor>destroy_unused)
+    return encapsulate(managed, managed.manager, b"dltensor_versioned")
 
 
 def to_capsule(Handle t not None, bint versioned, tuple device not None, bint copied=False):
@@ -125,7 +135,7 @@ def to_capsule(Handle t not None, bint versioned, tuple device not None, bint co
     legacy = <Legacy*>export_with_header(t, sizeof(Legacy), &tensor)
     tensor.device_type, tensor.device_id = device_type, device_id
     legacy.tensor, legacy.manager, legacy.deleter = tensor, <void*>t.storage, delete_legacy
-    return PyCapsule_New(legacy, b"dltensor", <Destructor>destroy_unused)
+    return encapsulate(legacy, legacy.manager, b"dltensor")
 
 
 def dlpack_device(Handle t not None):

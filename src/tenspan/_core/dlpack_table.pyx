@@ -9,11 +9,11 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int32_t
 
 from tenspan._core.access cimport hand_to_stream, note_write, wait_on_host
-from tenspan._core.device cimport CPU, CUDA, HOST, PINNED, Device, from_code
+from tenspan._core.device cimport CUDA, HOST, MANAGED, PINNED, Device, from_code
 from tenspan._core.dlpack_abi cimport (
     MAJOR_VERSION, MINOR_VERSION, DLTensor, ExchangeTable, SetError, Versioned,
 )
-from tenspan._core.dlpack_in cimport import_versioned
+from tenspan._core.dlpack_in cimport take_over, view_versioned
 from tenspan._core.dlpack_out cimport describe, export_versioned
 from tenspan._core.dtype cimport from_dlpack_code
 from tenspan._core.geometry cimport as_tuple
@@ -48,13 +48,19 @@ cdef Versioned* allocate_like(DLTensor* like) except NULL:
     return export_versioned(ordered(empty(as_tuple(like.shape, like.ndim), element, device=device)))
 
 
+cdef str built_in_name(object error):
+    """Consumers raise the error again by its name, and know only Python's own."""
+    return [cls.__name__ for cls in type(error).__mro__ if cls.__module__ == "builtins"][0]
+
+
 cdef int allocate(
     DLTensor* like, Versioned** made, void* context, SetError set_error
 ) noexcept with gil:
     try:
         made[0] = allocate_like(like)
-    except Exception as error:
-        kind, text = type(error).__name__.encode(), str(error).encode()
+    except BaseException as error:  # even an interrupt, or the caller would see success
+        made[0] = NULL
+        kind, text = built_in_name(error).encode(), str(error).encode()
         set_error(context, kind, text)
         return -1
     return 0
@@ -66,10 +72,12 @@ cdef int export(object tensor, Versioned** made) except -1:
 
 
 cdef int build(Versioned* managed, PyObject** made) except -1:
-    cdef Handle t = import_versioned(managed, None)
+    """A refusal leaves the deleter to the caller, as torch's does and as tvm-ffi counts on."""
+    cdef Handle t = view_versioned(managed)
     cdef Device device = t.storage.device
     if device is not HOST:
         note_write(t.storage, stream_of(device.code, device.index))
+    take_over(t, managed)
     Py_INCREF(t)
     made[0] = <PyObject*>t
     return 0
@@ -84,7 +92,9 @@ cdef int borrow(object tensor, DLTensor* view) except -1:
 
 
 cdef int current_stream(int32_t device_type, int32_t device_id, void** stream) except -1:
-    cdef StreamRef current = None if device_type == CPU else stream_of(device_type, device_id)
+    cdef StreamRef current = None
+    if device_type in (CUDA, PINNED, MANAGED):
+        current = stream_of(device_type, device_id)
     stream[0] = NULL if current is None or current.raw == <void*>LEGACY_STREAM else current.raw
     return 0
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from tenspan._core.dlpack_in import from_capsule, holds_a_copy
 from tenspan._core.dlpack_out import dlpack_device, to_capsule
-from tenspan._core.driver import current_gpu
+from tenspan._core.driver import current_gpu, require_gpu
+from tenspan._core.errors import DeviceError
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import export_to_stream, host_access, record_arrival, stream_for
 from tenspan._core.stream import StreamRef, as_stream, framework_streams
@@ -14,6 +15,7 @@ VERSION = (1, 3)
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 _NO_ORDERING = -1
 _KINDS = {CPU: "cpu", PINNED: "pinned", MANAGED: "managed"}
+_REFUSALS = (TypeError, RuntimeError)  # what producers raise in place of BufferError
 
 DLDevice = tuple[int, int]
 
@@ -35,11 +37,12 @@ def export(
     readonly_ok: bool = False,
 ) -> object:
     """`__dlpack__`, for a handle that no other thread can change."""
-    device = dlpack_device(t) if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+    own = dlpack_device(t)
+    device = own if dl_device is None or dl_device == own else _available(dl_device)
     consumer = _consumer_stream(t, device, stream)
     if copy:
-        t = converted(t, None if _reaches(t, device) else _device_name(device))
-    elif not _reaches(t, device):
+        t = converted(t, _device_name(device), stream=consumer)
+    elif device != own and not _reaches(t, device):
         raise BufferError(
             f"DLPack device {device} cannot reach memory on {t.device}; pass copy=True for a copy"
         )
@@ -50,7 +53,8 @@ def export(
             "ask with max_version=(1, 0), or pass a copy()"
         )
     # A consumer that names no stream for managed memory may well read it on the host.
-    if device[0] in (CPU, PINNED) or (device[0] == MANAGED and stream is None):
+    on_host = device[0] in (CPU, PINNED) or (device[0] == MANAGED and stream is None)
+    if on_host and stream != _NO_ORDERING:
         host_access(t, write=not t.readonly)
     if consumer is not None:
         export_to_stream(t, consumer)
@@ -59,23 +63,31 @@ def export(
     return to_capsule(t, versioned, device, bool(copy))
 
 
+def _available(asked: DLDevice) -> DLDevice:
+    code, index = device = int(asked[0]), int(asked[1])
+    if code != CUDA and (code not in _KINDS or index != 0):
+        raise BufferError(f"cannot export to DLPack device {device}; ask for the CPU or CUDA")
+    if code != CPU:
+        try:
+            require_gpu(index)
+        except DeviceError as error:
+            raise BufferError(f"cannot export to DLPack device {device}: {error}") from None
+    return device
+
+
 def _reaches(t: Handle, device: DLDevice) -> bool:
-    everywhere = t.device.kind in ("pinned", "managed")
-    return device == dlpack_device(t) or (everywhere and (device == (CPU, 0) or device[0] == CUDA))
+    """Whether another device than its own can use the tensor's memory."""
+    return t.device.kind in ("pinned", "managed") and device[0] in (CPU, CUDA)
 
 
 def _device_name(device: DLDevice) -> str:
-    if device[0] == CUDA:
-        return f"cuda:{device[1]}"
-    if device[0] not in _KINDS or device[1] != 0:
-        raise BufferError(f"cannot export to DLPack device {device}; ask for the CPU or CUDA")
-    return _KINDS[device[0]]
+    return f"cuda:{device[1]}" if device[0] == CUDA else _KINDS[device[0]]
 
 
 def _consumer_stream(t: Handle, device: DLDevice, handle: int | None) -> StreamRef | None:
     if device[0] == CPU and handle is not None:
         raise ValueError(f"stream={handle} makes no sense on the CPU; pass stream=None")
-    if device[0] not in (CUDA, PINNED, MANAGED) or handle == _NO_ORDERING:
+    if device[0] == CPU or handle == _NO_ORDERING:
         return None
     if handle == 0:
         raise ValueError("DLPack forbids stream=0; pass 1 for the legacy default stream")
@@ -83,7 +95,8 @@ def _consumer_stream(t: Handle, device: DLDevice, handle: int | None) -> StreamR
     for current in framework_streams:
         if (stream := current()) is not None and stream.handle == handle:
             return stream
-    return as_stream(handle or 1, device[1] if device[0] == CUDA else -1)
+    code, index = device if device[0] == CUDA else dlpack_device(t)
+    return as_stream(handle or 1, index if code == CUDA else -1)
 
 
 class Offer:
@@ -108,21 +121,26 @@ class Offer:
 def from_producer(producer: Any, may_copy: bool, spec: object) -> Handle:
     """Imports through `__dlpack__`, which orders the producer's work before our stream's."""
     stream = None
-    options = {}
+    options: dict[str, object] = {}
     try:
         code, index = getattr(producer, "__dlpack_device__", lambda: (CPU, 0))()
-        if code in (CUDA, MANAGED):
+    except _REFUSALS as error:
+        raise _cannot_share(producer, error) from error
+    if code in (CUDA, MANAGED):
+        try:
             stream = as_stream(spec, index if code == CUDA else -1)
-            options["stream"] = stream.handle
+        except DeviceError as error:
+            raise _cannot_share(producer, error) from error
+        options["stream"] = stream.handle
+    elif may_copy and code not in _KINDS:  # only the producer can read that device
+        options = {"dl_device": (CPU, 0), "copy": True}
+    try:
         try:
             capsule = producer.__dlpack__(max_version=VERSION, **options)
         except TypeError:  # a producer from before DLPack 1.0
             capsule = producer.__dlpack__(**options)
-    except (TypeError, RuntimeError, NotImplementedError) as error:
-        raise BufferError(
-            f"this {type(producer).__name__} cannot share its memory ({error}); "
-            "convert it in its own library"
-        ) from error
+    except _REFUSALS as error:
+        raise _cannot_share(producer, error) from error
     if holds_a_copy(capsule) and not may_copy:
         raise BufferError(
             f"this {type(producer).__name__} gives a copy, not its memory; copy=True accepts that"
@@ -132,6 +150,13 @@ def from_producer(producer: Any, may_copy: bool, spec: object) -> Handle:
     if stream is not None:
         record_arrival(t, stream)
     return t
+
+
+def _cannot_share(producer: object, error: Exception) -> BufferError:
+    return BufferError(
+        f"this {type(producer).__name__} cannot share its memory ({error}); "
+        "convert it in its own library"
+    )
 
 
 def from_bare_capsule(capsule: object, spec: object) -> Handle:
