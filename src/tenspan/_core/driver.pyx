@@ -15,6 +15,9 @@ cdef enum:
     SIGNATURE_VERSION = 12000
     LEGACY_STREAM_ENTRY_POINTS = 1
     RELAXED_CAPTURE = 2
+    NOT_INITIALIZED = 3
+
+cdef str FORKED = "CUDA does not survive a fork (start the process with 'spawn')"
 
 cdef bint searched = False
 cdef bint present = False
@@ -74,14 +77,14 @@ cdef bint driver_present() noexcept:
 
 cdef str status_name(int status):
     cdef const char* name = NULL
-    cu.GetErrorName(status, &name)
+    if driver_present():
+        cu.GetErrorName(status, &name)
     return f"{name.decode() if name != NULL else 'unknown error'} ({status})"
 
 
 cpdef int check(int status, str call) except -1:
     """Raises `DeviceError` unless the driver's `call` succeeded."""
     if status != SUCCESS:
-        driver_present()
         raise DeviceError(f"the CUDA driver refused {call}: {status_name(status)}")
     return 0
 
@@ -103,6 +106,8 @@ def device_count():
             if status == SUCCESS:
                 status = cu.DeviceGetCount(&count)
             why_no_gpu = f"the driver found none: {status_name(status)}"
+            if status == NOT_INITIALIZED:  # another library had started it in the parent
+                why_no_gpu = FORKED
         gpu_count = min(count, MOST_GPUS)
     return gpu_count
 
@@ -110,8 +115,7 @@ def device_count():
 def _forget_gpus():
     global gpu_count, why_no_gpu
     if gpu_count > 0:
-        gpu_count = 0
-        why_no_gpu = "CUDA does not survive a fork (start the process with 'spawn')"
+        gpu_count, why_no_gpu = 0, FORKED
 
 
 os.register_at_fork(after_in_child=_forget_gpus)
@@ -120,7 +124,7 @@ os.register_at_fork(after_in_child=_forget_gpus)
 cpdef int require_gpu(int gpu) except -1:
     if 0 <= gpu < gpu_count or 0 <= gpu < device_count():
         return 0
-    if gpu_count == 0:
+    if device_count() == 0:
         raise DeviceError(f"this needs a GPU, but {why_no_gpu}; use device='cpu'")
     raise DeviceError(f"there is no cuda:{gpu}; this process sees cuda:0 to cuda:{gpu_count - 1}")
 

@@ -15,17 +15,20 @@ class Properties(NamedTuple):
 
 
 @functools.cache
-def properties(index: int) -> Properties:
+def attribute(index: int, name: str) -> int:
+    """The GPU's `CU_DEVICE_ATTRIBUTE_<name>`."""
     require_gpu(index)
+    code = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", code, index))
 
-    def attribute(name: str) -> int:
-        code = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(call("cuDeviceGetAttribute", code, index))
 
+@functools.cache
+def properties(index: int) -> Properties:
+    major, minor = (attribute(index, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     return Properties(
         name=call("cuDeviceGetName", 256, index).split(b"\0")[0].decode(),
-        arch=f"{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
-        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        arch=f"{major}{minor}",
+        multiprocessors=attribute(index, "MULTIPROCESSOR_COUNT"),
         memory=call("cuDeviceTotalMem", index),
     )
 

@@ -5,6 +5,7 @@ import weakref
 from typing import Self
 
 from tenspan._core.driver import device_count, on_gpu
+from tenspan._core.mark import Mark, mark_queued
 from tenspan._core.retire import collect
 from tenspan._core.stream import as_stream
 from tenspan.cuda.extra import bindings, call
@@ -30,6 +31,7 @@ class _GpuClock:
             self._events = [call("cuEventCreate", _WITH_TIMING) for _ in range(2)]
         for event in self._events:
             weakref.finalize(self, bindings().cuEventDestroy, event).atexit = False
+        self._stopped = Mark()
         self._record(self._events[0])
 
     def _record(self, event: object) -> None:
@@ -40,10 +42,11 @@ class _GpuClock:
 
     def stop(self) -> None:
         self._record(self._events[1])
+        self._stopped = mark_queued(self._stream) or self._stopped
 
     def elapsed_ms(self) -> float:
+        self._stopped.wait()
         with on_gpu(self._stream.device.index):
-            call("cuEventSynchronize", self._events[1])
             elapsed = float(call("cuEventElapsedTime", *self._events))
         collect()
         return elapsed
