@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import safe_open
 
 import tenspan as ts
+from benchmarks import limits
 from benchmarks.harness import Ceiling, Race
 from tenspan.testing import diff
 
@@ -77,6 +78,7 @@ def race(job, paths):
         target=3,
         check=is_right,
         nbytes=sum(path.stat().st_size for path in paths),
+        limit=limits.HOST_READ,
     )
 
 

@@ -1,12 +1,14 @@
 """diff's figures, limits and hints, against the formulas written out in NumPy."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from support import run_python
+from support import needs, run_python
 
 import tenspan as ts
 from tenspan.testing import diff
@@ -31,6 +33,7 @@ def assert_figures(found, expected, actual, column_tolerance=1e-9):
     rows = norm(d, axis=1) / norm(e, axis=1)
     columns = norm(d, axis=0) / np.maximum(norm(e, axis=0), np.median(norm(e, axis=0)))
     assert found.rel_l2 == pytest.approx(norm(d) / norm(e), rel=1e-6)
+    assert found.cosine == pytest.approx(np.vdot(e, d + e).real / norm(e) / norm(d + e), abs=1e-6)
     assert found.worst_row == pytest.approx(rows.max(), rel=1e-9)
     assert found.worst_column == pytest.approx(columns.max(), rel=column_tolerance)
     assert found.worst_column_index == columns.argmax()
@@ -61,12 +64,42 @@ def test_figures_across_blocks_and_tiles(shape, device):
     assert_figures(found, expected, actual)
 
 
+@pytest.mark.parametrize("shape", [(5, 7), (131, 515), (3, 9003), (MOST_ROWS + 3, 6)])
+@pytest.mark.parametrize(
+    "types", [*itertools.product([np.float32, BFLOAT16], repeat=2), (np.float64, np.float16)]
+)
+def test_each_kernel_finds_the_first_of_the_largest_errors(shape, types, backend):
+    expected, actual = normal(*shape).astype(types[0]), normal(*shape, seed=1).astype(types[1])
+    assert_figures(
+        one(ts.asarray(expected, device=backend), ts.asarray(actual, device=backend)),
+        expected,
+        actual,
+    )
+    for place in [(shape[0] - 1, 0), (shape[0] - 2, shape[1] - 1), (1, shape[1] - 2), (1, 1)]:
+        expected[place], actual[place] = 1, -20
+        found = one(expected, actual)
+        assert (found.max_abs_error, found.max_abs_index) == (21, place)
+
+
+def test_subnormals_count_even_where_a_framework_flushes_them():
+    torch = needs("torch")
+    expected = np.full((2, 8), 1e-40, np.float32)
+    actual = 2 * expected
+    torch.set_flush_denormal(True)
+    try:
+        found = one(expected, actual)
+    finally:
+        torch.set_flush_denormal(False)
+    assert (found.ok, found.rel_l2) == (False, pytest.approx(1))
+
+
 @pytest.mark.parametrize("shape", [(3, 2 * MOST_COLUMNS + 7), (MOST_COLUMNS + 1,)])
 def test_very_long_rows_are_exact_but_for_a_sampled_median(shape):
     expected = normal(*shape)
     actual = expected + 0.01 * normal(*shape, seed=1)
     expected[..., -1], actual[..., -1] = 0, 1
-    assert_figures(one(expected, actual), expected, actual, column_tolerance=0.01)
+    assert_figures(found := one(expected, actual), expected, actual, column_tolerance=0.01)
+    assert found.max_abs_index == (0, shape[-1] - 1)[-len(shape) :]
 
 
 def test_figures_do_not_depend_on_the_number_of_threads():
@@ -131,9 +164,27 @@ def test_zeros_fail_however_coarse_the_format(name):
     assert not diff(expected, ts.zeros((8, 8), name))
 
 
-def test_a_pass_beside_finite_masks_is_pointed_out():
+@pytest.mark.parametrize("mask", [-1e4, -65504, -1e9, -3.38e38])
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+def test_finite_masks_hide_no_error(mask, dtype):
+    scores, noise = 3 * normal(4, 64, 64), 1e-2 * normal(4, 64, 64, seed=1)
+    is_masked = np.triu(np.ones((64, 64), bool), 9) | (np.arange(64) >= 60)
+
+    def masked(x):
+        return (x + np.float32(mask) * is_masked).astype(dtype)
+
+    expected = scores + np.float32(mask) * is_masked
+    assert diff(expected, masked(scores))
+    assert not diff(expected, masked(scores[::-1]))
+    found = one(expected, masked(1.2 * scores))
+    assert (found.ok, found.rel_l2) == (False, pytest.approx(0.2, rel=0.01))
+    assert diff(expected, masked(scores - noise), baseline=masked(scores + noise))
+    assert not diff(expected, masked(scores + 9 * noise), baseline=masked(scores + noise))
+
+
+def test_a_pass_beside_other_huge_values_is_pointed_out():
     expected, actual = normal(4, 8), normal(4, 8, seed=1)
-    expected[:, 2:] = actual[:, 2:] = np.finfo(np.float32).min
+    expected[:, 2:] = actual[:, 2:] = np.finfo(np.float32).max
     assert "huge values" in diff(expected, actual).notes[0]
     assert not diff(expected, actual, atol=1e-3)
     assert diff(expected, expected).notes == ()

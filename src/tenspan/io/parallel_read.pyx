@@ -1,5 +1,6 @@
 """Reading a range of a file on several threads: one cannot copy as fast as the page cache gives."""
 
+from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.errno cimport EINTR, errno
 from libc.stdint cimport int64_t, uintptr_t
 from posix.unistd cimport pread
@@ -42,12 +43,17 @@ cdef void read_share(void* context, int64_t number) noexcept nogil:
             return
 
 
-def read_fully(int descriptor, int64_t offset, unsigned char[::1] buffer not None):
+def read_fully(int descriptor, int64_t offset, buffer):
     """Fills `buffer` from `offset` on. False if the file ends first."""
-    cdef size_t nbytes = buffer.shape[0]
-    if nbytes == 0:
-        return True
-    cdef uintptr_t start = <uintptr_t>&buffer[0]
+    cdef Py_buffer view
+    PyObject_GetBuffer(buffer, &view, PyBUF_WRITABLE)
+    try:
+        return view.len == 0 or read_to(descriptor, offset, <uintptr_t>view.buf, view.len)
+    finally:
+        PyBuffer_Release(&view)
+
+
+cdef bint read_to(int descriptor, int64_t offset, uintptr_t start, size_t nbytes) except -1:
     cdef Job job = Job(descriptor, offset, start, start + nbytes, LARGEST_SHARE, 0)
     cdef size_t shares = SHARES_A_THREAD * get_num_threads() if nbytes > SMALLEST_SHARE else 0
     while job.share > SMALLEST_SHARE and job.share * shares > nbytes:

@@ -1,22 +1,19 @@
 /* Sums of squares along the rows and the columns of a pair of matrices, in one pass.
 
-   It takes about as long as reading the two from a file, even on the 16-byte vectors that every
-   CPU has, so it is built only once. */
+   On AVX2 it is quicker than reading the two from a file, so it is built for nothing wider. */
 #pragma once
 
+#include <fenv.h>
 #include <math.h>
 #include <string.h>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include "dtypes.h"
 
-/* Rows are dense, at any alignment. */
+/* Rows are dense, at any alignment. Both sides are FLOAT64, or each is FLOAT32 or BFLOAT16. */
 typedef struct {
     const char *data;
     int64_t row_bytes;
+    ts_dtype type;
 } ts_matrix;
 
 /* For each row or each column: Σ (a − e)² and Σ e². */
@@ -24,92 +21,137 @@ typedef struct {
     double *errors, *sizes;
 } ts_squares;
 
+/* Of a whole tile. They hold only if every pair is `finite`. */
+typedef struct {
+    bool finite;
+    double actuals, products;        /* Σ a² and Σ a·e */
+    double worst;                    /* the largest (a − e)² */
+    int64_t worst_row, worst_column; /* of the first pair that has it */
+} ts_totals;
+
 typedef struct {
     ts_matrix actual, expected;
     int64_t height, width;
     ts_squares rows, columns;
 } ts_tile;
 
-typedef double two_doubles __attribute__((vector_size(16)));
-typedef int64_t two_masks __attribute__((vector_size(16)));
+typedef struct {
+    double errors, sizes, actuals, products, worst;
+} row_sums;
 
 /* Rows taken together share each load and store of a column's sums. */
-enum { BAND = 4 };
+enum { BAND = 2 };
 
-/* `count` is 1 or 2, and a missing element is 0. */
-INLINE two_doubles load(ts_matrix matrix, int64_t row, int64_t column, int count, bool wide) {
-    const void *start = matrix.data + row * matrix.row_bytes + column * (wide ? 8 : 4);
-    two_doubles doubles = {0, 0};
-    float floats[2] = {0, 0};
-    if (wide) return memcpy(&doubles, start, 8 * count), doubles;
-#ifdef __SSE2__ /* compilers convert the two floats one by one */
-    if (count == 2) return _mm_cvtps_pd(_mm_castsi128_ps(_mm_loadl_epi64(start)));
-#endif
-    memcpy(floats, start, 4 * count);
-    return (two_doubles){floats[0], floats[1]};
-}
+/* In the vector types of margins_band.h. */
+#define LOAD_WIDENED(matrix, row, column)                                        \
+    ({                                                                           \
+        const char *at = matrix.data + (row) * matrix.row_bytes;                 \
+        at += column * size_of(matrix.type);                                     \
+        doubles d;                                                               \
+        floats f;                                                                \
+        halves h;                                                                \
+        if (matrix.type == FLOAT64) memcpy(&d, at, sizeof d);                    \
+        if (matrix.type == FLOAT32) memcpy(&f, at, sizeof f);                    \
+        if (matrix.type == BFLOAT16)                                             \
+            memcpy(&h, at, sizeof h), f = (floats)((words){EACH_LANE(h)} << 16); \
+        matrix.type == FLOAT64 ? d : (doubles){EACH_LANE(f)};                    \
+    })
 
-INLINE void add_to(double *sums, two_doubles terms, int count) {
-    two_doubles old = {0, 0};
-    memcpy(&old, sums, 8 * count);
-    old += terms;
-    memcpy(sums, &old, 8 * count);
-}
+#define SQUARE_VECTORS square_singles
+#define LANES 1
+#define EACH_LANE(v) v[0]
+#include "margins_band.h"
 
-INLINE void square_columns(ts_tile tile, int64_t top, int height, int64_t column, int count,
-                           bool wide, bool masked, two_doubles *errors, two_doubles *sizes) {
-    two_doubles column_errors = {0, 0}, column_sizes = {0, 0};
-#pragma GCC unroll 4
+#define SQUARE_VECTORS square_twos
+#define LANES 2
+#define EACH_LANE(v) v[0], v[1]
+#include "margins_band.h"
+
+#define SQUARE_VECTORS square_fours
+#define LANES 4
+#define EACH_LANE(v) v[0], v[1], v[2], v[3]
+#include "margins_band.h"
+
+INLINE void square_band(ts_tile tile, int64_t top, int height, bool avx2, bool masked,
+                        ts_totals *totals) {
+    row_sums rows[BAND] = {0};
+    const int64_t rest = avx2 ? square_fours(tile, top, height, 0, masked, rows)
+                              : square_twos(tile, top, height, 0, masked, rows);
+    square_singles(tile, top, height, rest, masked, rows);
+#pragma GCC unroll 2
     for (int i = 0; i < height; i++) {
-        two_doubles e = load(tile.expected, top + i, column, count, wide);
-        two_doubles d = load(tile.actual, top + i, column, count, wide) - e;
-        d *= d, e *= e;
-        if (masked) {
-            two_masks finite = (two_masks)(d < INFINITY);
-            d = (two_doubles)(finite & (two_masks)d), e = (two_doubles)(finite & (two_masks)e);
-        }
-        errors[i] += d, sizes[i] += e;
-        column_errors = i ? column_errors + d : d, column_sizes = i ? column_sizes + e : e;
+        tile.rows.errors[top + i] = rows[i].errors, tile.rows.sizes[top + i] = rows[i].sizes;
+        totals->finite &= rows[i].errors < INFINITY;
+        totals->actuals += rows[i].actuals, totals->products += rows[i].products;
+        if (rows[i].worst > totals->worst)
+            totals->worst = rows[i].worst, totals->worst_row = top + i;
     }
-    add_to(tile.columns.errors + column, column_errors, count);
-    add_to(tile.columns.sizes + column, column_sizes, count);
 }
 
-/* Gives whether every sum is finite. */
-INLINE bool square_band(ts_tile tile, int64_t top, int height, bool wide, bool masked) {
-    two_doubles errors[BAND] = {{0}}, sizes[BAND] = {{0}};
-    int64_t column = 0;
-    for (; column + 2 <= tile.width; column += 2)
-        square_columns(tile, top, height, column, 2, wide, masked, errors, sizes);
-    if (column < tile.width)
-        square_columns(tile, top, height, column, 1, wide, masked, errors, sizes);
-    bool finite = true;
-#pragma GCC unroll 4
-    for (int i = 0; i < height; i++) {
-        tile.rows.errors[top + i] = errors[i][0] + errors[i][1];
-        tile.rows.sizes[top + i] = sizes[i][0] + sizes[i][1];
-        finite &= tile.rows.errors[top + i] < INFINITY;
-    }
-    return finite;
-}
-
-INLINE bool square_bands(ts_tile tile, bool wide, bool masked) {
+INLINE ts_totals square_bands(ts_tile tile, bool avx2, bool masked) {
     memset(tile.columns.errors, 0, tile.width * sizeof(double));
     memset(tile.columns.sizes, 0, tile.width * sizeof(double));
+    ts_totals totals = {.finite = !masked};
     int64_t top = 0;
-    for (; top + BAND <= tile.height; top += BAND)
-        if (!square_band(tile, top, BAND, wide, masked) && !masked) return false;
-    for (; top < tile.height; top++)
-        if (!square_band(tile, top, 1, wide, masked) && !masked) return false;
-    return true;
+    for (; top + BAND <= tile.height && (totals.finite || masked); top += BAND)
+        square_band(tile, top, BAND, avx2, masked, &totals);
+    for (; top < tile.height && (totals.finite || masked); top++)
+        square_band(tile, top, 1, avx2, masked, &totals);
+    return totals;
 }
 
-/* Sums over the pairs that are finite on both sides: float64 ones if `wide`, else float32. Most
-   tiles have no other pairs, so the first try does not look for them. */
-static void ts_square_tile(ts_tile tile, bool wide) {
-    if (wide) {
-        if (!square_bands(tile, true, false)) square_bands(tile, true, true);
-    } else {
-        if (!square_bands(tile, false, false)) square_bands(tile, false, true);
+/* Most tiles have only finite pairs, so the first try does not look for others. */
+INLINE ts_totals square_as(ts_tile tile, ts_dtype actual, ts_dtype expected, bool avx2) {
+    tile.actual.type = actual, tile.expected.type = expected; /* constants from here on */
+    const ts_totals totals = square_bands(tile, avx2, false);
+    return totals.finite ? totals : square_bands(tile, avx2, true);
+}
+
+INLINE ts_totals square_any(ts_tile tile, bool avx2) {
+    if (tile.actual.type == FLOAT64) return square_as(tile, FLOAT64, FLOAT64, avx2);
+    if (tile.actual.type == FLOAT32)
+        return tile.expected.type == FLOAT32 ? square_as(tile, FLOAT32, FLOAT32, avx2)
+                                             : square_as(tile, FLOAT32, BFLOAT16, avx2);
+    return tile.expected.type == FLOAT32 ? square_as(tile, BFLOAT16, FLOAT32, avx2)
+                                         : square_as(tile, BFLOAT16, BFLOAT16, avx2);
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2,fma")))
+#endif
+static ts_totals square_with_avx2(ts_tile tile) {
+    return square_any(tile, true);
+}
+
+INLINE double element_of(ts_matrix matrix, const char *row, int64_t column) {
+    double wide;
+    float narrow;
+    uint16_t half;
+    if (matrix.type == FLOAT64) return memcpy(&wide, row + 8 * column, 8), wide;
+    if (matrix.type == FLOAT32) return memcpy(&narrow, row + 4 * column, 4), narrow;
+    memcpy(&half, row + 2 * column, 2);
+    return memcpy(&narrow, &(uint32_t){(uint32_t)half << 16}, 4), narrow;
+}
+
+/* The column of the first pair in `totals.worst_row` that has the worst error. */
+static int64_t worst_column(ts_tile tile, ts_totals totals) {
+    const char *actual = tile.actual.data + totals.worst_row * tile.actual.row_bytes;
+    const char *expected = tile.expected.data + totals.worst_row * tile.expected.row_bytes;
+    for (int64_t column = 0; column < tile.width; column++) {
+        double error =
+            element_of(tile.actual, actual, column) - element_of(tile.expected, expected, column);
+        if (error * error == totals.worst) return column;
     }
+    return 0; /* someone has written to the row since */
+}
+
+/* The rows' and the columns' sums are over the pairs that are finite on both sides. */
+static ts_totals ts_square_tile(ts_tile tile, bool avx2) {
+    fenv_t mode; /* a framework may have told this thread to read subnormals as zero */
+    fegetenv(&mode);
+    fesetenv(FE_DFL_ENV);
+    ts_totals totals = avx2 ? square_with_avx2(tile) : square_any(tile, false);
+    totals.worst_column = totals.finite ? worst_column(tile, totals) : 0;
+    fesetenv(&mode);
+    return totals;
 }

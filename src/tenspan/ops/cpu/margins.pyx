@@ -1,28 +1,44 @@
 """The squared error and the squared size of every row and column of a pair of matrices."""
 
+cimport numpy as cnp
+from libc.math cimport sqrt, sqrtl
 from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
 
+from tenspan._core.device cimport HOST
 from tenspan._core.handle cimport Handle
 from tenspan._core.threads cimport run_parallel
 
-import numpy as np
+from tenspan.ops.cpu.kernels import simd_target
+from tenspan.ops.tally import Tally
 
 
 cdef extern from "margins.h" nogil:
+    ctypedef enum ts_dtype:
+        FLOAT32, FLOAT64, BFLOAT16
+
     ctypedef struct ts_matrix:
         const char* data
         int64_t row_bytes
+        ts_dtype type
 
     ctypedef struct ts_squares:
         double* errors
         double* sizes
+
+    ctypedef struct ts_totals:
+        bint finite
+        double actuals, products, worst
+        int64_t worst_row, worst_column
 
     ctypedef struct ts_tile:
         ts_matrix actual, expected
         int64_t height, width
         ts_squares rows, columns
 
-    void ts_square_tile(ts_tile tile, bint wide)
+    int64_t size_of(ts_dtype type)
+    int64_t divide_up(int64_t a, int64_t b)
+    ts_totals ts_square_tile(ts_tile tile, bint avx2)
 
 
 cdef enum:
@@ -35,9 +51,65 @@ cdef enum:
 cdef struct Job:
     ts_matrix actual
     ts_matrix expected
-    int64_t height, width, item_bytes, tile_height, tile_width, tiles_across
+    bint avx2
+    int64_t height, width, tile_height, tile_width, tiles_across, tiles_down
     double* rows  # (tiles across, 2, height)
     double* columns  # (tiles down, 2, width)
+    ts_totals* totals  # (tiles down, tiles across)
+
+
+ctypedef long double extended
+
+ctypedef fused real:
+    double
+    extended
+
+
+cnp.import_array()
+
+
+def squares(Handle actual not None, Handle expected not None):
+    """Σ (a − e)² and Σ e² over finite pairs, as arrays of shape (2, rows) and (2, columns).
+
+    Both are cpu matrices with dense rows: of float32 or bfloat16, or both of float64 whose squares
+    do not overflow. Last comes a tally with their norms and worst error, if every pair is finite.
+    """
+    _held = (actual.storage, expected.storage)
+    cdef Job job
+    job.actual, job.expected = as_matrix(actual), as_matrix(expected)
+    job.height, job.width = expected.extents[0], expected.extents[1]
+    is_like = actual.extents[0] == job.height and actual.extents[1] == job.width
+    if not is_like or (job.actual.type == FLOAT64) != (job.expected.type == FLOAT64):
+        raise ValueError("squares takes two matrices of one shape, both of float64 or neither")
+    job.avx2 = simd_target().startswith("avx")
+    job.tile_width = min(job.width, TILE_COLUMNS)
+    job.tiles_across = divide_up(job.width, job.tile_width)
+    job.tiles_down = max(job.height // max(LEAST_TILE // job.tile_width, LEAST_TILE_HEIGHT), 1)
+    job.tile_height = divide_up(job.height, job.tiles_down)
+    job.tiles_down = divide_up(job.height, job.tile_height)
+    cdef int64_t tiles = job.tiles_down * job.tiles_across
+    cdef int64_t sums = 2 * (job.tiles_across * job.height + job.tiles_down * job.width)
+    job.rows = <double*>malloc(sums * sizeof(double) + tiles * sizeof(ts_totals))
+    if job.rows == NULL:
+        raise MemoryError("no memory is left for the sums of rows and columns")
+    job.columns = job.rows + 2 * job.tiles_across * job.height
+    job.totals = <ts_totals*>(job.rows + sums)
+    try:
+        with nogil:
+            run_parallel(square_tile, &job, tiles)
+        rows = added_up(job.rows, job.tiles_across, job.height)
+        columns = added_up(job.columns, job.tiles_down, job.width)
+        return rows, columns, tally_of(&job, <double*>cnp.PyArray_DATA(rows))
+    finally:
+        free(job.rows)
+
+
+cdef ts_matrix as_matrix(Handle t) except *:
+    cdef ts_dtype type = <ts_dtype>t.element.onnx
+    has_rows = t.rank == 2 and t.count and (t.extents[1] == 1 or t.steps[1] == 1)
+    if not (has_rows and t.storage.device is HOST and type in (FLOAT32, FLOAT64, BFLOAT16)):
+        raise ValueError("squares takes cpu matrices of bfloat16 or wider floats, rows dense")
+    return ts_matrix(t.data, t.steps[0] * size_of(type), type)
 
 
 cdef void square_tile(void* context, int64_t number) noexcept nogil:
@@ -45,8 +117,8 @@ cdef void square_tile(void* context, int64_t number) noexcept nogil:
     cdef int64_t down = number // job.tiles_across, across = number % job.tiles_across
     cdef int64_t top = down * job.tile_height, left = across * job.tile_width
     cdef ts_matrix actual = job.actual, expected = job.expected
-    actual.data += top * actual.row_bytes + left * job.item_bytes
-    expected.data += top * expected.row_bytes + left * job.item_bytes
+    actual.data += top * actual.row_bytes + left * size_of(actual.type)
+    expected.data += top * expected.row_bytes + left * size_of(expected.type)
     cdef double* rows = job.rows + 2 * across * job.height + top
     cdef double* columns = job.columns + 2 * down * job.width + left
     cdef ts_tile tile = ts_tile(
@@ -57,33 +129,78 @@ cdef void square_tile(void* context, int64_t number) noexcept nogil:
         ts_squares(rows, rows + job.height),
         ts_squares(columns, columns + job.width),
     )
-    ts_square_tile(tile, job.item_bytes == 8)
+    job.totals[number] = ts_square_tile(tile, job.avx2)
+    job.totals[number].worst_row += top
+    job.totals[number].worst_column += left
 
 
-def squares(Handle actual not None, Handle expected not None):
-    """Σ (a − e)² and Σ e² over finite pairs, as arrays of shape (2, rows) and (2, columns).
+cdef cnp.ndarray added_up(const double* parts, int64_t count, cnp.npy_intp length):
+    cdef cnp.npy_intp[2] shape = [2, length]
+    cdef cnp.ndarray whole = cnp.PyArray_ZEROS(2, shape, cnp.NPY_DOUBLE, 0)
+    cdef double* sums = <double*>cnp.PyArray_DATA(whole)
+    cdef int64_t place
+    for _ in range(count):
+        for place in range(length):  # errors and sizes at once, which hides the loop's own cost
+            sums[place] += parts[place]
+            sums[length + place] += parts[length + place]
+        parts += 2 * length
+    return whole
 
-    Both are cpu matrices with dense rows, of float32 or of float64 whose squares do not overflow.
+
+cdef object tally_of(Job* job, const double* rows):
+    cdef double errors = 0, sizes = 0, actuals = 0, products = 0, worst = -1
+    cdef int64_t number, place, worst_place = 0
+    cdef ts_totals* tile
+    for number in range(job.tiles_down * job.tiles_across):
+        tile = job.totals + number
+        if not tile.finite:
+            return None
+        actuals += tile.actuals
+        products += tile.products
+        place = tile.worst_row * job.width + tile.worst_column
+        if tile.worst > worst or (tile.worst == worst and place < worst_place):
+            worst, worst_place = tile.worst, place
+    for number in range(job.height):
+        errors += rows[number]
+        sizes += rows[job.height + number]
+    tally = Tally()
+    # The root of a rounded square is the number itself.
+    tally.max_abs_error, tally.max_abs_index = sqrt(worst), worst_place
+    tally.error_norm, tally.actual_norm = sqrt(errors), sqrt(actuals)
+    tally.expected_norm = sqrt(sizes)
+    tally.cosine = products / sqrt(actuals) / sqrt(sizes) if actuals and sizes else 0.0
+    return tally
+
+
+def relative_errors(cnp.ndarray sums not None, floor=0.0):
+    """For squares of shape (2, n), in which no size counts as less than `floor`: the n relative
+    errors, the place of the first largest, and that of the first largest absolute error.
     """
-    _held = (actual.storage, expected.storage)
-    for t in (actual, expected):
-        is_like = t.shape == expected.shape and t.dtype is expected.dtype and t.device.kind == "cpu"
-        has_rows = t.ndim == 2 and t.size and (t.shape[1] == 1 or t.strides[1] == 1)
-        if not (is_like and has_rows and t.dtype.name in ("float32", "float64")):
-            raise ValueError("squares takes two cpu matrices of one shape and type, rows dense")
-    cdef Job job
-    job.height, job.width = expected.shape
-    job.item_bytes = expected.element.bits // 8
-    job.actual = ts_matrix(actual.data, actual.steps[0] * job.item_bytes)
-    job.expected = ts_matrix(expected.data, expected.steps[0] * job.item_bytes)
-    job.tile_width = min(job.width, TILE_COLUMNS)
-    job.tile_height = max(LEAST_TILE // job.tile_width, LEAST_TILE_HEIGHT)
-    job.tiles_across = (job.width - 1) // job.tile_width + 1
-    cdef int64_t tiles_down = (job.height - 1) // job.tile_height + 1
-    rows = np.empty((job.tiles_across, 2, job.height))
-    columns = np.empty((tiles_down, 2, job.width))
-    cdef double[:, :, ::1] row_sums = rows, column_sums = columns
-    job.rows, job.columns = &row_sums[0, 0, 0], &column_sums[0, 0, 0]
-    with nogil:
-        run_parallel(square_tile, &job, tiles_down * job.tiles_across)
-    return rows.sum(0), columns.sum(0)
+    cdef int type = cnp.PyArray_TYPE(sums)
+    if sums.ndim != 2 or len(sums) != 2 or type not in (cnp.NPY_DOUBLE, cnp.NPY_LONGDOUBLE):
+        raise ValueError("relative_errors takes two rows of doubles or long doubles")
+    sums = cnp.PyArray_GETCONTIGUOUS(sums)
+    cdef cnp.ndarray least = cnp.PyArray_FROM_OTF(floor, type, cnp.NPY_ARRAY_FORCECAST)
+    cdef void* data = cnp.PyArray_DATA(sums)
+    if type == cnp.NPY_DOUBLE:
+        return divide(<double*>data, sums.shape[1], (<double*>cnp.PyArray_DATA(least))[0])
+    return divide(<extended*>data, sums.shape[1], (<extended*>cnp.PyArray_DATA(least))[0])
+
+
+cdef tuple divide(real* errors, cnp.npy_intp count, real floor):
+    cdef cnp.ndarray result = cnp.PyArray_EMPTY(1, &count, cnp.NPY_DOUBLE, 0)
+    cdef double* ratios = <double*>cnp.PyArray_DATA(result)
+    cdef int64_t place, worst = 0, loudest = 0
+    cdef real size, square
+    for place in range(count):
+        size = max(errors[count + place], floor)
+        square = errors[place] / size if errors[place] else 0  # 0 / 0 is no error
+        if 1e-300 < square < 1e300 or not errors[place]:
+            ratios[place] = sqrt(<double>square)
+        else:
+            ratios[place] = <double>(sqrtl(errors[place]) / sqrtl(size))
+        if ratios[place] > ratios[worst]:
+            worst = place
+        if errors[place] > errors[loudest]:
+            loudest = place
+    return result, worst, loudest

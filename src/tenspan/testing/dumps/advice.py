@@ -47,7 +47,7 @@ def narrow_miss(tensors: Sequence[TensorDiff]) -> Iterator[str]:
 
 
 def drowned(tensors: Sequence[TensorDiff]) -> Iterator[str]:
-    """A finite mask swells the norms that every error is divided by."""
+    """Huge values that are not plainly masks swell the norms that every error is divided by."""
     for tensor in tensors:
         is_huge = tensor._expected_norm >= MASK_NORM
         if tensor.ok and tensor.limits and tensor.max_abs_error and is_huge:

@@ -4,7 +4,7 @@ A row runs along the last axis, and all the other axes count rows.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ ARRAY_ELEMENTS = 1 << 16  # in a block that NumPy works on
 
 def without_unit_axes(t: Handle) -> Handle:
     """`t` without its axes of length 1, but with at least one axis."""
+    if t.ndim and 1 not in t.shape:
+        return t
     return t.reshape([length for length in t.shape if length != 1] or [1])
 
 
@@ -33,19 +35,24 @@ def row_count(t: Handle) -> int:
 
 def stripes(actual: Handle, expected: Handle) -> Iterator[tuple[int, Handle, Handle]]:
     """Runs of columns, few enough to keep a figure for each, after the number of their first."""
+    if expected.shape[-1] <= MOST_COLUMNS:
+        yield 0, actual, expected
+        return
     for first in range(0, expected.shape[-1], MOST_COLUMNS):
         key = (..., slice(first, first + MOST_COLUMNS))
         yield first, actual._select(key), expected._select(key)
 
 
 def blocks(
-    actual: Handle, expected: Handle, dtype: DType, most_bytes: int
+    actual: Handle, expected: Handle, dtypes: Sequence[DType], most_elements: int
 ) -> Iterator[tuple[int, Handle, Handle]]:
-    """A stripe as cpu matrices with dense rows, each after the number of its first row."""
-    width = expected.shape[-1]
-    rows = min(max(most_bytes * 8 // dtype.bits // width, 1), MOST_ROWS)
-    for first, key in pieces(expected.shape[:-1], rows):
-        yield first, _matrix(actual._select(key), dtype), _matrix(expected._select(key), dtype)
+    """A stripe as cpu matrices with dense rows, each after the number of its first row.
+
+    A side that has none of `dtypes` is cast to the first.
+    """
+    shape = expected.shape
+    for first, key in pieces(shape[:-1], min(most_elements // shape[-1] or 1, MOST_ROWS)):
+        yield first, _matrix(actual._select(key), dtypes), _matrix(expected._select(key), dtypes)
 
 
 def array_blocks(
@@ -55,7 +62,7 @@ def array_blocks(
 
     They are of type `real`, or of its complex partner.
     """
-    for first, *pair in _arrays(actual, expected):
+    for first, *pair in arrays(actual, expected):
         a, e = (np.asarray(array, np.promote_types(array.dtype, real)) for array in pair)
         if not (finite := np.isfinite(a) & np.isfinite(e)).all():
             a, e = np.where(finite, a, 0), np.where(finite, e, 0)
@@ -65,7 +72,7 @@ def array_blocks(
 def nonfinite_rows(actual: Handle, expected: Handle) -> Iterator[NDArray[np.intp]]:
     """The numbers of the rows that have a NaN, or an infinity that does not match."""
     for _, ours, theirs in stripes(actual, expected):
-        for first, a, e in _arrays(ours, theirs):
+        for first, a, e in arrays(ours, theirs):
             is_sound = (np.isfinite(a) & np.isfinite(e)) | (a == e)
             yield first + np.flatnonzero(~is_sound.all(1))
 
@@ -74,18 +81,19 @@ def is_complex(*tensors: Handle) -> bool:
     return any(t.dtype._category == "complex" for t in tensors)
 
 
-def _arrays(actual: Handle, expected: Handle) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+def arrays(actual: Handle, expected: Handle) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
     dtype = complex128 if is_complex(actual, expected) else float64
-    for first, a, e in blocks(actual, expected, dtype, ARRAY_ELEMENTS * dtype.bits // 8):
+    for first, a, e in blocks(actual, expected, [dtype], ARRAY_ELEMENTS):
         yield first, np.asarray(a), np.asarray(e)
 
 
-def _matrix(piece: Handle, dtype: DType) -> Handle:
-    shape = (row_count(piece), piece.shape[-1])
+def _matrix(piece: Handle, dtypes: Sequence[DType]) -> Handle:
+    dtype = piece.dtype if piece.dtype in dtypes else dtypes[0]
     has_dense_rows = piece.is_contiguous or (piece.ndim == 2 and piece.strides[1] == 1)
     if piece.dtype is dtype and piece.device.kind == "cpu" and has_dense_rows:
         host_access(piece)
-        return piece.reshape(shape)
-    stage: Handle = empty(piece.shape, dtype)
-    copy_into(stage, piece)
-    return stage.reshape(shape)
+    else:
+        stage = empty(piece.shape, dtype)
+        copy_into(stage, piece)
+        piece = stage
+    return piece if piece.ndim == 2 else piece.reshape(-1, piece.shape[-1])

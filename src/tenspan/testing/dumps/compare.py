@@ -8,9 +8,9 @@ from tenspan._core.dtype import float32
 from tenspan._core.handle import Handle
 from tenspan.ops.tolerances import choose_tolerance
 from tenspan.testing.dumps import advice, limits
-from tenspan.testing.dumps.hints import norms
 from tenspan.testing.dumps.judge import Standard, judge
 from tenspan.testing.dumps.limits import Figures
+from tenspan.testing.dumps.margins import norms
 from tenspan.testing.dumps.names import Renaming, is_selected, likely_order, one_or_several
 from tenspan.testing.dumps.result import Diff, TensorDiff, percent
 from tenspan.testing.dumps.source import Dump

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenspan._core.handle import Handle
-from tenspan.ops.compare import tally_elements
 from tenspan.ops.tally import Tally
-from tenspan.ops.tolerances import Tolerance
 from tenspan.testing.dumps.blocks import array_blocks, row_count, stripes
-from tenspan.testing.dumps.margins import Margins
+from tenspan.testing.dumps.margins import Margins, Worst, norms
 
 MOST_LEFT = 0.2  # of the error's norm; a fit that leaves more is not mentioned
 LARGEST_NORM = 1e150  # of an error whose fits cannot overflow
@@ -24,13 +22,9 @@ class Fit(NamedTuple):
     hint: str
 
 
-def norms(actual: Handle, expected: Handle) -> Tally:
-    """The tally of a pair whose finite elements are not to be judged one by one."""
-    return tally_elements(actual, expected, Tolerance(math.inf, 0.0), False, None)
-
-
-def for_values(actual: Handle, expected: Handle, tally: Tally, margins: Margins) -> str | None:
+def for_values(actual: Handle, expected: Handle, margins: Margins) -> str | None:
     """For two finite tensors of one shape, without axes of length 1."""
+    tally = margins.tally
     if not 0 < tally.error_norm < LARGEST_NORM or expected.size == 1:
         return None
     if tally.actual_norm == 0:
@@ -80,13 +74,16 @@ def _scaled(tally: Tally) -> Iterator[Fit]:
 
 
 def _confined(expected: Handle, margins: Margins) -> Iterator[Fit]:
+    def left_by(worst: Worst) -> float:
+        return _left(float(worst.loudest_error / margins.tally.error_norm) ** 2)
+
     row, column = margins.row, margins.column
     if expected.ndim == 1:
-        yield Fit(_left(column.loudest_share), f"one bad element ({column.loudest_place})")
+        yield Fit(left_by(column), f"one bad element ({column.loudest_place})")
         return
     place = ", ".join(map(str, np.unravel_index(row.loudest_place, expected.shape[:-1])))
-    yield Fit(_left(row.loudest_share), f"one bad row ({place})")
-    yield Fit(_left(column.loudest_share), f"one bad column ({column.loudest_place})")
+    yield Fit(left_by(row), f"one bad row ({place})")
+    yield Fit(left_by(column), f"one bad column ({column.loudest_place})")
 
 
 def _biased(actual: Handle, expected: Handle, error_norm: float) -> Iterator[Fit]:

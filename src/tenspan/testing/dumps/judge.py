@@ -1,9 +1,6 @@
 """The verdict on one pair of tensors."""
 
-import functools
 from dataclasses import dataclass
-
-import numpy as np
 
 from tenspan._core.dtype import DType
 from tenspan._core.handle import Handle
@@ -15,7 +12,7 @@ from tenspan.testing.dumps import hints, limits
 from tenspan.testing.dumps.blocks import without_unit_axes
 from tenspan.testing.dumps.limits import Figures
 from tenspan.testing.dumps.margins import Margins
-from tenspan.testing.dumps.result import LABELS, TensorDiff, percent
+from tenspan.testing.dumps.result import LABELS, Index, TensorDiff, percent
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +27,9 @@ class Standard:
     def limits_for(self, actual: DType, expected: DType) -> Figures | None:
         if self.tolerance is not None:
             return None
-        stored = limits.coarser(actual, expected)
         if self.honest is not None:
-            return limits.for_baseline(self.honest, stored, self.slack)
-        # Token ids and masks carry no rounding, whatever the engine computes in.
-        is_rounded = all(dtype._category in ("float", "complex") for dtype in (actual, expected))
-        precision = self.precision if self.precision and is_rounded else stored
-        return limits.for_precision(precision, self.slack)
+            return limits.for_baseline(self.honest, limits.coarser(actual, expected), self.slack)
+        return limits.for_dtypes(actual, expected, self.precision, self.slack)
 
 
 def judge(
@@ -48,43 +41,36 @@ def judge(
     *,
     with_hint: bool,
 ) -> TensorDiff:
-    verdict = functools.partial(
-        TensorDiff,
-        name,
-        actual_name,
-        expected_shape=expected.shape,
-        actual_shape=actual.shape,
-        expected_dtype=expected.dtype.name,
-        actual_dtype=actual.dtype.name,
-    )
     shape, actual_shape = expected.shape, actual.shape
+    described = shape, actual_shape, expected.dtype.name, actual.dtype.name
     actual, expected = without_unit_axes(actual), without_unit_axes(expected)
     if actual.shape != expected.shape:
         hint = hints.for_shapes(actual, expected) if with_hint else None
-        return verdict(problem=f"shape {actual_shape}, expected {shape}", hint=hint)
+        cause = f"shape {actual_shape}, expected {shape}"
+        return TensorDiff(name, actual_name, cause, hint, *described)
     if expected.size == 0:
-        return verdict()
+        return TensorDiff(name, actual_name, None, None, *described)
 
     tolerance = standard.tolerance
-    if tolerance is None:
-        tally = hints.norms(actual, expected)
-    else:
-        tally = tally_elements(actual, expected, tolerance, False, None)
+    judged = tolerance and tally_elements(actual, expected, tolerance, False, None)
+    margins = Margins(actual, expected, judged)
+    tally = margins.tally
     whole = Comparison(tally, shape, tolerance or EXACT)
-    margins = Margins(actual, expected, tally)
-    figures = Figures(whole.rel_l2, margins.row.ratio, margins.column.ratio)
+    rel_l2 = whole.rel_l2 if tolerance else max(whole.rel_l2, margins.look_beside_masks())
+    figures = Figures(rel_l2, margins.row.ratio, margins.column.ratio)
     allowed = standard.limits_for(actual.dtype, expected.dtype)
     problem = _nonfinite_problem(tally) or _problem(whole, figures, allowed)
     can_hint = with_hint and problem and not tally.nonfinite_mismatches
-    first_of_row = np.unravel_index(margins.row.place * expected.shape[-1], shape)
-    row_axes = max((axis for axis, length in enumerate(shape) if length != 1), default=0)
-    return verdict(
-        problem=problem,
-        hint=hints.for_values(actual, expected, tally, margins) if can_hint else None,
+    return TensorDiff(
+        name,
+        actual_name,
+        problem,
+        hints.for_values(actual, expected, margins) if can_hint else None,
+        *described,
         count=whole.count,
         rel_l2=figures.rel_l2,
         worst_row=figures.worst_row,
-        worst_row_index=tuple(map(int, first_of_row[:row_axes])),
+        worst_row_index=_row_index(margins.row.place, shape),
         worst_column=figures.worst_column,
         worst_column_index=margins.column.place,
         limits=allowed,
@@ -99,6 +85,16 @@ def judge(
         _tokens=margins.tokens,
         _by_token=margins.by_token,
     )
+
+
+def _row_index(row: int, shape: Index) -> Index:
+    """Rows run along the last axis that is longer than 1."""
+    outer = list(shape)
+    while outer and outer.pop() == 1:
+        pass
+    for axis in reversed(range(len(outer))):
+        row, outer[axis] = divmod(row, outer[axis])
+    return tuple(outer)
 
 
 def _nonfinite_problem(tally: Tally) -> str | None:

@@ -60,6 +60,15 @@ def for_precision(dtype: DType, slack: float = 1) -> Figures:
     return Figures(*(min(slack * factor * eps_of(dtype), LOOSEST) for factor in IN_EPS))
 
 
+@functools.lru_cache
+def for_dtypes(actual: DType, expected: DType, precision: DType | None, slack: float) -> Figures:
+    # Token ids and masks carry no rounding, whatever the engine computes in.
+    is_rounded = all(dtype._category in ("float", "complex") for dtype in (actual, expected))
+    return for_precision(
+        precision if precision and is_rounded else coarser(actual, expected), slack
+    )
+
+
 def for_baseline(honest: Figures, stored: DType, slack: float) -> Figures:
     # An honest run may be exact by luck, so float32's own rounding is always allowed.
     floors = for_precision(min(stored, float32, key=eps_of))

@@ -63,6 +63,8 @@ class Renaming:
 
     def aliases(self, name: str) -> list[str]:
         """What the other dump may call `name`, likeliest first."""
+        if not self._forward:
+            return [name]
         return [*_renamed(name, self._forward), name, *_renamed(name, self._backward)]
 
     def partners(
