@@ -1,5 +1,7 @@
 """Paged caches, other processes and ranks. The work is imported on first use."""
 
+import functools
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
 from tenspan._core.allocate import use_shared_origin
@@ -91,10 +93,9 @@ def share(t: object, *, readonly: bool = False) -> bytes:
     It takes memory made with `shared=True`, and `cudaMalloc` memory such as torch's. The memory is
     held, and cannot move, until `unshare`.
     """
-    from tenspan.memory.sharing import offers
-
     shared = _in_place(t, "copy it into tenspan.empty(..., shared=True)")
-    return offers.share(shared.as_readonly() if readonly else shared)
+    handle: bytes = _offers().share(shared.as_readonly() if readonly else shared)
+    return handle
 
 
 def attach(handle: bytes, *, stream: object = None) -> "Tensor":
@@ -106,9 +107,15 @@ def attach(handle: bytes, *, stream: object = None) -> "Tensor":
 
 def unshare(handle: bytes) -> None:
     """Ends an offer of this process. Those that have attached keep their tensors."""
+    _offers().unshare(handle)
+
+
+@functools.cache
+def _offers() -> ModuleType:
+    """Kept once loaded, as a finaliser may call `unshare` when Python can no longer import."""
     from tenspan.memory.sharing import offers
 
-    offers.unshare(handle)
+    return offers
 
 
 @drops_views_on_error

@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -52,7 +53,8 @@ class Listener:
     def stop(self) -> None:
         self._stopping = True
         self._socket.shutdown(socket.SHUT_RDWR)  # wakes accept, which close does not
-        self._thread.join()
+        if not sys.is_finalizing():  # a daemon thread that wakes then never ends
+            self._thread.join()
         self._socket.close()
 
     def disown(self) -> None:

@@ -10,14 +10,18 @@ from tenspan._core.errors import DeviceError, OutOfMemoryError
 from tenspan._core.retire import Resource
 from tenspan._core.source import unmap_pages
 from tenspan._core.threads import touch_pages
-from tenspan.cuda.extra import bindings, call
-from tenspan.cuda.virtual_memory import read_write_access
+from tenspan.cuda.extra import bindings, call, call_for_memory
+from tenspan.cuda.virtual_memory import granule_of, memory_kind, read_write_access
 from tenspan.memory.aliases import map_descriptor
 from tenspan.memory.pinning import PageLock
 from tenspan.memory.sizes import in_units
 
 _IPC_HANDLE_BYTES = 64
 _LAZY_PEER_ACCESS = 1
+
+
+def _no_room(size: int) -> OutOfMemoryError:
+    return OutOfMemoryError(f"cannot map {in_units(size)} of shared memory; drop tensors")
 
 
 class Mapping(Resource):
@@ -32,7 +36,7 @@ class HostMapping(Mapping):
         self._lock: PageLock | None = None
         self.address = map_descriptor(descriptor, size, writable)
         if self.address == 0:
-            raise OutOfMemoryError(f"cannot map {in_units(size)} of shared memory; drop tensors")
+            raise _no_room(size)
 
     def pin(self, is_new: bool) -> None:
         """A failure ends the mapping."""
@@ -60,9 +64,13 @@ class GpuMapping(Mapping):
         self._memory, self._gpu = memory, gpu
         with on_gpu(gpu), contextlib.ExitStack() as undo:
             undo.callback(call, "cuMemRelease", memory)
-            self.address = int(call("cuMemAddressReserve", size, 0, 0, 0))
+            granule = granule_of(memory_kind(gpu))
+            if (address := call_for_memory("cuMemAddressReserve", size, granule, 0, 0)) is None:
+                raise _no_room(size)
+            self.address = int(address)
             undo.callback(call, "cuMemAddressFree", self.address, size)
-            call("cuMemMap", self.address, size, 0, memory, 0)
+            if call_for_memory("cuMemMap", self.address, size, 0, memory, 0) is None:
+                raise _no_room(size)
             undo.callback(call, "cuMemUnmap", self.address, size)
             call("cuMemSetAccess", self.address, size, [access], 1)
             self._undo = undo.pop_all()
@@ -116,4 +124,6 @@ def name_foreign(address: int, gpu: int) -> tuple[bytes, int]:
 @functools.cache
 def gpu_uuid(gpu: int) -> bytes:
     """Unlike its index, this is the same in every process."""
-    return bytes(call("cuDeviceGetUuid", gpu).bytes)
+    # In CUDA 12, only the second version tells the MIG instances of one card apart.
+    name = "cuDeviceGetUuid_v2" if hasattr(bindings(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    return bytes(call(name, gpu).bytes)
