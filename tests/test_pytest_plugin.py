@@ -53,6 +53,32 @@ def test_a_golden_is_missing_then_written_then_enforced(tmp_path):
     assert "step 0: token: expected 5, got 6" in run_pytest(tmp_path, token=6).stdout
 
 
+def test_a_test_that_checks_nothing_is_named_and_differs_holds_up_no_update(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        SUITE
+        + """
+def test_no_runs(check_golden):
+    pass
+
+def test_skipped(check_golden):
+    pytest.skip()
+
+def test_sampled_first(check_golden):
+    for token, policy in ((9, "differs"), (int(os.environ["TOKEN"]), "exact")):
+        run = tt.Run([[1]])
+        run.add(0, [token])
+        check_golden(run, policy)
+"""
+    )
+    (old := tt.Run([[1]])).add(0, [4])
+    old.save(tmp_path / "goldens/test_sampled_first")
+    output = run_pytest(tmp_path, "--tenspan-update", token=5).stdout
+    assert "4 passed, 1 skipped, 1 warning" in output
+    assert "test_no_runs" in output
+    assert "passed without calling check_golden" in output
+    assert tt.Run.load(tmp_path / "goldens/test_sampled_first")[0].tokens == [5]
+
+
 def test_other_projects_import_nothing_of_tenspan(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import sys\n"

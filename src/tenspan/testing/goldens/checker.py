@@ -22,14 +22,17 @@ def golden_folder(test_file: Path, test_name: str) -> Path:
     return test_file.parent / "goldens" / name
 
 
+def can_be_golden(policy: str | Policy) -> bool:
+    """A run that must differ from its golden cannot be that golden."""
+    return as_policy(policy).name != "differs"
+
+
 def check_against(
     folder: Path, run: Run, policy: str | Policy, options: dict[str, Any], update: bool
 ) -> Report:
     """Raises `AssertionError` unless `run` passes. With `update`, it becomes the golden first."""
     __tracebackhide__ = True
-    # A run that must differ from its golden cannot be that golden.
-    can_be_golden = as_policy(policy).name != "differs"
-    if update and can_be_golden:
+    if update and can_be_golden(policy):
         if not isinstance(run, Run):
             raise TypeError(f"check_golden takes a Run, not a {type(run).__name__}")
         golden = run._without_copies()
@@ -39,7 +42,8 @@ def check_against(
             )
         golden.save(folder)
     if not folder.exists():
-        first = "" if can_be_golden else 'check a greedy run before the one that "differs", and '
+        greedy_first = 'check a greedy run before the one that "differs", and '
+        first = "" if can_be_golden(policy) else greedy_first
         raise AssertionError(
             f"there is no golden at {folder}: {first}write it with pytest --tenspan-update"
         )
