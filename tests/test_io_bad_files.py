@@ -52,6 +52,7 @@ def refused(path, cause, data=None, **options):
     assert named == str(path)
     assert cause in message
     assert message.isprintable()
+    assert len(message) < 500
 
 
 def zipped(members, method=zipfile.ZIP_STORED):
@@ -164,6 +165,11 @@ def test_a_damaged_byte_raises_nothing_else(tmp_path, name):
         (npy_bytes(None, (1,), bytes(8)), "unknown type"),
         (written(np.save, np.zeros(2, "i4,f4")), "records"),
         (written(np.save, np.zeros(2, "datetime64[s]")), "datetime64"),
+        (npy_bytes("<f4", f"{10**400}+1j", b""), "not a dict"),
+        (npy_bytes("<f4", [1], bytes(4)), "not a dict"),
+        (npy_bytes("<f4L", (1,), bytes(4)), "unknown type"),
+        (npy_bytes("f4," * 300, (1,), bytes(4)), "no dtype"),
+        (GOOD["a.npy"].replace(b"\x01\x00", b"\x01\x07", 1), "version 1.7"),
         (b"\x93NUMPY\x04\x00" + bytes(64), "version 4.0"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\xff{", "over the limit of 65536"),
         (b"1.0 2.0 3.0\n4.0 5.0 6.0\n", "does not begin"),
@@ -184,6 +190,8 @@ def tensor(dtype="F32", shape=(2,), offsets=(0, 8)):
     ("header", "nbytes", "cause"),
     [
         ({"x": tensor(shape=[10**12])}, 8, "takes 4000000000000 bytes, but the header gives it 8"),
+        ({"x": tensor(offsets=[0, 10**600])}, 8, "gives it 1000"),
+        ({"x": tensor(offsets=[10**600, 10**600 + 8])}, 8, "truncated"),
         ({"x": tensor()}, 9, "1 bytes follow"),
         ({"x": tensor(offsets=[4, 12])}, 12, "offset"),
         ({"x": tensor(), "y": tensor()}, 8, "offset"),
@@ -250,6 +258,30 @@ def test_a_damaged_directory_hides_no_tensor(tmp_path):
     refused(tmp_path / "a.npz", "none of its members", archive[:-18] + bytes(18))
 
 
+def test_a_damaged_zip64_directory_hides_no_tensor(tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1)
+    archive = bytearray(written(np.savez, x=X, y=X))
+    archive[-14:-10] = b"\xff" * 4  # the counts, as from 65,535 members on
+    (tmp_path / "a.npz").write_bytes(archive)
+    assert list(load_all(tmp_path / "a.npz")) == ["x", "y"]
+    archive[archive.rindex(b"x.npy") - 14] = 0xFF  # a comment that swallows the next member
+    refused(tmp_path / "a.npz", "1 of its 2 members", archive)
+
+
+def test_a_member_that_cannot_be_looked_into_is_not_left_out(tmp_path):
+    archive = zipped([("x.npy", GOOD["a.npy"]), ("y", GOOD["a.npy"])])
+    refused(tmp_path / "a.npz", "'y': it is encrypted", with_directory_field(archive, 8, "<H", 1))
+    (tmp_path / "a.npz").write_bytes(written(np.savez, x=X))
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as more:
+        more.writestr("y", GOOD["a.npy"], zipfile.ZIP_BZIP2)
+    refused(tmp_path / "a.npz", "'y': it uses zip method 12")
+
+
+def test_what_zipfile_quotes_is_cut_short(tmp_path):
+    archive = written(np.savez, x=np.zeros(500))
+    refused(tmp_path / "a.npz", "damaged", archive[:26] + b"\x00\x08" + archive[28:])
+
+
 def test_damage_deep_in_a_stored_member_is_found(tmp_path, device):
     data = bytearray(written(np.savez, x=np.zeros(100_000)))
     data[len(data) // 2] = 1
@@ -301,6 +333,12 @@ def test_a_shard_name_may_not_leave_the_folder(tmp_path, home):
 def test_a_shard_name_that_is_no_file(tmp_path, home):
     index = json.dumps({"weight_map": {"x": home}})
     refused(tmp_path / "model.safetensors.index.json", "is missing", index.encode())
+
+
+def test_a_checkpoint_saved_both_whole_and_in_shards_must_be_named(tmp_path):
+    write_checkpoint(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(GOOD["a.safetensors"])
+    refused(tmp_path, "both model.safetensors and model.safetensors.index.json")
 
 
 def test_a_folder_without_one_checkpoint(tmp_path):

@@ -149,6 +149,12 @@ def test_a_prompts_file_as_people_save_it(text, tmp_path):
     assert read_prompts(path) == ["a é", "  b"]
 
 
+def test_a_repeated_id_drops_no_prompt(tmp_path):
+    (path := tmp_path / "prompts.json").write_text('{"a": "one", "a": "two"}')
+    with pytest.raises(ValueError, match="names 'a' twice"):
+        read_prompts(path)
+
+
 def test_json_keeps_a_prompt_exactly(tmp_path):
     (path := tmp_path / "prompts.json").write_text('\ufeff["a\\nb ", [1, 2]]')
     assert read_prompts(path) == ["a\nb ", [1, 2]]

@@ -213,6 +213,10 @@ def test_a_missing_output_is_still_missing_after_saving(tmp_path):
         ({"output_lengths": [24] * 8}, "one for each beam"),
         ({"temperature": "hot"}, "temperature"),
         ({"scored": "no"}, "scored"),
+        ({"temperature": 10**400}, "finite"),
+        ({"request_ids": [True, *range(2, 9)]}, "an int or a str"),
+        ({"request_ids": [[0] * 5000] * 8}, r"not \[0, .{,200}$"),
+        ({"input_lengths": [10**400] * 8}, r"0\.\.\., but"),
     ],
 )
 def test_a_wrong_meta_file_is_named(folder, change, words):
@@ -220,6 +224,38 @@ def test_a_wrong_meta_file_is_named(folder, change, words):
     meta.write_text(json.dumps(json.loads(meta.read_text()) | change))
     with pytest.raises(ts.FormatError, match=words):
         tt.Run.load(folder)
+
+
+def test_a_meta_file_that_cannot_be_trusted_or_read(folder):
+    def refused(words):
+        with pytest.raises((ts.FormatError, FileNotFoundError), match=rf"meta\.json.*{words}"):
+            tt.Run.load(folder, pad_id=0)
+        meta.unlink()
+
+    meta = folder / "meta.json"
+    meta.write_text(meta.read_text().replace("{", '{"end_id": 7,', 1))
+    refused("names 'end_id' twice")
+    meta.write_text("version https://git-lfs.github.com/spec/v1\n")
+    refused("git lfs pull")
+    os.mkfifo(meta)
+    refused("not a regular file")
+    meta.symlink_to("gone")
+    refused("")
+
+
+@pytest.mark.parametrize("requests", [1, 10**12])
+def test_a_tiny_file_cannot_claim_countless_outputs(requests, tmp_path):
+    np.save(tmp_path / "in.npy", np.zeros((requests, 0), "int32"))
+    np.save(tmp_path / "out.npy", np.zeros((10**12, 0), "int32"))
+    with pytest.raises(ts.FormatError, match="cannot be the outputs"):
+        tt.Run.load(tmp_path / "out.npy", inputs=tmp_path / "in.npy", pad_id=0)
+
+
+@pytest.mark.parametrize("settings", [{"prompts": [[2**63]]}, {"pad_id": 2**70}, {"end_id": 2**70}])
+def test_an_id_that_no_file_holds_is_not_saved(settings, tmp_path):
+    with pytest.raises(ValueError, match="past int64"):
+        tt.Run([[1]]).blank(**settings).save(tmp_path / "run")
+    assert os.listdir(tmp_path) == []
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", '{"format": 1}', "\udcff"])

@@ -9,6 +9,7 @@ import typer
 from tenspan import testing
 from tenspan.cli.failures import bad_input_exits
 from tenspan.cli.verify import EndId, Inputs, PadId
+from tenspan.io.json_objects import RepeatedNameError, without_repeats
 from tenspan.testing.runs.folders import require_replaceable
 from tenspan.testing.text import printable
 
@@ -95,7 +96,9 @@ def read_prompts(path: Path) -> Any:
         prompts = [line.rstrip() for line in text.split("\n") if line.strip()]
     else:
         try:
-            prompts = json.loads(text)
+            prompts = json.loads(text, object_pairs_hook=without_repeats)
+        except RepeatedNameError as error:
+            raise ValueError(f"{path} {error}: give each prompt its own id") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not prompts or not isinstance(prompts, list | dict):

@@ -21,6 +21,7 @@ _FOREIGN_ORDER = ">" if sys.byteorder == "little" else "<"
 _NAME_IT = "name the type with dtype= (--dtype on the command line)"
 # ml_dtypes writes V1, V2 and f1; TensorRT-LLM's C++ writes x, which does not even give a width.
 _UNTYPED = re.compile(r"[<>|=]?(?:V([1-9]\d{0,8})|f(1)|x)")
+_PYTHON_2_LONG = re.compile(r"(?<=\d)L(?=\s*[,)])")
 
 
 class _BadHeader(Exception):
@@ -50,8 +51,10 @@ def parse(
             width = int(untyped[1] or untyped[2] or 0)
             bits = 8 * width or _bits_from_size(shape, available, dtype, fortran_order)
             dtype, obstacle = _name_untyped(descr, bits, dtype)
+            swapped = bits > 8 and descr.startswith(_FOREIGN_ORDER)
         else:
             bits, dtype, obstacle = _read_type(descr)
+            swapped = bits > 8 and not np.dtype(descr).isnative
         if bits:
             _check_size(shape, bits, available)
     except _BadHeader as cause:
@@ -63,7 +66,7 @@ def parse(
         offset,
         name,
         obstacle,
-        swapped=bits > 8 and descr.startswith(_FOREIGN_ORDER),
+        swapped=swapped,
         fortran_order=fortran_order,
         unpacked=dtype is not None and dtype.bits < bits,
     )
@@ -75,8 +78,8 @@ def _read_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int
         raise _BadHeader(f"it does not begin as a .npy file does, but with {lead!r}")
     if len(lead) < 12:
         raise _BadHeader(f"it is truncated inside its header; {GET_IT_AGAIN}")
-    if lead[6] not in (1, 2, 3):
-        raise _BadHeader(f"it is .npy version {lead[6]}.{lead[7]}; tenspan reads versions 1 to 3")
+    if lead[6] not in (1, 2, 3) or lead[7] != 0:
+        raise _BadHeader(f"it is .npy version {lead[6]}.{lead[7]}; tenspan reads 1.0, 2.0 and 3.0")
     start = 10 if lead[6] == 1 else 12
     length = int.from_bytes(lead[8:start], "little")
     if length > MOST_HEADER_BYTES:
@@ -85,14 +88,15 @@ def _read_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int
     if len(raw) < length:
         raise _BadHeader(f"it is truncated inside its header; {GET_IT_AGAIN}")
     try:
-        text = raw.decode("utf-8" if lead[6] == 3 else "latin-1")
-        header = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text))  # Python 2 wrote 3L
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        text = raw.decode() if lead[6] == 3 else _PYTHON_2_LONG.sub("", raw.decode("latin-1"))
+        header = ast.literal_eval(text)
+    except (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
         header = None
     if (
         not isinstance(header, dict)
         or header.keys() != {"descr", "fortran_order", "shape"}
         or not isinstance(header["fortran_order"], bool)
+        or not isinstance(header["shape"], tuple)
     ):
         raise _BadHeader(
             f"its header is not a dict of descr, fortran_order and shape: {quoted(raw.rstrip())}"
@@ -106,7 +110,7 @@ def _read_type(descr: object) -> tuple[int, DType | None, str]:
         return 0, None, "it holds records, which no tensor can; save each field as its own array"
     try:
         stored = np.dtype(descr) if isinstance(descr, str) else None
-    except (TypeError, ValueError, SyntaxError):
+    except (TypeError, ValueError, SyntaxError, Warning):  # where warnings are errors
         stored = None
     if stored is None:
         raise _BadHeader(f"its header names the unknown type {quoted(descr)}")
@@ -114,7 +118,8 @@ def _read_type(descr: object) -> tuple[int, DType | None, str]:
         return 0, None, f"it holds pickled Python objects: {NEVER_UNPICKLED}"
     if dtype := from_numpy_dtype(stored.newbyteorder("=")):
         return max(dtype.bits, 8), dtype, ""
-    return 0, None, f"it holds NumPy's {stored}, which tenspan has no dtype for; use numpy.load"
+    holds = f"it holds NumPy's {quoted(str(stored))}"
+    return 0, None, f"{holds}, which tenspan has no dtype for; use numpy.load"
 
 
 def _bits_from_size(

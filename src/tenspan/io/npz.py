@@ -31,9 +31,10 @@ _INFLATE_BYTES = 1 << 20
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _MACOS_NOTES = "__MACOSX/"
 _ENCRYPTED = 1
-_SEE_ZIP64 = 0xFFFF
 _END_MAGIC = b"PK\x05\x06"
 _END_RECORD = struct.Struct("<10xH10x")  # the number of members
+_END64_MAGIC = b"PK\x06\x06"
+_END64_RECORD = struct.Struct("<4s28xQ36x")  # the same for zip64, with the locator after it
 _LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the extra field
 
 
@@ -86,7 +87,8 @@ def _zip_errors(file: OpenFile, name: str | None) -> Iterator[None]:
         UnicodeError,
     ) as error:
         file.require_unchanged()
-        cause = f"the zip archive is truncated or damaged ({str(error) or 'it ends early'})"
+        detail = quoted(str(error)) if str(error) else "it ends early"
+        cause = f"the zip archive is truncated or damaged ({detail})"
         raise file.bad(about(name, f"{cause}; {GET_IT_AGAIN}")) from error
 
 
@@ -116,9 +118,14 @@ def _require_all_members(file: OpenFile, archive: zipfile.ZipFile) -> None:
     """A damaged directory can hide a tensor, which `zipfile` does not notice."""
     start = max(file.size - MOST_COMMENT_BYTES - _END_RECORD.size, 0)
     tail = file.read(start, file.size)
-    (count,) = _END_RECORD.unpack_from(tail, tail.rfind(_END_MAGIC))
+    end = tail.rfind(_END_MAGIC)
+    (count,) = _END_RECORD.unpack_from(tail, end)
     members = archive.infolist()
-    if count not in (len(members) & 0xFFFF, _SEE_ZIP64):
+    listed = len(members) & 0xFFFF  # writers without zip64 let the count wrap
+    before = file.read(start + end - _END64_RECORD.size, _END64_RECORD.size)
+    if before.startswith(_END64_MAGIC):
+        listed, count = len(members), _END64_RECORD.unpack(before)[1]
+    if count != listed:
         raise zipfile.BadZipFile(f"its directory lists {len(members)} of its {count} members")
     if not members and file.read(0, 4) != _END_MAGIC:
         raise zipfile.BadZipFile("its directory lists none of its members")
@@ -131,11 +138,11 @@ def _tensor_name(file: OpenFile, archive: zipfile.ZipFile, member: zipfile.ZipIn
         return None
     if name.lower().endswith(".npy"):
         return name[: -len(".npy")]
-    if member.flag_bits & _ENCRYPTED:
-        return None
+    if member.flag_bits & _ENCRYPTED or member.compress_type not in _METHODS:
+        return name  # it may be an array, so it is refused and not left out
     # Opening compares the name with the member's own copy, so damage to it hides no tensor.
     with _zip_errors(file, None), archive.open(member) as source:
-        is_array = member.compress_type in _METHODS and source.read(len(NPY_MAGIC)) == NPY_MAGIC
+        is_array = source.read(len(NPY_MAGIC)) == NPY_MAGIC
     return name if is_array else None
 
 

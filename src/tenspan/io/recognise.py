@@ -1,5 +1,7 @@
 """Telling what a file is from its first bytes."""
 
+import re
+
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -7,6 +9,8 @@ NEVER_UNPICKLED = "tenspan never unpickles, as that can run code; save the tenso
 
 _LFS = b"version https://git-lfs.github.com/spec/"
 _OLD_TORCH = b"\x80\x02\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+# A dump of token ids can begin like a length and a brace, but a zero byte follows.
+_JSON_OBJECT = re.compile(rb'\s*\{\s*["}](?!\0)')
 _OTHER_FORMATS = {
     b"GGUF": "a GGUF file",
     b"\x89HDF\r\n": "an HDF5 file",
@@ -18,15 +22,14 @@ _OTHER_FORMATS = {
 
 def format_of(file: OpenFile) -> str | None:
     """The suffix of the format that the contents have, if `load` reads it."""
-    head = file.read(0, 11)
+    head = file.read(0, 256)
     if head.startswith(NPY_MAGIC):
         return ".npy"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return ".npz"
-    # A dump of token ids can begin like a length and a brace, but a zero byte follows.
-    if head[8:10] in (b'{"', b"{}") and head[10:] != b"\0":
+    if _JSON_OBJECT.match(head, 8):
         last = 7 + int.from_bytes(head[:8], "little")
-        if file.read(last, 1) in (b"}", b" ", b"\n"):
+        if file.read(last, 1) in (b"}", b" ", b"\n", b"\r", b"\t"):
             return ".safetensors"
     return None
 

@@ -4,7 +4,6 @@ The safetensors library judges whether a file is valid. Its writer is not used, 
 names and needs every tensor in contiguous host memory at once.
 """
 
-import collections
 import contextlib
 import functools
 import json
@@ -16,11 +15,10 @@ from safetensors import SafetensorError, safe_open
 
 from tenspan._core.dtype import as_dtype
 from tenspan.io.entry import MOST_AXES, Contents, Entry, about, byte_count, checked_shape
+from tenspan.io.json_objects import MOST_JSON_BYTES, parse_object
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import format_of, refuse_known_contents
 from tenspan.io.writing import Outgoing
-
-MOST_HEADER_BYTES = 100_000_000
 
 _METADATA = "__metadata__"
 # The library, which sorts the names, pads a header with fewer spaces than these.
@@ -45,40 +43,20 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-def read_json(file: OpenFile, raw: bytes, what: str) -> dict[str, Any]:
-    """A JSON object in which no name repeats, since it would be unclear which one counts."""
-    repeated: list[str] = []
-
-    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            repeated.append(collections.Counter(name for name, _ in pairs).most_common(1)[0][0])
-        return found
-
-    try:
-        found = json.loads(raw, object_pairs_hook=note_repeats)
-    except (ValueError, RecursionError) as error:
-        raise file.bad(f"its {what} is not JSON ({error}); {GET_IT_AGAIN}") from error
-    if not isinstance(found, dict):
-        raise file.bad(f"its {what} is not a JSON object")
-    if repeated:
-        raise file.bad(f"its {what} names {quoted(repeated[0])} twice")
-    return found
-
-
 def open_safetensors(file: OpenFile) -> Contents:
     if format_of(file) != ".safetensors":
         refuse_known_contents(file)
     length = int.from_bytes(file.read(0, 8), "little")
-    if length > MOST_HEADER_BYTES:
+    if length > MOST_JSON_BYTES:
         raise file.bad(
-            f"its header claims {length} bytes, over the limit of {MOST_HEADER_BYTES}; "
+            f"its header claims {length} bytes, over the limit of {MOST_JSON_BYTES}; "
             "it is damaged, or not a safetensors file"
         )
     start = 8 + length
     if start > file.size:
         raise file.bad(f"it is truncated inside its header, at byte {file.size}; {GET_IT_AGAIN}")
     text = file.read(8, length)
-    header = read_json(file, text, "header")
+    header = parse_object(file, text, "header")
     metadata = header.pop(_METADATA, None) or {}
     try:
         # By descriptor, as the path may name another file by now.
@@ -102,10 +80,11 @@ def _wrong_size(header: dict[str, Any], start: int, file: OpenFile) -> str | Non
             dtype = _DTYPES[fields["dtype"]]
             if (needed := byte_count(shape, dtype.bits)) != last - first:
                 cause = f"shape {quoted(shape)} of {dtype} takes {quoted(needed)} bytes"
-                return about(name, f"{cause}, but the header gives it {last - first}")
+                return about(name, f"{cause}, but the header gives it {quoted(last - first)}")
             end = max(end, start + last)
         if end > file.size:
-            return f"it is truncated: it has {file.size} of its {end} bytes; {GET_IT_AGAIN}"
+            sizes = f"it has {file.size} of its {quoted(end)} bytes"
+            return f"it is truncated: {sizes}; {GET_IT_AGAIN}"
         if end < file.size:
             return f"{file.size - end} bytes follow its last tensor; {GET_IT_AGAIN}"
     return None
@@ -134,10 +113,10 @@ def write_safetensors(
         header[name]["data_offsets"] = [start, end]
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode() + _KEPT_ORDER
     text += b" " * (-(8 + len(text)) % 64)
-    if len(text) > MOST_HEADER_BYTES:
+    if len(text) > MOST_JSON_BYTES:
         raise ValueError(
             f"the names and metadata take {len(text)} bytes, over safetensors' limit of "
-            f"{MOST_HEADER_BYTES}; split them among files"
+            f"{MOST_JSON_BYTES}; split them among files"
         )
     out.write(len(text).to_bytes(8, "little") + text)
     for _, tensor in widest_first:

@@ -5,11 +5,13 @@ import re
 from pathlib import Path, PurePath
 
 from tenspan.io.entry import Contents
+from tenspan.io.json_objects import read_object
 from tenspan.io.opened import OpenFile, bad_file, quoted
-from tenspan.io.recognise import NEVER_UNPICKLED, refuse_known_contents
-from tenspan.io.safetensors import MOST_HEADER_BYTES, open_safetensors, read_json
+from tenspan.io.recognise import NEVER_UNPICKLED
+from tenspan.io.safetensors import open_safetensors
 
 _INDEX = ".safetensors.index.json"
+_VARIANT_INDEX = re.compile(r"\.safetensors\.index\.[^.]+\.json$", re.IGNORECASE)  # such as fp16
 _SHARD = re.compile(r"-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors$", re.IGNORECASE)
 
 
@@ -17,12 +19,17 @@ def checkpoint_in(folder: Path) -> Path:
     """The index in a folder, or else its one safetensors file."""
     # Hidden files are unfinished saves, or macOS's notes on the others.
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    if {f"model{_INDEX}", "model.safetensors"} <= set(names) and any(map(_is_model_shard, names)):
+        # One is left from an earlier save, and transformers would take the single file.
+        raise bad_file(folder, f"it holds both model.safetensors and model{_INDEX}; name one")
     for suffix in (_INDEX, ".safetensors"):
         found = [name for name in names if name.lower().endswith(suffix)]
         if f"model{suffix}" in found:
             found = [f"model{suffix}"]
-        if found and _SHARD.search(found[0]):
-            raise bad_file(folder, f"it has the shard {quoted(found[0])} but no *{_INDEX}")
+        if found and _SHARD.search(shard := found[0]):
+            found = list(filter(_VARIANT_INDEX.search, names))
+            if not found:
+                raise bad_file(folder, f"it has the shard {quoted(shard)} but no *{_INDEX}")
         if len(found) > 1:
             raise bad_file(folder, f"it holds several checkpoints, {quoted(found)}; name one")
         if found:
@@ -36,11 +43,16 @@ def checkpoint_in(folder: Path) -> Path:
     raise bad_file(folder, f"the folder has no *{_INDEX} and no *.safetensors; name a file in it")
 
 
+def _is_model_shard(name: str) -> bool:
+    return name.startswith("model-") and bool(_SHARD.search(name))
+
+
 def _snapshot_in(repository: Path) -> Path:
     """The main revision of a model in a Hugging Face cache, or its only one."""
     revisions = sorted(os.listdir(repository / "snapshots"))
     main = repository / "refs" / "main"
-    if main.is_file() and (revision := os.fsdecode(OpenFile(main).read(0, 255))) in revisions:
+    revision = os.fsdecode(OpenFile(main).read(0, 255).strip()) if main.is_file() else None
+    if revision is not None and revision in revisions:
         revisions = [revision]
     if len(revisions) != 1:
         raise bad_file(repository, f"it holds the snapshots {quoted(revisions)}; name one")
@@ -49,10 +61,7 @@ def _snapshot_in(repository: Path) -> Path:
 
 def open_sharded(index: OpenFile) -> Contents:
     """Opens every shard now, so that a missing or broken one is found at once."""
-    refuse_known_contents(index)
-    if index.size > MOST_HEADER_BYTES:
-        raise index.bad(f"the index has {index.size} bytes, over the limit of {MOST_HEADER_BYTES}")
-    fields = read_json(index, index.read(0, index.size), "index")
+    fields = read_object(index, "index")
     homes, metadata = fields.get("weight_map"), fields.get("metadata")
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise index.bad("it is not a checkpoint's index: it has no weight_map of names to files")

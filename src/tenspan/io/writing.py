@@ -11,7 +11,8 @@ from tenspan.io.reading import HOST_KINDS, as_bytes
 from tenspan.ops.copy import converted, copy_into
 from tenspan.ops.direct import is_whole_bytes
 from tenspan.ops.pieces import pieces
-from tenspan.ops.transfer import PIECE_BYTES
+
+PIECE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, slots=True)

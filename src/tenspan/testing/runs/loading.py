@@ -1,7 +1,6 @@
 """Reading a run from a folder, or from TensorRT-LLM's files."""
 
 import errno
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,9 @@ import numpy as np
 
 from tenspan._core.errors import CopyRefusedError, FormatError
 from tenspan.interop.values import on_host
+from tenspan.io.json_objects import read_object
 from tenspan.io.load import load
+from tenspan.io.opened import OpenFile, quoted
 from tenspan.tensor import Tensor
 from tenspan.testing.runs import layout
 from tenspan.testing.runs.output import Output
@@ -43,7 +44,7 @@ def read_run(
     files = _locate(path, inputs)
     meta_file = path / layout.META
     # Read first: a later format may have other files.
-    stored = _read_meta(meta_file) if meta_file.exists() else None
+    stored = _read_meta(meta_file) if os.path.lexists(meta_file) else None
     if path.is_dir() and not files[layout.OUTPUT_TOKENS].exists():
         raise FormatError(
             f"{path} has no output_tokens.npy, so it holds no run: pass a folder that Run.save or "
@@ -115,21 +116,18 @@ def _token_array(path: Path) -> np.ndarray:
 
 
 def _read_meta(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not valid JSON: {error}") from None
-    version = stored.get("format") if isinstance(stored, dict) else None
+    stored = read_object(OpenFile(path), "text")
+    version = stored.get("format")
     if type(version) is not int or version < 1:
         raise FormatError(f'{path} does not describe a run: it has no whole "format" from 1 up')
     if version > layout.FORMAT:
         raise FormatError(
-            f"{path} has format {version}, and this tenspan reads up to format {layout.FORMAT}: "
-            "upgrade tenspan"
+            f"{path} has format {quoted(version)}, and this tenspan reads up to format "
+            f"{layout.FORMAT}: upgrade tenspan"
         )
     if absent := [key for key in layout.LAYOUT_KEYS if key not in stored]:
         raise FormatError(f"{path} lacks {', '.join(absent)}")
-    return dict(stored)
+    return stored
 
 
 def _stated_index(
@@ -139,7 +137,7 @@ def _stated_index(
 
     def entries(name: str, value: object, needed: int, reason: str) -> list[Any]:
         if not isinstance(value, list) or len(value) != needed:
-            raise ValueError(f"{name} must be a list of {needed}, {reason}")
+            raise ValueError(f"{name} must be a list of {quoted(needed)}, {reason}")
         return value
 
     def per_request(key: str) -> list[Any]:
@@ -147,7 +145,9 @@ def _stated_index(
 
     def length(name: str, value: object, room: int, file: str) -> int:
         if (found := as_integer(f"each of {name}", value, 0)) > room:
-            raise ValueError(f"{name} has {found}, but {file}.npy has room for {room} tokens")
+            raise ValueError(
+                f"{name} has {quoted(found)}, but {file}.npy has room for {room} tokens"
+            )
         return found
 
     try:
@@ -157,8 +157,8 @@ def _stated_index(
             raise ValueError("request_ids names a request twice")
         if len(sequences) != count * width:
             raise ValueError(
-                f"{count} requests with beam_width {width} need {count * width} rows, "
-                f"but output_tokens.npy has {len(sequences)}"
+                f"{count} requests with beam_width {quoted(width)} need {quoted(count * width)} "
+                f"rows, but output_tokens.npy has {len(sequences)}"
             )
         inputs = [
             length("input_lengths", value, prompts.shape[1], layout.INPUT_TOKENS)
@@ -172,7 +172,7 @@ def _stated_index(
             for used, row in zip(inputs, per_request("output_lengths"), strict=True)
         ]
         if not isinstance(stored.get("scored", False), bool):
-            raise TypeError(f"scored must be true or false, not {stored['scored']!r}")
+            raise TypeError(f"scored must be true or false, not {quoted(stored['scored'])}")
     except (TypeError, ValueError) as error:
         raise FormatError(f"{path}: {error}") from None
     settings = {key: stored[key] for key in SETTINGS if key in stored}
@@ -188,7 +188,8 @@ def _inferred_index(
     end_id: int | None,
 ) -> _Index:
     count, most = len(prompts), sequences.shape[1] - prompts.shape[1]
-    if not count or not len(sequences) or len(sequences) % count or most < 0:
+    # Rows of no columns take no bytes, so a tiny file could claim billions.
+    if not count or not sequences.size or len(sequences) % count or most < 0:
         raise FormatError(
             f"{files[layout.OUTPUT_TOKENS]} has shape {sequences.shape}, which cannot be the "
             f"outputs for {files[layout.INPUT_TOKENS]}, of shape {prompts.shape}"

@@ -24,8 +24,13 @@ def write_run(run: "Run", folder: Path) -> None:
     _require_storable(run)
     meta = _meta_text(run)
     with replacing_files(folder) as staged:
-        for name, array in _small_arrays(run):
-            np.save(staged / f"{name}.npy", array)
+        try:
+            for name, array in _small_arrays(run):
+                np.save(staged / f"{name}.npy", array)
+        except OverflowError:
+            raise ValueError(
+                "cannot save this run: a token, pad_id or end_id is past int64"
+            ) from None
         _write_generation_logits(run, staged / f"{layout.GENERATION_LOGITS}.npy")
         _write_context_logits(run, staged / f"{layout.CONTEXT_LOGITS}.npy")
         (staged / layout.META).write_text(meta, encoding="utf-8")

@@ -2,11 +2,13 @@
 
 import math
 import numbers
+import sys
 from typing import Any, TypeAlias
 
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
+from tenspan.io.opened import quoted
 
 RequestId: TypeAlias = int | str
 Key: TypeAlias = tuple[RequestId, int]  # a request and a beam
@@ -17,9 +19,9 @@ SETTINGS = ("max_new_tokens", "end_id", "pad_id", "temperature", "top_k", "top_p
 def as_request(request: object) -> RequestId:
     if isinstance(request, str):
         return request
-    if isinstance(request, numbers.Integral):
+    if isinstance(request, numbers.Integral) and not isinstance(request, bool):
         return int(request)
-    raise TypeError(f"a request id is an int or a str, not {request!r}")
+    raise TypeError(f"a request id is an int or a str, not {quoted(request)}")
 
 
 def as_numbers(name: str, given: object) -> Handle:
@@ -47,9 +49,9 @@ def as_tokens(tokens: Any, name: str = "tokens") -> list[int]:
 
 def as_integer(name: str, value: object, least: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
+        raise TypeError(f"{name} must be an integer, not {quoted(value)}")
     if least is not None and int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
+        raise ValueError(f"{name} must be at least {least}, not {quoted(int(value))}")
     return int(value)
 
 
@@ -60,12 +62,16 @@ def as_optional_integer(name: str, value: object, least: int | None = None) -> i
 def as_real(name: str, value: object, most: float = math.inf) -> float:
     """A finite number from 0 to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not (0 <= float(value) <= most and math.isfinite(value)):
+        raise TypeError(f"{name} must be a number, not {quoted(value)}")
+    # An int may be too large for a float.
+    number = (
+        math.inf if isinstance(value, int) and abs(value) > sys.float_info.max else float(value)
+    )
+    if not (0 <= number <= most and math.isfinite(number)):
         allowed = "finite and 0 or more" if most == math.inf else f"from 0 to {most:g}"
-        raise ValueError(f"{name} must be {allowed}, not {value}")
-    return float(value)
+        raise ValueError(f"{name} must be {allowed}, not {number}")
+    return number
 
 
 def describe(request: RequestId, beam: int | None = None) -> str:
-    return f"request {request!r}" + ("" if beam is None else f", beam {beam}")
+    return f"request {quoted(request)}" + ("" if beam is None else f", beam {beam}")
