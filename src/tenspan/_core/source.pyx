@@ -13,6 +13,7 @@ from posix.unistd cimport _SC_PAGESIZE, sysconf
 from tenspan._core.driver cimport (
     OUT_OF_MEMORY, SUCCESS, Scope, check, cu, enter_gpu, leave_gpu,
 )
+from tenspan._core.retire cimport Resource
 from tenspan._core.stream cimport StreamRef
 
 cdef enum:
@@ -46,12 +47,7 @@ cdef class Source:
         """Returns those bytes to the system."""
 
 
-def map_pages(size_t size, bint usable=True):
-    """Private zeroed pages that start on a huge page; 0 if the system has none.
-
-    Pages that are not `usable` only reserve addresses, until `commit_pages`.
-    """
-    cdef int protection = PROT_READ | PROT_WRITE if usable else PROT_NONE
+cdef uintptr_t new_pages(size_t size, int protection) noexcept:
     cdef char* start = <char*>mmap(
         NULL, size + HUGE_PAGE, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0
     )
@@ -65,13 +61,42 @@ def map_pages(size_t size, bint usable=True):
     return <uintptr_t>start + skipped
 
 
-def commit_pages(uintptr_t address, size_t size):
-    return mprotect(<void*>address, size, PROT_READ | PROT_WRITE) == 0
+cpdef uintptr_t map_pages(size_t size) noexcept:
+    """Private zeroed pages that start on a huge page; 0 if the system has none."""
+    return new_pages(size, PROT_READ | PROT_WRITE)
 
 
-def unmap_pages(uintptr_t address, size_t size):
+cpdef void unmap_pages(uintptr_t address, size_t size) noexcept:
     with nogil:
         munmap(<void*>address, size)
+
+
+@cython.no_gc
+@cython.final
+cdef class HostRange(Resource):
+    """Reserved addresses, which become zeroed pages as they are covered. `address` is 0 if none."""
+
+    cdef readonly uintptr_t address
+    cdef readonly size_t granule
+    cdef size_t size
+
+    def __cinit__(self, size_t nbytes):
+        self.granule = sysconf(_SC_PAGESIZE)
+        self.size = (nbytes + self.granule - 1) // self.granule * self.granule
+        self.address = new_pages(self.size, PROT_NONE)
+
+    def __dealloc__(self):
+        self.release()
+
+    def cover(self, size_t size):
+        return mprotect(<void*>self.address, size, PROT_READ | PROT_WRITE) == 0
+
+    cpdef int release(self) except -1:
+        cdef uintptr_t address = self.address
+        self.address = 0
+        if address:
+            unmap_pages(address, self.size)
+        return 0
 
 
 @cython.final

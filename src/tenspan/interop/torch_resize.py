@@ -22,8 +22,11 @@ def resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -
             "resizing would discard that; make a new TorchView"
         )
     if size <= t.capacity:
-        _point(x, t._storage._owner, offset, torch_shape)
-        t._set_shape(shape)
+        try:
+            _point(x, t._storage._owner, offset, torch_shape)
+        finally:  # the two agree, wherever Ctrl-C lands
+            if x.shape == torch_shape:
+                t._set_shape(shape)
         return offset
     if not t._storage._owner.resizable():
         raise CapacityError(
@@ -37,8 +40,11 @@ def resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -
     if larger.device.kind != "cpu" and (consumer := torch_stream(larger.device)):
         export_to_stream(larger, consumer)
     # resize_ would move the old storage from under every other view of it.
-    _point(x, replacement.untyped_storage(), 0, torch_shape)
-    t._adopt(larger)
+    try:
+        _point(x, replacement.untyped_storage(), 0, torch_shape)
+    finally:
+        if x.data_ptr() == larger.ptr:
+            t._adopt(larger)
     return 0
 
 

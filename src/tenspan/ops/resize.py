@@ -5,6 +5,7 @@ from tenspan._core.errors import CapacityError
 from tenspan._core.geometry import measure_shape
 from tenspan._core.handle import Handle
 from tenspan._core.pool import BlockPool
+from tenspan._core.retire import collect
 from tenspan.ops.copy import copy_into
 
 
@@ -19,7 +20,7 @@ def resize(t: Handle, shape: object, stream: object = None) -> None:
             f"{t.capacity}; resize a copy(), or give from_blob a larger capacity"
         )
     if not isinstance(origin, BlockPool):
-        origin.grow(t, shape, size)
+        origin.grow(t, shape, size, stream)
         return
     require_sole_user(t, size)
     if not _extend_block(t, shape, nbytes):
@@ -31,6 +32,8 @@ def resize(t: Handle, shape: object, stream: object = None) -> None:
 
 
 def require_sole_user(t: Handle, size: int) -> None:
+    if not t._is_sole_user:
+        collect(...)  # a dropped import of an export holds it until its GPU work has finished
     if not t._is_sole_user:
         raise BufferError(
             f"cannot grow to {size} elements, past the capacity of {t.capacity}: that moves the "

@@ -16,8 +16,8 @@ class SharedOrigin:
     def allocate(self, shape: tuple[int, ...], capacity: int) -> Handle:
         return segments.allocate(self._pool, shape, self._dtype, capacity)
 
-    def grow(self, t: Handle, shape: tuple[int, ...], size: int) -> None:
+    def grow(self, t: Handle, shape: tuple[int, ...], size: int, stream: object) -> None:
         require_sole_user(t, size)
         larger = self.allocate(shape, size)
-        carry_over(t, larger, None)
+        carry_over(t, larger, stream)
         t._adopt(larger)
