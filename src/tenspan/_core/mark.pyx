@@ -1,11 +1,18 @@
 """Points in a stream's queue, and the lifetimes of CUDA graphs."""
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.pythread cimport PyThread_get_thread_ident
+from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport usleep
 
 from tenspan._core.driver cimport (
     MOST_GPUS, NOT_READY, Scope, check, cu, enter_gpu, leave_gpu,
 )
+
+import threading
 
 
 cdef extern from *:
@@ -21,10 +28,41 @@ cdef enum:
     EVENT_WITHOUT_TIMING = 2
     NO_DESTRUCTOR_SYNC = 1
     MOVE_REFERENCE = 1
+    SIGNAL_INTERVAL = 50_000_000  # nanoseconds, as is the next
+    SHORTEST_SLEEP = 500_000
+    PAUSE_FRACTION = 512
 
 cdef void* spare_events[MOST_GPUS][SPARE_EVENTS]
 cdef int spare_count[MOST_GPUS]
 cdef GraphLife latest_graph = None
+cdef long main_thread = <long><unsigned long>threading.main_thread().ident
+
+
+cdef int64_t nanoseconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec * <int64_t>1_000_000_000 + now.tv_nsec
+
+
+cdef int poll(void* event, int64_t since) noexcept nogil:
+    """The event's status, once it is reached or signals are due a look.
+
+    The driver's own wait spins too, but nothing can interrupt it. Pauses, a small part of the time
+    waited so far, leave the driver's locks to other threads.
+    """
+    cdef int64_t now = nanoseconds(), pause
+    cdef int64_t deadline = now + SIGNAL_INTERVAL
+    cdef int status = cu.EventQuery(event)
+    while status == NOT_READY and now < deadline:
+        pause = min((now - since) // PAUSE_FRACTION, <int64_t>SIGNAL_INTERVAL)
+        if pause >= SHORTEST_SLEEP:
+            usleep(pause // 1000)
+        else:
+            while nanoseconds() < now + pause:
+                pass
+        status = cu.EventQuery(event)
+        now = nanoseconds()
+    return status
 
 
 @cython.no_gc
@@ -60,15 +98,22 @@ cdef class Mark:
         return self.finished
 
     cpdef int wait(self) except -1:
-        """Blocks the host until the mark is reached."""
+        """Blocks the host until the mark is reached, or a signal's handler raises."""
         cdef Scope scope
-        cdef int status
+        cdef int status = NOT_READY
         if self.done():
             return 0
-        enter_gpu(self.stream.device.index, &scope)
-        with nogil:
-            status = cu.EventSynchronize(self.event)
-        leave_gpu(&scope)
+        cdef bint hears_signals = PyThread_get_thread_ident() == main_thread
+        cdef int64_t since = nanoseconds()
+        while status == NOT_READY:
+            PyErr_CheckSignals()
+            enter_gpu(self.stream.device.index, &scope)
+            with nogil:
+                if hears_signals:
+                    status = poll(self.event, since)
+                else:
+                    status = cu.EventSynchronize(self.event)
+            leave_gpu(&scope)
         check(status, "cuEventSynchronize")
         self.finished = True
         return 0

@@ -1,8 +1,17 @@
 """Letting go of memory: at once, or when the GPU work that uses it has finished."""
 
 cimport cython
+from cpython.ref cimport Py_INCREF
 
 from tenspan._core.errors import DeviceError
+
+
+cdef extern from *:
+    """
+    /* A thread's own: another's deleter may block for long, and a forked child has no others. */
+    static _Thread_local int depth;
+    """
+    int depth
 
 cdef enum:
     # Hand-offs can chain without end, each holding the last. Unwinding that would overflow the
@@ -12,7 +21,6 @@ cdef enum:
 
 waiting = []
 cdef list too_deep = []
-cdef int depth = 0
 cdef Py_ssize_t next_poll = 0
 
 
@@ -36,10 +44,14 @@ cdef void release_or_report(Resource resource) noexcept:
         resource.release()
 
 
+cdef bint joins(list queue, Retired retired) noexcept:
+    queue.append(retired)
+    return True
+
+
 cdef int finish(Retired retired) except -1:
     global depth
-    if depth >= DEEPEST_RELEASE:
-        too_deep.append(retired)
+    if depth >= DEEPEST_RELEASE and joins(too_deep, retired):
         return 0
     depth += 1
     while True:
@@ -60,11 +72,16 @@ cdef bint is_idle(Usage usage, bint wait) except -1:
         return True
 
 
+cdef bint is_known_idle(Usage usage) noexcept:
+    return is_idle(usage, False)
+
+
 cdef int retire(Retired retired) except -1:
     """Releases the resource and then drops the owner, after any pending work. Never blocks."""
-    if retired.usage is None or is_idle(retired.usage, False):
+    if retired.usage is None or is_known_idle(retired.usage):
         return finish(retired)
-    waiting.append(retired)
+    if not joins(waiting, retired):
+        Py_INCREF(retired)  # with no memory to remember it, a leak is the safe way out
     return 0
 
 
