@@ -6,11 +6,16 @@ from tenspan._core.driver cimport (
     gpu_of_context, leave_gpu, require_gpu,
 )
 
+import operator
 import threading
 
 
 cdef extern from "<pthread.h>" nogil:
     unsigned long pthread_self()
+
+cdef enum:
+    NOT_CAPTURING = 0
+    CAPTURE_VOIDED = 2
 
 cdef list legacy_streams = [None] * MOST_GPUS
 
@@ -67,10 +72,10 @@ cdef class StreamRef:
         cdef int status = cu.StreamGetCaptureInfo(
             self.raw, &state, &capture.id, &capture.graph, NULL, NULL
         )
-        capture.blocked = status == CAPTURE_IMPLICIT
-        if not capture.blocked:
+        if status != CAPTURE_IMPLICIT:
             check(status, "cuStreamGetCaptureInfo")
-        if capture.blocked or state == 0:
+        capture.blocked = status == CAPTURE_IMPLICIT or state == CAPTURE_VOIDED
+        if capture.blocked or state == NOT_CAPTURING:
             capture.id, capture.graph = 0, NULL
         return 0
 
@@ -100,9 +105,12 @@ cdef object foreign_handle(object spec):
         return spec
     protocol = getattr(spec, "__cuda_stream__", None)
     if protocol is not None:
-        return (protocol() if callable(protocol) else protocol)[1]
+        version, handle = protocol() if callable(protocol) else protocol
+        if version != 0:
+            raise TypeError(f"__cuda_stream__ version {version!r} is unknown; tenspan reads 0")
+        return foreign_handle(operator.index(handle))
     if hasattr(spec, "cuda_stream"):  # torch, before it spoke the protocol
-        return spec.cuda_stream
+        return foreign_handle(operator.index(spec.cuda_stream))
     raise TypeError(
         "stream must be a tenspan, torch, CuPy or cuda.core stream, or a raw handle, "
         f"not {type(spec).__name__}"

@@ -1,5 +1,6 @@
 """Page-locking host memory that already exists."""
 
+import os
 import threading
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tenspan._core.storage import use_lock_finder
 from tenspan.cuda.extra import FOR_EVERY_GPU, OUT_OF_MEMORY, bindings, call
 from tenspan.memory.aliases import relabel, storage_over
 from tenspan.memory.sizes import in_units
+from tenspan.memory.sources import can_lock_in_place
 
 _READ_ONLY = 8
 _ALREADY_LOCKED = 712
@@ -22,6 +24,10 @@ class PageLock:
 
     def __init__(self, start: int, size: int, readonly: bool = False) -> None:
         self.start, self.stop, self._gpu = start, start + size, current_gpu()
+        if not can_lock_in_place(self._gpu):
+            raise BufferError(
+                "this GPU cannot use memory locked in place; copy it with to('pinned')"
+            )
         register = bindings().cuMemHostRegister
         with on_gpu(self._gpu):
             status = int(register(start, size, FOR_EVERY_GPU)[0])
@@ -87,7 +93,14 @@ def _holder_of_lock(address: int) -> object:
     return use and storage_over(use, as_device("pinned"))
 
 
+def _renew_guard() -> None:
+    """The thread that held it may be one that a forked child lacks."""
+    global _guard
+    _guard = threading.RLock()
+
+
 use_lock_finder(_holder_of_lock)
+os.register_at_fork(after_in_child=_renew_guard)
 
 
 def pin(t: Handle) -> Handle:

@@ -4,10 +4,10 @@ import weakref
 from typing import Any
 
 from tenspan._core.device import Device
-from tenspan._core.driver import current_gpu, on_gpu
+from tenspan._core.driver import current_gpu, device_count, on_gpu
 from tenspan._core.source import DriverPoolSource, HostSource, Source, map_pages, unmap_pages
 from tenspan._core.threads import touch_pages
-from tenspan.cuda.devices import location
+from tenspan.cuda.devices import attribute, location
 from tenspan.cuda.extra import FOR_EVERY_GPU, bindings, call, call_for_memory
 from tenspan.cuda.stream import Stream
 
@@ -15,13 +15,19 @@ _ATTACH_GLOBAL = 1
 _UNLIMITED = 2**64 - 1
 
 
+def can_lock_in_place(gpu: int) -> bool:
+    """Whether kernels may use the host's address of memory that was locked after its allocation."""
+    return bool(attribute(gpu, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"))
+
+
 class PinnedSource(Source):
     """Large blocks are faulted in by many threads, then locked: the driver would use one."""
 
     def __init__(self) -> None:
         self.release_waits = True
-        self.zeroed_from = 2 << 20
         self._gpu = current_gpu()
+        if can_lock_in_place(self._gpu):
+            self.zeroed_from = 2 << 20
 
     def obtain(self, size: int) -> int:
         with on_gpu(self._gpu):
@@ -101,8 +107,8 @@ class GpuSource(DriverPoolSource):
 
     def spare(self) -> int:
         with on_gpu(self._stream.device.index):
-            attribute = _pool_attribute("RESERVED_MEM_CURRENT")
-            return int(call("cuMemPoolGetAttribute", self._pool, attribute)) - self.given_out
+            reserved = _pool_attribute("RESERVED_MEM_CURRENT")
+            return int(call("cuMemPoolGetAttribute", self._pool, reserved)) - self.given_out
 
     def trim(self) -> None:
         with on_gpu(self._stream.device.index):
@@ -115,8 +121,9 @@ def _pool_attribute(name: str) -> Any:
 
 
 def _destroy_pool(gpu: int, pool: object) -> None:
-    with on_gpu(gpu):
-        call("cuMemPoolDestroy", pool)
+    if device_count():  # a forked child has no GPU
+        with on_gpu(gpu):
+            call("cuMemPoolDestroy", pool)
 
 
 def source_for(device: Device, cache_limit: int | None) -> Source:
