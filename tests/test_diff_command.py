@@ -177,3 +177,10 @@ def test_names_stay_text_in_the_page(awkward, tmp_path, options):
     long, with_nan, _ = (strip.find_all("span") for strip in page.dom.find_all(css_class="strip"))
     assert long[-1].attributes["title"] == "tokens 298 to 299: up to 200%"
     assert [cell.attributes["class"] for cell in with_nan] == ["s0", "s7"]
+
+
+def test_other_dumps_in_a_folder_are_not_passed_over_in_silence(tmp_path):
+    ts.save(tmp_path / "model.safetensors", {"a": np.ones(2)})
+    assert "note:" not in run(tmp_path, tmp_path / "model.safetensors").output
+    ts.save(tmp_path / "step2.safetensors", {"a": np.zeros(2)})
+    assert "and not step2.safetensors" in run(tmp_path, tmp_path / "model.safetensors").output

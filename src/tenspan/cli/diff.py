@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from tenspan.cli import file_options
 from tenspan.cli.failures import bad_input_exits
 from tenspan.io.atomic import replacing
+from tenspan.io.sharded import checkpoint_in
 from tenspan.testing.dumps import compare, wording
 from tenspan.testing.text import printable
 
@@ -75,6 +77,8 @@ def diff(
             )
             if page is not None:
                 page.write_text(found.to_html(), encoding="utf-8")
+        for dump in (expected, actual):
+            _note_unread_files(dump)
         if as_json:
             print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
         else:
@@ -83,6 +87,20 @@ def diff(
                     console.out(text, style=_STYLES.get(tone), highlight=False)
     if not found.ok:
         raise typer.Exit(DIFFERENT)
+
+
+def _note_unread_files(dump: Path) -> None:
+    """A folder stands for one checkpoint, and a pass says nothing of other dumps in it."""
+    if not dump.is_dir() or (read := checkpoint_in(dump)).suffix == ".json":
+        return
+    others = [
+        path.name
+        for path in sorted(read.parent.glob("[!.]*"))
+        if path.suffix.lower() in (".safetensors", ".npz", ".npy") and path != read
+    ]
+    if others:
+        note = f"note: only {read} was compared, and not {', '.join(others[:3])}"
+        print(printable(note + ", ..." * (len(others) > 3)), file=sys.stderr)
 
 
 def _page_file(
