@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 from collections.abc import Iterator
@@ -28,8 +29,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     target = given.resolve()
     temporary = target.with_name(f".tenspan-{os.urandom(8).hex()}.partial{given.suffix}")
+    mode = stat.S_IMODE(old.st_mode) | stat.S_IWUSR if old else 0o666
     try:
-        temporary.touch(stat.S_IMODE(old.st_mode) | stat.S_IWUSR if old else 0o666, exist_ok=False)
+        # Ctrl-C inside Path.touch would leak its descriptor.
+        open(str(temporary), "xb", 0, opener=functools.partial(os.open, mode=mode)).close()
         yield temporary
         # Otherwise a power cut could leave the new name on data that never reached the disk.
         with temporary.open("ab") as written:

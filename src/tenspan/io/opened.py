@@ -1,10 +1,10 @@
 """A file held open, so that renaming, replacing or deleting it changes nothing."""
 
 import functools
+import io
 import mmap
 import os
 import stat
-import weakref
 from pathlib import Path
 
 from tenspan._core.errors import FormatError
@@ -33,10 +33,15 @@ class OpenFile:
         self.path = path
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for a writer
             raise self.bad("it is not a regular file; write the data to one first")
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        # Unlike a bare descriptor, it closes even if Ctrl-C lands before the next line.
+        self._file = io.FileIO(path)
+        self.descriptor = self._file.fileno()
         self._opened_as = self._stamp()
         self.size = self._opened_as[0]
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
 
     def bad(self, cause: str) -> FormatError:
         return bad_file(self.path, cause)

@@ -8,12 +8,11 @@ from typing import Any
 from tenspan._core.driver import device_count, on_gpu
 from tenspan._core.errors import DeviceError, OutOfMemoryError
 from tenspan._core.retire import Resource
-from tenspan._core.source import unmap_pages
 from tenspan._core.threads import touch_pages
 from tenspan.cuda.extra import bindings, call, call_for_memory
 from tenspan.cuda.virtual_memory import granule_of, memory_kind, read_write_access
-from tenspan.memory.aliases import map_descriptor
 from tenspan.memory.pinning import PageLock
+from tenspan.memory.shared_pages import SharedPages
 from tenspan.memory.sizes import in_units
 
 _IPC_HANDLE_BYTES = 64
@@ -34,7 +33,8 @@ class HostMapping(Mapping):
     def __init__(self, descriptor: int, size: int, writable: bool) -> None:
         self._size = size
         self._lock: PageLock | None = None
-        self.address = map_descriptor(descriptor, size, writable)
+        self._pages = SharedPages(descriptor, size, writable)
+        self.address = self._pages.address
         if self.address == 0:
             raise _no_room(size)
 
@@ -43,6 +43,7 @@ class HostMapping(Mapping):
         try:
             if is_new:
                 touch_pages(self.address, self._size)
+            self._pages.locked = True
             self._lock = PageLock(self.address, self._size)
         except BaseException:
             self.release()
@@ -51,7 +52,7 @@ class HostMapping(Mapping):
     def release(self) -> int:
         if self._lock is not None:
             self._lock.end()
-        unmap_pages(self.address, self._size)
+        self._pages.unmap()
         return 0
 
 

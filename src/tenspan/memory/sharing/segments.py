@@ -9,7 +9,6 @@ import fcntl
 import mmap
 import os
 import weakref
-from typing import Any
 
 from tenspan._core.allocate import over_resource
 from tenspan._core.driver import on_gpu
@@ -21,7 +20,8 @@ from tenspan._core.retire import Resource, collect
 from tenspan._core.storage import Storage
 from tenspan.cuda.extra import call_for_memory
 from tenspan.cuda.virtual_memory import granule_of, memory_kind
-from tenspan.memory.accounting import obtain_counted
+from tenspan.memory.counted import Counted
+from tenspan.memory.shared_pages import MemoryFile
 from tenspan.memory.sharing.mappings import GpuMapping, HostMapping, descriptor_handles
 from tenspan.memory.sizes import round_up
 from tenspan.memory.sources import available_host_memory
@@ -29,57 +29,19 @@ from tenspan.memory.sources import available_host_memory
 _storages: "weakref.WeakValueDictionary[str, Storage]" = weakref.WeakValueDictionary()
 
 
-class Segment(Resource):
-    """It counts in a pool's accounts, but is never reused: another process may still map it."""
+class _HostMemory(Resource):
+    granule = mmap.PAGESIZE
 
-    def __init__(self, pool: BlockPool, nbytes: int) -> None:
-        self.name = os.urandom(16).hex()
-        self.requested, self.zeroed = nbytes, pool.device.kind != "cuda"
-        self._pool, self._descriptor = pool, -1
-        self.size = round_up(max(nbytes, 1), self._granule())
-        collect()
-        mapping = obtain_counted(pool, self.size, self._obtain)
-        if mapping is None:
-            raise pool._out_of_memory(nbytes)
-        self._mapping, self.address = mapping, mapping.address
-        pool._count_use(nbytes)
+    def __init__(self, pinned: bool) -> None:
+        self._pinned = pinned
+        self._mapping: HostMapping | None = None
 
-    def new_descriptor(self) -> int:
-        """For another process. The caller closes it."""
-        if isinstance(self._mapping, GpuMapping):
-            return self._mapping.new_descriptor()
-        return os.dup(self._descriptor)
-
-    def release(self) -> int:
-        self._pool._count_use(-self.requested)
-        self._pool._unreserve(self.size)
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-        return self._mapping.release()
-
-    def _granule(self) -> int:
-        return granule_of(self._gpu_kind()) if self._pool.device.kind == "cuda" else mmap.PAGESIZE
-
-    def _gpu_kind(self) -> Any:
-        kind = memory_kind(self._pool.device.index)
-        kind.requestedHandleTypes = descriptor_handles()
-        return kind
-
-    def _obtain(self) -> HostMapping | GpuMapping | None:
-        return self._on_gpu() if self._pool.device.kind == "cuda" else self._on_host()
-
-    def _on_gpu(self) -> GpuMapping | None:
-        gpu = self._pool.device.index
-        with on_gpu(gpu):
-            memory = call_for_memory("cuMemCreate", self.size, self._gpu_kind(), 0)
-        return None if memory is None else GpuMapping(memory, self.size, gpu)
-
-    def _on_host(self) -> HostMapping | None:
+    def cover(self, size: int) -> bool:
         try:
             # The system grants any size, and kills the process that touches more than there is.
-            if self.size >= available_host_memory():
-                return None
-            descriptor = os.memfd_create("tenspan", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            if size >= available_host_memory():
+                return False
+            file = MemoryFile()
         except OSError as error:
             if error.errno == errno.EMFILE:
                 error.strerror = (
@@ -87,18 +49,56 @@ class Segment(Resource):
                     "share views of one large allocation, or raise ulimit -n"
                 )
             raise
-        try:
-            os.ftruncate(descriptor, self.size)
-            # A process that shortened it would crash all the others.
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
-            mapping = HostMapping(descriptor, self.size, writable=True)
-            if self._pool.device.kind == "pinned":
-                mapping.pin(is_new=True)
-        except BaseException:
-            os.close(descriptor)
-            raise
-        self._descriptor = descriptor
-        return mapping
+        os.ftruncate(file.descriptor, size)
+        # A process that shortened it would crash all the others.
+        fcntl.fcntl(file.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        mapping = HostMapping(file.descriptor, size, writable=True)
+        if self._pinned:
+            mapping.pin(is_new=True)
+        self._file, self._mapping, self.address = file, mapping, mapping.address
+        return True
+
+    def new_descriptor(self) -> int:
+        return os.dup(self._file.descriptor)
+
+    def release(self) -> int:
+        return 0 if self._mapping is None else self._mapping.release()
+
+
+class _GpuMemory(Resource):
+    def __init__(self, gpu: int) -> None:
+        self._gpu, self._kind = gpu, memory_kind(gpu)
+        self._kind.requestedHandleTypes = descriptor_handles()
+        self.granule = granule_of(self._kind)
+        self._mapping: GpuMapping | None = None
+
+    def cover(self, size: int) -> bool:
+        with on_gpu(self._gpu):
+            memory = call_for_memory("cuMemCreate", size, self._kind, 0)
+        if memory is None:
+            return False
+        self._mapping = GpuMapping(memory, size, self._gpu)
+        self.address, self.new_descriptor = self._mapping.address, self._mapping.new_descriptor
+        return True
+
+    def release(self) -> int:
+        return 0 if self._mapping is None else self._mapping.release()
+
+
+class Segment(Counted):
+    """It counts in a pool's accounts, but is never reused: another process may still map it."""
+
+    def __init__(self, pool: BlockPool, nbytes: int) -> None:
+        kind = pool.device.kind
+        memory = _GpuMemory(pool.device.index) if kind == "cuda" else _HostMemory(kind == "pinned")
+        super().__init__(pool, memory)
+        self.name = os.urandom(16).hex()
+        collect()
+        self.extend(nbytes, round_up(max(nbytes, 1), memory.granule))
+
+    def new_descriptor(self) -> int:
+        """For another process. The caller closes it."""
+        return int(self.memory.new_descriptor())
 
 
 def allocate(pool: BlockPool, shape: tuple[int, ...], dtype: DType, capacity: int) -> Handle:
