@@ -65,7 +65,7 @@ def write_dumps(folder, count, shape, dtype=np.float32, scale=1.0, fewer_rows=0)
     return paths
 
 
-def race(job, paths):
+def race(job, paths, target=3):
     def is_right(found):
         figures = [[getattr(tensor, name) for name in FIGURES] for tensor in found.tensors]
         return np.allclose(figures, list(numpy_script(*paths).values()), rtol=1e-3)
@@ -75,7 +75,7 @@ def race(job, paths):
         lambda: diff(*paths, precision="bfloat16"),
         "NumPy script",
         lambda: numpy_script(*paths),
-        target=3,
+        target=target,
         check=is_right,
         nbytes=sum(path.stat().st_size for path in paths),
         limit=limits.HOST_READ,
@@ -100,6 +100,7 @@ def rows():
             write_dumps(folder, 32, (1999, 4099), ml_dtypes.bfloat16, scale=1.05),
         )
         yield race("small tensors: 500 × (128, 768)", write_dumps(folder, 500, (128, 768)))
+        yield race("1,000 elements: 500 × (8, 125)", write_dumps(folder, 500, (8, 125)), target=1)
         yield scratch("2 tensors of 32 MiB", folder, 2, (2048, 4096))
         yield scratch("32 tensors of 32 MiB", folder, 32, (2048, 4096))
         yield scratch("32 tensors of 32 sizes", folder, 32, (2048, 4096), fewer_rows=50)

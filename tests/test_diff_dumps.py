@@ -11,6 +11,7 @@ import safetensors.numpy
 
 import tenspan as ts
 from tenspan.testing import diff
+from tenspan.testing.dumps import read_ahead
 
 X = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 
@@ -225,3 +226,21 @@ def test_tensors_of_many_sizes_do_not_pile_up_in_the_cache(tmp_path):
     before, reserved = ts.memory_stats("cpu").reserved, []
     assert diff(path, path, progress=lambda *_: reserved.append(ts.memory_stats("cpu").reserved))
     assert max(reserved) - before < 48 << 20
+
+
+@pytest.mark.parametrize(
+    "order", [list, reversed, lambda names: sorted(names, key=lambda name: name[::-1])]
+)
+def test_small_tensors_are_read_ahead_in_any_order(tmp_path, monkeypatch, order):
+    monkeypatch.setattr(read_ahead, "LARGEST_TENSOR", 300)
+    monkeypatch.setattr(read_ahead, "LARGEST_WINDOW", 1000)
+    random = np.random.default_rng(0)
+    stored = {
+        f"t{n}": random.integers(99, size=random.integers(60)).astype(random.choice(["i1", "f8"]))
+        for n in range(200)
+    }
+    ts.save(tmp_path / "a.safetensors", stored)
+    expected = {name: stored[name] for name in order(list(stored))}
+    found = diff(expected, tmp_path / "a.safetensors", atol=0)
+    assert found.ok
+    assert sum(tensor.count for tensor in found.tensors) == sum(x.size for x in stored.values())

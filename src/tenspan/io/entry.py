@@ -9,6 +9,7 @@ from tenspan._core.dtype import DType
 from tenspan.io.opened import OpenFile, quoted
 
 MOST_AXES = 64
+_ONLY_INT = frozenset([int])
 
 # Fills a buffer with a tensor's next bytes.
 Reader = Callable[[memoryview], None]
@@ -59,7 +60,8 @@ def about(name: str | None, cause: str) -> str:
 
 
 def checked_shape(shape: Any, file: OpenFile, name: str | None) -> tuple[int, ...]:
-    if not isinstance(shape, tuple | list) or any(type(n) is not int or n < 0 for n in shape):
+    is_whole = isinstance(shape, (tuple, list)) and _ONLY_INT.issuperset(map(type, shape))
+    if not is_whole or (shape and min(shape) < 0):
         cause = "is not a list of lengths from 0 up"
     elif len(shape) > MOST_AXES:
         cause = f"has {len(shape)} axes, over the limit of {MOST_AXES}"

@@ -12,7 +12,10 @@ import os
 from tenspan._core.threads import get_num_threads
 
 cdef enum:
-    SMALLEST_SHARE = 256 << 10
+    # A read of `MANY_BYTES` or more repays waking every thread. Less is shared among a few.
+    MANY_BYTES = 1 << 20
+    SMALLEST_SHARE = 32 << 10
+    SHARE_OF_FEW = 256 << 10
     LARGEST_SHARE = 2 << 20  # a huge page, so that one thread alone faults it in
     SHARES_A_THREAD = 4  # a thread that wakes late then delays nobody
     ENDED_EARLY = -1
@@ -54,10 +57,12 @@ def read_fully(int descriptor, int64_t offset, buffer):
 
 
 cdef bint read_to(int descriptor, int64_t offset, uintptr_t start, size_t nbytes) except -1:
-    cdef Job job = Job(descriptor, offset, start, start + nbytes, LARGEST_SHARE, 0)
-    cdef size_t shares = SHARES_A_THREAD * get_num_threads() if nbytes > SMALLEST_SHARE else 0
-    while job.share > SMALLEST_SHARE and job.share * shares > nbytes:
-        job.share //= 2
+    cdef Job job = Job(descriptor, offset, start, start + nbytes, SHARE_OF_FEW, 0)
+    cdef size_t shares
+    if nbytes >= MANY_BYTES:
+        job.share, shares = LARGEST_SHARE, SHARES_A_THREAD * get_num_threads()
+        while job.share > SMALLEST_SHARE and job.share * shares > nbytes:
+            job.share //= 2
     with nogil:
         run_parallel(read_share, &job, (job.end - 1) // job.share - start // job.share + 1)
     if job.failure > 0:

@@ -73,8 +73,8 @@ class Renaming:
         """For each selected name of `expected` that has one, its name among `others`."""
         found: dict[str, str] = {}
         for other in others:
-            name = next((alias for alias in self.aliases(other) if alias in expected), None)
-            if name is None or not is_selected([other, *self.aliases(name)], globs):
+            name = next(filter(expected.__contains__, self.aliases(other)), None)
+            if name is None or (globs and not is_selected([other, *self.aliases(name)], globs)):
                 continue
             if found.setdefault(name, other) != other:
                 raise ValueError(

@@ -10,6 +10,7 @@ from tenspan.io.load import load_named
 from tenspan.io.mapping import TensorFile
 from tenspan.memory.pools import memory_stats, trim
 from tenspan.testing.dumps.names import by_value
+from tenspan.testing.dumps.read_ahead import ReadAhead
 
 MOST_IDLE_BYTES = 32 << 20
 
@@ -21,6 +22,7 @@ class Dump:
         self.label = role
         self.is_lone = False  # one tensor, whose name is only that of its file
         self._last_read: object = None
+        self._read_ahead = ReadAhead()
         self._tensors: Mapping[str, object]
         if isinstance(source, str | bytes | os.PathLike):
             self.label = os.fsdecode(source)
@@ -38,6 +40,8 @@ class Dump:
     def read(self, name: str) -> Handle:
         if isinstance(self._tensors, TensorFile):
             entry = self._tensors._entry(name)
+            if (small := self._read_ahead.view(entry)) is not None:
+                return small
             self._make_room((entry.shape, entry.dtype))
             return self._tensors._fetch(entry)
         t: Handle = operand(self._tensors[name])
