@@ -1,5 +1,6 @@
 """Resizing a torch tensor together with the handle that is tied to it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tenspan._core.errors import CapacityError
@@ -15,22 +16,19 @@ def resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -
     shape, size, _ = measure_shape(shape, t.dtype.bits)
     torch_shape = _in_torchs_elements(t, shape)
     t._storage._validate()
+    storage, capacity = t._storage._owner, t.capacity  # once, as another thread may release `t`
     now = from_torch(x)
-    if (now._storage._owner, x.storage_offset(), now.dtype) != (t._storage._owner, offset, t.dtype):
+    if (now._storage._owner, x.storage_offset(), now.dtype) != (storage, offset, t.dtype):
         raise BufferError(
             "the torch tensor has been given other data since this TorchView was made, and "
             "resizing would discard that; make a new TorchView"
         )
-    if size <= t.capacity:
-        try:
-            _point(x, t._storage._owner, offset, torch_shape)
-        finally:  # the two agree, wherever Ctrl-C lands
-            if x.shape == torch_shape:
-                t._set_shape(shape)
+    if size <= capacity:
+        _point(x, storage, offset, torch_shape, lambda: t._set_shape(shape))
         return offset
-    if not t._storage._owner.resizable():
+    if not storage.resizable():
         raise CapacityError(
-            f"cannot grow to {size} elements: torch borrows these {t.capacity}, or has fixed them "
+            f"cannot grow to {size} elements: torch borrows these {capacity}, or has fixed them "
             "in place (by numpy() or pin_memory()); tie a tensor from torch.empty or clone()"
         )
     require_sole_user(t, size)
@@ -40,11 +38,7 @@ def resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -
     if larger.device.kind != "cpu" and (consumer := torch_stream(larger.device)):
         export_to_stream(larger, consumer)
     # resize_ would move the old storage from under every other view of it.
-    try:
-        _point(x, replacement.untyped_storage(), 0, torch_shape)
-    finally:
-        if x.data_ptr() == larger.ptr:
-            t._adopt(larger)
+    _point(x, replacement.untyped_storage(), 0, torch_shape, lambda: t._adopt(larger))
     return 0
 
 
@@ -56,8 +50,17 @@ def _in_torchs_elements(t: Handle, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-1], shape[-1] // 2)
 
 
-def _point(x: Any, storage: object, offset: int, shape: tuple[int, ...]) -> None:
+def _point(
+    x: Any, storage: object, offset: int, shape: tuple[int, ...], follow: Callable[[], object]
+) -> None:
+    """`follow` changes the handle to match, wherever Ctrl-C lands."""
     import torch
 
-    with torch.inference_mode(x.is_inference()), torch.no_grad():
-        x.set_(storage, offset, shape)
+    try:
+        with torch.inference_mode(x.is_inference()), torch.no_grad():
+            x.set_(storage, offset, shape)
+        follow()
+    except BaseException:
+        if x.shape == shape and x.untyped_storage() is storage:
+            follow()
+        raise

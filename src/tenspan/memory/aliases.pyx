@@ -3,7 +3,7 @@
 cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport uintptr_t
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, mprotect
+from posix.mman cimport PROT_READ, PROT_WRITE, mprotect
 
 from tenspan._core.device cimport Device
 from tenspan._core.dtype cimport DType
@@ -13,15 +13,8 @@ from tenspan._core.retire cimport Resource
 from tenspan._core.storage cimport Storage, new_export, new_storage
 
 
-def map_descriptor(int descriptor, size_t size, bint writable):
-    """The address, or 0. Python's mmap would keep a descriptor open for each mapping."""
-    cdef int protection = PROT_READ | PROT_WRITE if writable else PROT_READ
-    cdef void* start = mmap(NULL, size, protection, MAP_SHARED, descriptor, 0)
-    return 0 if start == MAP_FAILED else <uintptr_t>start
-
-
 def allow_writes(uintptr_t address, size_t size):
-    """For a whole mapping from `map_descriptor`."""
+    """For a whole `SharedPages`."""
     if mprotect(<void*>address, size, PROT_READ | PROT_WRITE):
         PyErr_SetFromErrno(OSError)
 
