@@ -1,8 +1,12 @@
+import sys
+import threading
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from memory_kit import Lender, on
+from stream_kit import stall
 
 import tenspan as ts
 
@@ -180,3 +184,43 @@ def test_a_torch_view_does_not_discard_data_that_came_later(replace):
     with pytest.raises(BufferError, match="new TorchView"):
         t.resize((2, 2))
     assert (x.tolist(), t.shape) == (before, (4,))
+
+
+def test_two_threads_resizing_a_torch_view_leave_it_tied(x):
+    view, others = ts.TorchView(x), []
+
+    def grow_meanwhile(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "__enter__" and not others:
+            others.append(threading.Thread(target=view.resize, args=[100]))
+            others[0].start()
+            others[0].join(0.2)  # in vain, unless it can overtake
+
+    sys.setprofile(grow_meanwhile)
+    try:
+        view.resize(2)
+    finally:
+        sys.setprofile(None)
+    others[0].join()
+    assert (view.shape, view.ptr) == (x.shape, x.data_ptr())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shared", [False, True])
+def test_growth_heeds_the_given_stream(shared):
+    t = ts.full(4, 1, device="cuda", shared=shared)
+    with pytest.raises(TypeError, match="stream must be"):
+        t.resize(1 << 20, stream="none")
+    assert t.shape == (4,)
+    t.resize(1 << 20, stream=ts.Stream())
+    assert t[:4].tolist() == [1] * 4
+
+
+@pytest.mark.gpu
+def test_a_dropped_import_of_an_export_does_not_block_growth():
+    stream, t = ts.Stream(), ts.zeros(4, device="cuda")
+    again = ts.asarray(t.to_torch()).fill(0)
+    stall(stream)
+    again.fill(1, stream=stream)
+    del again
+    t.resize(1 << 20)
+    assert t[:4].tolist() == [1] * 4

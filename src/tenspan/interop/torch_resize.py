@@ -5,14 +5,22 @@ from typing import Any
 
 from tenspan._core.errors import CapacityError
 from tenspan._core.geometry import measure_shape
+from tenspan._core.guard import Guard
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import export_to_stream
 from tenspan.interop.with_torch import from_torch, torch_stream
 from tenspan.ops.resize import carry_over, require_sole_user
 
+_guard = Guard()
+
 
 def resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -> int:
     """`offset` is where the elements start in torch's storage; the result, where they now do."""
+    with _guard.lock:  # two threads could leave `t` and `x` on different storages
+        return _resize_both(t, x, offset, shape, stream)
+
+
+def _resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -> int:
     shape, size, _ = measure_shape(shape, t.dtype.bits)
     torch_shape = _in_torchs_elements(t, shape)
     t._storage._validate()

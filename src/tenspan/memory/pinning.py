@@ -1,12 +1,11 @@
 """Page-locking host memory that already exists."""
 
-import os
-import threading
 from dataclasses import dataclass
 
 from tenspan._core.device import as_device, device_of
 from tenspan._core.driver import check, current_gpu, device_count, on_gpu
 from tenspan._core.errors import DeviceError, OutOfMemoryError
+from tenspan._core.guard import Guard
 from tenspan._core.handle import Handle
 from tenspan._core.retire import Resource, collect
 from tenspan._core.storage import use_lock_finder
@@ -63,7 +62,7 @@ class _Pinned:
 
 
 _pinned: list[_Pinned] = []
-_guard = threading.RLock()
+_guard = Guard()
 
 
 class _Use(Resource):
@@ -72,7 +71,7 @@ class _Use(Resource):
         pinned.views += 1
 
     def release(self) -> int:
-        with _guard:
+        with _guard.lock:
             self._pinned.views -= 1
             if self._pinned.views == 0:
                 _pinned.remove(self._pinned)
@@ -81,7 +80,7 @@ class _Use(Resource):
 
 
 def _use_of_lock(start: int, stop: int) -> _Use | None:
-    with _guard:
+    with _guard.lock:
         for known in _pinned[:]:
             if known.views and known.lock.start <= start and stop <= known.lock.stop:
                 return _Use(known)
@@ -93,14 +92,7 @@ def _holder_of_lock(address: int) -> object:
     return use and storage_over(use, as_device("pinned"))
 
 
-def _renew_guard() -> None:
-    """The thread that held it may be one that a forked child lacks."""
-    global _guard
-    _guard = threading.RLock()
-
-
 use_lock_finder(_holder_of_lock)
-os.register_at_fork(after_in_child=_renew_guard)
 
 
 def pin(t: Handle) -> Handle:
@@ -112,7 +104,7 @@ def pin(t: Handle) -> Handle:
         return relabel(t, device, None)
     start, stop = t._span
     collect()  # a lock whose views have all gone may be in the way
-    with _guard:
+    with _guard.lock:
         if use := _use_of_lock(start, stop):
             return relabel(t, device, use)
         if t.device == device and device_of(start) == device:
