@@ -15,6 +15,12 @@ from tenspan.ops.pieces import pieces
 PIECE_BYTES = 32 << 20
 
 
+def _write_bytes(raw: memoryview, out: IO[bytes]) -> None:
+    """In pieces, between which Ctrl-C is heard."""
+    for start in range(0, len(raw), PIECE_BYTES):
+        out.write(raw[start : start + PIECE_BYTES])
+
+
 @dataclass(frozen=True, slots=True)
 class Outgoing:
     """A tensor to save. Headers are written from this, and a lazy one is fetched only later."""
@@ -29,12 +35,12 @@ class Outgoing:
         if t.size == 0:
             return
         if t.device.kind in HOST_KINDS and is_whole_bytes(t):
-            out.write(memoryview(as_bytes(t).as_readonly()))
+            _write_bytes(memoryview(as_bytes(t).as_readonly()), out)
         elif t.dtype.bits == 4:  # a piece could end inside a byte, so it is packed whole
             packed = memoryview(as_bytes(converted(t, "cpu", stream=self.stream)))
             if t.size % 2:
                 packed[-1] &= 0x0F
-            out.write(packed)
+            _write_bytes(packed, out)
         else:
             self._write_in_pieces(t, out)
 
