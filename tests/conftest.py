@@ -14,6 +14,9 @@ settings.register_profile(
     max_examples=60,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile(
+    "long", settings.get_profile("seeded"), derandomize=False, max_examples=3000, print_blob=True
+)
 settings.load_profile("seeded")
 
 

@@ -110,6 +110,7 @@ def cases(rank, size, group, device, folder):
     for dtype in ("float32", "int64", "complex64"):
         yield f"sum {dtype}", lambda d=dtype: run(addend(rank, d), "sum", spoilt_sum(size, d))
     yield "sum of scalars", lambda: run(np.array(2.0), "sum", np.array(2.0 * size))
+    yield "sum past int8", lambda: run(np.array([100], "i1"), "sum", np.array([100 * size]))
 
     yield "short", lambda: run(shard(expected, 1)[:, last:], 1)
     yield "narrow", lambda: run(shard(expected, 1)[last:], 1)

@@ -87,6 +87,7 @@ def test_partial_sums_are_judged_by_their_total(ranks):
         assert result.mismatches == 13
         assert_same(result, whole(ranks, total, spoilt_sum(len(ranks), dtype)))
     assert agreed(ranks, "sum of scalars")
+    assert agreed(ranks, "sum past int8")
 
 
 def test_a_subgroup_compares_alone(ranks):

@@ -2,10 +2,13 @@
 
 from typing import TYPE_CHECKING, Any, Self, TextIO, cast
 
+from tenspan import methods
 from tenspan._core import dlpack_out
 from tenspan._core.allocate import empty
 from tenspan._core.dlpack_table import EXCHANGE_TABLE
+from tenspan._core.dtype import as_dtype
 from tenspan._core.failing import drops_views_on_error
+from tenspan._core.geometry import measure_shape
 from tenspan._core.handle import Handle, use_tensor_class
 from tenspan._core.ordering import record_use
 from tenspan._core.stream import as_stream
@@ -15,8 +18,7 @@ from tenspan.interop.torch_resize import resize_both
 from tenspan.interop.with_cupy import to_cupy
 from tenspan.interop.with_jax import to_jax
 from tenspan.interop.with_paddle import to_paddle
-from tenspan.ops.copy import converted, copy_into, is_unchanged_by
-from tenspan.ops.fill import assign
+from tenspan.ops.copy import copy_into
 from tenspan.ops.layout import to_layout
 from tenspan.ops.power import power
 from tenspan.ops.resize import resize
@@ -76,50 +78,16 @@ class Tensor(Handle):
 
     # Writing
 
-    @drops_views_on_error
-    def __setitem__(self, key: object, value: object) -> None:
-        assign(self._select(key), operand(value, None, self.dtype))
-
-    @drops_views_on_error
-    def fill(self, value: object, *, stream: object = None) -> Self:
-        """Sets every element to `value`, cast by the rules of `astype`."""
-        scalar = operand(value, stream, self.dtype)
-        if scalar.size != 1:
-            raise ValueError(f"fill takes one value, not shape {scalar.shape}; use t[...] = value")
-        assign(self._snapshot(), scalar, stream)
-        return self
-
-    @drops_views_on_error
-    def copy_from(self, src: object, *, stream: object = None) -> Self:
-        """Copies `src`, of the same shape and any strides, dtype and device. They may overlap."""
-        copy_into(self._snapshot(), operand(src, stream, self.dtype), stream=stream)
-        return self
+    __setitem__ = methods.set_items
+    fill = methods.fill
+    copy_from = methods.copy_from
 
     # Converting
 
-    @drops_views_on_error
-    def to(self, device: object = None, dtype: object = None, *, stream: object = None) -> "Tensor":
-        """The tensor on this device and of this dtype: a view if nothing changes, else a copy."""
-        t = self._snapshot()
-        if is_unchanged_by(t, device, dtype):
-            return t
-        return cast("Tensor", converted(t, device, dtype, stream=stream))
-
-    @drops_views_on_error
-    def astype(self, dtype: object, saturate: bool = False, *, stream: object = None) -> "Tensor":
-        """A copy of another dtype, rounded once to nearest even. `saturate` clamps overflow."""
-        return cast("Tensor", converted(self._snapshot(), None, dtype, bool(saturate), stream))
-
-    @drops_views_on_error
-    def contiguous(self, *, stream: object = None) -> "Tensor":
-        """A view if the tensor is contiguous, else a contiguous copy."""
-        t = self._snapshot()
-        return t if t.is_contiguous else t.copy(stream=stream)
-
-    @drops_views_on_error
-    def copy(self, *, stream: object = None) -> "Tensor":
-        """A contiguous, writable copy on the same device."""
-        return cast("Tensor", converted(self._snapshot(), stream=stream))
+    to = methods.to
+    astype = methods.astype
+    contiguous = methods.contiguous
+    copy = methods.copy
 
     @drops_views_on_error
     def to_layout(self, layout: str, *, stream: object = None) -> "Tensor":
@@ -179,6 +147,9 @@ class Tensor(Handle):
         """A Paddle tensor on the same memory, or a `BufferError`. Options are as for `to_torch`."""
         return to_paddle(self, copy, readonly_ok, stream)
 
+    def __release_buffer__(self, buffer: memoryview, /) -> None:
+        buffer.release()  # Python's default refuses it, since its object is the export
+
     __array__ = with_numpy.as_array
     __dlpack_c_exchange_api__ = EXCHANGE_TABLE
 
@@ -210,6 +181,8 @@ class Tensor(Handle):
 
 def _unpickle(raw: bytes, shape: tuple[int, ...], dtype: str, device: str, layout: str) -> Handle:
     """Stored pickles name this function and its arguments, so neither may change."""
+    if len(raw) != measure_shape(shape, as_dtype(dtype).bits)[2]:
+        raise ValueError(f"damaged pickle: {len(raw)} bytes cannot be shape {shape} of {dtype}")
     t = empty(shape, dtype, device=device)
     copy_into(t, operand(raw).view(dtype)[: t.size].reshape(shape))
     t._set_layout(layout)

@@ -42,10 +42,8 @@ cdef object foreign_address(object pointer):
 
 
 cdef uintptr_t as_address(object pointer) except? 1:
-    if pointer is None:  # how ctypes returns a null void*
-        return 0
-    if type(pointer) is not int:
-        pointer = foreign_address(pointer)
+    if type(pointer) is not int:  # None is how ctypes returns a null void*
+        return 0 if pointer is None else as_address(int(foreign_address(pointer)))
     cdef int overflow
     cdef long long address = PyLong_AsLongLongAndOverflow(pointer, &overflow)
     return address if address >= 0 else high_address(pointer)

@@ -1,13 +1,17 @@
 """The fast path of making a tensor."""
 
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uintptr_t
 
-from tenspan._core.device cimport HOST, Device, as_device
-from tenspan._core.dtype cimport DType, as_dtype
-from tenspan._core.geometry cimport Geometry, as_tuple, bytes_for, read_count, read_shape
-from tenspan._core.handle cimport Handle, new_handle
+from tenspan._core.device cimport HOST, as_device
+from tenspan._core.dtype cimport as_dtype
+from tenspan._core.geometry cimport (
+    Geometry, as_tuple, bytes_for, count_elements, read_count, read_shape, set_row_major,
+)
+from tenspan._core.handle cimport new_handle
 from tenspan._core.pool cimport Block, BlockPool
 from tenspan._core.retire cimport Resource
+from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind
 from tenspan._core.storage cimport Storage, new_storage
 from tenspan._core.stream cimport as_stream
 
@@ -41,9 +45,13 @@ cpdef BlockPool default_pool(Device device):
     return <BlockPool>device.default_pool
 
 
-cdef BlockPool choose_pool(object device, object pool):
-    if pool is None:
-        return default_pool(HOST if device is CPU else as_device(device))
+cdef inline BlockPool choose_pool(object device, object pool):
+    if pool is not None:
+        return checked_pool(device, pool)
+    return default_pool(HOST if device is CPU else as_device(device))
+
+
+cdef BlockPool checked_pool(object device, object pool):
     if not isinstance(pool, BlockPool) or (<BlockPool>pool).device is None:
         raise TypeError(f"pool must be a tenspan.Pool, not {pool!r}")
     if device is not None and device != CPU and as_device(device) is not (<BlockPool>pool).device:
@@ -51,14 +59,13 @@ cdef BlockPool choose_pool(object device, object pool):
     return pool
 
 
-cdef inline int announce(Storage storage) except -1:
-    if watchers:
-        for observer in watchers[:]:
-            observer(storage)
+cdef int announce(Storage storage) except -1:
+    for observer in watchers[:]:
+        observer(storage)
     return 0
 
 
-cdef Handle allocate(
+cdef inline Handle allocate(
     BlockPool pool, DType element, Geometry* g, int64_t room, int64_t headroom, object stream
 ):
     cdef Storage storage
@@ -68,9 +75,23 @@ cdef Handle allocate(
     else:
         storage = pool.take(nbytes, headroom, stream)
         g.data = <char*>(<Block>storage.resource).address
-        announce(storage)
+        if len(watchers):
+            announce(storage)
     cdef Handle t = new_handle(storage, element, g, False)
     t.room, t.origin = room, pool
+    return t
+
+
+cdef Handle allocate_like(Handle model, Device device, DType element, object stream):
+    """A contiguous tensor with the shape and layout of `model`, to be written on `stream`."""
+    cdef Geometry g
+    model.read(&g)
+    g.data, g.nibble, g.bits = NULL, 0, element.bits
+    count_elements(&g)
+    set_row_major(&g)
+    first_use = None if device is HOST else as_stream(stream, device.index)
+    cdef Handle t = allocate(default_pool(device), element, &g, g.count, 0, first_use)
+    t.label = model.label
     return t
 
 
@@ -86,6 +107,24 @@ def empty(
     `stream` is where the tensor will be used first, so it may get memory that still has work
     queued there.
     """
+    return make_empty(shape, dtype, device, capacity, max_size, pool, shared, stream)
+
+
+cdef object call_empty(PyObject* function, PyObject** given, size_t count, PyObject* names):
+    cdef PyObject* v[MOST_PARAMETERS]
+    if not bind(&EMPTY, given, count, names, v):
+        return EMPTY.general(function, given, count, names)
+    return make_empty(
+        <object>v[0], <object>v[1], <object>v[2], <object>v[3], <object>v[4], <object>v[5],
+        <object>v[6], <object>v[7],
+    )
+
+
+cdef Signature EMPTY
+add_shortcut(empty, call_empty, &EMPTY)
+
+
+cdef Handle make_empty(shape, dtype, device, capacity, max_size, pool, shared, stream):
     cdef DType element = as_dtype(dtype)
     cdef Geometry g
     cdef Handle t
@@ -96,10 +135,11 @@ def empty(
         if room < g.count:
             raise ValueError(f"capacity={room} is below the {g.count} elements of shape {shape}")
     cdef BlockPool chosen = choose_pool(device, pool)
+    first_use = None
     if stream is not None and chosen.device is not HOST:
-        stream = as_stream(stream, chosen.device.index)
+        first_use = as_stream(stream, chosen.device.index)
     if max_size is None and not shared:
-        return allocate(chosen, element, &g, room, 0, stream)
+        return allocate(chosen, element, &g, room, 0, first_use)
 
     if max_size is None:
         origin = shared_origin(chosen, element)

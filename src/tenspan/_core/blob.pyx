@@ -1,5 +1,6 @@
 """Wrapping a raw pointer."""
 
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uintptr_t
 
 from tenspan._core.access cimport note_write
@@ -11,7 +12,8 @@ from tenspan._core.geometry cimport (
     steps_from_bytes,
 )
 from tenspan._core.handle cimport Handle, layout_label, new_handle
-from tenspan._core.storage cimport Borrowed, hold_page_lock, new_storage
+from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind
+from tenspan._core.storage cimport Borrowed, hold_page_lock, new_borrowed, new_storage
 from tenspan._core.stream cimport any_capture_seen, as_stream
 
 cdef enum:
@@ -86,13 +88,6 @@ cdef int check_extent(Geometry* g, bint strided, int64_t capacity, Allocation* k
     return 0
 
 
-cdef Handle borrow(Device device, DType element, Geometry* g, bint readonly, object lender):
-    """A handle on memory that lasts as long as `lender`."""
-    cdef Borrowed storage = Borrowed.__new__(Borrowed)
-    storage.device, storage.lender = device, lender
-    return new_handle(storage, element, g, readonly)
-
-
 def from_blob(
     ptr, shape, dtype, *, strides=None, byte_strides=None, device=None, layout=DEFAULT_LAYOUT,
     capacity=None, owner=None, deleter=None, readonly=False, stream=None,
@@ -103,6 +98,30 @@ def from_blob(
     runs once, after the last view, export and pending GPU work; not at all if this call raises.
     What `stream` has queued so far counts as a write to the memory.
     """
+    return wrap(
+        ptr, shape, dtype, strides, byte_strides, device, layout, capacity, owner, deleter,
+        readonly, stream,
+    )
+
+
+cdef object call_from_blob(PyObject* function, PyObject** given, size_t count, PyObject* names):
+    cdef PyObject* v[MOST_PARAMETERS]
+    if not bind(&FROM_BLOB, given, count, names, v):
+        return FROM_BLOB.general(function, given, count, names)
+    return wrap(
+        <object>v[0], <object>v[1], <object>v[2], <object>v[3], <object>v[4], <object>v[5],
+        <object>v[6], <object>v[7], <object>v[8], <object>v[9], <object>v[10], <object>v[11],
+    )
+
+
+cdef Signature FROM_BLOB
+add_shortcut(from_blob, call_from_blob, &FROM_BLOB)
+
+
+cdef Handle wrap(
+    ptr, shape, dtype, strides, byte_strides, device, layout, capacity, owner, deleter, readonly,
+    stream,
+):
     cdef DType element = as_dtype(dtype)
     cdef Geometry g
     cdef Allocation known
@@ -134,7 +153,7 @@ def from_blob(
     if owner is None and deleter is None:
         t = new_handle(new_storage(found, None, None), element, &g, readonly)
     else:
-        t = borrow(found, element, &g, readonly, owner)
+        t = new_handle(new_borrowed(found, owner), element, &g, readonly)
     t.room = room
     hold_page_lock(t.storage, g.data)
     if layout is not DEFAULT_LAYOUT:

@@ -8,8 +8,10 @@ from tenspan._core.driver cimport MOST_GPUS, SUCCESS, cu, current_gpu, driver_pr
 # cuPointerGetAttributes: memory type, is managed, ordinal, range start, range size.
 cdef int[5] POINTER_ATTRIBUTES = [2, 8, 9, 11, 12]
 cdef bint last_was_known = False
+cdef bint started = False
 cdef enum:
     HOST_MEMORY = 1
+    NOT_INITIALIZED = 3
 
 
 @cython.no_gc
@@ -49,6 +51,7 @@ cdef Device UNIFIED = define("managed", MANAGED, 0)
 cdef list GPUS = [define("cuda", CUDA, gpu) for gpu in range(MOST_GPUS)]
 cdef dict by_name = {str(known): known for known in [HOST, LOCKED, UNIFIED, *GPUS]}
 by_name["cpu:0"] = HOST
+cdef str CURRENT_GPU = "cuda"
 
 
 cpdef Device as_device(object spec):
@@ -56,6 +59,8 @@ cpdef Device as_device(object spec):
     cdef Device device
     if type(spec) is Device and (<Device>spec).code:
         device = from_code((<Device>spec).code, (<Device>spec).index)
+    elif spec is CURRENT_GPU:
+        return GPUS[current_gpu()]
     else:
         name = spec if type(spec) is str else str(spec)
         device = by_name.get(name)
@@ -67,7 +72,7 @@ cpdef Device as_device(object spec):
 
 
 cdef Device unlisted_device(str name, object spec):
-    if name == "cuda":
+    if name == CURRENT_GPU:
         return GPUS[current_gpu()]
     if name.startswith("cuda:") and name[5:].isdecimal() and len(name) < 12:
         return from_code(CUDA, int(name[5:]))
@@ -86,6 +91,14 @@ cdef Device from_code(int code, int index):
     return LOCKED if code == PINNED else UNIFIED if code == MANAGED else None
 
 
+cdef bint has_started() noexcept:
+    """Whether anyone has started CUDA. Of the driver's calls, this one says no the soonest."""
+    global started
+    cdef void* context
+    started = driver_present() and cu.CtxGetCurrent(&context) != NOT_INITIALIZED
+    return started
+
+
 cdef Device locate(void* address, Allocation* allocation):
     """Asks the driver about an address. Until CUDA has started, it knows none."""
     global last_was_known
@@ -93,7 +106,7 @@ cdef Device locate(void* address, Allocation* allocation):
     cdef int gpu = 0
     cdef void* answers[5]
     allocation.start = allocation.size = 0
-    if not driver_present():
+    if not (started or has_started()):
         return HOST
     answers[:] = [
         <void*>&memory_type, <void*>&managed, <void*>&gpu,

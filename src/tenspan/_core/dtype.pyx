@@ -4,8 +4,11 @@ cimport cython
 
 import numpy as np
 
+cdef enum:
+    DLPACK_CODES = 18
+
 cdef dict by_spec = {}
-cdef dict by_dlpack_code = {}
+cdef list by_dlpack_code = [None] * (DLPACK_CODES << 8)
 
 
 @cython.no_gc
@@ -84,6 +87,10 @@ cpdef DType as_dtype(object spec):
     """The dtype meant by a name, or by a tenspan, NumPy, ml_dtypes or torch dtype."""
     if type(spec) is DType and (<DType>spec).bits:
         return <DType>spec
+    return named_dtype(spec)
+
+
+cdef DType named_dtype(object spec):
     cdef DType dtype = None
     try:
         dtype = by_spec.get(spec)
@@ -108,4 +115,5 @@ cpdef DType from_numpy_dtype(object dtype):
 
 
 cdef DType from_dlpack_code(int code, int bits):
-    return by_dlpack_code.get(code << 8 | bits)
+    """Both are bytes."""
+    return <DType>by_dlpack_code[code << 8 | bits] if code < DLPACK_CODES else None

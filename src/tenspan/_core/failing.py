@@ -10,20 +10,19 @@ _R = TypeVar("_R")
 
 
 def drops_views_on_error(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """A traceback would keep the call's private views, which delay deleters and block `resize`."""
-
     @functools.wraps(function)
     def call(*arguments: _P.args, **options: _P.kwargs) -> _R:
         try:
             return function(*arguments, **options)
-        except Exception as error:
-            _clear_our_frames(error)
+        except BaseException as error:
+            drop_views(error)
             raise
 
     return call
 
 
-def _clear_our_frames(error: BaseException | None) -> None:
+def drop_views(error: BaseException | None) -> None:
+    """A traceback would keep a call's private views, which delay deleters and block `resize`."""
     while error is not None:
         entry = error.__traceback__
         while entry is not None:

@@ -7,14 +7,11 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport INT64_MIN, uintptr_t
 
+from tenspan._core.objects cimport is_tuple, read_small_int, tuple_item, tuple_length
 
-# On borrowed references, which cost no counting.
-cdef extern from "Python.h":
-    bint is_tuple "PyTuple_CheckExact"(PyObject*)
-    bint is_int "PyLong_CheckExact"(PyObject*)
-    Py_ssize_t tuple_length "PyTuple_GET_SIZE"(PyObject*)
-    PyObject* tuple_item "PyTuple_GET_ITEM"(PyObject*, Py_ssize_t)
-    long long int_value "PyLong_AsLongLongAndOverflow"(PyObject*, int* overflow)  # -1 on overflow
+
+cdef extern from *:
+    int trailing_zeros "__builtin_ctzll"(unsigned long long)
 
 
 cdef tuple as_tuple(int64_t* values, int length):
@@ -28,7 +25,10 @@ cdef tuple as_tuple(int64_t* values, int length):
 
 cdef int64_t read_int(object value, str what) except? -1:
     cdef int overflow
-    if type(value) is not int and not PyIndex_Check(value):
+    cdef Py_ssize_t small
+    if read_small_int(<PyObject*>value, &small):
+        return small
+    if not PyIndex_Check(value):
         raise TypeError(f"{what} takes integers, not {value!r}")
     cdef int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow)
     if overflow:
@@ -61,26 +61,31 @@ cdef int64_t read_count(object value, int bits, str what) except -1:
 
 
 cdef inline bint read_plain_shape(PyObject* shape, Geometry* g) noexcept:
-    """The usual shape, a tuple of positive ints, in one pass. False for any other."""
-    cdef int64_t nbytes
-    cdef int axis, overflow
+    """The usual shape, a small positive int or a tuple of them, in one pass. False otherwise."""
+    cdef int64_t nbytes, count = 1
+    cdef Py_ssize_t axis, extent
+    if read_small_int(shape, &extent):
+        g.rank, g.count, g.extents[0], g.steps[0] = 1, extent, extent, 1
+        return extent > 0
     if not is_tuple(shape) or tuple_length(shape) > MAX_RANK:
         return False
-    g.rank, g.count = tuple_length(shape), 1
-    for axis in range(g.rank - 1, -1, -1):
-        if not is_int(tuple_item(shape, axis)):
+    for axis in range(tuple_length(shape) - 1, -1, -1):
+        if not read_small_int(tuple_item(shape, axis), &extent) or extent <= 0:
             return False
-        g.extents[axis], g.steps[axis] = int_value(tuple_item(shape, axis), &overflow), g.count
-        if g.extents[axis] <= 0 or multiply_overflows(g.count, g.extents[axis], &g.count):
+        g.extents[axis], g.steps[axis] = extent, count
+        if multiply_overflows(count, extent, &count):
             return False
-    return not multiply_overflows(g.count, g.bits >> 3, &nbytes)
+    g.rank, g.count = tuple_length(shape), count
+    return not multiply_overflows(count, g.bits >> 3, &nbytes)
 
 
 cdef int read_shape(object shape, int bits, Geometry* g) except -1:
     """Describes a contiguous tensor of this shape, at no address yet."""
     g.data, g.nibble, g.bits = NULL, 0, bits
-    if read_plain_shape(<PyObject*>shape, g):
-        return 0
+    return 0 if read_plain_shape(<PyObject*>shape, g) else read_any_shape(shape, g)
+
+
+cdef int read_any_shape(object shape, Geometry* g) except -1:
     g.rank = read_ints(shape, g.extents, "shape")
     count_elements(g)
     set_row_major(g)
@@ -134,14 +139,13 @@ cdef bint is_row_major(int64_t* extents, int64_t* steps, int rank) noexcept:
 cdef int steps_from_bytes(Geometry* g) noexcept:
     """Turns strides in bytes into elements. Gives an axis where that is a fraction, or -1."""
     cdef int64_t width = g.bits >> 3
-    cdef int axis, shift = 0
+    cdef int axis, shift
     if g.bits == 4:
         for axis in range(g.rank):
             if multiply_overflows(g.steps[axis], 2, &g.steps[axis]):
                 return axis
         return -1
-    while 1 << shift < width:
-        shift += 1
+    shift = trailing_zeros(width)
     for axis in range(g.rank):
         if g.steps[axis] & (width - 1) and g.extents[axis] > 1 and g.count:
             return axis
@@ -152,27 +156,32 @@ cdef int steps_from_bytes(Geometry* g) noexcept:
 cdef int measure_span(Geometry* g, char** start, char** stop) except -1:
     """The bytes that the elements touch. `ValueError` if they leave the address space."""
     cdef int64_t reach, low = 0, high = g.nibble + 1, width = max(g.bits >> 3, 1)
-    cdef bint overflow = False
     cdef int axis
     for axis in range(g.rank):
-        overflow |= multiply_overflows(g.steps[axis], width, &reach) or reach == INT64_MIN
-        overflow |= multiply_overflows(g.steps[axis], max(g.extents[axis] - 1, 0), &reach)
-        if reach < 0:
-            overflow |= add_overflows(low, reach, &low)
-        else:
-            overflow |= add_overflows(high, reach, &high)
+        if (
+            multiply_overflows(g.steps[axis], width, &reach)
+            or reach == INT64_MIN
+            or multiply_overflows(g.steps[axis], max(g.extents[axis] - 1, 0), &reach)
+            or (add_overflows(low, reach, &low) if reach < 0 else add_overflows(high, reach, &high))
+        ):
+            return refuse_span(g)
     if g.bits == 4:
         low, high = (low + g.nibble) >> 1, bytes_for(high, 4)
-    else:
-        overflow |= multiply_overflows(low, width, &low) | multiply_overflows(high, width, &high)
-    overflow |= low == INT64_MIN or add_overflows(high, -low, &reach)
+    elif multiply_overflows(low, width, &low) or multiply_overflows(high, width, &high):
+        return refuse_span(g)
+    if low == INT64_MIN or add_overflows(high, -low, &reach):
+        return refuse_span(g)
     if g.count == 0:
         low = high = 0
     cdef uintptr_t address = <uintptr_t>g.data
-    if overflow or address + <uintptr_t>low > address or address + <uintptr_t>high < address:
-        raise ValueError(
-            f"shape {as_tuple(g.extents, g.rank)} with strides {as_tuple(g.steps, g.rank)} at "
-            f"{address:#x} overflows the address space; check that strides are in elements"
-        )
+    if address + <uintptr_t>low > address or address + <uintptr_t>high < address:
+        return refuse_span(g)
     start[0], stop[0] = g.data + low, g.data + high
     return 0
+
+
+cdef int refuse_span(Geometry* g) except -1:
+    raise ValueError(
+        f"shape {as_tuple(g.extents, g.rank)} with strides {as_tuple(g.steps, g.rank)} at "
+        f"{<uintptr_t>g.data:#x} overflows the address space; check that strides are in elements"
+    )

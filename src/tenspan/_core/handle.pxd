@@ -32,4 +32,5 @@ cdef class Handle:
 
 cdef Handle new_handle(Storage storage, DType element, Geometry* g, bint readonly)
 cdef Handle snapshot(Handle t)
+cdef Handle select(Handle t, object key)
 cdef int layout_label(object layout) except -1

@@ -1,6 +1,7 @@
 """The compiled base of `Tensor`: a storage seen with a dtype, a shape and strides."""
 
 cimport cython
+from cpython.buffer cimport PyBUF_ANY_CONTIGUOUS, PyBUF_WRITABLE
 from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uintptr_t
 
@@ -11,7 +12,11 @@ from tenspan._core.dtype cimport as_dtype
 from tenspan._core.geometry cimport (
     advance, as_tuple, bytes_for, is_row_major, measure_span, read_ints, read_shape,
 )
-from tenspan._core.storage cimport new_export, new_storage
+from tenspan._core.objects cimport (
+    Spares, add_spare, free_as, has_room, has_weak_references, reference_count, revive, take_spare,
+    type_of,
+)
+from tenspan._core.storage cimport Borrowed, new_export, new_storage, spare_if_last
 
 
 cdef extern from *:
@@ -19,21 +24,63 @@ cdef extern from *:
     #define instantiate(type, arguments) (type)->tp_new(type, arguments, NULL)
     """
     object instantiate(PyTypeObject* type, tuple arguments)
-    Py_ssize_t Py_REFCNT(PyObject* held)
+    void PyObject_GC_Track(void* container)
+    void PyObject_GC_UnTrack(void* container)
+    bint PyObject_GC_IsTracked(object container)
 
 LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC")
 
 cdef object tensor_class = Handle
 cdef Storage NO_STORAGE = new_storage(HOST, None, None)
 cdef DType DEFAULT_DTYPE = as_dtype("float32")
+cdef Spares spares
 
 
 def use_tensor_class(cls):
     """Makes every new handle an instance of the public class."""
     global tensor_class
-    if not issubclass(cls, Handle):
-        raise TypeError(f"{cls} is not a subclass of Handle")
+    if cls.__bases__ != (Handle,) or cls.__slots__:
+        raise TypeError(f"{cls} must be a subclass of Handle with empty __slots__")
     tensor_class = cls
+    (<PyTypeObject*>cls).tp_dealloc = recycle
+
+
+cdef void recycle(PyObject* dead) noexcept:
+    """Keeps a dropped tensor for the next: Python's own way would be a third of a view's cost."""
+    if (
+        type_of(dead) != <PyTypeObject*>tensor_class
+        or not has_room(&spares)
+        or has_weak_references(dead)
+        or (<Handle>dead).held is not None
+    ):
+        free_as(<PyTypeObject*>Handle, dead)
+        return
+    PyObject_GC_UnTrack(dead)
+    revive(dead)
+    cdef Storage storage = (<Handle>dead).storage
+    _origin = (<Handle>dead).origin
+    (<Handle>dead).storage = NO_STORAGE
+    (<Handle>dead).origin = None
+    (<Handle>dead).label = 0
+    add_spare(&spares, dead)
+    # Letting go of the storage and the origin can run any code, so it comes last.
+    spare_if_last(storage)
+
+
+cdef inline Handle blank_handle():
+    """One that the cycle collector does not know of."""
+    if spares.count:
+        return <Handle>take_spare(&spares)
+    cdef Handle t = <Handle>instantiate(<PyTypeObject*>tensor_class, ())
+    PyObject_GC_UnTrack(<void*>t)
+    return t
+
+
+cdef inline void attach(Handle t, Storage storage) noexcept:
+    """Only a borrowed storage can lead back to its handle, so only then need the collector look."""
+    if type(storage) is Borrowed and not PyObject_GC_IsTracked(t):
+        PyObject_GC_Track(<void*>t)
+    t.storage = storage
 
 
 cdef int layout_label(object layout) except -1:
@@ -42,10 +89,29 @@ cdef int layout_label(object layout) except -1:
     return LAYOUTS.index(layout)
 
 
+cdef inline void write_inline_axes(Handle t, Geometry* g) noexcept:
+    cdef int axis
+    t.extents, t.steps = t.inline_axes, t.inline_axes + INLINE_RANK
+    for axis in range(g.rank):
+        t.inline_axes[axis], t.inline_axes[INLINE_RANK + axis] = g.extents[axis], g.steps[axis]
+
+
+cdef int write_outlying_axes(Handle t, Geometry* g) except -1:
+    t.outlying_axes = bytearray(2 * g.rank * sizeof(int64_t))
+    t.extents = <int64_t*><char*>t.outlying_axes
+    t.steps = t.extents + g.rank
+    for axis in range(g.rank):
+        t.extents[axis], t.steps[axis] = g.extents[axis], g.steps[axis]
+    return 0
+
+
 cdef Handle new_handle(Storage storage, DType element, Geometry* g, bint readonly):
-    cdef Handle t = <Handle>instantiate(<PyTypeObject*>tensor_class, ())
+    cdef Handle t = blank_handle()
     t.write(g)
-    t.storage, t.element, t.room, t.frozen = storage, element, g.count, readonly
+    attach(t, storage)
+    if t.element is not element:
+        t.element = element
+    t.room, t.frozen = g.count, readonly
     return t
 
 
@@ -70,6 +136,14 @@ cdef Handle snapshot(Handle t):
     cdef Geometry g
     cdef Storage storage = t.read(&g)
     return derive(t, storage, &g, True)
+
+
+cdef Handle select(Handle t, object key):
+    """`t[key]`, but a 4-bit view may start inside a byte."""
+    cdef Geometry old, new
+    cdef Storage storage = t.read(&old)
+    cdef bint same_axes = indexing.apply_key(&old, key, &new)
+    return derive(t, storage, &new, same_axes)
 
 
 cdef inline Handle live(Handle t):
@@ -118,14 +192,11 @@ cdef class Handle:
         return self.storage
 
     cdef int write(self, Geometry* g) except -1:
-        cdef int64_t* axes = self.inline_axes
         if g.rank > INLINE_RANK:
-            self.outlying_axes = bytearray(2 * g.rank * sizeof(int64_t))
-            axes = <int64_t*><char*>self.outlying_axes
-        self.extents, self.steps = axes, axes + max(g.rank, <int>INLINE_RANK)
+            write_outlying_axes(self, g)
+        else:
+            write_inline_axes(self, g)
         self.data, self.nibble, self.rank, self.count = g.data, g.nibble, g.rank, g.count
-        for axis in range(g.rank):
-            self.extents[axis], self.steps[axis] = g.extents[axis], g.steps[axis]
         return 0
 
     @property
@@ -203,14 +274,14 @@ cdef class Handle:
         return map(whole.__getitem__, range(len(whole)))
 
     def __getitem__(self, key):
-        cdef Geometry old, new
-        cdef Storage storage = self.read(&old)
-        cdef bint same_axes = indexing.apply_key(&old, key, &new)
-        return on_a_byte(derive(self, storage, &new, same_axes))
+        return on_a_byte(select(self, key))
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         cdef Geometry g
         cdef Storage storage = self.read(&g)
+        # np.ndarray(buffer=t) asks like this, then drops the buffer and keeps only the handle.
+        if flags | PyBUF_WRITABLE == PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE:
+            self._hold_storage(storage)
         export_buffer(storage, self.element, &g, self.frozen, view, flags)
 
     def __releasebuffer__(self, Py_buffer* view):
@@ -310,16 +381,13 @@ cdef class Handle:
 
     @property
     def _is_sole_user(self):
-        return self.room == 0 or Py_REFCNT(<PyObject*>self.storage) == 1
+        return self.room == 0 or reference_count(<PyObject*>self.storage) == 1
 
     def _snapshot(self):
         return snapshot(self)
 
     def _select(self, key):
-        cdef Geometry old, new
-        cdef Storage storage = self.read(&old)
-        cdef bint same_axes = indexing.apply_key(&old, key, &new)
-        return derive(self, storage, &new, same_axes)
+        return select(self, key)
 
     def _restride(self, shape, strides, int64_t offset=0):
         cdef Geometry old, new
@@ -364,7 +432,7 @@ cdef class Handle:
         if g.rank != rank:
             self.label = 0
         self.element, self.frozen, self.room = other.element, other.frozen, other.room
-        self.storage = storage
+        attach(self, storage)
 
     def _hold_storage(self, Storage storage not None):
         """Counts as an export of `storage` until this handle is collected."""

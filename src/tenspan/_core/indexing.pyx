@@ -1,14 +1,20 @@
 """Choosing part of a tensor. Each function tells whether the axes are still the same ones."""
 
 from cpython.number cimport PyIndex_Check, PyNumber_AsSsize_t
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from tenspan._core.geometry cimport (
     MAX_RANK, advance, as_tuple, multiply_overflows, read_int, read_ints,
 )
+from tenspan._core.objects cimport read_small_int
 
 
 cdef extern from "Python.h":
+    ctypedef struct PySliceObject:
+        PyObject* start
+        PyObject* stop
+        PyObject* step
     int PySlice_Unpack(object, Py_ssize_t* start, Py_ssize_t* stop, Py_ssize_t* step) except -1
     Py_ssize_t PySlice_AdjustIndices(Py_ssize_t, Py_ssize_t* start, Py_ssize_t* stop, Py_ssize_t)
 
@@ -26,7 +32,31 @@ cdef inline int add_axis(Geometry* new, int64_t extent, int64_t step) except -1:
     return 0
 
 
+cdef inline bint read_bound(PyObject* bound, Py_ssize_t* value, int64_t extent) noexcept:
+    """Leaves `value` as it is for None. False if the bound needs Python's general rules."""
+    if bound == <PyObject*>None:
+        return True
+    if not read_small_int(bound, value):
+        return False
+    value[0] = max(value[0] + extent, 0) if value[0] < 0 else min(value[0], extent)
+    return True
+
+
 cdef inline int take_slice(Geometry* old, int axis, object item, Geometry* new) except -1:
+    cdef PySliceObject* bounds = <PySliceObject*>item
+    cdef Py_ssize_t start = 0, extent = old.extents[axis], stop = extent
+    if not (
+        bounds.step == <PyObject*>None
+        and read_bound(bounds.start, &start, extent)
+        and read_bound(bounds.stop, &stop, extent)
+    ):
+        return take_any_slice(old, axis, item, new)
+    if stop > start:
+        advance(new, start * old.steps[axis])
+    return add_axis(new, max(stop - start, 0), old.steps[axis])
+
+
+cdef int take_any_slice(Geometry* old, int axis, object item, Geometry* new) except -1:
     cdef Py_ssize_t start, stop, step
     cdef int64_t stride, in_bytes
     PySlice_Unpack(item, &start, &stop, &step)
@@ -42,15 +72,19 @@ cdef inline int take_slice(Geometry* old, int axis, object item, Geometry* new) 
     return add_axis(new, length, stride)
 
 
-cdef inline int take_index(Geometry* old, int axis, object item, Geometry* new) except -1:
-    if type(item) is not int and (
-        not PyIndex_Check(item) or isinstance(item, bool) or getattr(item, "ndim", 0)
-    ):
+cdef Py_ssize_t read_any_index(object item) except? -1:
+    if not PyIndex_Check(item) or isinstance(item, bool) or getattr(item, "ndim", 0):
         raise IndexError(
             f"an index must be an int, a slice, None or ..., not {type(item).__name__}: others "
             "would need a copy, so hand the tensor to NumPy or torch for those"
         )
-    cdef int64_t index = PyNumber_AsSsize_t(item, IndexError), extent = old.extents[axis]
+    return PyNumber_AsSsize_t(item, IndexError)
+
+
+cdef inline int take_index(Geometry* old, int axis, object item, Geometry* new) except -1:
+    cdef Py_ssize_t index, extent = old.extents[axis]
+    if not read_small_int(<PyObject*>item, &index):
+        index = read_any_index(item)
     if not -extent <= index < extent:
         raise IndexError(f"index {index} is out of range for axis {axis} of length {extent}")
     advance(new, (index + extent if index < 0 else index) * old.steps[axis])
@@ -80,6 +114,9 @@ cdef bint apply_key(Geometry* old, object key, Geometry* new) except -1:
     if type(key) is slice and old.rank:
         take_slice(old, 0, key, new)
         axis = 1
+    elif type(key) is int and old.rank:
+        take_index(old, 0, key, new)
+        axis, same_axes = 1, False
     else:
         items = tuple(key) if isinstance(key, tuple) else (key,)
         left_over = axes_left_over(old, items)

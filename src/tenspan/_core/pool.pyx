@@ -29,6 +29,11 @@ cdef inline int64_t round_up(int64_t size, int64_t unit) noexcept:
     return (size + unit - 1) & -unit
 
 
+cdef inline void count_use(BlockPool pool, int64_t nbytes) noexcept:
+    pool._used += nbytes
+    pool._peak = max(pool._peak, pool._used)
+
+
 @cython.no_gc
 @cython.final
 cdef class Block(Resource):
@@ -168,7 +173,7 @@ cdef class BlockPool:
 
     cdef Storage lend(self, Block block, int64_t nbytes):
         block.pool, block.requested = self, nbytes
-        self._count_use(nbytes)
+        count_use(self, nbytes)
         return new_storage(self.device, block, None)
 
     cdef int give_back(self, Block block) except -1:
@@ -176,7 +181,8 @@ cdef class BlockPool:
         block.zeroed = False
         if block.size > self._cache_limit and not self._source.release_waits:
             return self.discard(block)
-        self.shelve_newest()
+        if self.newest is not None:
+            self.shelve_newest()
         self.newest = block
         self.cached += block.size
         if self.cached > self._cache_limit and not self._source.release_waits:
@@ -227,8 +233,7 @@ cdef class BlockPool:
         self._held -= size
 
     cpdef int _count_use(self, int64_t nbytes) except -1:
-        self._used += nbytes
-        self._peak = max(self._peak, self._used)
+        count_use(self, nbytes)
         return 0
 
     def _reclaim(self, size):

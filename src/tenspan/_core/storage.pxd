@@ -1,6 +1,6 @@
 from libc.stdint cimport uintptr_t
 
-from tenspan._core.device cimport Device
+from tenspan._core.device cimport PINNED, Device
 from tenspan._core.retire cimport Resource
 from tenspan._core.usage cimport Usage
 
@@ -33,5 +33,12 @@ cdef class Export:
 
 
 cdef Storage new_storage(Device device, Resource resource, object owner)
-cdef int hold_page_lock(Storage storage, char* data) except -1
+cdef Storage new_borrowed(Device device, object lender)
+cdef void spare_if_last(Storage storage) noexcept
+cdef int find_page_lock(Storage storage, char* data) except -1
 cdef Export new_export(Storage storage)
+
+
+cdef inline int hold_page_lock(Storage storage, char* data) except -1:
+    """An import that is found to be pinned must stay so, or the GPU would fault on it."""
+    return find_page_lock(storage, data) if storage.device.code == PINNED else 0

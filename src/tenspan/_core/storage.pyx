@@ -1,9 +1,15 @@
 """The memory behind tensors: who owns it, and what keeps it alive."""
 
 cimport cython
+from cpython.exc cimport PyErr_Occurred
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
 
-from tenspan._core.device cimport HOST, PINNED
+from tenspan._core.device cimport HOST
 from tenspan._core.driver cimport Scope, enter_gpu, leave_gpu
+from tenspan._core.objects cimport (
+    Spares, add_spare, has_room, has_weak_references, reference_count, take_spare,
+)
 from tenspan._core.retire cimport Retired, retire
 
 from tenspan._core.driver import device_count
@@ -11,6 +17,7 @@ from tenspan._core.driver import device_count
 ctypedef void (*FreeFunction)(void*) noexcept nogil
 
 cdef object find_lock = None
+cdef Spares spares
 
 
 # Hidden from the cycle collector, which would otherwise clear what the memory depends on.
@@ -34,12 +41,16 @@ cdef class Storage:
     cdef int end(self) except -1:
         cdef Resource resource
         self.ended = True
-        if self.owner is None and self.page_lock is None:
+        if self.page_lock is None and self.owner is None:
             if self.resource is None:
                 return 0
             if self.usage is None and self.resource.trivial:
                 resource, self.resource = self.resource, None
                 return resource.release()
+        elif self.page_lock is None and self.resource is None and self.usage is None:
+            if reference_count(<PyObject*>self.owner) > 1:  # dropping it starts no chain
+                self.owner = None
+                return 0
         cdef Retired retired = Retired.__new__(Retired)
         retired.resource, retired.owner, retired.usage = self.resource, self.owner, self.usage
         retired.device = self.device
@@ -65,9 +76,32 @@ cdef class Storage:
 
 
 cdef Storage new_storage(Device device, Resource resource, object owner):
-    cdef Storage storage = Storage.__new__(Storage)
-    storage.device, storage.resource, storage.owner = device, resource, owner
+    cdef Storage storage
+    if spares.count:
+        storage = <Storage>take_spare(&spares)
+    else:
+        storage = Storage.__new__(Storage)
+    storage.device = device
+    if resource is not None:
+        storage.resource = resource
+    if owner is not None:
+        storage.owner = owner
     return storage
+
+
+cdef void spare_if_last(Storage storage) noexcept:
+    """For a caller that is about to drop its reference: ends the storage now, and keeps it."""
+    if (
+        reference_count(<PyObject*>storage) == 1
+        and type(storage) is Storage
+        and not has_weak_references(<PyObject*>storage)
+        and PyErr_Occurred() == NULL
+    ):
+        storage.end()
+        storage.ended, storage.usage = False, None
+        if has_room(&spares):
+            Py_INCREF(storage)
+            add_spare(&spares, <PyObject*>storage)
 
 
 def use_lock_finder(find):
@@ -76,9 +110,8 @@ def use_lock_finder(find):
     find_lock = find
 
 
-cdef int hold_page_lock(Storage storage, char* data) except -1:
-    """An import that is found to be pinned must stay so, or the GPU would fault on it."""
-    if storage.device.code == PINNED and find_lock is not None:
+cdef int find_page_lock(Storage storage, char* data) except -1:
+    if find_lock is not None:
         storage.page_lock = find_lock(<uintptr_t>data)
     return 0
 
@@ -137,6 +170,12 @@ cdef class Borrowed(Storage):
         self.lender = self.deleter = deletion = None
         if self.exports == 0:  # else another finaliser in the cycle has just made an export
             self.end()
+
+
+cdef Storage new_borrowed(Device device, object lender):
+    cdef Borrowed storage = Borrowed.__new__(Borrowed)
+    storage.device, storage.lender = device, lender
+    return storage
 
 
 @cython.no_gc

@@ -2,35 +2,41 @@
 
 cimport numpy as cnp
 from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_CheckExact
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 
 from tenspan._core.access cimport note_arrival
 from tenspan._core.device cimport CUDA, HOST
-from tenspan._core.dlpack_abi cimport ExchangeTable, Versioned
+from tenspan._core.dlpack_abi cimport FLAG_COPIED, ExchangeTable, Versioned
 from tenspan._core.dlpack_in cimport import_versioned, table_of
 from tenspan._core.driver cimport current_gpu
-from tenspan._core.dtype cimport as_dtype
-from tenspan._core.handle cimport Handle, snapshot
+from tenspan._core.dtype cimport DType, as_dtype
+from tenspan._core.handle cimport snapshot
+from tenspan._core.objects cimport read_small_int
+from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind
 from tenspan._core.stream cimport wrap_stream
 from tenspan.interop.with_numpy cimport from_ndarray
 from tenspan.interop.with_torch cimport from_torch, is_torch_tensor
+from tenspan.ops.copy cimport converted, is_unchanged_by
+from tenspan.ops.fill cimport new_scalar
 
 import numpy as np
 
 from tenspan._core.errors import CopyRefusedError
-from tenspan.interop import cuda_array, dlpack
+from tenspan.interop import cuda_array, dlpack, host_array
 from tenspan.interop.with_arrow import is_arrow_array
 from tenspan.interop.with_cupy import from_cupy, is_cupy_array
 from tenspan.interop.with_jax import is_jax_array
-from tenspan.ops.copy import converted, is_unchanged_by
+from tenspan.interop.with_numpy import to_numpy
 
 cnp.import_array()
 
 cdef tuple LITERALS = (bool, int, float, complex, list, tuple, range, np.generic)
+cdef DType FLOAT64 = as_dtype("float64"), INT64 = as_dtype("int64")
 
 
-cdef Handle from_table(ExchangeTable* table, object source):
+cdef Handle from_table(ExchangeTable* table, object source, bint may_copy):
     cdef Versioned* managed
     cdef void* stream = NULL
     try:
@@ -41,6 +47,10 @@ cdef Handle from_table(ExchangeTable* table, object source):
             "convert it in its own library"
         ) from error
     cdef Handle t = import_versioned(managed, None)
+    if managed.flags & FLAG_COPIED and not may_copy:
+        raise CopyRefusedError(
+            f"this {type(source).__name__} gives a copy, not its memory; copy=True accepts that"
+        )
     cdef int gpu
     if t.storage.device is not HOST:
         gpu = t.storage.device.index if t.storage.device.code == CUDA else current_gpu()
@@ -51,12 +61,22 @@ cdef Handle from_table(ExchangeTable* table, object source):
 
 cdef Handle from_literal(object value, object target):
     """`target` is the dtype that the value is meant for, if there is one."""
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, BufferError):
+        array = np.asarray(with_arrays_for_tensors(value))
     if array.dtype == object or (
         array.dtype == np.float64 and array.ndim and (array >= 2.0**63).any()
     ):
         array = with_large_integers(np.asarray(value, object), array, target)
     return from_ndarray(array, True)
+
+
+def with_arrays_for_tensors(value):
+    """NumPy cannot read a list's tensors if they are on a GPU, or of a dtype that it lacks."""
+    if isinstance(value, (list, tuple)):
+        return [with_arrays_for_tensors(item) for item in value]
+    return to_numpy(value, copy=True) if isinstance(value, Handle) else value
 
 
 cdef object with_large_integers(object items, object array, object target):
@@ -72,16 +92,11 @@ cdef object with_large_integers(object items, object array, object target):
     raise ValueError("these integers fit neither int64 nor uint64; write one as a float")
 
 
-cdef Handle from_buffer(object source, bint may_copy):
-    array = np.asarray(memoryview(source))  # the memoryview stops a bytearray from moving
-    return from_ndarray(array.view(np.uint8) if array.dtype == "S1" else array, may_copy)
-
-
 cdef Handle from_other(object source, bint may_copy, object stream):
     cdef ExchangeTable* table = table_of(type(source))
     cdef Handle t
     if table != NULL:
-        return from_table(table, source)
+        return from_table(table, source, may_copy)
     if is_cupy_array(source):
         return from_cupy(source, may_copy)
     if hasattr(source, "__dlpack__"):
@@ -97,10 +112,13 @@ cdef Handle from_other(object source, bint may_copy, object stream):
         return dlpack.from_bare_capsule(source, stream)
     interface = getattr(source, "__cuda_array_interface__", None)
     if interface is not None:
-        return cuda_array.from_interface(source, interface)
+        return cuda_array.from_interface(source, interface, may_copy)
     if PyObject_CheckBuffer(source):
-        return from_buffer(source, may_copy)
-    if hasattr(source, "__array_interface__") or (may_copy and hasattr(source, "__array__")):
+        return from_ndarray(host_array.from_buffer(source, may_copy), may_copy)
+    interface = getattr(source, "__array_interface__", None)
+    if interface is not None:
+        return from_ndarray(host_array.from_interface(source, interface), may_copy)
+    if hasattr(source, "__array_struct__") or (may_copy and hasattr(source, "__array__")):
         return from_ndarray(np.asarray(source), may_copy)
     raise TypeError(
         f"a {type(source).__name__} offers no memory to share: pass an array, a buffer, a list or "
@@ -113,7 +131,7 @@ cdef Handle share(object source, bint may_copy, object stream):
     if type(source) is cnp.ndarray:
         return from_ndarray(source, may_copy)
     if isinstance(source, Handle):
-        return snapshot(source)
+        return snapshot(<Handle>source)
     if is_torch_tensor(source):
         return from_torch(source, may_copy)
     if cnp.PyArray_Check(source):
@@ -130,6 +148,21 @@ def asarray(obj, dtype=None, *, device=None, copy=None, stream=None):
     `copy=False` forbids those. Memory that a tensor cannot describe raises `BufferError` unless
     `copy=True`.
     """
+    return take_in(obj, dtype, device, copy, stream)
+
+
+cdef object call_asarray(PyObject* function, PyObject** given, size_t count, PyObject* names):
+    cdef PyObject* v[MOST_PARAMETERS]
+    if not bind(&ASARRAY, given, count, names, v):
+        return ASARRAY.general(function, given, count, names)
+    return take_in(<object>v[0], <object>v[1], <object>v[2], <object>v[3], <object>v[4])
+
+
+cdef Signature ASARRAY
+add_shortcut(asarray, call_asarray, &ASARRAY)
+
+
+cdef Handle take_in(obj, dtype, device, copy, stream):
     cdef Handle t = share(obj, copy, stream)
     if t is not None and not copy:
         if (dtype is None and device is None) or is_unchanged_by(t, device, dtype):
@@ -140,25 +173,35 @@ def asarray(obj, dtype=None, *, device=None, copy=None, stream=None):
             f"making this tensor from {source} needs a copy, which copy=False forbids; "
             "leave copy out to allow it"
         )
-    return converted(from_literal(obj, dtype) if t is None else t, device, dtype, stream=stream)
+    return converted(from_literal(obj, dtype) if t is None else t, device, dtype, False, stream)
 
 
 def from_dlpack(x, /, *, device=None, copy=None, stream=None):
     """`asarray`, for DLPack producers and capsules alone."""
     if not (hasattr(x, "__dlpack__") or PyCapsule_CheckExact(x) or table_of(type(x)) != NULL):
         raise TypeError(f"a {type(x).__name__} does not speak DLPack; use tenspan.asarray")
-    return asarray(x, device=device, copy=copy, stream=stream)
+    return take_in(x, None, device, copy, stream)
 
 
 def lasts_without_import(obj):
     """An import takes over a capsule, and some array interfaces give new bytes each time."""
     if isinstance(obj, Handle) or hasattr(obj, "__dlpack__") or PyObject_CheckBuffer(obj):
         return True
-    interface = getattr(obj, "__array_interface__", {"data": ()})
-    return not PyCapsule_CheckExact(obj) and isinstance(interface.get("data"), tuple)
+    if hasattr(obj, "__array_interface__"):
+        return isinstance(obj.__array_interface__.get("data"), tuple)
+    return not (PyCapsule_CheckExact(obj) or hasattr(obj, "__array_struct__"))
 
 
-def operand(obj, stream=None, target=None):
+cpdef Handle operand(obj, stream=None, target=None):
     """A private handle on a value that will only be read, copied if it cannot be shared."""
-    cdef Handle t = share(obj, True, stream)
+    cdef Py_ssize_t whole
+    cdef Handle t
+    if type(obj) is float:  # as `from_literal` would have it, without NumPy's cost
+        t = new_scalar(FLOAT64)
+        (<double*>t.data)[0] = obj
+    elif read_small_int(<PyObject*>obj, &whole):
+        t = new_scalar(INT64)
+        (<int64_t*>t.data)[0] = whole
+    else:
+        t = share(obj, True, stream)
     return from_literal(obj, target) if t is None else t

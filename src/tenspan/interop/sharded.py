@@ -76,7 +76,10 @@ class _Part:
         return tally_elements(actual, reference, terms.tolerance, terms.equal_nan, self.stream)
 
     def tally_total(self, total: Handle, key: object, terms: _Terms) -> Tally:
-        return self.tally(converted(total, dtype=self.local.dtype, stream=self.stream), key, terms)
+        # Floats round as the engine's own sum would. Integers must not wrap below the reference.
+        rounds = self.local.dtype._category in ("float", "complex")
+        dtype = self.local.dtype if rounds else self.expected.dtype
+        return self.tally(converted(total, dtype=dtype, stream=self.stream), key, terms)
 
 
 def compare_sharded(

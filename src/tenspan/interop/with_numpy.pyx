@@ -8,14 +8,15 @@ from tenspan._core.access cimport wait_on_host
 from tenspan._core.buffer cimport visible_address
 from tenspan._core.device cimport CUDA, locate_host
 from tenspan._core.dtype cimport DType, from_numpy_dtype
-from tenspan._core.geometry cimport Geometry, count_elements, measure_span, steps_from_bytes
+from tenspan._core.geometry cimport Geometry, bytes_for, measure_span, steps_from_bytes
 from tenspan._core.handle cimport new_handle, snapshot
-from tenspan._core.storage cimport Storage, hold_page_lock, new_export, new_storage
+from tenspan._core.storage cimport Storage, hold_page_lock, new_borrowed, new_export, new_storage
 
 import sys
 
 import numpy as np
 
+from tenspan._core.errors import CopyRefusedError
 from tenspan.ops.copy import converted
 
 cnp.import_array()
@@ -30,19 +31,24 @@ cdef extern from "numpy/arrayobject.h":
     )
     int PyArray_SetBaseObject(cnp.ndarray array, object base) except -1
 
-cdef dict by_type_number = {}
+cdef enum:
+    TYPE_NUMBERS = 512  # NumPy's own, and those that ml_dtypes is given from 256 on
+
+cdef list by_type_number = [None] * TYPE_NUMBERS
 
 
-cdef DType dtype_of(cnp.ndarray array):
+cdef inline DType dtype_of(cnp.ndarray array):
     """Ignores the byte order."""
-    cdef DType element = by_type_number.get(cnp.PyArray_TYPE(array))
+    cdef unsigned number = cnp.PyArray_TYPE(array)
+    if number < TYPE_NUMBERS and by_type_number[number] is not None:
+        return <DType>by_type_number[number]
+    cdef DType element = from_numpy_dtype(array.dtype.newbyteorder("="))
     if element is None:
-        element = from_numpy_dtype(array.dtype.newbyteorder("="))
-        if element is None:
-            raise TypeError(
-                f"tenspan has no dtype for NumPy's {array.dtype}; use astype() or view() first"
-            )
-        by_type_number[cnp.PyArray_TYPE(array)] = element
+        raise TypeError(
+            f"tenspan has no dtype for NumPy's {array.dtype}; use astype() or view() first"
+        )
+    if number < TYPE_NUMBERS:
+        by_type_number[number] = element
     return element
 
 
@@ -55,15 +61,22 @@ cdef Handle from_ndarray(object source, bint may_copy):
     if not cnp.PyArray_CheckExact(array):
         refuse_mask(array)
     g.data, g.nibble, g.rank = <char*>cnp.PyArray_DATA(array), 0, cnp.PyArray_NDIM(array)
-    g.bits = max(element.bits, 8)
+    g.bits, g.count = max(element.bits, 8), 1
     for axis in range(g.rank):
         g.extents[axis] = cnp.PyArray_DIM(array, axis)
         g.steps[axis] = cnp.PyArray_STRIDE(array, axis)
-    count_elements(&g)
+        g.count *= g.extents[axis]  # NumPy has checked that the bytes fit in 63 bits
     if steps_from_bytes(&g) >= 0 or element.bits == 4 or not cnp.PyArray_ISNOTSWAPPED(array):
         return copy_of_undescribable(array, element, may_copy)
-    measure_span(&g, &start, &stop)
-    cdef Storage storage = new_storage(locate_host(start, stop), None, array)
+    if cnp.PyArray_IS_C_CONTIGUOUS(array):
+        start, stop = g.data, g.data + bytes_for(g.count, g.bits)
+    else:
+        measure_span(&g, &start, &stop)
+    cdef Storage storage
+    if cnp.PyArray_CheckExact(array):
+        storage = new_storage(locate_host(start, stop), None, array)
+    else:  # its attributes may hold the tensor
+        storage = new_borrowed(locate_host(start, stop), array)
     hold_page_lock(storage, g.data)
     return new_handle(storage, element, &g, not cnp.PyArray_ISWRITEABLE(array))
 
@@ -94,11 +107,11 @@ cdef object share(Handle t):
     cdef cnp.npy_intp strides[64]
     cdef Storage storage = t.read(&g)
     if storage.device.code == CUDA:
-        raise BufferError(
+        raise CopyRefusedError(
             f"NumPy cannot read memory on {storage.device}; pass copy=True, or call to('cpu')"
         )
     if g.bits == 4:
-        raise BufferError(
+        raise CopyRefusedError(
             f"ml_dtypes gives each {t.element} a byte, where tenspan packs two; "
             "pass copy=True to unpack"
         )

@@ -16,23 +16,29 @@ from tenspan._core.geometry cimport Geometry, measure_span
 from tenspan._core.handle cimport new_handle, snapshot
 from tenspan._core.storage cimport Storage, hold_page_lock
 from tenspan._core.stream cimport StreamRef, wrap_stream
+from tenspan.interop.torch_negation cimport is_negated
 
 import sys
 
 from tenspan._core import stream as streams
 from tenspan.interop.handoff import prepare, refusal, writable_obstacle
 
+cdef enum:
+    DLPACK_COMPLEX = 5
+
 cdef dict modules = sys.modules
 cdef object torch = None
 cdef object tensor_type = None
+cdef object untyped_storage = None  # the method, looked up once
 cdef ExchangeTable* table = NULL
 cdef bint cuda_started = False
 
 
 cdef int load_torch() except -1:
-    global torch, tensor_type, table
+    global torch, tensor_type, table, untyped_storage
     import torch as module
     table = table_of(module.Tensor)
+    untyped_storage = module.Tensor.untyped_storage
     torch, tensor_type = module, module.Tensor
     return 0
 
@@ -97,10 +103,9 @@ cpdef Handle from_torch(object x, bint may_copy=False):
     cdef DType element
     cdef Handle described
     cdef TorchStorage storage = TorchStorage.__new__(TorchStorage)
-    cdef bint negated = x.is_neg()
     try:
         # An export would not hold the memory: set_() and `.data =` free it regardless.
-        storage.owner = x.untyped_storage()
+        storage.owner = untyped_storage(x)
         if table != NULL and table.borrow != NULL:
             table.borrow(x, &tensor)
             element = read_tensor(&tensor, &g)
@@ -110,12 +115,14 @@ cpdef Handle from_torch(object x, bint may_copy=False):
             described = from_capsule(torch.utils.dlpack.to_dlpack(x.detach()))
             storage.device, element = described.read(&g).device, described.element
             measure_span(&g, &storage.start, &storage.stop)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError from error
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         raise BufferError(
             f"cannot share this torch tensor ({reason}); pass a dense one on the CPU or a GPU"
         ) from error
-    if negated or (element._category == "complex" and x.is_conj()):
+    if is_negated(x) or (element.dlpack_code == DLPACK_COMPLEX and x.is_conj()):
         if may_copy:
             return from_torch(x.detach().resolve_conj().resolve_neg())
         raise BufferError(
@@ -164,6 +171,8 @@ cdef object build(Versioned* managed):
         return torch.from_dlpack(capsule_of(managed))
     try:
         table.build(managed, &made)
+    except torch.OutOfMemoryError as error:  # by then torch owns it, and has run the deleter
+        raise MemoryError from error
     except BaseException:
         managed.deleter(managed)  # a refusal leaves that to the producer
         raise

@@ -1,0 +1,30 @@
+"""Host memory that comes by the buffer protocol or NumPy's array interface, as an ndarray."""
+
+import types
+from typing import Any
+
+import numpy as np
+
+
+def from_buffer(source: Any, may_copy: bool) -> np.ndarray:
+    view = memoryview(source)  # stops a bytearray from moving
+    if view.suboffsets:
+        if not may_copy:
+            raise BufferError(
+                "cannot share this buffer: its rows are reached through pointers; "
+                "pass copy=True for a copy"
+            )
+        view = memoryview(view.tobytes()).cast(view.format, view.shape)  # type: ignore[call-overload]
+    # Where its request fails, NumPy would otherwise read the view as a list of numbers.
+    array = np.asarray(view, copy=False)
+    return array.view(np.uint8) if array.dtype == "S1" else array
+
+
+def from_interface(source: Any, interface: dict[str, Any]) -> np.ndarray:
+    if interface.get("mask") is not None:  # NumPy ignores it
+        raise BufferError("a tensor cannot carry this array's mask; fill the masked elements")
+    data = interface.get("data")
+    if data is not None and not isinstance(data, tuple):
+        # NumPy lets go of this buffer at once, but keeps the view, which stops it from moving.
+        interface = interface | {"data": memoryview(data)}
+    return np.asarray(types.SimpleNamespace(source=source, __array_interface__=interface))

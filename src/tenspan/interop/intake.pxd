@@ -1,0 +1,4 @@
+from tenspan._core.handle cimport Handle
+
+
+cpdef Handle operand(obj, stream=*, target=*)

@@ -1,0 +1,1 @@
+cdef bint is_negated(object x) except -1

@@ -1,0 +1,3 @@
+from tenspan._core.handle import Handle
+
+def clear_new(t: Handle, stream: object = None) -> None: ...

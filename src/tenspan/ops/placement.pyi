@@ -1,0 +1,3 @@
+from tenspan._core.handle import Handle
+
+def runs_on_gpu(*tensors: Handle) -> bool: ...
