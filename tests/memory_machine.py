@@ -125,7 +125,10 @@ def has(*kinds):
 
 
 class HostMachine(RuleBasedStateMachine):
-    """Run it with the cycle collector off. `GpuMachine` overrides the first few methods."""
+    """Run it with the collector off, and unfreeze that afterwards.
+
+    `GpuMachine` overrides the first few methods.
+    """
 
     devices = ("cpu",)
     pool_kinds = tuple(POOLS)
@@ -159,6 +162,7 @@ class HostMachine(RuleBasedStateMachine):
         self.holders, self.garbage, self.memories, self.pools = [], [], [], {}
         self.backings, self.numbers = [], itertools.count()
         gc.collect()
+        gc.freeze()  # or each collection would visit all of torch and of Hypothesis's history
         self.used_before = ts.memory_stats("cpu").used
         totals["examples"] += 1
 
@@ -588,3 +592,4 @@ class HostMachine(RuleBasedStateMachine):
         self.holders.clear()
         self.collect()
         self.trim()
+        self.backings = self.memories = self.pools = None

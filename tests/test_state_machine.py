@@ -10,10 +10,7 @@ from stream_machine import GpuMachine
 
 
 @pytest.fixture(autouse=True)
-def quick_collections(no_gc):
-    """The collector need not visit what exists already, which with torch takes 0.1 s."""
-    gc.collect()
-    gc.freeze()
+def collector_under_control(no_gc):
     yield
     gc.unfreeze()
 
