@@ -11,6 +11,7 @@ import pytest
 from oracles import assert_same_bits, get, numpy_type
 
 import tenspan as ts
+from tenspan._core.thread_quota import cpu_quota
 
 needs_workers = pytest.mark.skipif(ts.get_num_threads() < 2, reason="needs two CPUs")
 
@@ -76,6 +77,62 @@ def test_threads_respect_affinity():
         work()
         assert (ts.get_num_threads(), workers()) == (1, [])
     """)
+
+
+@pytest.mark.skipif(ts.get_num_threads() < 3, reason="needs three CPUs")
+def test_running_workers_follow_a_narrower_affinity():
+    run("""
+        work()
+        allowed = set(sorted(os.sched_getaffinity(0))[:2])
+        os.sched_setaffinity(0, allowed)
+        work()
+        assert all(os.sched_getaffinity(int(task.name)) == allowed for task in workers())
+    """)
+
+
+@needs_workers
+@pytest.mark.parametrize(
+    "restriction",
+    ["os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", "ts.set_num_threads(1)"],
+)
+def test_running_workers_stay_idle_once_one_thread_is_allowed(restriction):
+    run(
+        f"""
+        import time
+        def others_work():
+            return time.process_time() - time.thread_time()
+        work()
+        assert workers()
+        {restriction}
+        time.sleep(0.05)
+        before, start = others_work(), time.thread_time()
+        while time.thread_time() < start + 0.2:
+            work()
+        assert others_work() - before < 0.03
+    """,
+        OPENBLAS_NUM_THREADS="1",
+    )
+
+
+V1_QUOTA, V1_PERIOD = "cpu/job/cpu.cfs_quota_us", "cpu/job/cpu.cfs_period_us"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cpus"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/hidden/by/the/container", {"cpu.max": "50000 100000"}, 1),
+        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "800000 100000"}, 2),
+        ("0::/a", {"a/cpu.max": "max 100000", "b/cpu.max": "100000 100000"}, sys.maxsize),
+        ("3:cpuset:/\n2:cpu,cpuacct:/job", {V1_QUOTA: "400000", V1_PERIOD: "100000"}, 4),
+        ("2:cpu,cpuacct:/job", {V1_QUOTA: "-1", V1_PERIOD: "100000"}, sys.maxsize),
+    ],
+)
+def test_the_quota_of_control_groups(tmp_path, groups, files, cpus):
+    for name, text in (files | {"groups": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(str(tmp_path), str(tmp_path / "groups")) == cpus
 
 
 @needs_workers

@@ -6,7 +6,6 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdio.h>
 #include <unistd.h>
 
 enum {
@@ -14,14 +13,21 @@ enum {
     SPINS = 2000,      /* some tens of microseconds: about what sleeping and waking would cost */
 };
 
-/* The pool runs one job at a time. Whoever sets `taken` owns `job` and `workers`. */
+/* The pool runs one job at a time. Whoever sets `taken` owns the variables of this paragraph. */
 static atomic_bool taken;
 static int workers;
+static pthread_t worker_threads[MOST_THREADS];
+static cpu_set_t worker_cpus;
 static struct job {
     ts_task task;
     void *context;
-    int64_t count;
-    _Alignas(64) _Atomic int64_t next;
+    int threads;
+    /* Each thread starts on its own run of tasks, and then helps with the others. So it streams
+       through pages that no other faults in, and a repeated call finds its data in the cache. */
+    struct share {
+        _Alignas(64) _Atomic int64_t next;
+        int64_t end;
+    } shares[MOST_THREADS];
 } job;
 
 /* A worker counts itself `inside` before it claims a seat. So once the owner has withdrawn the
@@ -30,11 +36,14 @@ static _Alignas(64) atomic_int seats;
 static _Alignas(64) atomic_int inside;
 
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t seats_offered = PTHREAD_COND_INITIALIZER;
-static pthread_cond_t everyone_left = PTHREAD_COND_INITIALIZER;
+typedef struct {
+    pthread_cond_t changed;
+    atomic_int sleepers;
+} event;
+static _Alignas(64) event seats_offered = {PTHREAD_COND_INITIALIZER};
+static event everyone_left = {PTHREAD_COND_INITIALIZER};
 
-static atomic_int user_limit = MOST_THREADS;
-static int quota_limit = MOST_THREADS;
+static atomic_int thread_limit = MOST_THREADS;
 
 static int smaller(int64_t a, int b) { return a < b ? (int)a : b; }
 
@@ -42,7 +51,7 @@ static bool has_seats(void) { return seats > 0; }
 
 static bool is_empty(void) { return inside == 0; }
 
-static void wait_until(bool (*ready)(void), pthread_cond_t *changed) {
+static void wait_until(bool (*ready)(void), event *news) {
     for (int spin = 0; spin < SPINS; spin++) {
         if (ready()) return;
 #if defined(__x86_64__)
@@ -52,40 +61,40 @@ static void wait_until(bool (*ready)(void), pthread_cond_t *changed) {
 #endif
     }
     pthread_mutex_lock(&sleep_lock);
-    while (!ready()) pthread_cond_wait(changed, &sleep_lock);
+    news->sleepers++;
+    while (!ready()) pthread_cond_wait(&news->changed, &sleep_lock);
+    news->sleepers--;
     pthread_mutex_unlock(&sleep_lock);
 }
 
-static void wake(pthread_cond_t *changed, int sleepers) {
+static void wake(event *news, int count) {
+    if (news->sleepers == 0) return;
     /* Passing through the lock stops a waiter from missing the change between test and sleep. */
     pthread_mutex_lock(&sleep_lock);
     pthread_mutex_unlock(&sleep_lock);
-    while (sleepers-- > 0) pthread_cond_signal(changed);
+    while (count-- > 0) pthread_cond_signal(&news->changed);
 }
 
-static void run_tasks(void) {
-    for (int64_t index; (index = job.next++) < job.count;) job.task(job.context, index);
+static void run_tasks(int own_share) {
+    for (int turn = 0; turn < job.threads; turn++) {
+        struct share *share = &job.shares[(own_share + turn) % job.threads];
+        for (int64_t index; share->next < share->end && (index = share->next++) < share->end;)
+            job.task(job.context, index);
+    }
 }
 
-static bool claim_seat(void) {
-    int free_seats = seats;
-    while (free_seats > 0)
-        if (atomic_compare_exchange_weak(&seats, &free_seats, free_seats - 1)) return true;
-    return false;
-}
-
-static void *work(void *unused) {
+static void *work(void *number) {
     for (;;) {
         wait_until(has_seats, &seats_offered);
         inside++;
-        if (claim_seat()) {
+        if (seats-- > 0) {
             /* Each worker wakes two more, which spares the owner a system call for every one. */
             if (has_seats()) wake(&seats_offered, 2);
-            run_tasks();
+            run_tasks(1 + (intptr_t)number % (job.threads - 1));
         }
         if (--inside == 0) wake(&everyone_left, 1);
     }
-    return unused;
+    return NULL;
 }
 
 /* If the system refuses a thread, the job runs on those there are. */
@@ -97,34 +106,56 @@ static void start_workers(int wanted) {
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    for (pthread_t thread; workers < wanted && !pthread_create(&thread, NULL, work, NULL);) {
-        pthread_setname_np(thread, "tenspan");
-        pthread_detach(thread);
-        workers++;
+    for (; workers < wanted; workers++) {
+        pthread_t *thread = &worker_threads[workers];
+        if (pthread_create(thread, NULL, work, (void *)(intptr_t)workers)) break;
+        pthread_setname_np(*thread, "tenspan");
+        pthread_detach(*thread);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void share_job(ts_task task, void *context, int64_t first, int64_t count, int helpers) {
+/* Setting the affinity of a process moves only one thread, so the workers follow their caller. */
+static void move_workers(const cpu_set_t *cpus) {
+    if (CPU_COUNT(cpus) == 0 || CPU_EQUAL(cpus, &worker_cpus)) return;
+    worker_cpus = *cpus;
+    for (int i = 0; i < workers; i++) pthread_setaffinity_np(worker_threads[i], sizeof *cpus, cpus);
+}
+
+static void share_job(ts_task task, void *context, int64_t first, int64_t count, int threads) {
+    const int helpers = threads - 1;
     if (workers < helpers) start_workers(helpers);
     job.task = task;
     job.context = context;
-    job.count = count;
-    job.next = first;
+    job.threads = threads;
+    for (int i = 0; i < threads; i++) {
+        atomic_init(&job.shares[i].next, first + (count - first) * i / threads);
+        job.shares[i].end = first + (count - first) * (i + 1) / threads;
+    }
     seats = helpers;
     wake(&seats_offered, smaller(helpers, 2));
-    run_tasks();
+    run_tasks(0);
     seats = 0;
     wait_until(is_empty, &everyone_left);
 }
 
+/* Leaves `allowed` empty on a machine with more CPUs than it can hold. */
+static int count_threads(cpu_set_t *allowed) {
+    CPU_ZERO(allowed);
+    long cpus = sched_getaffinity(0, sizeof *allowed, allowed) == 0 ? CPU_COUNT(allowed)
+                                                                    : sysconf(_SC_NPROCESSORS_ONLN);
+    return cpus < 1 ? 1 : smaller(cpus, thread_limit);
+}
+
 void ts_run_parallel(ts_task task, void *context, int64_t count) {
-    int threads = count > 1 ? ts_thread_count() : 1;
+    cpu_set_t allowed;
+    const int most = count > 1 ? count_threads(&allowed) : 1;
     /* A caller that finds the pool taken never blocks: it works alone until the pool is free. */
     for (int64_t index = 0; index < count; index++) {
-        int helpers = smaller(count - index, threads) - 1;
-        if (helpers > 0 && !atomic_exchange(&taken, true)) {
-            share_job(task, context, index, count, helpers);
+        int threads = smaller(count - index, most);
+        if (threads > 1 && !atomic_exchange(&taken, true)) {
+            move_workers(&allowed);
+            share_job(task, context, index, count, threads);
             taken = false;
             return;
         }
@@ -132,36 +163,19 @@ void ts_run_parallel(ts_task task, void *context, int64_t count) {
     }
 }
 
-int ts_thread_count(void) {
-    cpu_set_t allowed;
-    long cpus = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                    ? CPU_COUNT(&allowed)
-                    : sysconf(_SC_NPROCESSORS_ONLN);
-    return cpus < 1 ? 1 : smaller(cpus, smaller(user_limit, quota_limit));
-}
+int ts_thread_count(void) { return count_threads(&(cpu_set_t){0}); }
 
-void ts_limit_threads(int limit) { user_limit = limit; }
+void ts_limit_threads(int limit) { thread_limit = smaller(limit, MOST_THREADS); }
 
 /* A forked child has none of the workers, and they may have held the lock. */
 static void forget_workers(void) {
     pthread_mutex_init(&sleep_lock, NULL);
-    pthread_cond_init(&seats_offered, NULL);
-    pthread_cond_init(&everyone_left, NULL);
-    workers = seats = inside = 0;
+    pthread_cond_init(&seats_offered.changed, NULL);
+    pthread_cond_init(&everyone_left.changed, NULL);
+    workers = seats = inside = seats_offered.sleepers = everyone_left.sleepers = 0;
     taken = false;
 }
 
-/* A container may see every CPU of its host, yet be stopped for using more than its share. */
-static void read_cpu_quota(void) {
-    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
-    if (!file) return;
-    long quota, period;
-    if (fscanf(file, "%ld %ld", &quota, &period) == 2 && quota > 0 && period > 0)
-        quota_limit = smaller((quota + period - 1) / period, MOST_THREADS);
-    fclose(file);
-}
-
 __attribute__((constructor)) static void set_up(void) {
-    read_cpu_quota();
     pthread_atfork(NULL, NULL, forget_workers);
 }

@@ -6,6 +6,8 @@ from operator import index
 
 from libc.stdint cimport int64_t, uintptr_t
 
+from tenspan._core.thread_quota import cpu_quota
+
 
 cdef extern from "thread_pool.h" nogil:
     void ts_run_parallel(Task task, void* context, int64_t count)
@@ -16,6 +18,8 @@ cdef extern from "thread_pool.h" nogil:
 cdef enum:
     PAGE = 4096
     HUGE_PAGE = 2 << 20
+
+cdef int quota = min(cpu_quota(), 1 << 20)
 
 
 cdef struct AddressRange:
@@ -34,11 +38,11 @@ def get_num_threads():
 
 
 def set_num_threads(n):
-    """Use at most `n` threads, and never more than the CPUs that the process may run on."""
+    """Use at most `n` threads, and never more than the process's affinity and quota allow."""
     n = index(n)
     if n < 1:
         raise ValueError(f"cannot work with {n} threads: pass 1 for no threads but the caller's")
-    ts_limit_threads(min(n, 1 << 20))
+    ts_limit_threads(min(n, quota))
 
 
 def touch_pages(uintptr_t address, size_t nbytes):
@@ -75,4 +79,5 @@ cdef apply_environment():
         )
 
 
+ts_limit_threads(quota)
 apply_environment()
