@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 import tenspan as ts
+from benchmarks import limits
 from benchmarks.harness import Race
 from benchmarks.peers import agrees_on_logits, logit_figures
 
@@ -21,6 +22,7 @@ def compare_race(job, actual, expected, peer_name, peer, target):
         target,
         lambda report: report.ok and report.max_abs_error == error,
         actual.nbytes + expected.nbytes,
+        limit=limits.HOST_READ,
     )
 
 
@@ -35,6 +37,7 @@ def copy_race(job, source, dtype, target):
         target,
         lambda _: torch.equal(ours, source.to(dtype)),
         source.nbytes + ours.nbytes,
+        limit=limits.HOST_COPY,
     )
 
 
@@ -62,6 +65,7 @@ def rows():
         8,
         lambda report: agrees_on_logits(report, *logits),
         2 * a.nbytes,
+        limit=limits.HOST_READ,
     )
     yield copy_race("float32 to bfloat16", a, torch.bfloat16, 1)
     yield copy_race("float8_e4m3fn to float32", a.to(torch.float8_e4m3fn), torch.float32, 5)

@@ -68,6 +68,42 @@ def test_every_pair_of_dtypes(backend, source, saturate):
             assert_same_bits(result, cast(values, target, saturate), f"to {target}")
 
 
+def lone_values(name):
+    """Those at which a quick loop must give way, or nearly must."""
+    powers = [2**power for power in (0, 7, 8, 15, 16, 24, 25, 30, 31, 32, 63)]
+    edges = [sign * (power + step) for power in powers for step in (-1, 0, 1) for sign in (1, -1)]
+    if name in INTEGERS:
+        return from_integers([*edges, 2**24 + 2**16 + 1, 2**31 - 2**22 - 1], name)
+    reals = cast(np.array([*edges, 2**31 - 128, 127.9, -128.9, -0.5, np.inf, -np.inf], float), name)
+    nan = np.array([0xFF] * numpy_type(name).itemsize, np.uint8)
+    positive_nan = np.r_[nan[:-1], np.uint8(0x7F)]
+    return np.concatenate([reals, nan.view(reals.dtype), positive_nan.view(reals.dtype)])
+
+
+@pytest.mark.parametrize("source", [name for name in DTYPES if width(name) >= 16])
+def test_one_hard_value_among_ordinary_ones(backend, source):
+    rng = np.random.default_rng(1)
+    ordinary, lone = cast(rng.uniform(0, 127, 200), source), lone_values(source)
+    values = np.concatenate([ordinary, lone])
+    order = rng.integers(0, ordinary.size, (lone.size, 641))  # each falls in another lane
+    order[:, 600] = ordinary.size + np.arange(lone.size)
+    tensor = put(values[order], backend)
+    for target in DTYPES:
+        if target != source and width(target) >= 8:
+            result = get(tensor.astype(target))
+            assert np.array_equal(bits(result), bits(cast(values, target)[order])), target
+
+
+@pytest.mark.parametrize("source", ["int32", "int64", "bfloat16", "float32", "float64"])
+def test_values_of_either_sign_that_fit_the_target(backend, source):
+    rng = np.random.default_rng(2)
+    for reach in (127, 32000, 2**24, 2**30):
+        values = cast(rng.uniform(-reach, reach, 301), source)
+        for target in ("int8", "int16", "int32", "int64", "float16", "bfloat16", "complex64"):
+            if target != source:
+                assert_same_bits(get(put(values, backend).astype(target)), cast(values, target))
+
+
 @pytest.mark.parametrize("source", [name for name in FLOATS if width(name) <= 32])
 def test_floats_cast_as_ml_dtypes_casts_float32(backend, source):
     values = hard_values(source)

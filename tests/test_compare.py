@@ -122,6 +122,20 @@ def test_no_tolerance_excuses_an_infinity(backend):
     assert check(actual, expected, backend, atol=np.inf, rtol=1).mismatches == 3
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.complex64])
+@pytest.mark.parametrize("compare", [ts.compare, ts.compare_logits])
+def test_an_infinite_rtol_adds_nothing_at_a_zero_reference(backend, dtype, compare):
+    if compare is ts.compare_logits and dtype is np.complex64:
+        dtype = np.float16
+    actual, expected = (
+        put(np.tile(x, 300).astype(dtype), backend) for x in ([0, 2, 900], [0, 0, 1])
+    )
+    result = compare(actual, expected, atol=1, rtol=np.inf)
+    assert (result.mismatches, result.first_mismatches[0], result.rtol) == (300, (1,), np.inf)
+    assert result.passing_atol == pytest.approx(2)
+    assert compare(actual, expected, atol=result.passing_atol, rtol=np.inf)
+
+
 @pytest.mark.parametrize("equal_nan", [False, True])
 def test_complex_numbers(backend, equal_nan):
     numbers = np.array(list(itertools.product(SPECIAL[1:], repeat=2))).view(complex).ravel()

@@ -159,6 +159,41 @@ def test_tokens_masked_on_both_sides_add_nothing(backend, mask):
     assert check(actual, expected, backend, max_kl=1e-5)
 
 
+@pytest.mark.parametrize("name", ["float32", "bfloat16"])
+@pytest.mark.parametrize("noise", [1e-3, 0.5])
+def test_every_figure_of_rows_masked_on_both_sides(backend, name, noise):
+    actual, expected = noisy_logits((5, 9001), noise)
+    masked = np.random.default_rng(5).random(actual.shape) < [[0.01], [0.5], [0.999], [0], [0]]
+    masked[3, 700:5000] = masked[4, -70:] = True
+    actual[masked] = expected[masked] = MASK
+    actual, expected = cast(actual, name), cast(expected, name)
+    rows = check(actual, expected, backend, atol=5)._rows
+    for row, a, e, gone in zip(rows, widened(actual), widened(expected), masked, strict=True):
+        moments = np.cov(a[~gone], e[~gone], bias=True)[1] * (~gone).sum()
+        np.testing.assert_allclose([row["covariance"], row["variance"]], moments, rtol=1e-5)
+        assert (row["actual_top"], row["expected_top"]) == (a.argmax(), e.argmax())
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("value", [MASK, np.inf, np.nan])
+def test_one_stray_value_among_masked_tokens(backend, side, value):
+    pair = noisy_logits((2, 6000), 1e-3)
+    pair[0][:, ::3] = pair[1][:, ::3] = MASK
+    pair[side][1, 4000] = value
+    assert not check(*pair, backend, max_kl=1)
+
+
+def test_rows_that_span_rounds_of_tasks():
+    actual, expected = noisy_logits(2**22 + 5, 0.1)
+    result = ts.compare_logits(*(np.broadcast_to(x, (65, x.size)) for x in (actual, expected)))
+    kl = kl_divergence(actual.astype(float), expected.astype(float))
+    np.testing.assert_allclose(result.kl, np.full(65, kl), rtol=1e-5)
+    assert (
+        result.mismatches
+        == 65 * (~np.isclose(widened(actual), widened(expected), 1e-3, 1e-2)).sum()
+    )
+
+
 def test_logits_at_the_ends_of_float64(backend):
     low = np.finfo(float).min
     actual, expected = np.tile([[1.0, 2, low], [1, 3, low]], 400), np.tile([1.0, 2, low], (2, 400))
@@ -193,6 +228,7 @@ def test_a_row_that_is_no_distribution_fails(backend, columns, sides, where, val
     assert np.isnan(result.kl).tolist() == [False, True, False]
     assert not result
     assert "1 of 3 rows" in str(result)
+    assert "and so no KL: 1" in str(result)
 
 
 def test_max_kl_replaces_the_elementwise_verdict(backend):
@@ -267,6 +303,7 @@ def test_no_logits_fail(shape):
         (((5,), (5,)), {"vocab_size": -1}, "vocab_size=-1"),
         (((5,), (5,)), {"max_kl": -1}, "max_kl is -1"),
         (((5,), (5,)), {"max_kl": np.nan}, "max_kl is nan"),
+        (((5, 1), (5, 1)), {"max_kl": 1}, "one token a row"),
         (((5,), (5,)), {"rtol": -1}, "rtol is -1"),
     ],
 )

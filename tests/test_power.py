@@ -64,6 +64,56 @@ def test_float32(backend, exponent):
     assert_rounded_once(get(ts.pow(put(values, backend), exponent)), float64_pow(values, exponent))
 
 
+def test_the_inverse_root_of_every_float32_mantissa(backend):
+    values = np.arange(*np.float32([1, 4]).view("u4"), dtype="u4").view("f4")
+    expected = (1 / np.sqrt(values, dtype=float)).astype("f4")
+    assert np.array_equal(get(put(values, backend) ** -0.5), expected)
+
+
+@pytest.mark.parametrize("exponent", [2.5, 1 / 3, -7, 1e-3, 40.1, -1e6, 1e300])
+def test_float32_over_its_whole_range(backend, exponent):
+    reach = min(110 / abs(exponent), 88)
+    values = np.exp(np.random.default_rng(6).uniform(-reach, reach, 30_001)).astype("f4")
+    assert_rounded_once(get(put(values, backend) ** exponent), float64_pow(values, exponent))
+
+
+@pytest.mark.parametrize("scale", [1, 2.0**-30])  # the second gives subnormal results
+@pytest.mark.parametrize(("root", "exponent"), [(1, 5), (1, 7), (2, 2.5), (2, 1.5)])
+def test_float32_powers_that_are_exact_ties(backend, scale, root, exponent):
+    wholes = np.arange(1, 330)
+    wholes = wholes[wholes ** (root * exponent) < 2**53]
+    exact = np.array([int(whole) ** round(root * exponent) for whole in wholes]) * scale**exponent
+    assert_rounded_once(get(put(np.float32(wholes**root * scale), backend) ** exponent), exact)
+
+
+@pytest.mark.parametrize("exponent", [2.5, 1 / 3, -7, 40.1, -1e6, 3, -2, -0.5])
+def test_float64_over_its_whole_range(backend, exponent):
+    reach = min(750 / abs(exponent), 744)
+    with np.errstate(all="ignore"):
+        values = np.exp(np.random.default_rng(7).uniform(-reach, reach, 3001))
+        exact = np.power(values.astype(np.longdouble), np.longdouble(exponent)).astype(float)
+    result = get(put(values, backend) ** exponent)
+    np.testing.assert_array_max_ulp(result, exact, 1)
+    assert (result == exact).mean() > 0.98
+
+
+def test_float64_powers_that_are_whole_numbers_are_exact(backend):
+    bases = range(-30, 31)
+    for exponent in range(11):
+        result = put(np.array(bases, float), backend) ** exponent
+        assert result.tolist() == [base**exponent for base in bases]
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64", "int8", "int64"])
+def test_every_short_length(backend, name):
+    values = cast(np.arange(260) % 7 - 2, name)
+    t = put(values, backend)
+    for exponent in (2, 5):
+        expected = cast(widened(values) ** exponent, name)
+        for length in (*range(1, 10), 15, 17, 31, 33, 63, 64, 65, 129, 257):
+            assert_same_bits(get(t[1 : 1 + length] ** exponent), expected[1 : 1 + length])
+
+
 @pytest.mark.parametrize("exponent", EXPONENTS)
 def test_float64(backend, exponent):
     values = np.concatenate([SPECIAL, np.random.default_rng(1).normal(size=1000) * 100])

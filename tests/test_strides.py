@@ -104,7 +104,7 @@ def test_writing_a_nibble_keeps_its_neighbours(backend, name):
 
 @pytest.mark.parametrize("start", [0, 5])
 def test_outputs_larger_than_the_caches(backend, start):
-    rows, columns = 2051, 2053  # 16 MiB and a little
+    rows, columns = 4099, 2053  # 32 MiB and a little
     size = rows * columns
     values = np.arange(size, dtype=np.int32)
     source, whole = put(values, backend), ts.zeros(size + 10, ts.int32, device=backend)
@@ -121,6 +121,42 @@ def test_outputs_larger_than_the_caches(backend, start):
     check(values)
     window.reshape(columns, rows).copy_from(source.reshape(rows, columns).permute(1, 0))
     check(values.reshape(rows, columns).T)
+
+
+# Each takes a different loop. They apply to a tensor of shape (9, 30, 270).
+LAYOUTS = {
+    "long rows": lambda x: x[::-2, 1:, 3:],
+    "short rows": lambda x: x[..., :37],
+    "every third": lambda x: x[..., ::3],
+    "every fourth": lambda x: x[..., 1::4],
+    "reversed": lambda x: x[..., ::-1],
+    "small planes": lambda x: x.reshape(9, 30, 45, 6)[:, :, :3, ::2],
+    "many small planes": lambda x: x.reshape(-1, 3, 4)[:, ::-1, ::-1],
+    "many short rows": lambda x: x.reshape(-1, 9)[:, ::4],
+}
+
+
+@pytest.mark.parametrize("name", ["uint8", "float16", "float32", "int64", "complex128"])
+def test_each_kind_of_layout_read_written_and_cast(backend, name):
+    values = np.random.default_rng(8).integers(0, 200, (9, 30, 270)).astype(name)
+    source = put(values, backend)
+    for label, view in LAYOUTS.items():
+        for target in (name, "float64"):
+            expected = view(values).real.astype(target)
+            assert_same_bits(get(view(source).astype(target).copy()), expected, label)
+            whole, written = (
+                ts.zeros(values.shape, target, device=backend),
+                np.zeros(values.shape, target),
+            )
+            view(whole).copy_from(put(view(values), backend))
+            view(written)[...] = expected
+            assert_same_bits(get(whole), written, label)
+    for width in (*range(1, 70, 3), 129, 270):
+        column = np.broadcast_to(values[..., :1], (9, 30, width))
+        for target in (name, "float64"):
+            result = source[..., :1].broadcast_to(column.shape).astype(target).copy()
+            assert_same_bits(get(result), column.real.astype(target))
+        assert_same_bits(get(source[0, :, :width].copy()), values[0, :, :width])
 
 
 @pytest.fixture
@@ -144,5 +180,6 @@ def test_cpu_kernels_stay_inside_the_tensor(backend, fenced_page, name):
             t.copy_from(ones.astype(ts.float16))
             assert ts.compare(t, ones)
             assert ts.compare(t**3, ones)
+            assert ts.compare(t**5, ones)
             assert ts.compare(t.permute(1, 0).astype(ts.float32), ones.permute(1, 0))
             assert name.startswith("complex") or ts.compare_logits(t, ones)

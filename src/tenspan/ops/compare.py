@@ -39,7 +39,7 @@ def tally_elements(
     """The raw figures of two tensors of one shape."""
     if actual.size == 0:
         return Tally()
-    atol, rtol = tolerance
+    atol, rtol = tolerance.atol, tolerance.finite_rtol
     if not runs_on_gpu(actual, expected):
         host_access(actual)
         host_access(expected)

@@ -41,6 +41,11 @@ def compare_logits(
         raise ValueError(
             f"cannot compare logits of shape {shape} with shape {expected.shape}: {remedy}"
         )
+    if max_kl is not None and shape[-1] == 1:
+        raise ValueError(
+            f"logits of shape {shape} have one token a row, so max_kl would pass any values: "
+            "put the vocabulary on the last axis"
+        )
     tally, rows = tally_logits(actual, expected, tolerance, stream)
     return LogitsComparison(tally, shape, tolerance, rows, max_kl)
 
@@ -53,7 +58,7 @@ def tally_logits(
         rows = np.zeros(math.prod(actual.shape[:-1]), ROW_FIGURES)
         rows["kl"] = np.nan
         return Tally(), rows
-    atol, rtol = tolerance
+    atol, rtol = tolerance.atol, tolerance.finite_rtol
     if not runs_on_gpu(actual, expected):
         host_access(actual)
         host_access(expected)

@@ -281,6 +281,8 @@ class LogitsComparison(Comparison):
             f"KL divergence: mean {kl.mean():.3g}, max {kl.flat[worst]:.3g}{place}",
             f"same top token in {np.count_nonzero(self.top1_equal):,} of {kl.size:,} rows",
         ]
+        if undefined := np.count_nonzero(np.isnan(kl)):
+            lines.append(f"rows with a NaN, +inf or no token left, and so no KL: {undefined:,}")
         if masked := self._masked_on_one_side():
             lines.append(f"tokens masked on one side only: {masked:,}")
         return lines

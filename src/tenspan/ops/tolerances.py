@@ -1,5 +1,6 @@
 """How far apart two elements may be."""
 
+import sys
 from typing import NamedTuple
 
 from tenspan._core.dtype import DType
@@ -10,6 +11,11 @@ class Tolerance(NamedTuple):
 
     atol: float
     rtol: float
+
+    @property
+    def finite_rtol(self) -> float:
+        """What multiplies |expected|: an infinite `rtol` would make a NaN of a zero reference."""
+        return min(self.rtol, sys.float_info.max)
 
 
 EXACT = Tolerance(0.0, 0.0)

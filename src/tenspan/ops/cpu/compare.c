@@ -4,14 +4,15 @@
 #include "tally.h"
 #include "walk.h"
 
-enum { LEAST_TASK = 32 << 10 };
+enum { LEAST_TASK = 32 << 10, DENSE_BLOCK = 16 << 10 };
 
 typedef struct {
     const ts_view *actual, *expected;
     const ts_target *simd;
     ts_tolerance tolerance;
     ts_walk walk;
-    ts_tally *tallies; /* one for each task */
+    ts_tally *tallies; /* one for each task of a round */
+    ts_tally *total;
 } compare_job;
 
 static void compare_task(void *context, int64_t task) {
@@ -24,21 +25,25 @@ static void compare_task(void *context, int64_t task) {
     for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
         const char *actual = ts_read_block(job->actual, &block, actual_buffer.bytes);
         const char *expected = ts_read_block(job->expected, &block, expected_buffer.bytes);
-        for (int64_t start = 0, size = block_size(&block); start < size; start += CHUNK)
-            ts_judge_chunk(&judge, actual, expected, &block, start, min64(CHUNK, size - start));
+        ts_judge_block(&judge, actual, expected, &block);
     }
-    job->tallies[task] = judge.tally;
+    job->tallies[task % MOST_TASKS] = judge.tally;
+}
+
+static void merge_task(void *context, int64_t task) {
+    const compare_job *job = context;
+    ts_merge_tally(job->total, &job->tallies[task % MOST_TASKS]);
 }
 
 bool ts_compare(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally) {
     ts_walk walk = ts_plan_walk(actual, expected, IN_ANY_ORDER, LEAST_TASK);
-    ts_tally *tallies = malloc(walk.tasks * sizeof *tallies);
+    if (is_dense(actual) && is_dense(expected)) walk.steps_per_block = DENSE_BLOCK; /* no buffer */
+    ts_tally *tallies = malloc(min64(walk.tasks, MOST_TASKS) * sizeof *tallies);
     if (!tallies) return false;
-    ts_run_walk(&walk, compare_task,
-                &(compare_job){actual, expected, ts_simd(), tolerance, walk, tallies});
     *tally = ts_empty_tally();
-    for (int64_t task = 0; task < walk.tasks; task++) ts_merge_tally(tally, &tallies[task]);
+    compare_job job = {actual, expected, ts_simd(), tolerance, walk, tallies, tally};
+    const bool done = ts_run_rounds(&walk, compare_task, merge_task, &job);
     ts_finish_tally(tally, tolerance);
     free(tallies);
-    return true;
+    return done;
 }

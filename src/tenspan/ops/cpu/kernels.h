@@ -19,7 +19,7 @@ typedef struct {
 } ts_view;
 
 typedef struct {
-    double atol, rtol;
+    double atol, rtol; /* rtol is finite */
     bool equal_nan;
 } ts_tolerance;
 
@@ -43,13 +43,14 @@ void ts_convert(ts_view *dst, ts_view *src, bool saturate);
 void ts_float_power(ts_view *dst, ts_view *src, double exponent);
 void ts_integer_power(ts_view *dst, ts_view *src, uint64_t exponent);
 
-/* These two return false if memory ran out. */
+/* These two return false if memory ran out or they were interrupted. */
 bool ts_compare(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally);
 bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
                        ts_row_figures *rows);
 
-/* The pool lives in another extension module, so its entry point has to be handed over. */
-void ts_use_threads(void (*run_parallel)(ts_task task, void *context, int64_t count));
+/* The pool lives in another extension module, and signals are Python's, so both are handed over. */
+void ts_use_hooks(void (*run_parallel)(ts_task task, void *context, int64_t count),
+                  bool (*is_interrupted)(void));
 
 /* The targets that this CPU can run are numbered from 0, slowest first. NULL past the last. */
 const char *ts_target_name(int number);

@@ -1,6 +1,7 @@
 """Copy, cast, power and comparison of host-visible tensors. Callers order them after GPU work."""
 
 cimport numpy as cnp
+from cpython.exc cimport PyErr_Occurred
 from cpython.pystate cimport PyThreadState
 from libc.math cimport sqrtl
 from libc.stdint cimport int64_t, uint64_t
@@ -15,12 +16,14 @@ from tenspan.ops import tally as records
 
 
 cdef extern from "Python.h":
+    int PyErr_CheckSignals()
     PyThreadState* PyEval_SaveThread()
     void PyEval_RestoreThread(PyThreadState* state) nogil
 
 
 cdef extern from "kernels.h" nogil:
     ctypedef int ts_dtype
+    ctypedef bint c_bool "bool"
 
     ctypedef struct ts_view:
         char* data
@@ -55,7 +58,9 @@ cdef extern from "kernels.h" nogil:
         ts_view* actual, ts_view* expected, ts_tolerance tolerance, ts_tally* tally,
         ts_row_figures* rows,
     )
-    void ts_use_threads(void (*entry)(Task, void*, int64_t) noexcept nogil)
+    void ts_use_hooks(
+        void (*run)(Task, void*, int64_t) noexcept nogil, c_bool (*interrupted)() noexcept nogil
+    )
     const char* ts_target_name(int number)
     const char* ts_current_target()
     void ts_use_target(int number)
@@ -73,7 +78,7 @@ cdef struct Pair:
 
 
 cnp.import_array()
-ts_use_threads(run_parallel)
+ts_use_hooks(run_parallel, is_interrupted)
 
 
 def convert(Handle dst not None, Handle src not None, bint saturate=False):
@@ -119,8 +124,7 @@ def compare(
     cdef PyThreadState* state = release_gil(pair.count)
     cdef bint done = ts_compare(&pair.first, &pair.second, tolerance, &tally)
     restore_gil(state)
-    if not done:
-        raise MemoryError("no memory is left for the partial results of a comparison")
+    require_done(done)
     return to_tally(&tally)
 
 
@@ -140,8 +144,7 @@ def compare_logits(Handle actual not None, Handle expected not None, double atol
     cdef PyThreadState* state = release_gil(pair.count)
     cdef bint done = ts_compare_logits(&pair.first, &pair.second, tolerance, &tally, figures)
     restore_gil(state)
-    if not done:
-        raise MemoryError("no memory is left for the partial results of a comparison")
+    require_done(done)
     return to_tally(&tally), rows
 
 
@@ -199,6 +202,20 @@ cdef inline PyThreadState* release_gil(int64_t count) noexcept:
 cdef inline void restore_gil(PyThreadState* state) noexcept nogil:
     if state:
         PyEval_RestoreThread(state)
+
+
+cdef c_bool is_interrupted() noexcept nogil:
+    """Leaves a signal handler's exception set, for `require_done`."""
+    with gil:
+        return PyErr_CheckSignals() != 0
+
+
+cdef int require_done(bint done) except -1:
+    if done:
+        return 0
+    if PyErr_Occurred():
+        return -1
+    raise MemoryError("no memory is left for the partial results of a comparison")
 
 
 cdef object to_tally(const ts_tally* tally):

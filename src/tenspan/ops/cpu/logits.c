@@ -36,7 +36,9 @@ typedef struct {
     ts_walk walk;
     int64_t vocabulary;
     ts_row_figures *rows;
-    task_result *results;
+    task_result *results; /* one for each task of a round */
+    ts_tally *total;
+    token_run open; /* the row that the tasks merged so far leave unfinished */
 } logits_job;
 
 /* ---- Merging runs ---- */
@@ -138,7 +140,7 @@ static void sum_doubles(const ts_target *simd, const double *actual, const doubl
 /* Likewise, in float32 where that is quicker and has the range. */
 static void sum_floats(const logits_job *job, const char *actual, const char *expected, int n,
                        bool all_finite, const token_run *before, ts_logit_sums *sums) {
-    if (all_finite && n >= LEAST_FLOAT_RUN && job->floats->scan(actual, expected, n, sums)) {
+    if (n >= LEAST_FLOAT_RUN && job->floats->scan(actual, expected, n, all_finite, sums)) {
         if (!before || sums->actual.max > before->sums.actual.max)
             sums->actual.top = job->floats->find(actual, n, sums->actual.max);
         if (!before || sums->expected.max > before->sums.expected.max)
@@ -204,39 +206,39 @@ static void logits_task(void *context, int64_t task) {
             scan_chunk(job, &judge, block.first + start, size, ends);
         }
     }
-    job->results[task] = (task_result){judge.tally, {ends[0], ends[1]}};
+    job->results[task % MOST_TASKS] = (task_result){judge.tally, {ends[0], ends[1]}};
+}
+
+static void merge_task(void *context, int64_t task) {
+    logits_job *job = context;
+    const task_result *result = &job->results[task % MOST_TASKS];
+    ts_merge_tally(job->total, &result->tally);
+    for (const token_run *end = result->ends; end < result->ends + 2; end++) {
+        if (end->tokens == 0) continue;
+        extend(&job->open, end);
+        finish_if_whole(job, &job->open);
+    }
 }
 
 static int64_t least_task(const ts_view *view) {
-    int64_t count = 1;
-    for (int axis = 0; axis < view->rank; axis++) count *= view->extents[axis];
-    return max64(SHORT_TASK, min64(count / ENOUGH_TASKS, LONG_TASK));
+    return max64(SHORT_TASK, min64(element_count(view) / ENOUGH_TASKS, LONG_TASK));
 }
 
 bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
                        ts_row_figures *rows) {
     const int64_t vocabulary = actual->extents[actual->rank - 1];
     ts_walk walk = ts_plan_walk(actual, expected, IN_FLAT_ORDER, least_task(actual));
-    task_result *results = malloc(walk.tasks * sizeof *results);
+    task_result *results = malloc(min64(walk.tasks, MOST_TASKS) * sizeof *results);
     if (!results) return false;
     const ts_target *simd = ts_simd();
     const bool in_floats = fits_float32(actual->type) && fits_float32(expected->type) &&
                            vocabulary >= 2 * LEAST_FLOAT_RUN;
     const ts_float_logits *floats = in_floats ? simd->float_logits : NULL;
-    logits_job job = {actual, expected, simd, floats, tolerance, walk, vocabulary, rows, results};
-    ts_run_walk(&walk, logits_task, &job);
-
     *tally = ts_empty_tally();
-    token_run open = {0};
-    for (const task_result *result = results; result < results + walk.tasks; result++) {
-        ts_merge_tally(tally, &result->tally);
-        for (const token_run *end = result->ends; end < result->ends + 2; end++) {
-            if (end->tokens == 0) continue;
-            extend(&open, end);
-            finish_if_whole(&job, &open);
-        }
-    }
+    logits_job job = {actual, expected,   simd, floats,  tolerance,
+                      walk,   vocabulary, rows, results, tally};
+    const bool done = ts_run_rounds(&walk, logits_task, merge_task, &job);
     ts_finish_tally(tally, tolerance);
     free(results);
-    return true;
+    return done;
 }

@@ -1,12 +1,23 @@
 /* The loop behind copy, cast, fill and power, and the first three themselves. */
 #include "map.h"
 
-#include "panel.h"
+#include <string.h>
+
 #include "walk.h"
 
 enum {
-    LEAST_TASK_BYTES = 256 << 10, /* some tens of microseconds: about what waking a thread costs */
-    LARGE_BYTES = 16 << 20,       /* an output that would not stay in the caches anyway */
+    /* Work is counted in bytes of a plain copy. */
+    LEAST_SHARED_WORK = 512 << 10, /* some tens of microseconds: about what waking a thread costs */
+    LEAST_TASK_WORK = 64 << 10,
+    STRIDED_COST = 4,
+
+    /* Outputs that would not stay in the caches anyway. */
+    LARGE_BYTES = 32 << 20,
+    LARGE_TILED_BYTES = 16 << 20,
+
+    LONG_ROW = 128, /* elements that repay a call of the mapping */
+    BATCH = 64,
+    WHOLE_TASK = 1 << 30,
 };
 
 typedef struct {
@@ -15,6 +26,110 @@ typedef struct {
     ts_walk walk;
     bool uncached;
 } map_job;
+
+/* ---- Row by row ---- */
+
+/* Where the rows of a view's last axis start, from some element on. */
+typedef struct {
+    const ts_view *view;
+    int64_t offset, index[MOST_AXES];
+} row_cursor;
+
+INLINE int64_t rest_of_row(const row_cursor *at) {
+    return at->view->extents[at->view->rank - 1] - at->index[at->view->rank - 1];
+}
+
+INLINE char *address(const row_cursor *at) {
+    return at->view->data + at->offset * size_of(at->view->type);
+}
+
+INLINE void advance(row_cursor *at, int64_t count) {
+    const ts_view *view = at->view;
+    int axis = view->rank - 1;
+    at->index[axis] += count;
+    at->offset += count * view->strides[axis];
+    for (; axis > 0 && at->index[axis] == view->extents[axis]; axis--) {
+        at->offset += view->strides[axis - 1] - view->extents[axis] * view->strides[axis];
+        at->index[axis] = 0;
+        at->index[axis - 1]++;
+    }
+}
+
+/* The pieces of a task that lie within one row on both sides. */
+typedef struct {
+    row_cursor dst, src;
+    int64_t left;
+} run_cursor;
+
+INLINE void start_runs(run_cursor *at, const map_job *job, int64_t task) {
+    const ts_cursor range = ts_start_task(&job->walk, task);
+    at->dst.offset = ts_locate(at->dst.view = job->dst, range.step, at->dst.index);
+    at->src.offset = ts_locate(at->src.view = job->src, range.step, at->src.index);
+    at->left = range.end - range.step;
+}
+
+/* Gives the run's length. */
+INLINE int64_t next_run(run_cursor *at, char **dst, char **src) {
+    const int64_t n = min64(at->left, min64(rest_of_row(&at->dst), rest_of_row(&at->src)));
+    *dst = address(&at->dst);
+    *src = address(&at->src);
+    advance(&at->dst, n);
+    advance(&at->src, n);
+    at->left -= n;
+    return n;
+}
+
+/* Long, dense rows need no buffer. */
+static void dense_rows_task(void *context, int64_t task) {
+    const map_job *job = context;
+    run_cursor at;
+    for (start_runs(&at, job, task); at.left > 0;) {
+        char *dst, *src;
+        const int64_t n = next_run(&at, &dst, &src);
+        if (job->mapping->apply)
+            job->mapping->apply(job->mapping, dst, src, n);
+        else
+            memcpy(dst, src, n * size_of(job->dst->type));
+    }
+}
+
+/* Each row of the source repeats one element, so only that is mapped, for several rows at once. */
+static void repeating_rows_task(void *context, int64_t task) {
+    const map_job *job = context;
+    const int64_t dst_size = size_of(job->dst->type), src_size = size_of(job->src->type);
+    run_cursor at;
+    for (start_runs(&at, job, task); at.left > 0;) {
+        char *rows[BATCH], *src, input[BATCH * 16], output[BATCH * 16];
+        int64_t lengths[BATCH], count = 0;
+        for (; count < BATCH && at.left > 0; count++) {
+            lengths[count] = next_run(&at, &rows[count], &src);
+            memcpy(input + count * src_size, src, src_size);
+        }
+        const char *values = input;
+        if (job->mapping->apply) {
+            job->mapping->apply(job->mapping, output, input, count);
+            values = output;
+        }
+        for (int i = 0; i < count; i++)
+            ts_simd()->repeat(rows[i], values + i * dst_size, lengths[i], dst_size);
+    }
+}
+
+static bool has_long_rows(const ts_view *view, int64_t stride, int64_t least) {
+    const int last = view->rank - 1;
+    return view->strides[last] == stride && !is_packed(view->type) &&
+           (last == 0 || view->extents[last] >= least);
+}
+
+/* NULL if the rows do not suit either. Panels are quicker at a plain copy of several rows. */
+static ts_task choose_rows_task(const map_job *job) {
+    const int64_t least = job->mapping->apply ? LONG_ROW : INT64_MAX;
+    if (!has_long_rows(job->dst, 1, least)) return NULL;
+    if (has_long_rows(job->src, 1, least)) return dense_rows_task;
+    return has_long_rows(job->src, 0, least) ? repeating_rows_task : NULL;
+}
+
+/* ---- Through buffers ---- */
 
 static void map_task(void *context, int64_t task) {
     const map_job *job = context;
@@ -45,8 +160,8 @@ static void fill_task(void *context, int64_t task) {
         value = output;
     }
     ts_block_buffer repeated;
-    ts_copy_panel((ts_panel){repeated.bytes, 0, 0, 1}, (ts_panel){(char *)value, 0, 0, 0}, 1,
-                  min64(job->walk.steps_per_block, job->walk.count), size, false);
+    ts_simd()->repeat(repeated.bytes, value, min64(job->walk.steps_per_block, job->walk.count),
+                      size);
 
     ts_cursor cursor = ts_start_task(&job->walk, task);
     for (ts_block block; ts_next_block(&job->walk, &cursor, &block);)
@@ -60,22 +175,38 @@ static bool is_one_element(const ts_view *view) {
     return true;
 }
 
+static bool skips_elements(const ts_view *view) { return abs64(view->strides[view->rank - 1]) > 1; }
+
+static int64_t least_task(const ts_view *dst, const ts_view *src, int cost) {
+    if (skips_elements(dst) || skips_elements(src)) cost += STRIDED_COST;
+    const int64_t work = cost * max64(size_of(dst->type), size_of(src->type));
+    const int64_t count = element_count(dst);
+    return count < LEAST_SHARED_WORK / work ? count : LEAST_TASK_WORK / work;
+}
+
 void ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {
     ts_follow_memory(dst, src);
     const bool fill = is_one_element(src);
-    const int64_t size = max64(size_of(dst->type), size_of(src->type));
     map_job job = {
         .dst = dst,
         .src = src,
         .mapping = mapping,
         .walk = ts_plan_walk(dst, src, fill ? IN_FLAT_ORDER : IN_ANY_ORDER,
-                             LEAST_TASK_BYTES / (size * mapping->cost)),
+                             least_task(dst, src, mapping->cost)),
     };
-    if (job.walk.count >= LARGE_BYTES / size_of(dst->type)) {
-        job.uncached = true;
-        ts_align_to_huge_pages(&job.walk, dst);
+    const bool tiled = job.walk.tile_rows;
+    job.uncached = job.walk.count >= (tiled ? LARGE_TILED_BYTES : LARGE_BYTES) / size_of(dst->type);
+    if (job.walk.tasks > 1) ts_align_blocks(&job.walk, dst);
+
+    ts_task task = fill ? fill_task : map_task;
+    if (!tiled && !job.uncached) {
+        const ts_task by_rows = choose_rows_task(&job);
+        if (by_rows)
+            task = by_rows;
+        else if (!mapping->apply && !fill && (is_dense(dst) || is_dense(src)))
+            job.walk.steps_per_block = WHOLE_TASK; /* the dense side serves as the buffer */
     }
-    ts_run_walk(&job.walk, fill ? fill_task : map_task, &job);
+    ts_run_walk(&job.walk, task, &job);
 }
 
 typedef struct {

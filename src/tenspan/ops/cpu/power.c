@@ -5,84 +5,96 @@
 #include <string.h>
 
 #include "map.h"
-
-typedef union {
-    uint64_t integers[CHUNK];
-    double reals[CHUNK];
-    double complex complexes[CHUNK];
-} wide_chunk;
+#include "view.h"
 
 typedef struct {
     ts_mapping mapping;
-    ts_cast *cast;
+    const ts_target *simd;
     ts_dtype type;
     double exponent;
     uint64_t whole_exponent; /* for integer tensors */
     const char *table;       /* the result for each bit pattern, if it has been worked out */
 } power;
 
-/* ---- In the widest type of each kind ---- */
+/* ---- Complex numbers ---- */
 
-static void raise_integers(uint64_t *x, int n, uint64_t exponent) {
-    uint64_t squares[CHUNK];
+typedef struct {
+    double real[CHUNK], imaginary[CHUNK];
+} complex_chunk;
+
+INLINE void multiply(complex_chunk *x, const complex_chunk *y, int n) {
     for (int i = 0; i < n; i++) {
-        squares[i] = x[i];
-        if (!(exponent & 1)) x[i] = 1;
+        const double real = x->real[i] * y->real[i] - x->imaginary[i] * y->imaginary[i];
+        x->imaginary[i] = x->real[i] * y->imaginary[i] + x->imaginary[i] * y->real[i];
+        x->real[i] = real;
     }
-    while (exponent >>= 1) {
-        for (int i = 0; i < n; i++) squares[i] *= squares[i];
-        if (exponent & 1)
-            for (int i = 0; i < n; i++) x[i] *= squares[i];
-    }
-}
-
-/* A shortcut must round only once, as pow does. `short_bases` have exact squares. */
-static void raise_reals(double *x, int n, double exponent, bool short_bases) {
-#define EACH(result) for (int i = 0; i < n; i++) x[i] = (result)
-    if (exponent == 1) return;
-    if (exponent == 0) EACH(1);
-    else if (exponent == 2) EACH(x[i] * x[i]);
-    else if (exponent == -1) EACH(1 / x[i]);
-    else if (exponent == 0.5) EACH(x[i] == -INFINITY ? INFINITY : sqrt(x[i]) + 0.0); /* not -0 */
-    else if (exponent == 3 && short_bases) EACH(x[i] * x[i] * x[i]);
-    else if (exponent == 4 && short_bases) EACH((x[i] * x[i]) * (x[i] * x[i]));
-    else if (exponent == -2 && short_bases) EACH(1 / (x[i] * x[i]));
-    else EACH(pow(x[i], exponent));
 }
 
 /* As in NumPy, small whole exponents multiply, which keeps (1 + i)² exactly 2i. */
-static double complex raise_complex(double complex base, double exponent) {
-    if (exponent == 0) return 1;
-    if (base == 0) return exponent > 0 ? 0 : CMPLX(NAN, NAN);
-    if (fabs(exponent) >= 100 || exponent != (int)exponent) return cpow(base, exponent);
-    int rest = abs((int)exponent);
-    for (; !(rest & 1); rest >>= 1) base *= base;
-    double complex result = base;
+static void multiply_out(double complex *x, int n, int exponent) {
+    complex_chunk base, result;
+    for (int i = 0; i < n; i++) base.real[i] = creal(x[i]), base.imaginary[i] = cimag(x[i]);
+    int rest = abs(exponent);
+    for (; !(rest & 1); rest >>= 1) multiply(&base, &base, n);
+    memcpy(result.real, base.real, n * sizeof(double));
+    memcpy(result.imaginary, base.imaginary, n * sizeof(double));
     while (rest >>= 1) {
-        base *= base;
-        if (rest & 1) result *= base;
+        multiply(&base, &base, n);
+        if (rest & 1) multiply(&result, &base, n);
     }
-    return exponent < 0 ? 1 / result : result;
+    for (int i = 0; i < n; i++) {
+        const double complex product = CMPLX(result.real[i], result.imaginary[i]);
+        if (exponent < 0)
+            x[i] = x[i] == 0 ? CMPLX(NAN, NAN) : 1 / product;
+        else
+            x[i] = x[i] == 0 ? 0 : product;
+    }
 }
 
-/* ---- In the tensor's type ---- */
+static void raise_complexes(double complex *x, int n, double exponent) {
+    if (fabs(exponent) < 100 && exponent == (int)exponent) {
+        multiply_out(x, n, exponent);
+        return;
+    }
+    for (int i = 0; i < n; i++)
+        if (x[i] == 0)
+            x[i] = exponent > 0 ? 0 : CMPLX(NAN, NAN);
+        else
+            x[i] = exponent == 0.5 ? csqrt(x[i]) : cpow(x[i], exponent);
+}
 
-static void compute(const ts_mapping *mapping, char *dst, const char *src, int64_t n) {
+/* ---- Mappings ---- */
+
+static void raise_simply(const ts_mapping *mapping, char *dst, const char *src, int64_t n) {
+    const power *self = (const power *)mapping;
+    self->simd->raise_simply(dst, src, self->type, n, self->exponent);
+}
+
+static void raise_words(const ts_mapping *mapping, char *dst, const char *src, int64_t n) {
+    const power *self = (const power *)mapping;
+    self->simd->raise_integers(dst, src, size_of(self->type), n, self->whole_exponent);
+}
+
+/* In a wider type of the same kind. */
+static void raise_widened(const ts_mapping *mapping, char *dst, const char *src, int64_t n) {
     const power *self = (const power *)mapping;
     const ts_dtype type = self->type;
-    const ts_dtype wide = is_integer(type) ? UINT64 : is_complex(type) ? COMPLEX128 : FLOAT64;
-    wide_chunk x;
+    const ts_dtype wide = is_integer(type) ? UINT8 : is_complex(type) ? COMPLEX128 : FLOAT64;
+    _Alignas(64) union {
+        char bytes[CHUNK];
+        double reals[CHUNK + MOST_LANES];
+        double complex complexes[CHUNK];
+    } x;
     for (int64_t done = 0; done < n; done += CHUNK) {
         int count = min64(CHUNK, n - done);
-        self->cast(&x, wide, src + done * size_of(type), type, count, false);
-        if (wide == UINT64)
-            raise_integers(x.integers, count, self->whole_exponent);
+        self->simd->cast(&x, wide, src + done * size_of(type), type, count, false);
+        if (wide == UINT8)
+            self->simd->raise_integers(x.bytes, x.bytes, 1, count, self->whole_exponent);
         else if (wide == FLOAT64)
-            raise_reals(x.reals, count, self->exponent, type != FLOAT64);
+            self->simd->raise(x.reals, type, count, self->exponent);
         else
-            for (int i = 0; i < count; i++)
-                x.complexes[i] = raise_complex(x.complexes[i], self->exponent);
-        self->cast(dst + done * size_of(type), type, &x, wide, count, false);
+            raise_complexes(x.complexes, count, self->exponent);
+        self->simd->cast(dst + done * size_of(type), type, &x, wide, count, false);
     }
 }
 
@@ -121,15 +133,32 @@ static char *tabulate(const power *self) {
 static bool repays_a_table(const ts_view *view) {
     const int bits = bits_of(view->type);
     if (bits != 8 && bits != 16) return false;
-    int64_t count = 1;
-    for (int axis = 0; axis < view->rank; axis++) count *= view->extents[axis];
-    return count >= 4 << bits;
+    return element_count(view) >= 2 << bits;
+}
+
+static void fill_with_ones(ts_view *dst) {
+    ts_view ones = {&(char){1}, 0, UINT8, dst->rank};
+    memcpy(ones.extents, dst->extents, dst->rank * sizeof *dst->extents);
+    ts_convert(dst, &ones, false);
 }
 
 static void raise_all(ts_view *dst, ts_view *src, double exponent, uint64_t whole_exponent) {
-    power self = {{compute, 8}, ts_simd()->cast, dst->type, exponent, whole_exponent, NULL};
-    char *table = repays_a_table(dst) ? tabulate(&self) : NULL;
-    if (table) {
+    const ts_dtype type = dst->type;
+    if (exponent == 0 && whole_exponent == 0) {
+        fill_with_ones(dst);
+        return;
+    }
+    if (exponent == 1) {
+        ts_convert(dst, src, false);
+        return;
+    }
+    power self = {{raise_widened, 16}, ts_simd(), type, exponent, whole_exponent, NULL};
+    char *table = NULL;
+    if (is_integer(type) && type != BOOL && !is_packed(type)) {
+        self.mapping = (ts_mapping){raise_words, 2};
+    } else if (self.simd->raise_simply(NULL, NULL, type, 0, exponent)) {
+        self.mapping = (ts_mapping){raise_simply, 3};
+    } else if (repays_a_table(dst) && (table = tabulate(&self))) {
         self.table = table;
         self.mapping = (ts_mapping){look_up, 4};
     }

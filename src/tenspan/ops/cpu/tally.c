@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+enum { MOST_FAILED_SKIMS = 10 };
+
 /* ---- Tallies ---- */
 
 ts_tally ts_empty_tally(void) { return (ts_tally){.max_abs_index = -1}; }
@@ -175,15 +177,56 @@ static void add_squares_slowly(ts_judge *judge, int n) {
     judge->tally.products += products;
 }
 
-static void add_squares(ts_judge *judge, int n) {
-    if (squares_left_range(judge)) {
-        add_squares_slowly(judge, n);
-        return;
-    }
+static void add_squares_quickly(ts_judge *judge) {
     judge->tally.error_squares += judge->sums.error_squares;
     judge->tally.actual_squares += judge->sums.actual_squares;
     judge->tally.expected_squares += judge->sums.expected_squares;
     judge->tally.products += judge->sums.products;
+}
+
+/* ---- Passing over chunks that change only the sums of squares ---- */
+
+static bool can_skim(ts_dtype type) {
+    return type == FLOAT32 || type == FLOAT16 || type == BFLOAT16;
+}
+
+/* Whether the squares that underflow in float32 are nothing beside those summed so far. */
+static bool dwarfs_underflow(const ts_tally *tally) {
+    return tally->actual_squares > 0x1p-60 && tally->expected_squares > 0x1p-60 &&
+           (tally->max_abs_error > 0x1p-30 || tally->max_abs_error == 0);
+}
+
+static void set_limits(ts_skimmed *pairs, const ts_judge *judge, int64_t first) {
+    const ts_tally *tally = &judge->tally;
+    const double worst = tally->max_abs_error;
+    pairs->relative_error = tally->max_rel_error;
+    pairs->atol = tally->passing_atol < judge->tolerance.atol ? tally->passing_atol
+                                                              : judge->tolerance.atol;
+    pairs->rtol = judge->tolerance.rtol;
+    /* Narrow types repeat their worst error often. A repeat that is within the tolerance is exact
+       in float32 if that makes it at most half of |e|, and then the earlier one keeps its place. */
+    const bool repeats_are_harmless = (float)worst == worst && first > tally->max_abs_index &&
+                                      pairs->atol <= worst * (1 - 2 * pairs->rtol);
+    pairs->error = repeats_are_harmless ? worst : worst * (1 - 0x1p-22) - FLT_MIN;
+}
+
+/* Gives how many pairs it passed over. After failures in a row, it waits ever longer to try. */
+static int64_t skim(ts_judge *judge, ts_skimmed pairs, int64_t first) {
+    if (pairs.count < CHUNK || judge->chunks_until_skim > 0 || !dwarfs_underflow(&judge->tally))
+        return 0;
+    set_limits(&pairs, judge, first);
+    ts_pair_sums sums;
+    const int64_t done = judge->simd->skim_pairs(&pairs, &sums);
+    if (done == 0) {
+        judge->failed_skims += judge->failed_skims < MOST_FAILED_SKIMS;
+        judge->chunks_until_skim = 1 << judge->failed_skims / 2;
+        return 0;
+    }
+    judge->failed_skims = 0;
+    judge->chunks_until_skim = pairs.count - done >= CHUNK; /* the chunk that stopped it */
+    judge->sums = sums;
+    add_squares_quickly(judge);
+    return done;
 }
 
 /* ---- Chunks ---- */
@@ -202,7 +245,7 @@ void ts_start_judge(ts_judge *judge, const ts_target *simd, ts_dtype actual, ts_
     judge->buffered = buffered || judge->wide == COMPLEX128;
     judge->tolerance = tolerance;
     judge->tally = ts_empty_tally();
-    judge->sums.nonfinite_pairs = 0;
+    judge->sums.nonfinite_pairs = judge->failed_skims = judge->chunks_until_skim = 0;
 }
 
 static ts_side widen(const ts_judge *judge, const char *stored, ts_dtype type, int n,
@@ -247,6 +290,16 @@ void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,
         .expect_nonfinite = sums->nonfinite_pairs > 0, /* as in the chunk before */
         .known_rel_error = judge->tally.max_rel_error,
     };
+    if (judge->wide == FLOAT32) {
+        const ts_skimmed widened = {judge->pairs.actual.values,
+                                    judge->pairs.expected.values,
+                                    FLOAT32,
+                                    FLOAT32,
+                                    n,
+                                    .masks = judge->pairs.expect_nonfinite};
+        if (skim(judge, widened, flat_index(block, start))) return;
+    }
+    judge->chunks_until_skim -= judge->chunks_until_skim > 0;
     if (judge->wide == COMPLEX128) {
         judge_complexes(judge, n);
     } else {
@@ -261,6 +314,24 @@ void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,
     tally->nonfinite_mismatches += sums->nonfinite_mismatches;
     tally->max_rel_error = larger(sums->max_rel_error, tally->max_rel_error);
     tally->passing_atol = larger(sums->max_excess, tally->passing_atol);
-    add_squares(judge, n);
+    if (squares_left_range(judge))
+        add_squares_slowly(judge, n);
+    else
+        add_squares_quickly(judge);
     note_places(judge, block, start, n);
+}
+
+void ts_judge_block(ts_judge *judge, const char *actual, const char *expected,
+                    const ts_block *block) {
+    const ts_dtype a_type = judge->actual_type, e_type = judge->expected_type;
+    for (int64_t start = 0, size = block_size(block); start < size; start += CHUNK) {
+        if (can_skim(a_type) && can_skim(e_type) && judge->sums.nonfinite_pairs == 0) {
+            const ts_skimmed rest = {actual + start * size_of(a_type),
+                                     expected + start * size_of(e_type), a_type, e_type,
+                                     size - start};
+            start += skim(judge, rest, flat_index(block, start));
+            if (start == size) return;
+        }
+        ts_judge_chunk(judge, actual, expected, block, start, min64(CHUNK, size - start));
+    }
 }

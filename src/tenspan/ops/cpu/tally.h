@@ -12,6 +12,7 @@ typedef struct {
     bool buffered;
     ts_tolerance tolerance;
     ts_tally tally;
+    int failed_skims, chunks_until_skim;
 
     /* About the latest chunk. Its values lie in the buffers, or in the tensors themselves. */
     ts_pairs pairs;
@@ -27,6 +28,10 @@ void ts_start_judge(ts_judge *judge, const ts_target *simd, ts_dtype actual, ts_
 /* Judges at most CHUNK elements of a block, from the `start`-th. The pointers are the block's. */
 void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,
                     const ts_block *block, int64_t start, int n);
+
+/* Judges a whole block, and leaves nothing about its chunks. */
+void ts_judge_block(ts_judge *judge, const char *actual, const char *expected,
+                    const ts_block *block);
 
 ts_tally ts_empty_tally(void);
 void ts_merge_tally(ts_tally *into, const ts_tally *part);

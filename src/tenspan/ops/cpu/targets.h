@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "panel.h"
 
 /* Elements handled at a time: few enough that every working buffer stays in the L1 cache. */
 enum { CHUNK = 512, MOST_LANES = 16 };
@@ -37,6 +38,16 @@ typedef struct {
     double error_squares, actual_squares, expected_squares, products;
 } ts_pair_sums;
 
+/* Pairs to pass over, while they stay within every limit. */
+typedef struct {
+    const char *actual, *expected;
+    ts_dtype actual_type, expected_type; /* FLOAT32, FLOAT16 or BFLOAT16 */
+    int64_t count;
+    bool masks;  /* pairs of -inf may be passed over too; FLOAT32 only */
+    float error; /* for |a − e| as float32 rounds it. The others hold for its exact value. */
+    double relative_error, atol, rtol;
+} ts_skimmed;
+
 /* One side of a run of logits. */
 typedef struct {
     double max;     /* NaNs aside */
@@ -60,6 +71,10 @@ typedef void ts_cast(void *dst, ts_dtype to, const void *src, ts_dtype from, int
 typedef void ts_scan_pairs(const ts_pairs *pairs, const ts_tolerance *tolerance, ts_marks *marks,
                            ts_pair_sums *sums);
 
+/* How many pairs it passed over, in whole chunks. If any, `sums` has their sums of squares and
+   their number of `nonfinite_pairs`, and says that none is finite. */
+typedef int64_t ts_skim_pairs(const ts_skimmed *pairs, ts_pair_sums *sums);
+
 /* Sums logits, all but `top` and `mismatches`. Reads, and ignores, up to MOST_LANES beyond n. */
 typedef void ts_scan_logits(const double *actual, const double *expected, int n, bool all_finite,
                             ts_logit_sums *sums);
@@ -67,19 +82,38 @@ typedef void ts_scan_logits(const double *actual, const double *expected, int n,
 /* The first place of `wanted` among n values, or n. Reads beyond n likewise. */
 typedef int ts_find(const double *values, int n, double wanted);
 
-/* The last two, for chunks that are left as floats. These take n finite values, from MOST_LANES
+/* The last two, for chunks that are left as floats. These take n values, from MOST_LANES
    to CHUNK of them, and read no further. */
 typedef struct {
-    /* False, with `sums` untouched, if float32 lacks the range for them. */
-    bool (*scan)(const char *actual, const char *expected, int n, ts_logit_sums *sums);
+    /* False, with `sums` untouched, if float32 lacks the range for them, or if a token is neither
+       finite on both sides nor masked on both. */
+    bool (*scan)(const char *actual, const char *expected, int n, bool all_finite,
+                 ts_logit_sums *sums);
     /* The first place of `wanted`, which must be there. */
     int (*find)(const char *values, int n, float wanted);
 } ts_float_logits;
 
+/* x^exponent in place, for at most CHUNK values of a real `type` that were widened to doubles.
+   Unless that is FLOAT64, results are only as exact as rounding them to it needs. Overwrites up to
+   MOST_LANES beyond n. The exponent is not 0. */
+typedef void ts_raise(double *x, ts_dtype type, int n, double exponent);
+
+/* x^exponent in one quick pass. False if there is none for this type and exponent, whatever n. */
+typedef bool ts_raise_simply(char *dst, const char *src, ts_dtype type, int64_t n, double exponent);
+
+/* x^exponent, wrapping, for integers of `size` bytes. The exponent is not 0. */
+typedef void ts_raise_integers(char *dst, const char *src, int size, int64_t n, uint64_t exponent);
+
 typedef struct {
     const char *name;
     ts_cast *cast;
+    ts_copy_panel *copy_panel;
+    ts_repeat *repeat;
+    ts_raise *raise;
+    ts_raise_simply *raise_simply;
+    ts_raise_integers *raise_integers;
     ts_scan_pairs *scan_pairs;
+    ts_skim_pairs *skim_pairs;
     ts_scan_logits *scan_logits;
     ts_find *find;
     const ts_float_logits *float_logits;
@@ -88,11 +122,17 @@ typedef struct {
 /* The target in use: the fastest, unless ts_use_target chose another. */
 const ts_target *ts_simd(void);
 
-#define DECLARE_ROUTINES(target)            \
-    ts_cast ts_cast_##target;               \
-    ts_scan_pairs ts_scan_pairs_##target;   \
-    ts_scan_logits ts_scan_logits_##target; \
-    ts_find ts_find_##target;               \
+#define DECLARE_ROUTINES(target)                  \
+    ts_cast ts_cast_##target;                     \
+    ts_copy_panel ts_copy_panel_##target;         \
+    ts_repeat ts_repeat_##target;                 \
+    ts_raise ts_raise_##target;                   \
+    ts_raise_simply ts_raise_simply_##target;     \
+    ts_raise_integers ts_raise_integers_##target; \
+    ts_scan_pairs ts_scan_pairs_##target;         \
+    ts_skim_pairs ts_skim_pairs_##target;         \
+    ts_scan_logits ts_scan_logits_##target;       \
+    ts_find ts_find_##target;                     \
     extern const ts_float_logits ts_float_logits_##target
 
 DECLARE_ROUTINES(baseline);

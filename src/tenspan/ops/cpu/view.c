@@ -1,6 +1,6 @@
 #include "view.h"
 
-#include "panel.h"
+#include "targets.h"
 
 /* ---- Rearranging axes ---- */
 
@@ -55,8 +55,7 @@ void ts_follow_memory(ts_view *leader, ts_view *follower) {
 
 /* ---- Finding blocks ---- */
 
-/* Elements from `data` to the one with a flat index. Also gives its index on each axis. */
-static int64_t locate(const ts_view *view, int64_t flat, int64_t *index) {
+int64_t ts_locate(const ts_view *view, int64_t flat, int64_t *index) {
     int64_t offset = view->origin;
     for (int axis = view->rank - 1; axis > 0; axis--) {
         index[axis] = flat % view->extents[axis];
@@ -68,21 +67,23 @@ static int64_t locate(const ts_view *view, int64_t flat, int64_t *index) {
 }
 
 static ts_panel tile_panel(const ts_view *view, const ts_block *tile) {
-    int64_t index[MOST_AXES], offset = locate(view, tile->first, index);
-    int64_t row_stride = locate(view, tile->first + tile->row_step, index) - offset;
+    int64_t index[MOST_AXES], offset = ts_locate(view, tile->first, index);
+    int64_t row_stride = ts_locate(view, tile->first + tile->row_step, index) - offset;
     return (ts_panel){view->data, offset, row_stride, view->strides[view->rank - 1]};
 }
 
 char *ts_dense_block(const ts_view *view, const ts_block *block) {
     const int last = view->rank - 1;
     if (view->strides[last] != 1 || is_packed(view->type)) return NULL;
-    int64_t index[MOST_AXES], offset = locate(view, block->first, index);
+    int64_t index[MOST_AXES], offset = ts_locate(view, block->first, index);
     bool dense = block->rows == 1 ? index[last] + block->columns <= view->extents[last]
                                   : tile_panel(view, block).row_stride == block->columns;
     return dense ? view->data + offset * size_of(view->type) : NULL;
 }
 
 /* ---- Moving blocks ---- */
+
+enum { SMALL_PLANE = 64, CACHED_ELEMENTS = 2048 };
 
 typedef enum { READ, WRITE, WRITE_UNCACHED } direction;
 
@@ -98,9 +99,31 @@ static void move_panel(ts_panel panel, ts_dtype type, char *buffer, int64_t rows
     else if (is_packed(type))
         ts_pack_panel(panel, (uint8_t *)buffer, rows, columns);
     else if (way == READ)
-        ts_copy_panel(dense, panel, rows, columns, size_of(type), false);
+        ts_simd()->copy_panel(dense, panel, rows, columns, size_of(type), false);
     else
-        ts_copy_panel(panel, dense, rows, columns, size_of(type), way == WRITE_UNCACHED);
+        ts_simd()->copy_panel(panel, dense, rows, columns, size_of(type), way == WRITE_UNCACHED);
+}
+
+/* A panel for each of many small planes would be mostly overhead. So this moves whole planes from
+   `index` on as one panel for each of their rows, and gives how many. */
+static int64_t move_small_planes(const ts_view *view, const int64_t *index, int64_t offset,
+                                 int64_t count, char *buffer, direction way) {
+    const int last = view->rank - 1;
+    if (last < 2 || index[last] || index[last - 1] || is_packed(view->type)) return 0;
+    const int64_t height = view->extents[last - 1], width = view->extents[last],
+                  area = height * width;
+    if (area >= SMALL_PLANE) return 0;
+    const int64_t planes =
+        min64(min64(count, CACHED_ELEMENTS) / area, view->extents[last - 2] - index[last - 2]);
+    if (planes <= height) return 0;
+    for (int64_t row = 0; row < height; row++) {
+        ts_panel strided = {view->data, offset + row * view->strides[last - 1],
+                            view->strides[last - 2], view->strides[last]};
+        ts_panel dense = {buffer, row * width, area, 1};
+        ts_simd()->copy_panel(way == READ ? dense : strided, way == READ ? strided : dense, planes,
+                              width, size_of(view->type), false);
+    }
+    return planes;
 }
 
 /* Moves a range of flat indices as panels of the last two axes: whole rows, or part of one. */
@@ -109,21 +132,28 @@ static void move_range(const ts_view *view, int64_t first, int64_t count, char *
     const int64_t *extents = view->extents, *strides = view->strides;
     const int last = view->rank - 1;
     int64_t index[MOST_AXES];
-    ts_panel panel = {view->data, locate(view, first, index), last > 0 ? strides[last - 1] : 0,
+    ts_panel panel = {view->data, ts_locate(view, first, index), last > 0 ? strides[last - 1] : 0,
                       strides[last]};
     for (;;) {
         int64_t rows = 1, columns = min64(count, extents[last] - index[last]);
-        if (last > 0 && columns == extents[last])
-            rows = min64(count / columns, extents[last - 1] - index[last - 1]);
-        move_panel(panel, view->type, buffer, rows, columns, way);
+        const int64_t planes = move_small_planes(view, index, panel.offset, count, buffer, way);
+        if (planes) {
+            rows = planes * extents[last - 1];
+        } else {
+            if (last > 0 && columns == extents[last])
+                rows = min64(count / columns, extents[last - 1] - index[last - 1]);
+            move_panel(panel, view->type, buffer, rows, columns, way);
+        }
         buffer += rows * columns * size_of(view->type);
         count -= rows * columns;
         if (count == 0) return;
 
-        panel.offset += rows * strides[last - 1] - index[last] * strides[last];
+        int axis = planes ? last - 2 : last - 1;
+        const int64_t steps = planes ? planes : rows;
+        panel.offset += steps * strides[axis] - index[last] * strides[last];
         index[last] = 0;
-        index[last - 1] += rows;
-        for (int axis = last - 1; index[axis] == extents[axis]; axis--) {
+        index[axis] += steps;
+        for (; index[axis] == extents[axis]; axis--) {
             panel.offset += strides[axis - 1] - extents[axis] * strides[axis];
             index[axis] = 0;
             index[axis - 1]++;

@@ -17,12 +17,26 @@ INLINE int64_t flat_index(const ts_block *block, int64_t i) {
     return block->first + i / block->columns * block->row_step + i % block->columns;
 }
 
+INLINE int64_t element_count(const ts_view *view) {
+    int64_t count = 1;
+    for (int axis = 0; axis < view->rank; axis++) count *= view->extents[axis];
+    return count;
+}
+
+/* Of a view whose axes have been merged: whether it is one run of whole bytes. */
+INLINE bool is_dense(const ts_view *view) {
+    return view->rank == 1 && view->strides[0] == 1 && !is_packed(view->type);
+}
+
 /* Merges the axes that can be merged in both views, which may be one and the same, and drops those
    of length 1. Flat indices keep their meaning, and at least one axis is left. */
 void ts_merge_axes(ts_view *a, ts_view *b);
 
 /* Reorders and reverses the axes of both views alike, so that `leader` runs forward in memory. */
 void ts_follow_memory(ts_view *leader, ts_view *follower);
+
+/* Elements from `data` to the one with a flat index. Also gives its index on each axis. */
+int64_t ts_locate(const ts_view *view, int64_t flat, int64_t *index);
 
 /* The block's address if its elements lie dense and in order there, else NULL. */
 char *ts_dense_block(const ts_view *view, const ts_block *block);

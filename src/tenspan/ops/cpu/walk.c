@@ -10,9 +10,9 @@ enum {
     RANGE_BYTES = 8 << 10, /* a block in flat order: both sides' stay in the L1 cache */
     TILE_ROW_BYTES = 512,
     TILES_DOWN = 8,
-    LEAST_TILE = 64,  /* elements; below it, finding a tile costs more than it saves */
-    MOST_TASKS = 256, /* enough to even out the threads' loads; bounds the scratch of a reduction */
-    HUGE_PAGE = 2 << 20,
+    LEAST_TILE = 64,        /* elements; below it, finding a tile costs more than it saves */
+    LONGEST_TASK = 1 << 20, /* elements: a millisecond or so */
+    LINE = 64,
 };
 
 /* The axis along which a view is denser than along its last, or -1. */
@@ -54,12 +54,12 @@ static void size_tasks(ts_walk *walk, int64_t least_steps, int64_t multiple) {
 ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task) {
     const int64_t size = max64(size_of(a->type), size_of(b->type));
     ts_merge_axes(a, b);
-    ts_walk walk = {.count = 1, .steps_per_block = RANGE_BYTES / size};
-    for (int axis = 0; axis < a->rank; axis++) walk.count *= a->extents[axis];
+    ts_walk walk = {.count = element_count(a), .steps_per_block = RANGE_BYTES / size};
     walk.steps = walk.count;
     if (order == IN_ANY_ORDER) plan_tiles(&walk, a, b, size);
 
     int64_t tasks = max64(1, min64(walk.count / least_task, MOST_TASKS));
+    tasks = max64(tasks, walk.count / LONGEST_TASK);
     size_tasks(&walk, divide_up(walk.steps, tasks), walk.steps_per_block);
     if (a->rank > 1) {
         ts_merge_axes(a, a);
@@ -68,12 +68,11 @@ ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task)
     return walk;
 }
 
-void ts_align_to_huge_pages(ts_walk *walk, const ts_view *dst) {
-    if (walk->tile_rows || dst->rank > 1 || dst->strides[0] != 1) return;
-    const int bits = bits_of(dst->type);
-    uintptr_t start = (uintptr_t)dst->data + dst->origin * bits / 8;
-    walk->head_start = start % HUGE_PAGE * 8 / bits;
-    size_tasks(walk, 1, HUGE_PAGE * 8 / bits);
+void ts_align_blocks(ts_walk *walk, const ts_view *dst) {
+    if (walk->tile_rows || !is_dense(dst)) return;
+    const int64_t size = size_of(dst->type);
+    walk->head_start = ((uintptr_t)dst->data + dst->origin * size) % LINE / size;
+    size_tasks(walk, walk->steps_per_task, 1);
 }
 
 ts_cursor ts_start_task(const ts_walk *walk, int64_t task) {
@@ -121,17 +120,23 @@ bool ts_next_block(const ts_walk *walk, ts_cursor *cursor, ts_block *block) {
 /* ---- Running ---- */
 
 static void (*run_parallel)(ts_task task, void *context, int64_t count);
+static bool (*is_interrupted)(void);
 
-void ts_use_threads(void (*entry)(ts_task, void *, int64_t)) { run_parallel = entry; }
+void ts_use_hooks(void (*run)(ts_task, void *, int64_t), bool (*interrupted)(void)) {
+    run_parallel = run;
+    is_interrupted = interrupted;
+}
 
 typedef struct {
     ts_task task;
     void *context;
+    int64_t first;
 } wrapped_task;
 
 /* A framework may have told this thread to flush subnormals to zero, which would change results. */
 static void run_in_default_mode(void *context, int64_t index) {
     const wrapped_task *wrapped = context;
+    index += wrapped->first;
 #ifdef __SSE2__
     const unsigned mode = _mm_getcsr(), flags = 0x3F, default_mode = 0x1F80;
     const bool altered = (mode & ~flags) != default_mode;
@@ -148,5 +153,15 @@ static void run_in_default_mode(void *context, int64_t index) {
 }
 
 void ts_run_walk(const ts_walk *walk, ts_task task, void *context) {
-    run_parallel(run_in_default_mode, &(wrapped_task){task, context}, walk->tasks);
+    run_parallel(run_in_default_mode, &(wrapped_task){task, context, 0}, walk->tasks);
+}
+
+bool ts_run_rounds(const ts_walk *walk, ts_task task, ts_task merge, void *context) {
+    for (int64_t first = 0; first < walk->tasks; first += MOST_TASKS) {
+        if (first > 0 && is_interrupted()) return false;
+        const int64_t count = min64(MOST_TASKS, walk->tasks - first);
+        run_parallel(run_in_default_mode, &(wrapped_task){task, context, first}, count);
+        for (int64_t number = first; number < first + count; number++) merge(context, number);
+    }
+    return true;
 }

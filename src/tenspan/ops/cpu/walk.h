@@ -4,7 +4,10 @@
 
 #include "view.h"
 
-enum { BLOCK_BYTES = 32 << 10 };
+enum {
+    BLOCK_BYTES = 32 << 10,
+    MOST_TASKS = 256, /* in a round: enough to even out the threads' loads */
+};
 
 typedef struct {
     _Alignas(64) char bytes[BLOCK_BYTES];
@@ -29,11 +32,15 @@ typedef enum { IN_FLAT_ORDER, IN_ANY_ORDER } ts_order;
 /* Also merges the views' axes. No task but the last has much fewer than `least_task` elements. */
 ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task);
 
-/* Gives each huge page of a dense `dst` to one task, so that only one thread faults it in. */
-void ts_align_to_huge_pages(ts_walk *walk, const ts_view *dst);
+/* Makes the blocks of a dense `dst` start on cache lines. */
+void ts_align_blocks(ts_walk *walk, const ts_view *dst);
 
 /* Runs every task, in the default floating-point mode. */
 void ts_run_walk(const ts_walk *walk, ts_task task, void *context);
+
+/* Likewise, in rounds of MOST_TASKS, which bound the scratch and the wait for Ctrl-C. After each,
+   this thread calls `merge` for its tasks, in order. False if it was interrupted. */
+bool ts_run_rounds(const ts_walk *walk, ts_task task, ts_task merge, void *context);
 
 ts_cursor ts_start_task(const ts_walk *walk, int64_t task);
 bool ts_next_block(const ts_walk *walk, ts_cursor *cursor, ts_block *block);

@@ -3,6 +3,7 @@
 
    Every step takes whole vectors, at most CHUNK elements. An `as_` step returns its source if that
    has the right form already, and otherwise fills and returns `out`. */
+#include "direct_casts.h"
 #include "narrow_floats.h"
 
 #define EACH32(i, n) for (int64_t i = 0; i < (n); i += LANES32)
@@ -96,11 +97,6 @@ static void clamp_integers(void *dst, ts_dtype to, const void *src, ts_dtype fro
 typedef enum { TO_NEAREST, TO_ODD } rounding;
 
 static const void *as_float32(void *out, const void *src, ts_dtype from, int n, rounding mode);
-
-INLINE f64v canonical_nan64(f64v x) {
-    u64v nan = (u64v)(x != x);
-    return (f64v)(((u64v)x & ~(nan >> 13)) | (nan & 0x7FF8000000000000));
-}
 
 INLINE f32h canonical_nan_half(f32h x) {
     i32h nan = x != x;
@@ -369,9 +365,13 @@ void FOR_TARGET(ts_cast)(void *dst, ts_dtype to, const void *src, ts_dtype from,
     }
     char *out = dst;
     const char *in = src;
+    direct_cast *direct = saturate ? NULL : FOR_TARGET(ts_direct_cast)(to, from);
     while (n >= LANES32) {
-        int count = min64(n - n % LANES32, CHUNK);
-        cast_vectors(out, to, in, from, count, saturate);
+        int64_t count = direct && n >= GROUP ? direct(out, in, n) : 0;
+        if (count == 0) {
+            count = min64(n - n % LANES32, CHUNK);
+            cast_vectors(out, to, in, from, count, saturate);
+        }
         out += count * size_of(to);
         in += count * size_of(from);
         n -= count;

@@ -4,8 +4,8 @@
    with weights p = exp(e) and drifts d = a − e, whose mean under those weights is c,
        Σ exp(a) = exp(c)·(Σ p + Σ p·bend(d − c)),   where bend(x) = exp(x) − 1 − x.
    The run's divergence is log(1 + Σ p·bend / Σ p). No term of it is negative, so nothing cancels
-   and rounding errors shrink with the divergence. Logits are measured from their side's maximum. */
-#include "../targets.h"
+   and rounding errors shrink with the divergence. Logits are measured from their side's maximum.
+   A token that both sides mask is absent, like the lanes beyond the run. */
 #include "vectors.h"
 
 /* Lower logits weigh as much as this one. Even after the widest drift that is only exp(−30). */
@@ -14,11 +14,6 @@ static const float SERIES_LIMIT = 0.35f; /* just over ½ ln 2 */
 
 /* ---- Lanes ---- */
 
-INLINE f32v keep_f32(i32v mask, f32v x) { return (f32v)(mask & (i32v)x); }
-
-INLINE bool any_set(i32v mask) { return any_negative((i64v)((u64v)mask | (u64v)mask << 32)); }
-
-INLINE f64v widen_half(f32v x, int half) { return widen_f32(LOAD(f32h, &x, half * LANES64)); }
 INLINE double sum_of_floats(f32v x) { return sum_of_lanes(widen_half(x, 0) + widen_half(x, 1)); }
 INLINE float max_of_floats(f32v x) {
     return max_of_lanes(max_f64(widen_half(x, 0), widen_half(x, 1)));
@@ -63,10 +58,12 @@ INLINE f32v bend(f32v x, bool is_small) {
    passes, since a CPU overlaps short chains of operations better than long ones. */
 typedef struct {
     _Alignas(64) float logits[CHUNK], drifts[CHUNK], powers[CHUNK], rests[CHUNK], weights[CHUNK];
+    int32_t present[CHUNK]; /* only if there are masks */
 } tokens;
 
 typedef struct {
     f32v logits, drifts, lowest_drift, highest_drift;
+    i32v present;
 } plain_sums;
 
 /* A run's last vector ends with the run, so it may overlap the one before: these lanes do not. */
@@ -85,7 +82,15 @@ INLINE float find_max(const char *values, int n) {
     return max_of_floats(max_f32(even, odd));
 }
 
-INLINE void measure(plain_sums *sums, tokens *run, int64_t i, f32v a, f32v e) {
+INLINE void measure(plain_sums *sums, tokens *run, int64_t i, f32v a, float a_max, f32v e,
+                    float e_max, i32v present, bool masks) {
+    if (masks) {
+        present &= (a != -INFINITY) | (e != -INFINITY);
+        STORE(run->present, i, present);
+        sums->present += present;
+    }
+    a = keep_f32(present, a - a_max);
+    e = keep_f32(present, e - e_max);
     f32v drift = a - e;
     STORE(run->logits, i, e);
     STORE(run->drifts, i, drift);
@@ -131,7 +136,7 @@ INLINE void add_moments(moment_sums *sums, const tokens *run, int64_t i, i32v pr
 
 /* ---- Runs ---- */
 
-static bool scan(const char *a, const char *e, int n, ts_logit_sums *sums) {
+INLINE bool scan_run(const char *a, const char *e, int n, bool masks, ts_logit_sums *sums) {
     const float a_max = find_max(a, n), e_max = find_max(e, n);
     const int64_t last = (n - 1) / LANES32 * LANES32;
     const i32v all = SPLAT(i32v, -1), fresh = fresh_lanes(n);
@@ -139,23 +144,31 @@ static bool scan(const char *a, const char *e, int n, ts_logit_sums *sums) {
 
     plain_sums plain = {0};
     for (int64_t i = 0; i < last; i += LANES32)
-        measure(&plain, &run, i, LOAD(f32v, a, i) - a_max, LOAD(f32v, e, i) - e_max);
-    measure(&plain, &run, last, keep_f32(fresh, LOAD(f32v, a, n - LANES32) - a_max),
-            keep_f32(fresh, LOAD(f32v, e, n - LANES32) - e_max));
+        measure(&plain, &run, i, LOAD(f32v, a, i), a_max, LOAD(f32v, e, i), e_max, all, masks);
+    measure(&plain, &run, last, LOAD(f32v, a, n - LANES32), a_max, LOAD(f32v, e, n - LANES32),
+            e_max, fresh, masks);
+    const int live = masks ? count_of_lanes32(plain.present) : n;
+    if (live == 0) {
+        *sums = (ts_logit_sums){.actual.max = -INFINITY, .expected.max = -INFINITY};
+        return true;
+    }
     const float lowest = -max_of_floats(-plain.lowest_drift);
     const float highest = max_of_floats(plain.highest_drift);
-    const float pivot = sum_of_floats(plain.logits) / n;
+    const float pivot = sum_of_floats(plain.logits) / live;
+    const double mean_drift = sum_of_floats(plain.drifts) / live;
     /* The bound on the mean logit keeps every square in range. */
-    if (!(highest - lowest <= WIDEST_DRIFT && pivot > -1e15f)) return false;
+    if (!(highest - lowest <= WIDEST_DRIFT && pivot > -1e15f && isfinite(mean_drift))) return false;
 
     weighted_sums weighted = {0};
     moment_sums moments = {0};
     for (int64_t i = 0; i < last; i += LANES32) {
-        weigh(&weighted, &run, i, all);
-        add_moments(&moments, &run, i, all, pivot);
+        const i32v present = masks ? LOAD(i32v, run.present, i) : all;
+        weigh(&weighted, &run, i, present);
+        add_moments(&moments, &run, i, present, pivot);
     }
-    weigh(&weighted, &run, last, fresh);
-    add_moments(&moments, &run, last, fresh, pivot);
+    const i32v present = masks ? LOAD(i32v, run.present, last) : fresh;
+    weigh(&weighted, &run, last, present);
+    add_moments(&moments, &run, last, present, pivot);
 
     const double weights = sum_of_floats(weighted.weights);
     const float centre = sum_of_floats(weighted.drifts) / weights;
@@ -163,18 +176,21 @@ static bool scan(const char *a, const char *e, int n, ts_logit_sums *sums) {
                              ? sum_bends(&run, n, centre, true)
                              : sum_bends(&run, n, centre, false);
 
-    const double residue = sum_of_floats(moments.logits), e_mean = pivot + residue / n;
-    const double mean_drift = sum_of_floats(plain.drifts) / n;
-    const double variance = sum_of_floats(moments.squares) - residue * residue / n;
+    const double residue = sum_of_floats(moments.logits), e_mean = pivot + residue / live;
+    const double variance = sum_of_floats(moments.squares) - residue * residue / live;
     *sums = (ts_logit_sums){
         .actual = {a_max, exp(centre) * (weights + bends), a_max + (e_mean + mean_drift), 0},
         .expected = {e_max, weights, e_max + e_mean, 0},
         .gaps = -centre * weights,
         .covariance = variance + sum_of_floats(moments.products) - residue * mean_drift,
         .variance = variance,
-        .live = n,
+        .live = live,
     };
     return true;
+}
+
+static bool scan(const char *a, const char *e, int n, bool all_finite, ts_logit_sums *sums) {
+    return all_finite ? scan_run(a, e, n, false, sums) : scan_run(a, e, n, true, sums);
 }
 
 static int find(const char *values, int n, float wanted) {

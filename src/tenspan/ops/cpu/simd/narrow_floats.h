@@ -63,6 +63,11 @@ INLINE f32v canonical_nan(f32v x) {
     return (f32v)(((u32v)x & ~(nan >> 10)) | (nan & QUIET_NAN32));
 }
 
+INLINE f64v canonical_nan64(f64v x) {
+    u64v nan = (u64v)(x != x);
+    return (f64v)(((u64v)x & ~(nan >> 13)) | (nan & 0x7FF8000000000000));
+}
+
 /* x / 2^shift, to the nearest even. */
 INLINE u32v round_off(u32v x, int shift) {
     return (x + ((1u << (shift - 1)) - 1) + ((x >> shift) & 1)) >> shift;
@@ -124,12 +129,19 @@ INLINE u32v encode_e8m0(f32v x) {
     return SELECT((x > 0) & (x <= FLT_MAX), code, SPLAT(u32v, 0xFF));
 }
 
+/* These two may keep some of a NaN's payload. */
+#ifdef HAVE_FLOAT16_INSTRUCTIONS
+INLINE f32v decode_f16(u16v codes) { return widen_f16(codes); }
+INLINE u16v encode_f16(f32v x) { return round_to_f16(x); }
+#else
+INLINE f32v decode_f16(u16v codes) { return decode_format(widen_u16(codes), format_of(FLOAT16)); }
+INLINE u16v encode_f16(f32v x) { return narrow_to_u16(encode_format(x, format_of(FLOAT16))); }
+#endif
+
 INLINE f32v load_narrow_float(const void *src, int64_t i, ts_dtype type) {
     if (type == BFLOAT16) return canonical_nan((f32v)(widen_u16(FETCH(u16v, src, i)) << 16));
-#ifdef HAVE_FLOAT16_INSTRUCTIONS
-    if (type == FLOAT16) return canonical_nan(widen_f16(FETCH(u16v, src, i)));
-#endif
-    u32v code = type == FLOAT16 ? widen_u16(FETCH(u16v, src, i)) : widen_u8(FETCH(u8v, src, i));
+    if (type == FLOAT16) return canonical_nan(decode_f16(FETCH(u16v, src, i)));
+    u32v code = widen_u8(FETCH(u8v, src, i));
     return type == E8M0FNU ? decode_e8m0(code) : decode_format(code, format_of(type));
 }
 
@@ -137,11 +149,7 @@ INLINE void store_narrow_float(void *dst, int64_t i, f32v x, ts_dtype type) {
     if (type == BFLOAT16) {
         STORE(dst, i, narrow_to_u16(round_off((u32v)canonical_nan(x), 16)));
     } else if (type == FLOAT16) {
-#ifdef HAVE_FLOAT16_INSTRUCTIONS
-        STORE(dst, i, round_to_f16(canonical_nan(x)));
-#else
-        STORE(dst, i, narrow_to_u16(encode_format(x, format_of(type))));
-#endif
+        STORE(dst, i, encode_f16(canonical_nan(x)));
     } else {
         u32v code = type == E8M0FNU ? encode_e8m0(x) : encode_format(x, format_of(type));
         STORE(dst, i, narrow_to_u8(code));

@@ -68,7 +68,7 @@ INLINE bool scan_finite(ts_pairs pairs, ts_dtype type, ts_tolerance tolerance, t
 
     /* Rounding keeps order, so an excess that is below atol after rounding was below it before. */
     bool all_pass = totals->max_excess < tolerance.atol || totals->max_excess == 0;
-    if (!all_pass || isinf(tolerance.rtol)) {
+    if (!all_pass) {
         i64v mismatches = {0};
         for (int64_t i = 0; i < pairs.count; i += LANES64) {
             f64v e = load_wide(pairs.expected.values, i, type);

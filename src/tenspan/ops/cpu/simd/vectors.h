@@ -37,6 +37,7 @@ typedef VECTOR(int32_t, LANES32) i32v;
 typedef VECTOR(uint32_t, LANES32) u32v;
 typedef VECTOR(uint16_t, LANES32) u16v;
 typedef VECTOR(uint8_t, LANES32) u8v;
+typedef VECTOR(uint16_t, 2 * LANES32) u16w; /* a whole register of them */
 typedef VECTOR(double, LANES64) f64v;
 typedef VECTOR(int64_t, LANES64) i64v;
 typedef VECTOR(uint64_t, LANES64) u64v;
@@ -52,13 +53,17 @@ typedef VECTOR(int32_t, LANES64) i32h;
         loaded_;                                                                          \
     })
 
-/* LOAD, for a loop that may be the first to read a tensor. It asks for memory further on, which
-   then arrives during the loops that follow, when the CPU's own prefetcher would pause. */
-#define FETCH(type, base, i)                                                          \
-    ({                                                                                \
-        __builtin_prefetch((const char *)(base) + (i) * sizeof((type){0}[0]) + 2048); \
-        LOAD(type, base, i);                                                          \
+/* For a loop that may be the first to read a tensor. It asks for memory further on, which then
+   arrives during the loops that follow, when the CPU's own prefetcher would pause. */
+INLINE void prefetch_ahead(const char *place) { __builtin_prefetch(place + 2048); }
+
+#define FETCH(type, base, i)                                               \
+    ({                                                                     \
+        prefetch_ahead((const char *)(base) + (i) * sizeof((type){0}[0])); \
+        LOAD(type, base, i);                                               \
     })
+
+#define BITS_AS(to, from, x) ((union { from given; to wanted; }){x}.wanted)
 
 #define STORE(base, i, vector)                                                      \
     ({                                                                              \
@@ -78,7 +83,34 @@ typedef VECTOR(int32_t, LANES64) i32h;
     })
 
 INLINE f64v keep_f64(i64v mask, f64v x) { return (f64v)(mask & (i64v)x); }
+INLINE f32v keep_f32(i32v mask, f32v x) { return (f32v)(mask & (i32v)x); }
 INLINE f64v abs_f64(f64v x) { return (f64v)((i64v)x & INT64_MAX); }
+INLINE f32v abs_f32(f32v x) { return (f32v)((i32v)x & INT32_MAX); }
+
+#if VECTOR_BYTES == 32
+INLINE i32v either_nan_f32(f32v a, f32v b) { return (i32v)_mm256_cmp_ps(a, b, _CMP_UNORD_Q); }
+INLINE i64v either_nan_f64(f64v a, f64v b) { return (i64v)_mm256_cmp_pd(a, b, _CMP_UNORD_Q); }
+#else
+INLINE i32v either_nan_f32(f32v a, f32v b) { return (a != a) | (b != b); }
+INLINE i64v either_nan_f64(f64v a, f64v b) { return (i64v)(a != a) | (i64v)(b != b); }
+#endif
+
+/* To an aligned place, past the caches if the target can. */
+INLINE void store_uncached(char *dst, f32v x) {
+#ifdef X86
+    X86(stream_ps)((float *)dst, x);
+#else
+    STORE(dst, 0, x);
+#endif
+}
+
+#ifdef X86
+INLINE f32v sqrt_f32(f32v x) { return X86(sqrt_ps)(x); }
+INLINE f64v sqrt_f64(f64v x) { return X86(sqrt_pd)(x); }
+#else
+INLINE f32v sqrt_f32(f32v x) { return (f32v){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+INLINE f64v sqrt_f64(f64v x) { return (f64v){sqrt(x[0]), sqrt(x[1])}; }
+#endif
 
 /* SSE2 cannot compare 64-bit integers, so masks of doubles are made by comparing doubles. */
 INLINE i64v first_lanes(int count) {
@@ -97,6 +129,12 @@ INLINE f64v max_f64(f64v a, f64v b) { return SELECT(a > b, a, b); }
 INLINE f64v min_f64(f64v a, f64v b) { return SELECT(a < b, a, b); }
 INLINE f32v max_f32(f32v a, f32v b) { return SELECT(a > b, a, b); }
 INLINE f32v min_f32(f32v a, f32v b) { return SELECT(a < b, a, b); }
+#endif
+
+#if defined(X86) && defined(__FMA__)
+enum { FUSED = true };
+#else
+enum { FUSED = false };
 #endif
 
 /* Fused only where the target can, so no verdict may depend on it. */
@@ -127,6 +165,18 @@ INLINE bool any_negative(i64v x) {
 #endif
 }
 
+INLINE bool any_bit(u64v x) {
+#if VECTOR_BYTES == 64
+    return _mm512_test_epi64_mask((__m512i)x, (__m512i)x);
+#elif VECTOR_BYTES == 32
+    return !_mm256_testz_si256((__m256i)x, (__m256i)x);
+#else
+    return x[0] | x[1];
+#endif
+}
+
+INLINE bool any_set(i32v mask) { return any_bit((u64v)mask); }
+
 INLINE double sum_of_lanes(f64v x) {
     double sum = x[0];
     for (int lane = 1; lane < LANES64; lane++) sum += x[lane];
@@ -146,6 +196,12 @@ INLINE int64_t count_of_lanes(i64v masks) {
     return count;
 }
 
+INLINE int64_t count_of_lanes32(i32v masks) {
+    int32_t count = 0;
+    for (int lane = 0; lane < LANES32; lane++) count -= masks[lane];
+    return count;
+}
+
 /* Changes of width. Values must fit the narrower type. */
 #if VECTOR_BYTES == 64
 
@@ -153,6 +209,10 @@ INLINE u32v widen_u8(u8v x) { return (u32v)_mm512_cvtepu8_epi32((__m128i)x); }
 INLINE u32v widen_u16(u16v x) { return (u32v)_mm512_cvtepu16_epi32((__m256i)x); }
 INLINE u8v narrow_to_u8(u32v x) { return (u8v)_mm512_cvtepi32_epi8((__m512i)x); }
 INLINE u16v narrow_to_u16(u32v x) { return (u16v)_mm512_cvtepi32_epi16((__m512i)x); }
+INLINE u16w pack_to_u16(u32v a, u32v b) {
+    return (u16w)_mm512_permutexvar_epi64((__m512i){0, 2, 4, 6, 1, 3, 5, 7},
+                                          _mm512_packus_epi32((__m512i)a, (__m512i)b));
+}
 INLINE f64v widen_f32(f32h x) { return _mm512_cvtps_pd(x); }
 INLINE f64v i32_to_f64(i32h x) { return _mm512_cvtepi32_pd((__m256i)x); }
 
@@ -172,6 +232,9 @@ INLINE u8v narrow_to_u8(u32v x) {
     __m128i words = (__m128i)narrow_to_u16(x);
     return (u8v)_mm_cvtsi128_si64(_mm_packus_epi16(words, words));
 }
+INLINE u16w pack_to_u16(u32v a, u32v b) {
+    return (u16w)_mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)a, (__m256i)b), 0xD8);
+}
 INLINE f64v widen_f32(f32h x) { return _mm256_cvtps_pd(x); }
 INLINE f64v i32_to_f64(i32h x) { return _mm256_cvtepi32_pd((__m128i)x); }
 
@@ -186,7 +249,31 @@ INLINE u32v widen_u16(u16v x) { return CONVERT(x, u32v); }
 INLINE u32v widen_u8(u8v x) { return widen_u16(CONVERT(x, u16v)); }
 INLINE u16v narrow_to_u16(u32v x) { return CONVERT(x, u16v); }
 INLINE u8v narrow_to_u8(u32v x) { return CONVERT(narrow_to_u16(x), u8v); }
+INLINE u16w pack_to_u16(u32v a, u32v b) {
+    return (u16w){a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
+}
 INLINE f64v widen_f32(f32h x) { return CONVERT(x, f64v); }
 INLINE f64v i32_to_f64(i32h x) { return CONVERT(x, f64v); }
 
 #endif
+
+INLINE f64v widen_half(f32v x, int half) { return widen_f32(LOAD(f32h, &x, half * LANES64)); }
+INLINE f32h narrow_to_f32(f64v x) { return __builtin_convertvector(x, f32h); }
+
+INLINE f32v join_halves(f32h low, f32h high) {
+#if VECTOR_BYTES == 64
+    return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+#elif VECTOR_BYTES == 32
+    return _mm256_set_m128(high, low);
+#else
+    return (f32v){low[0], low[1], high[0], high[1]};
+#endif
+}
+
+INLINE f64v swap_pairs(f64v x) {
+#ifdef X86
+    return X86(shuffle_pd)(x, x, 0x55 >> (8 - LANES64));
+#else
+    return (f64v){x[1], x[0]};
+#endif
+}

@@ -1,0 +1,184 @@
+"""CPU, awkward inputs"""
+
+import contextlib
+import functools
+import timeit
+
+import numpy as np
+import torch
+
+import tenspan as ts
+from benchmarks import limits
+from benchmarks.bench_cpu_kernels import COUNT as USUAL
+from benchmarks.bench_cpu_kernels import TOLERANCE
+from benchmarks.harness import Growth, Race
+from benchmarks.peers import logit_figures
+
+SIDE = 2049
+COUNT = SIDE * SIDE
+SMALL = 1000
+
+
+def race(job, ours, peers, check, moved, limit):
+    """Against whichever of `peers` is the fastest here."""
+    calls = 100 if moved[0].numel() <= SMALL else 1
+    name = min(peers, key=lambda name: min(timeit.repeat(peers[name], number=calls, repeat=3)))
+    if calls > 1:
+        return Race(job, ours, name, peers[name], 1, check)
+    nbytes = sum(distinct_bytes(x) for x in moved)
+    return Race(job, ours, name, peers[name], 1, check, nbytes, limit=limit)
+
+
+def distinct_bytes(x):
+    extents = [extent for extent, stride in zip(x.shape, x.stride(), strict=True) if stride]
+    return x.element_size() * int(np.prod(extents))
+
+
+def with_numpy(peers, name, function, *tensors):
+    with contextlib.suppress(TypeError):  # NumPy has no bfloat16
+        peers[name] = functools.partial(function, *(x.numpy() for x in tensors))
+    return peers
+
+
+def compare(job, actual, expected):
+    sides = ts.asarray(actual), ts.asarray(expected)
+    peers = {
+        "torch.allclose": lambda: torch.allclose(actual.to(expected.dtype), expected, **TOLERANCE)
+    }
+    with_numpy(peers, "np.allclose", functools.partial(np.allclose, **TOLERANCE), actual, expected)
+    outside = (~torch.isclose(actual.double(), expected.double(), **TOLERANCE)).sum().item()
+    return race(
+        f"compare, {job}",
+        lambda: ts.compare(*sides, **TOLERANCE),
+        peers,
+        lambda report: report.mismatches == outside,
+        (actual, expected),
+        limits.HOST_READ,
+    )
+
+
+def logits(job, actual, expected):
+    def is_right(report):
+        log_q, log_p = (x.double().log_softmax(-1) for x in (actual, expected))
+        kl = (log_p.exp() * (log_p - log_q)).nansum(-1)  # a masked token makes a NaN
+        same_top = actual.argmax(-1) == expected.argmax(-1)
+        return np.allclose(report.kl, kl.numpy(), 1e-5, 1e-7) and np.array_equal(
+            report.top1_equal, same_top.numpy()
+        )
+
+    sides = ts.asarray(actual), ts.asarray(expected)
+    return race(
+        f"compare_logits, {job}",
+        lambda: ts.compare_logits(*sides),
+        {"torch kl_div and argmax": lambda: logit_figures(actual, expected)},
+        is_right,
+        (actual, expected),
+        limits.HOST_READ,
+    )
+
+
+def copy(job, source, dtype):
+    ours, theirs = (torch.empty(source.shape, dtype=dtype) for _ in range(2))
+    into, out_of = ts.asarray(ours), ts.asarray(source)
+    peers = {"torch copy_": lambda: theirs.copy_(source)}
+    with_numpy(peers, "np.copyto", functools.partial(np.copyto, casting="unsafe"), theirs, source)
+    return race(
+        job,
+        lambda: into.copy_from(out_of),
+        peers,
+        lambda _: torch.equal(ours.nan_to_num_(7), source.to(dtype).nan_to_num(7)),
+        (source, ours),
+        limits.HOST_COPY,
+    )
+
+
+def power(job, base, exponent):
+    t = ts.asarray(base)
+    peers = with_numpy(
+        {"torch.pow": lambda: base.pow(exponent)}, "NumPy **", lambda x: x**exponent, base
+    )
+    exact = (base.double() ** exponent).to(base.dtype)
+    return race(
+        f"pow {exponent:g}, {job}",
+        lambda: t**exponent,
+        peers,
+        lambda result: torch.allclose(result.to_torch(), exact, rtol=1e-15, atol=0),
+        (base, exact),
+        limits.HOST_COPY,
+    )
+
+
+def comparisons(a, e, holes):
+    square = a.view(SIDE, SIDE)
+    yield compare("odd size, unaligned", a[1:], e[1:])
+    yield compare("every other element", a[::2], e[::2])
+    yield compare("transposed against broadcast", square.T, e[:SIDE].expand(SIDE, SIDE))
+    yield compare("float16 against float32", a.half(), e)
+    yield compare("all mismatching", a + 1, e)
+    yield compare("a tenth NaN", a.masked_fill(holes, torch.nan), e)
+    yield compare("1,000 elements", a[:SMALL], e[:SMALL])
+
+
+def logit_comparisons(a, e, holes):
+    def in_rows(x, width):
+        return 3 * x[: COUNT // width * width].view(-1, width)
+
+    masked = [in_rows(x.masked_fill(holes, -torch.inf), 50_257) for x in (a, e)]
+    yield logits("masked, odd size", *masked)
+    wrong, right = in_rows(a.flip(0), 50_257).bfloat16(), in_rows(e, 50_257)
+    yield logits("all wrong, mixed, unaligned", wrong[:, 1:], right[:, 1:])
+    yield logits("strided against broadcast", right[:, ::2], right[:1, ::2].expand(len(right), -1))
+    yield logits("one long row", a, e)
+    yield logits("rows of 17", in_rows(a, 17), in_rows(e, 17))
+    yield logits("1,000 elements", a[:SMALL], e[:SMALL])
+
+
+def copies(a, holes):
+    square = a.view(SIDE, SIDE)
+    yield copy("to bfloat16, odd size, unaligned", a[1:], torch.bfloat16)
+    yield copy("to bfloat16, a tenth NaN", a.masked_fill(holes, torch.nan), torch.bfloat16)
+    yield copy("to bfloat16, every other element", a[::2], torch.bfloat16)
+    yield copy("to float16, rows of 17", a[: COUNT // 20 * 20].view(-1, 20)[:, :17], torch.float16)
+    yield copy("to bfloat16, a broadcast column", square[:, :1].expand(SIDE, SIDE), torch.bfloat16)
+    yield copy("float32 to int32", 100 * a, torch.int32)
+    yield copy("transpose, odd size, to bfloat16", square.T, torch.bfloat16)
+    yield copy("transpose, three columns", a.view(-1, 3).T, torch.float32)
+
+
+def powers(a):
+    positive = a.abs()
+    yield power("float32, odd size, unaligned", a[1:], 2)
+    yield power("float32", positive, -0.5)
+    yield power("float32, transposed", positive.view(SIDE, SIDE).T, 2.5)
+    yield power("bfloat16", a.bfloat16(), 2)
+    yield power("float64", a.double(), 5)
+    yield power("1,000 elements", a[:SMALL], 2)
+    yield power("1,000 elements", positive[:SMALL], 2.5)
+
+
+def growths(a, e):
+    def both_sizes(job, function, *tensors):
+        usual = [x[: len(x) // 10] for x in tensors]
+        return Growth(f"{job}, 10 × 2²⁵", lambda: function(*usual), lambda: function(*tensors))
+
+    width = USUAL // 256
+    a, e = (x[: 16 * width].view(16, width).repeat(160, 1) for x in (a, e))
+    yield both_sizes("compare", lambda *sides: ts.compare(*sides, **TOLERANCE), a, e)
+    yield both_sizes("compare_logits", ts.compare_logits, a, e)
+    yield both_sizes("pow 2.5", lambda x: ts.pow(x, 2.5), a)
+    ts.trim("cpu")
+    halves = torch.empty(a.shape, dtype=torch.bfloat16)
+    yield both_sizes("to bfloat16", lambda x, y: ts.asarray(y).copy_from(x), a, halves)
+    yield both_sizes("transpose", lambda x, y: ts.asarray(y.view(width, -1)).copy_from(x.T), a, e)
+
+
+def rows():
+    torch.manual_seed(0)
+    e = torch.randn(COUNT)
+    a = e + 1e-3 * torch.randn(COUNT)
+    holes = torch.rand(COUNT) < 0.1
+    yield from comparisons(a, e, holes)
+    yield from logit_comparisons(a, e, holes)
+    yield from copies(a, holes)
+    yield from powers(a)
+    yield from growths(a, e)

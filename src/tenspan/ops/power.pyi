@@ -1,0 +1,3 @@
+from tenspan._core.handle import Handle
+
+def power(t: Handle, exponent: float, stream: object = ...) -> Handle: ...
