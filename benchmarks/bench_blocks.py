@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import tenspan as ts
+from benchmarks import limits
 from benchmarks.harness import Ceiling, Race
 from benchmarks.peers import finished
 
@@ -23,7 +24,9 @@ class Move:
 
     def __init__(self, count, block_bytes, dst, src):
         shape = (2 * count, block_bytes)
-        self.dst, self.src = pool(shape, dst), pool(shape, src).random_()
+        self.dst, self.src = pool(shape, dst), pool(shape, src)
+        quickest = "cpu" if dst == src == "CPU" else "cuda"
+        self.src.copy_(torch.empty(shape, dtype=torch.uint8, device=quickest).random_())
         self.to, self.origin = (torch.randperm(2 * count)[:count].tolist() for _ in range(2))
         self.views = [self.dst[i] for i in self.to], [self.src[i] for i in self.origin]
         self.tensors = ts.asarray(self.dst), ts.asarray(self.src)
@@ -48,7 +51,22 @@ def one_way(count, block_bytes, dst, src, target=1):
     move = Move(count, block_bytes, dst, src)
     ours, peer = (job if dst == src == "CPU" else finished(job) for job in (move.ours, move.peer))
     job = f"{count:,} × {block_bytes / KIB:,.4g} KiB, {src} to {dst}"
-    return Race(job, ours, "torch._foreach_copy_", peer, target, move.arrived, move.nbytes)
+    return Race(
+        job,
+        ours,
+        "torch._foreach_copy_",
+        peer,
+        target,
+        move.arrived,
+        move.nbytes,
+        limit=lambda: limit_of(dst, src),
+    )
+
+
+def limit_of(dst, src):
+    if dst == src:  # the limits of memory count each byte twice
+        return (limits.GPU_MEMORY() if dst == "GPU" else limits.HOST_COPY()) / 2
+    return limits.UPLOAD() if dst == "GPU" else limits.DOWNLOAD()
 
 
 def both_ways(count, block_bytes):
@@ -72,6 +90,7 @@ def both_ways(count, block_bytes):
         1,
         lambda _: all(move.arrived() for move in moves),
         2 * count * block_bytes,
+        limit=lambda: limits.UPLOAD() + limits.DOWNLOAD(),
     )
 
 
@@ -120,6 +139,7 @@ def rows():
             yield one_way(count, block_bytes, "pinned", "GPU")
         yield one_way(10_240, 32 * KIB, "GPU", "pinned")
         yield one_way(1024, 32 * KIB, "GPU", "CPU")
+        yield one_way(1024, 32 * KIB, "CPU", "GPU")
         yield one_way(1024, 32 * KIB, "GPU", "GPU")
         yield both_ways(1024, 32 * KIB)
         yield both_ways(128, 2048 * KIB)

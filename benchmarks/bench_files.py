@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 import tenspan as ts
+from benchmarks import limits
 from benchmarks.harness import Race
 
 # A decoder layer's weights, in bytes: tiny norms among matrices of several sizes. 128 MiB in all.
@@ -16,8 +17,9 @@ ODD_LAYER = [4 * (400_009 + 77_003 * n) for n in range(8)]
 
 
 def weights(sizes):
-    rng = np.random.default_rng(0)
-    return {f"w{n}": rng.random(size // 4, np.float32) for n, size in enumerate(sizes)}
+    """Windows on one array, which is quicker to make than an array for each."""
+    values = np.random.default_rng(0).random(max(sizes) // 4 + len(sizes), np.float32)
+    return {f"w{n}": values[n : n + size // 4] for n, size in enumerate(sizes)}
 
 
 def matches(arrays):
@@ -58,6 +60,7 @@ def cpu_rows(folder):
             target=1,
             check=matches(arrays),
             nbytes=total_bytes(arrays),
+            limit=lambda: limits.HOST_COPY() / 2,  # which counts each byte twice
         )
 
 
@@ -81,6 +84,7 @@ def gpu_row(path, job, sizes, target):
         target=target,
         check=matches(arrays),
         nbytes=total_bytes(arrays),
+        limit=limits.UPLOAD,
     )
 
 
@@ -92,3 +96,4 @@ def rows():
             yield gpu_row(path, "1 GiB", 8 * LAYER, 5)
             yield gpu_row(path, "1 GiB in one tensor", [1 << 30], 5)
             yield gpu_row(path, "400 odd sizes", 50 * ODD_LAYER, 3)
+            yield gpu_row(path, "1,000 of 1,000 elements", 1000 * [4000], 1)

@@ -1,41 +1,84 @@
-"""GPU, transfers of 1 GiB"""
+"""GPU, transfers over the link"""
 
 import torch
 
 import tenspan as ts
-from benchmarks.harness import Race
+from benchmarks import limits
+from benchmarks.harness import Growth, Race
 from benchmarks.peers import finished
 
-COUNT = 1 << 28
+MIB = 1 << 18  # float32 elements
+GIB = 1024 * MIB
+SIZES = {"1,000 elements": 1000, "1 MiB": MIB, "16 MiB": 16 * MIB}
 
 
-def upload_race(job, source, target):
-    on_gpu = torch.empty(COUNT, device="cuda")
-    into = ts.asarray(on_gpu)
+def copy_race(job, dst, src, target=1):
+    """Both sides end when the data has arrived, as a download does by itself."""
+    into, source = ts.asarray(dst), ts.asarray(src)
+    ours, peer = lambda: into.copy_from(source), lambda: dst.copy_(src, non_blocking=dst.is_cuda)
+    if dst.is_cuda:
+        ours, peer = finished(ours), finished(peer)
+    is_bulk = dst.numel() >= MIB
     return Race(
         job,
-        finished(lambda: into.copy_from(source)),
+        ours,
         "torch copy_",
-        finished(lambda: on_gpu.copy_(source, non_blocking=True)),
+        peer,
         target,
-        lambda _: torch.equal(on_gpu.cpu(), source),
-        source.nbytes,
+        lambda _: torch.equal(dst.cuda(), src.cuda().to(dst.dtype)),
+        (dst if dst.is_cuda else src).nbytes if is_bulk else 0,
+        limit=(limits.UPLOAD if dst.is_cuda else limits.DOWNLOAD) if is_bulk else None,
     )
+
+
+def cliff_rows(way, to, origin):
+    def new(*shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype, device=to)
+
+    values = torch.rand(1 << 25, device="cuda").to(origin)
+    for size, count in SIZES.items():
+        yield copy_race(f"{way}, {size}", new(count), values[:count])
+    odd, narrow, raw = 10_000_019, torch.bfloat16, values.view(torch.uint8)
+    for job, dst, src in [
+        ("odd size, unaligned", new(odd + 3, dtype=raw.dtype)[3:], raw[1 : odd + 1]),
+        ("every other column", new(2001, 2001), values[: 2001 * 4002].view(2001, -1)[:, ::2]),
+        ("transposed", new(2001, 3001), values[: 3001 * 2001].view(3001, -1).T),
+        ("broadcast row", new(2001, 3001), values[:3001].expand(2001, -1)),
+        ("into a strided view", new(2001, 3001)[:, 500:-500], values[: 2001**2].view(2001, -1)),
+        ("float32 to bfloat16", new(odd, dtype=narrow), values[:odd]),
+        ("bfloat16 to float32", new(odd), values[:odd].to(narrow)),
+        ("1,000 strided", new(1000), values[:2000:2]),
+        ("1,000 to bfloat16", new(1000, dtype=narrow), values[:1000]),
+    ]:
+        yield copy_race(f"{way}, {job}", dst, src)
+
+
+def growth(way, dst, src):
+    def job(count):
+        into, source = ts.asarray(dst[:count]), ts.asarray(src[:count])
+        return finished(lambda: into.copy_from(source))
+
+    return Growth(f"{way}, from 100 MiB to 1,000", job(100 * MIB), job(1000 * MIB))
 
 
 def rows():
     if ts.device_count() == 0:
         return
-    x = torch.rand(COUNT, device="cuda")
+    x, on_gpu = torch.rand(GIB, device="cuda"), torch.zeros(GIB, device="cuda")
     host, t = x.cpu(), ts.asarray(x)
-    yield upload_race("pinned to GPU", host.pin_memory(), 0.97)
-    yield upload_race("pageable to GPU", host, 5)
+    yield copy_race("pinned to GPU, 1 GiB", on_gpu, host.pin_memory(), 0.97)
+    yield copy_race("pageable to GPU, 1 GiB", on_gpu.zero_(), host, 5)
     yield Race(
-        "GPU to a new host array",
+        "GPU to a new host array, 1 GiB",
         lambda: t.to_numpy(copy=True),
         "torch .cpu()",
         x.cpu,
         8,
         lambda array: torch.equal(torch.from_numpy(array), host),
         x.nbytes,
+        limit=limits.DOWNLOAD,
     )
+    yield from cliff_rows("upload", "cuda", "cpu")
+    yield growth("upload", on_gpu, host)
+    yield from cliff_rows("download", "cpu", "cuda")
+    yield growth("download", host, x)

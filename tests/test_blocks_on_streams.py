@@ -7,6 +7,8 @@ from stream_kit import stall
 from support import needs, run_python
 
 import tenspan as ts
+from tenspan.ops.gpu import batch
+from tenspan.ops.gpu.blocks import LONG_RUN_BYTES
 
 gpu = pytest.mark.gpu
 SHAPE = (8, 1024)
@@ -70,6 +72,56 @@ def test_a_captured_copy_keeps_its_indices(pools):
     graph.replay()
     torch.cuda.synchronize()
     assert on_gpu.to_numpy(copy=True)[:, 0].tolist() == [0, 1, 0, 0, 0, 0, 1, 0]
+
+
+@pytest.fixture
+def long_blocks():
+    """The arguments of an upload that is one batch. The host's blocks count down to 0."""
+    shape = (batch.FEWEST_COPIES, LONG_RUN_BYTES // 4)
+    numbered = ts.asarray(np.indices(shape, "float32")[0], device="cuda")
+    host, order = ts.zeros(shape, device="pinned"), list(range(shape[0]))
+    ts.copy_blocks(host, numbered, order[::-1], order)
+    assert host.to_numpy()[:, -1].tolist() == order[::-1]
+    numbered.fill(0).to_torch().fill_(0)
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+    return numbered, host, order[::-1], order
+
+
+@gpu
+@pytest.mark.parametrize("make_stream", [ts.Stream, torch.cuda.default_stream])
+def test_a_batch_keeps_its_place_in_its_stream(long_blocks, make_stream):
+    on_gpu, host, *_ = long_blocks
+    stream = make_stream()
+    busy = stall(stream)
+    host.copy_from(on_gpu.fill(5, stream=stream), stream=stream)
+    on_gpu.fill(6, stream=stream)
+    event = ts.copy_blocks(*long_blocks, stream=stream)
+    result = on_gpu.to("pinned", stream=stream)
+    assert not event.done
+    assert not busy.query()
+    assert np.unique(result.to_numpy()).tolist() == [5]
+
+
+@gpu
+def test_a_batch_on_the_default_stream_follows_blocking_streams(long_blocks):
+    on_gpu, host, to, origin = long_blocks
+    blocking = needs("cupy").cuda.Stream(non_blocking=False)
+    unseen = ts.from_blob(on_gpu.ptr, on_gpu.shape, on_gpu.dtype)
+    stall(torch.cuda.ExternalStream(blocking.ptr))
+    unseen.fill(7, stream=blocking)
+    ts.copy_blocks(host, ts.from_blob(on_gpu.ptr, on_gpu.shape, on_gpu.dtype), to, origin)
+    assert np.unique(host.to_numpy()).tolist() == [7]
+
+
+@gpu
+def test_long_runs_can_be_captured(long_blocks):
+    on_gpu, _, to, _ = long_blocks
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ts.copy_blocks(*long_blocks, stream=torch.cuda.current_stream())
+    graph.replay()
+    torch.cuda.synchronize()
+    assert on_gpu.to_numpy(copy=True)[:, -1].tolist() == sorted(to)
 
 
 @gpu

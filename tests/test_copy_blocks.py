@@ -9,7 +9,8 @@ from hypothesis.extra import numpy as hnp
 from memory_kit import assert_holds, on, read
 
 import tenspan as ts
-from tenspan.ops import transfer
+from tenspan.ops import staging
+from tenspan.ops.blocks import indices, layers
 
 DTYPES = ["uint8", "int16", "float32", "int64", "complex128"]
 
@@ -79,7 +80,7 @@ def test_blocks_land_where_numpy_puts_them(device, source, data):
     ids=["odd", "runs", "long", "one run"],
 )
 def test_large_copies_are_split_without_loss(device, source, blocks, block, runs, monkeypatch):
-    monkeypatch.setattr(transfer, "PIECE_BYTES", 200_000)  # several turns of the ring
+    monkeypatch.setattr(staging, "PIECE_BYTES", 1 << 18)  # several turns of the ring
     values, expected = noise((blocks, *block)), noise((blocks + 1, *block), seed=1)
     order = np.random.default_rng(2).permutation(blocks // runs)
     to = (order[:, None] * runs + np.arange(runs)).ravel() + 1
@@ -89,6 +90,24 @@ def test_large_copies_are_split_without_loss(device, source, blocks, block, runs
     assert event.done
     expected[to] = values
     assert_holds(dst, expected)
+
+
+@given(
+    st.lists(st.integers(0, 40) | st.integers(0, 2**62), max_size=70),
+    st.sampled_from([list, tuple, np.int64]),
+)
+def test_the_first_repeated_index_is_found(index, kind):
+    repeats = [entry for place, entry in enumerate(index) if entry in index[:place]]
+    checked = layers.checked_indices(kind(index), 2**63, "index")
+    assert checked.tolist() == index
+    assert indices.first_repeat(checked) == next(iter(repeats), None)
+
+
+def test_runs_merge_only_where_both_sides_of_one_layer_touch():
+    starts = np.array([(0, 100), (4, 104), (8, 200), (12, 204), (20, 208), (24, 212)])
+    runs = [(0, 100, 8), (8, 200, 4), (12, 204, 4), (20, 208, 8)]
+    assert indices.merged_runs(starts, 2, 4, 4) == runs
+    assert indices.merged_runs(starts, 2, 4, 3) is None
 
 
 def test_a_large_copy_of_single_elements(device):

@@ -7,6 +7,7 @@ import os
 import pickle
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -28,6 +29,7 @@ from support import needs, run_python
 
 import tenspan as ts
 from tenspan.io import reading
+from tenspan.ops import staging
 
 MATRIX = np.arange(24, dtype="float32").reshape(4, 6)
 SAVERS = {
@@ -40,8 +42,8 @@ each_container = pytest.mark.parametrize("name", SAVERS)
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(reading, "PIECE_BYTES", 96)
-    monkeypatch.setattr(reading, "BACKLOG_BYTES", 256)
+    monkeypatch.setattr(staging, "PIECE_BYTES", 128)
+    monkeypatch.setattr(staging, "BACKLOG_BYTES", 256)
 
 
 @pytest.mark.parametrize("dtype", NUMPY_DTYPES)
@@ -91,12 +93,14 @@ def test_threads_read_every_byte(tmp_path, device, name, nbytes):
 def test_the_staged_path_of_gpu_loads_is_right_on_host_memory(tmp_path, small_pieces, monkeypatch):
     stages = ts.Pool("cpu")
     monkeypatch.setattr(reading, "HOST_KINDS", ())
-    monkeypatch.setattr(reading, "_pinned_stages", lambda: stages)
+    monkeypatch.setattr(reading, "stream_for", lambda *_: SimpleNamespace(_capturing=False))
+    monkeypatch.setattr(staging, "pool", lambda: stages)
+    monkeypatch.setattr(staging, "BACKLOG_BYTES", 1 << 20)
     x = noise((9, 31), "complex64")
     np.savez(tmp_path / "a.npz", plain=x, swapped=x.astype(">c8"), fortran=np.asfortranarray(x))
     for t in ts.load(tmp_path / "a.npz").values():
         assert_same(t, x)
-    assert (stages.stats().peak, stages.stats().used) == (128, 0)
+    assert (stages.stats().peak, stages.stats().used) == (staging.RING_LENGTH * 128, 0)
 
 
 @pytest.mark.gpu

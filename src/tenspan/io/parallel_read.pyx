@@ -1,6 +1,7 @@
 """Reading a range of a file on several threads: one cannot copy as fast as the page cache gives."""
 
 from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EINTR, errno
 from libc.stdint cimport int64_t, uintptr_t
 from posix.unistd cimport pread
@@ -18,6 +19,7 @@ cdef enum:
     SHARE_OF_FEW = 256 << 10
     LARGEST_SHARE = 2 << 20  # a huge page, so that one thread alone faults it in
     SHARES_A_THREAD = 4  # a thread that wakes late then delays nobody
+    ROUND_BYTES = 128 << 20  # between two looks for Ctrl-C
     ENDED_EARLY = -1
 
 
@@ -49,9 +51,15 @@ cdef void read_share(void* context, int64_t number) noexcept nogil:
 def read_fully(int descriptor, int64_t offset, buffer):
     """Fills `buffer` from `offset` on. False if the file ends first."""
     cdef Py_buffer view
+    cdef Py_ssize_t done, nbytes
     PyObject_GetBuffer(buffer, &view, PyBUF_WRITABLE)
     try:
-        return view.len == 0 or read_to(descriptor, offset, <uintptr_t>view.buf, view.len)
+        for done in range(0, view.len, ROUND_BYTES):
+            PyErr_CheckSignals()
+            nbytes = min(view.len - done, ROUND_BYTES)
+            if not read_to(descriptor, offset + done, <uintptr_t>view.buf + done, nbytes):
+                return False
+        return True
     finally:
         PyBuffer_Release(&view)
 

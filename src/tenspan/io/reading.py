@@ -1,7 +1,5 @@
 """Turning an entry of a file into a tensor, on any device."""
 
-import functools
-
 import numpy as np
 
 from tenspan._core.allocate import empty
@@ -10,19 +8,16 @@ from tenspan._core.device import Device
 from tenspan._core.dtype import uint8
 from tenspan._core.errors import CopyRefusedError
 from tenspan._core.handle import Handle
-from tenspan._core.mark import mark_queued
 from tenspan._core.ordering import stream_for
 from tenspan.interop.intake import operand
 from tenspan.io.entry import Entry, Reader, about
-from tenspan.memory.pools import Pool
+from tenspan.ops import staging
 from tenspan.ops.copy import copy_into
 from tenspan.ops.pieces import pieces
-from tenspan.ops.transfer import BACKLOG_BYTES, PIECE_BYTES
 from tenspan.tensor import Tensor
 
 # The kinds of memory that system calls can read and write.
 HOST_KINDS = ("cpu", "pinned")
-_STAGE_CACHE_BYTES = 2 * BACKLOG_BYTES
 
 
 def as_bytes(t: Handle) -> Handle:
@@ -86,9 +81,14 @@ def _read_native(raw: Handle, entry: Entry, read: Reader) -> None:
 def _read_in_pieces(target: Handle, entry: Entry, read: Reader, stream: object) -> None:
     """Fills `target` in row-major order. The link moves one piece while the next is read."""
     width = max(target.dtype.bits // 8, 1)
-    for _, key in pieces(target.shape, PIECE_BYTES // width):
+    ring = None
+    if target.device.kind not in HOST_KINDS:
+        ring = staging.Ring(target.size * width, stream_for(stream, target))
+    piece_bytes = ring.piece_bytes if ring else staging.PIECE_BYTES
+    for _, key in pieces(target.shape, piece_bytes // width):
         piece = target._select(key)
-        stage = _stage(piece.size * width, target, stream)
+        shape = (piece.size * width,)
+        stage = ring.next(shape, uint8) if ring else empty(shape, uint8)
         _read_native(stage, entry, read)
         elements: Handle
         if entry.unpacked:
@@ -97,20 +97,3 @@ def _read_in_pieces(target: Handle, entry: Entry, read: Reader, stream: object) 
             elements = stage.view(target.dtype)
         copy_into(piece, elements.reshape(piece.shape), stream=stream)
         del stage, elements  # so that the next piece can have the same memory
-
-
-@functools.cache
-def _pinned_stages() -> Pool:
-    return Pool("pinned", cache_limit=_STAGE_CACHE_BYTES)
-
-
-def _stage(nbytes: int, target: Handle, stream: object) -> Handle:
-    """Host memory for a piece on its way to `target`."""
-    if target.device.kind in HOST_KINDS:
-        return empty(nbytes, uint8)
-    # The pool is a ring that spans tensors: it lends a block again once its upload has finished.
-    pool = _pinned_stages()
-    if pool.stats().used >= BACKLOG_BYTES and (mark := mark_queued(stream_for(stream, target))):
-        mark.wait()
-    # Pinning is slow, so tensors of every size share a few sizes of block.
-    return empty(nbytes, uint8, capacity=1 << (nbytes - 1).bit_length(), pool=pool)

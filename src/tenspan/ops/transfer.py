@@ -1,71 +1,77 @@
 """Copies that need a stop on the way: pageable memory to and from a GPU, and GPU to GPU.
 
-Pageable memory goes through a small ring of pinned pieces. The CPU's threads fill or drain one
-piece, casting and gathering as they go, while the link moves another.
+Each processor gathers or scatters its own side, straight to or from the stage.
 """
 
-import functools
 from collections import deque
 from collections.abc import Iterator
 
 from tenspan._core.allocate import empty
-from tenspan._core.errors import DeviceError
+from tenspan._core.dtype import DType
 from tenspan._core.handle import Handle
-from tenspan._core.mark import mark_queued
 from tenspan._core.ordering import Queued, stream_for
-from tenspan._core.retire import collect
 from tenspan._core.stream import StreamRef, as_stream
 from tenspan.cuda.devices import primary_context
 from tenspan.cuda.extra import call
-from tenspan.memory.pools import Pool
-from tenspan.ops.direct import copy_on_cpu, copy_on_gpu, is_whole_bytes
+from tenspan.ops import staging
+from tenspan.ops.cpu.stage_copy import drain, fill
+from tenspan.ops.direct import copy_on_gpu, is_whole_bytes
 from tenspan.ops.pieces import pieces
 
-PIECE_BYTES = 32 << 20
-RING_LENGTH = 3
-# Uploads return before the link has caught up. Past this backlog, they wait for their stream.
-BACKLOG_BYTES = 256 << 20
-
-
-@functools.cache
-def staging_pool() -> Pool:
-    return Pool("pinned", cache_limit=2 * BACKLOG_BYTES)
-
-
-def _stages(gpu_side: Handle, stream: StreamRef) -> Iterator[tuple[tuple[slice, ...], Handle]]:
-    """The key of each piece, with the ring's next pinned buffer in that piece's shape."""
-    if stream._capturing:
-        raise DeviceError(
-            "a copy to or from pageable memory cannot be captured in a graph; use a pinned tensor"
-        )
-    most = min(PIECE_BYTES * 8 // gpu_side.dtype.bits, gpu_side.size)
-    ring: list[Handle] = []
-    for number, (_, key) in enumerate(pieces(gpu_side.shape, most)):
-        if number < RING_LENGTH:
-            ring.append(empty(most, gpu_side.dtype, pool=staging_pool()))
-        piece = gpu_side._select(key)
-        yield key, ring[number % RING_LENGTH][: piece.size].reshape(piece.shape)
+# So few that nothing is worth planning, and a kernel would cost more than the CPU's cast.
+FEW_ELEMENTS = 1 << 16
 
 
 def upload(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None:
-    if staging_pool()._used > BACKLOG_BYTES:
-        collect()
-        if staging_pool()._used > BACKLOG_BYTES and (mark := mark_queued(stream)):
-            mark.wait()
-    for key, stage in _stages(dst, stream):
-        copy_on_cpu(stage, src._select(key), saturate)
-        copy_on_gpu(dst._select(key), stage, False, stream)
+    if dst.size <= FEW_ELEMENTS:
+        stage = staging.lone_stage(dst, dst.dtype, stream)
+        fill(stage, src, saturate, True)
+        copy_on_gpu(dst, stage, False, stream)
+        return
+    dtype = _carried(dst, src)
+    gpu_casts = dtype is not dst.dtype
+    has_no_queue = dst.size * dtype.bits // 8 <= staging.RING_LENGTH * staging.PIECE_BYTES
+    for on_gpu, stage, on_host in _in_pieces(dst, src, dtype, stream, staging.PIECE_BYTES):
+        fill(stage, on_host, saturate and not gpu_casts, has_no_queue)
+        copy_on_gpu(on_gpu, stage, saturate and gpu_casts, stream)
 
 
 def download(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None:
+    if src.size <= FEW_ELEMENTS:
+        stage = staging.lone_stage(src, src.dtype, stream)
+        copy_on_gpu(stage, src, False, stream)
+        drain(dst, stage, saturate)
+        return
+    dtype = _carried(src, dst)
+    gpu_casts = dtype is not src.dtype
     in_flight: deque[tuple[Handle, Handle]] = deque()
-    for key, stage in _stages(src, stream):
-        copy_on_gpu(stage, src._select(key), False, stream)
-        in_flight.append((dst._select(key), stage))
-        if len(in_flight) == RING_LENGTH:
-            copy_on_cpu(*in_flight.popleft(), saturate)
-    for piece, stage in in_flight:
-        copy_on_cpu(piece, stage, saturate)
+    # Larger pieces, since only one thread can fault in each huge page of a new array.
+    for on_gpu, stage, on_host in _in_pieces(src, dst, dtype, stream, 2 * staging.PIECE_BYTES):
+        copy_on_gpu(stage, on_gpu, saturate and gpu_casts, stream)
+        in_flight.append((on_host, stage))
+        if len(in_flight) == staging.RING_LENGTH:
+            drain(*in_flight.popleft(), saturate and not gpu_casts)
+    for on_host, stage in in_flight:
+        drain(on_host, stage, saturate and not gpu_casts)
+
+
+def _carried(on_gpu: Handle, on_host: Handle) -> DType:
+    """The link carries the narrower dtype. Either processor casts to the same bits."""
+    return on_host.dtype if 8 <= on_host.dtype.bits < on_gpu.dtype.bits else on_gpu.dtype
+
+
+def _in_pieces(
+    on_gpu: Handle, on_host: Handle, dtype: DType, stream: StreamRef, piece_bytes: int
+) -> Iterator[tuple[Handle, Handle, Handle]]:
+    """The same piece of both, with a stage between them."""
+    most = piece_bytes * 8 // dtype.bits
+    if on_gpu.size <= most:
+        yield on_gpu, staging.lone_stage(on_gpu, dtype, stream), on_host
+        return
+    ring = staging.Ring(on_gpu.nbytes, stream, piece_bytes)
+    for _, key in pieces(on_gpu.shape, most):
+        piece = on_gpu._select(key)
+        yield piece, ring.next(piece.shape, dtype), on_host._select(key)
 
 
 def between_gpus(dst: Handle, src: Handle, saturate: bool, spec: object) -> None:

@@ -6,23 +6,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tenspan._core.allocate import empty
 from tenspan._core.errors import DeviceError
 from tenspan._core.handle import Handle
 from tenspan._core.mark import Mark, mark_queued
 from tenspan._core.ordering import Queued, host_access, stream_for
 from tenspan._core.stream import StreamRef
 from tenspan.cuda.stream import Event
-from tenspan.ops import transfer
-from tenspan.ops.blocks.layers import (
-    Indices,
-    Layer,
-    Walk,
-    block_starts,
-    checked_indices,
-    pair_up,
-    walk_of,
-)
+from tenspan.ops import staging, transfer
+from tenspan.ops.blocks.indices import block_starts
+from tenspan.ops.blocks.layers import Indices, Layer, Walk, checked_indices, pair_up, walk_of
 from tenspan.ops.blocks.overlap import require_apart
 from tenspan.ops.copy import copy_into
 from tenspan.ops.cpu import blocks as cpu
@@ -111,7 +103,7 @@ def _on_gpu(
     plan = gpu.plan(starts, len(group), walk, crosses_link, stream.device.index)
     reads = [*plan.reads, *(src for _, src in group)]
     with Queued(stream, reads, [dst for dst, _ in group], ordered) as queued:
-        plan.run(stream.handle)
+        plan.run(stream)
     return queued.mark
 
 
@@ -124,9 +116,9 @@ def _through_pinned(group: list[Layer], to: Indices, origin: Indices, stream: St
         _copy([step], step_to, step_origin, queue if runs_on_gpu(far) else None, ordered=True)
 
     # The CPU drains a piece only after the next ones are queued, so that the link stays busy.
-    lag = transfer.RING_LENGTH - 1 if group[0].dst.device.kind == "cpu" else 0
+    lag = staging.RING_LENGTH - 1 if group[0].dst.device.kind == "cpu" else 0
     gathered: deque[tuple[Layer, Indices, Indices]] = deque()
-    for layer, stage, part in _stages(group, len(to)):
+    for layer, stage, part in _stages(group, len(to), stream):
         slots = np.arange(len(to[part]))
         hop(Layer(stage, layer.src), slots, origin[part])
         gathered.append((Layer(layer.dst, stage), to[part], slots))
@@ -136,16 +128,16 @@ def _through_pinned(group: list[Layer], to: Indices, origin: Indices, stream: St
         hop(*step)
 
 
-def _stages(group: list[Layer], count: int) -> Iterator[tuple[Layer, Handle, slice]]:
+def _stages(
+    group: list[Layer], count: int, stream: StreamRef
+) -> Iterator[tuple[Layer, Handle, slice]]:
     """Each part of each layer's indices, with the ring's next piece in that layer's shape."""
     block_bytes = group[0].dst[:1].nbytes
-    most = min(max(transfer.PIECE_BYTES // block_bytes, 1), count)
-    ring: list[Handle] = []
-    for number, (layer, first) in enumerate(itertools.product(group, range(0, count, most))):
-        if number < transfer.RING_LENGTH:
-            ring.append(empty(most * block_bytes, "uint8", pool=transfer.staging_pool()))
-        stage = ring[number % transfer.RING_LENGTH].view(layer.dst.dtype)
-        yield layer, stage.reshape(most, *layer.dst.shape[1:]), slice(first, first + most)
+    ring = staging.Ring(len(group) * count * block_bytes, stream, least=block_bytes)
+    most = min(ring.piece_bytes // block_bytes, count)
+    for layer, first in itertools.product(group, range(0, count, most)):
+        stage = ring.next((most, *layer.dst.shape[1:]), layer.dst.dtype)
+        yield layer, stage, slice(first, first + most)
 
 
 def _after_all(marks: list[Mark]) -> Mark | None:

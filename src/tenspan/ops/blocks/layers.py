@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenspan._core.handle import Handle
+from tenspan.ops.blocks.indices import plain_indices
 from tenspan.ops.copy import require_writable
 
 Indices = NDArray[np.int64]
@@ -50,6 +51,8 @@ def _blocks_first(t: Handle, axis: int) -> Handle:
 
 def checked_indices(given: object, blocks: int, name: str) -> Indices:
     """A private copy, so that no other thread can change an index after its check."""
+    if (plain := plain_indices(given, blocks)) is not None:
+        return plain
     index = np.array(given)
     if index.ndim != 1:
         raise ValueError(f"{name} must be a flat sequence of integers, not of shape {index.shape}")
@@ -103,14 +106,3 @@ def _walk(
         return None
     in_bytes = tuple((extent, to // 8, origin // 8) for extent, to, origin in outer)
     return Walk(run // 8, in_bytes, steps[0] // 8, steps[1] // 8)
-
-
-def block_starts(
-    layers: Sequence[Layer], walk: Walk, dst_index: Indices, src_index: Indices
-) -> Indices:
-    """The destination's and the source's address, for each block of each layer."""
-    origins = np.array([(dst.ptr, src.ptr) for dst, src in layers], np.int64)
-    starts = np.empty((len(layers), len(dst_index), 2), np.int64)
-    np.add(origins[:, :1], dst_index * walk.dst_step, out=starts[..., 0])
-    np.add(origins[:, 1:], src_index * walk.src_step, out=starts[..., 1])
-    return starts.reshape(-1, 2)

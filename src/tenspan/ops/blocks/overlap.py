@@ -6,16 +6,16 @@ from functools import lru_cache
 import numpy as np
 
 from tenspan._core.handle import Handle
+from tenspan.ops.blocks.indices import first_repeat
 from tenspan.ops.blocks.layers import Indices, Layer
 
 _REMEDY = "give each destination block memory of its own, or copy in two calls"
 
 
 def require_apart(layers: Sequence[Layer], dst_index: Indices, src_index: Indices) -> None:
-    """Exact, for any views of the same memory. Tensors that lie apart cost only a sort."""
-    ascending = np.sort(dst_index)
-    if (repeats := ascending[1:] == ascending[:-1]).any():
-        raise ValueError(f"dst_index repeats block {ascending[repeats.argmax()]}; {_REMEDY}")
+    """Exact, for any views of the same memory. Tensors that lie apart cost next to nothing."""
+    if (repeat := first_repeat(dst_index)) is not None:
+        raise ValueError(f"dst_index repeats block {repeat}; {_REMEDY}")
     same_pools = []
     for written, read in _neighbourhoods(layers):
         if len(written) > 1 or _may_overlap_itself(written[0].shape, written[0].strides):

@@ -2,23 +2,24 @@
 
 import struct
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from tenspan._core import dtype
 from tenspan._core.allocate import empty
-from tenspan._core.driver import copy_bytes, launch
+from tenspan._core.driver import launch
 from tenspan._core.handle import Handle
+from tenspan._core.stream import StreamRef
 from tenspan.cuda.devices import properties
+from tenspan.ops.blocks.indices import address_bits, merged_runs
 from tenspan.ops.blocks.layers import Indices, Walk
 from tenspan.ops.gpu import kernels
+from tenspan.ops.gpu.batch import copy_runs
 from tenspan.ops.gpu.layout import Axis, Layout, ceil_div
 
 THREADS, UNROLL, LANES = 256, 8, 32
-# From this average size on, a call for each run keeps the link full, and takes no multiprocessor.
+# From this average size on, the copy engine keeps the link full, and takes no multiprocessor.
 LONG_RUN_BYTES = 1 << 20
 
 _WIDEST_UNIT = 16
@@ -26,37 +27,21 @@ _HEAD = struct.Struct("<QQ")
 
 
 class Plan(NamedTuple):
-    run: Callable[[int], None]  # queues the copy on a stream
+    run: Callable[[StreamRef], None]  # queues the copy on a stream
     reads: tuple[Handle, ...] = ()  # what must outlast it
 
 
 def plan(starts: Indices, layers: int, walk: Walk, crosses_link: bool, gpu: int) -> Plan:
     """`starts` has the destination's and the source's address of each block, layer by layer."""
     if not walk.axes:
-        opens_run = np.empty(len(starts), bool)
-        steps = starts[1:] - starts[:-1]
-        np.logical_or(steps[:, 0] != walk.run, steps[:, 1] != walk.run, out=opens_run[1:])
-        # Layers may happen to touch, but the driver refuses a copy across two allocations.
-        opens_run[:: len(starts) // layers] = True
-        runs = int(np.count_nonzero(opens_run))
-        if runs == 1 or (crosses_link and len(starts) * walk.run >= runs * LONG_RUN_BYTES):
-            return _by_copy_engine(starts, np.flatnonzero(opens_run), walk.run)
+        most = max(len(starts) * walk.run // LONG_RUN_BYTES, 1) if crosses_link else 1
+        if runs := merged_runs(starts, layers, walk.run, most):
+            return Plan(partial(copy_runs, runs))
     return _by_kernel(starts, walk, crosses_link, gpu)
 
 
-def _by_copy_engine(starts: Indices, firsts: Indices, block_bytes: int) -> Plan:
-    sizes = np.diff(firsts, append=len(starts)) * block_bytes
-    copies = np.column_stack([starts[firsts], sizes]).tolist()
-
-    def run(stream: int) -> None:
-        for dst, src, size in copies:
-            copy_bytes(dst, src, size, stream)
-
-    return Plan(run)
-
-
 def _by_kernel(starts: Indices, walk: Walk, crosses_link: bool, gpu: int) -> Plan:
-    misalignment = int(np.bitwise_or.reduce(starts, axis=None)) % _WIDEST_UNIT
+    misalignment = address_bits(starts) % _WIDEST_UNIT
     function, spans_per_block, layout = _kernel(walk, misalignment, gpu)
     spans = len(starts) * spans_per_block
     # A few multiprocessors fill the link. The rest stay free for the model and other copies.
@@ -66,7 +51,7 @@ def _by_kernel(starts: Indices, walk: Walk, crosses_link: bool, gpu: int) -> Pla
     table = empty(starts.nbytes, dtype.uint8, device="pinned")
     memoryview(table)[:] = starts.data.cast("B")
     arguments = _HEAD.pack(table.ptr, spans) + layout
-    return Plan(lambda stream: launch(function, grid, THREADS, 0, stream, arguments), (table,))
+    return Plan(lambda on: launch(function, grid, THREADS, 0, on.handle, arguments), (table,))
 
 
 @lru_cache(kernels.PLANS_KEPT)

@@ -1,0 +1,89 @@
+"""The CPU's half of a staged transfer: `copy_on_cpu`, with plain bytes copied to suit the link.
+
+Tasks are short, since the link waits for the last thread, and a stage is far smaller than the
+copies that the general kernel is tuned for.
+"""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from tenspan._core.access cimport wait_on_host
+from tenspan._core.geometry cimport is_row_major
+from tenspan._core.handle cimport Handle
+from tenspan._core.threads cimport run_parallel
+
+from tenspan.ops.cpu import kernels
+
+
+cdef extern from "stage_copy.h" nogil:
+    void ts_copy_uncached(char* dst, const char* src, size_t n, bint avx512)
+
+
+cdef enum:
+    ALONE = 128 << 10  # bytes that one thread copies sooner than it could wake another
+    SHORT_TASK = 64 << 10
+    LONG_TASK = 256 << 10
+    # From here on, the destination may be fresh huge pages, which the general kernel deals out.
+    LARGE_DRAIN = 16 << 20
+
+
+cdef struct Job:
+    char* dst
+    const char* src
+    int64_t nbytes
+    int64_t task_bytes
+    bint uncached
+    bint avx512
+
+
+def fill(Handle stage not None, Handle src not None, bint saturate, bint sent_at_once):
+    """A stage that is not `sent_at_once` has left the cores' caches by the time its turn comes."""
+    cdef int64_t nbytes = plain_bytes(stage, src, saturate)
+    if nbytes:
+        copy(stage, src, nbytes, SHORT_TASK if sent_at_once else LONG_TASK, sent_at_once)
+    else:
+        kernels.convert(stage, src, saturate)
+
+
+def drain(Handle dst not None, Handle stage not None, bint saturate):
+    cdef int64_t nbytes = plain_bytes(dst, stage, saturate)
+    if 0 < nbytes < LARGE_DRAIN:
+        copy(dst, stage, nbytes, SHORT_TASK, False)
+    else:
+        kernels.convert(dst, stage, saturate)
+
+
+cdef int64_t plain_bytes(Handle dst, Handle src, bint saturate) except -1:
+    """Waits for both. Gives their size if each is the same run of whole bytes, and else 0."""
+    wait_on_host(src.storage, False)
+    wait_on_host(dst.storage, True)
+    if (
+        dst.element is src.element
+        and dst.count == src.count
+        and not saturate
+        and is_row_major(dst.extents, dst.steps, dst.rank)
+        and is_row_major(src.extents, src.steps, src.rank)
+    ):
+        return dst.count * (dst.element.bits >> 3)
+    return 0
+
+
+cdef int copy(Handle dst, Handle src, int64_t nbytes, int64_t task_bytes, bint uncached) except -1:
+    if nbytes <= ALONE:
+        memcpy(dst.data, src.data, nbytes)
+        return 0
+    _held = (dst.storage, src.storage)
+    cdef Job job = Job(dst.data, src.data, nbytes, task_bytes, uncached, False)
+    job.avx512 = uncached and kernels.simd_target() == "avx512"
+    with nogil:
+        run_parallel(copy_share, &job, (nbytes - 1) // task_bytes + 1)
+    return 0
+
+
+cdef void copy_share(void* context, int64_t number) noexcept nogil:
+    cdef Job* job = <Job*>context
+    cdef int64_t start = number * job.task_bytes, size = min(job.task_bytes, job.nbytes - start)
+    if job.uncached:
+        ts_copy_uncached(job.dst + start, job.src + start, size, job.avx512)
+    else:
+        memcpy(job.dst + start, job.src + start, size)

@@ -1,0 +1,47 @@
+"""Many copies as one submission. Queued one by one, each leaves the link idle for 3 µs."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from tenspan._core.driver import check, copy_bytes
+from tenspan._core.mark import mark_queued
+from tenspan._core.stream import StreamRef, as_stream
+
+FEWEST_COPIES = 8  # that repay a batch's own cost
+
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+# A CUmemcpyAttributes: read the sources in stream order, and leave the multiprocessors free.
+_ATTRIBUTES = (ctypes.c_uint * 6)(1, 0, 0, 0, 0, 1)
+_FROM_THE_FIRST = (ctypes.c_size_t * 1)(0)
+
+
+@functools.cache
+def _batch_call() -> Callable[..., int] | None:
+    """None before CUDA 13."""
+    function = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync_v2", None)
+    if function is not None:
+        pointer, count = ctypes.c_void_p, ctypes.c_size_t
+        function.argtypes = [pointer, pointer, pointer, count, pointer, pointer, count, pointer]
+    return function
+
+
+def copy_runs(runs: list[tuple[int, int, int]], stream: StreamRef) -> None:
+    """Queues each (destination, source, bytes), in any order. Call it inside `Queued`."""
+    if len(runs) < FEWEST_COPIES or (batch := _batch_call()) is None or stream._capturing:
+        for run in runs:
+            copy_bytes(*run, stream.handle)
+        return
+    table = np.array(runs, np.uint64).T.copy()
+    start, step = table.ctypes.data, table.strides[0]
+    columns = start, start + step, start + 2 * step
+    lane = stream
+    if stream.handle == _LEGACY_STREAM:
+        # A batch refuses that stream. It and the thread's own one always wait for each other, and
+        # the mark makes it wait for the other blocking streams first, as its own copies would.
+        lane = as_stream(_PER_THREAD_STREAM, stream.device.index)
+        mark_queued(stream)
+    status = batch(*columns, len(runs), _ATTRIBUTES, _FROM_THE_FIRST, 1, lane.handle)
+    check(status, "cuMemcpyBatchAsync")
