@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBUF_ANY_CONTIGUOUS, PyBUF_WRITABLE
+from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uintptr_t
 
@@ -97,7 +98,8 @@ cdef inline void write_inline_axes(Handle t, Geometry* g) noexcept:
 
 
 cdef int write_outlying_axes(Handle t, Geometry* g) except -1:
-    t.outlying_axes = bytearray(2 * g.rank * sizeof(int64_t))
+    # Calling `bytearray` could start a collection, whose finalisers could release the handle.
+    t.outlying_axes = PyByteArray_FromStringAndSize(NULL, 2 * g.rank * sizeof(int64_t))
     t.extents = <int64_t*><char*>t.outlying_axes
     t.steps = t.extents + g.rank
     for axis in range(g.rank):
@@ -160,6 +162,14 @@ cdef int let_go(Handle t) except -1:
     t.write(&g)
     t.room = 0
     t.storage = nothing  # last: this may run a deleter, which may use the handle
+    return 0
+
+
+cdef int reshape_in_place(Handle t, Geometry* g) except -1:
+    cdef int rank = t.rank
+    t.write(g)
+    if g.rank != rank:
+        t.label = 0
     return 0
 
 
@@ -413,26 +423,23 @@ cdef class Handle:
                 f"cannot resize shape {self.shape} with strides {self.strides}, which is not "
                 "contiguous; resize a copy()"
             )
-        if extended is self.storage:
-            self.room = max(self.room, g.count)
-        if g.count > self.room:
+        if g.count > self.room and extended is not self.storage:
             return False
         g.data = self.data
-        if g.rank != self.rank:
-            self.label = 0
-        self.write(&g)
+        reshape_in_place(self, &g)
+        self.room = max(self.room, g.count)
         return True
 
-    def _adopt(self, Handle other not None):
-        """Becomes what `other` is."""
+    def _adopt(self, Handle other not None, bint if_sole_user=False):
+        """Becomes what `other` is. No thread can make a view between the condition and that."""
         cdef Geometry g
         cdef Storage storage = other.read(&g)
-        cdef int rank = self.rank
-        self.write(&g)
-        if g.rank != rank:
-            self.label = 0
+        if if_sole_user and not self._is_sole_user:
+            return False
+        reshape_in_place(self, &g)
         self.element, self.frozen, self.room = other.element, other.frozen, other.room
         attach(self, storage)
+        return True
 
     def _hold_storage(self, Storage storage not None):
         """Counts as an export of `storage` until this handle is collected."""

@@ -51,11 +51,25 @@ cdef class Block(Resource):
         return True
 
 
+cdef int shelve(dict cache, Block block) except -1:
+    """No shelf is ever empty, even if this fails."""
+    shelf = cache.get(block.size)
+    if shelf is None:
+        new_shelf = [block]
+        shelf = cache.setdefault(block.size, new_shelf)
+        if shelf is new_shelf:
+            return 0
+    (<list>shelf).append(block)
+    return 0
+
+
 @cython.no_gc_clear
 cdef class BlockPool:
     """`_used` counts the bytes asked for; `_held`, whole blocks, lent or cached."""
 
     def __init__(self, Device device not None, Source source not None, limit, cache_limit):
+        if self._source is not None:
+            raise TypeError("this pool is in use already; make a new Pool")
         self.device, self._source, self.cache = device, source, {}
         self.limit = INT64_MAX if limit is None else limit
         self._cache_limit = INT64_MAX if cache_limit is None else cache_limit
@@ -105,12 +119,13 @@ cdef class BlockPool:
         if block is not None and block.size == size:
             self.newest = None
         else:
-            shelf = self.cache.get(size)
+            key = <object>size
+            shelf = self.cache.get(key)
             if shelf is None:
                 return None
             block = shelf.pop()
             if not shelf:
-                del self.cache[size]
+                del self.cache[key]
         self.cached -= size
         return block
 
@@ -144,12 +159,11 @@ cdef class BlockPool:
                     break
         else:
             return None
+        storage = new_storage(self.device, None, None)
         waiting.remove(retired)
-        usage, retired.usage = retired.usage, None
-        self._used -= block.requested
-        block.zeroed = False
-        storage = self.lend(block, nbytes)
-        storage.usage = usage
+        count_use(self, nbytes - block.requested)
+        block.requested, block.zeroed = nbytes, False
+        storage.resource, storage.usage, retired.usage = block, retired.usage, None
         storage.usage.standing_consumers = []
         note_arrival(storage, stream)  # so that unordered work waits for it too
         return storage
@@ -174,7 +188,11 @@ cdef class BlockPool:
     cdef Storage lend(self, Block block, int64_t nbytes):
         block.pool, block.requested = self, nbytes
         count_use(self, nbytes)
-        return new_storage(self.device, block, None)
+        try:
+            return new_storage(self.device, block, None)
+        except MemoryError:
+            block.release()
+            raise
 
     cdef int give_back(self, Block block) except -1:
         self._used -= block.requested
@@ -193,10 +211,11 @@ cdef class BlockPool:
         cdef Block block
         while self.newest is not None:  # making a shelf can start a collection, which frees more
             block, self.newest = self.newest, None
-            shelf = self.cache.get(block.size)
-            if shelf is None:
-                shelf = self.cache.setdefault(block.size, [])
-            (<list>shelf).append(block)
+            try:
+                shelve(self.cache, block)
+            except MemoryError:
+                self.cached -= block.size
+                self.discard(block)
         return 0
 
     cdef int discard(self, Block block) except -1:
@@ -228,9 +247,6 @@ cdef class BlockPool:
             return False
         self._held += size
         return True
-
-    def _unreserve(self, int64_t size):
-        self._held -= size
 
     cpdef int _count_use(self, int64_t nbytes) except -1:
         count_use(self, nbytes)

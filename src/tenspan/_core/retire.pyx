@@ -39,6 +39,9 @@ cdef class Retired:
     """What is left of a storage that has ended."""
 
 
+Retired.__new__(Retired)  # stocks its free list, so that letting go needs no allocation
+
+
 cdef void release_or_report(Resource resource) noexcept:
     if resource is not None:
         resource.release()

@@ -27,7 +27,16 @@ cdef class Storage:
     """Lives as long as any handle or export holds it."""
 
     def __dealloc__(self):
-        self.end()
+        if self.usage is None:
+            self.end()
+            return
+        try:
+            self.end()
+        except MemoryError:  # with no memory to wait for the GPU, a leak is the safe way out
+            Py_INCREF(self.resource)
+            Py_INCREF(self.owner)
+            Py_INCREF(self.page_lock)
+            raise
 
     cdef int validate(self) except -1:
         """Raises `BufferError` if the memory's source is known to have moved it."""
@@ -129,6 +138,14 @@ cdef class Deletion(Resource):
     cdef bint function_needs_gil
 
     cpdef int release(self) except -1:
+        global spare_deletion
+        try:
+            return self.call_in_context()
+        finally:
+            self.deleter = None
+            spare_deletion = self
+
+    cdef int call_in_context(self) except -1:
         cdef Scope scope
         if self.device is HOST or device_count() == 0:
             return self.call()
@@ -150,6 +167,10 @@ cdef class Deletion(Resource):
         return 0
 
 
+# So that a deleter is still called when memory has run out, which is when it matters most.
+cdef Deletion spare_deletion = Deletion.__new__(Deletion)
+
+
 @cython.no_gc_clear
 @cython.final
 cdef class Borrowed(Storage):
@@ -159,15 +180,18 @@ cdef class Borrowed(Storage):
     """
 
     def __del__(self):
+        global spare_deletion
         cdef Deletion deletion
+        self.owner, self.lender = self.lender, None
         if self.deleter is not None:
-            deletion = Deletion.__new__(Deletion)
+            deletion, spare_deletion = spare_deletion, None
+            if deletion is None:
+                deletion = Deletion.__new__(Deletion)
             deletion.device, deletion.deleter = self.device, self.deleter
             deletion.address, deletion.function = self.address, self.function
             deletion.function_needs_gil = self.function_needs_gil
             self.resource = deletion
-        self.owner = self.lender
-        self.lender = self.deleter = deletion = None
+        self.deleter = deletion = None
         if self.exports == 0:  # else another finaliser in the cycle has just made an export
             self.end()
 

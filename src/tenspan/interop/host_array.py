@@ -6,6 +6,10 @@ from typing import Any
 import numpy as np
 
 
+class _Lent(np.ndarray):
+    __slots__ = ("lender",)
+
+
 def from_buffer(source: Any, may_copy: bool) -> np.ndarray:
     view = memoryview(source)  # stops a bytearray from moving
     if view.suboffsets:
@@ -17,7 +21,7 @@ def from_buffer(source: Any, may_copy: bool) -> np.ndarray:
         view = memoryview(view.tobytes()).cast(view.format, view.shape)  # type: ignore[call-overload]
     # Where its request fails, NumPy would otherwise read the view as a list of numbers.
     array = np.asarray(view, copy=False)
-    return array.view(np.uint8) if array.dtype == "S1" else array
+    return _collectable(array.view(np.uint8) if array.dtype == "S1" else array, source, view)
 
 
 def from_interface(source: Any, interface: dict[str, Any]) -> np.ndarray:
@@ -27,4 +31,15 @@ def from_interface(source: Any, interface: dict[str, Any]) -> np.ndarray:
     if data is not None and not isinstance(data, tuple):
         # NumPy lets go of this buffer at once, but keeps the view, which stops it from moving.
         interface = interface | {"data": memoryview(data)}
-    return np.asarray(types.SimpleNamespace(source=source, __array_interface__=interface))
+    lender = types.SimpleNamespace(source=source, __array_interface__=interface)
+    return _collectable(np.asarray(lender), source, lender)
+
+
+def _collectable(array: np.ndarray, source: object, lender: object) -> np.ndarray:
+    """`source` may keep its own import, and NumPy hides an array's base from the collector."""
+    if not hasattr(source, "__dict__"):
+        return array
+    lent = np.asarray(types.SimpleNamespace(__array_interface__=array.__array_interface__))
+    lent = lent.view(array.dtype, _Lent)
+    lent.lender = lender  # type: ignore[attr-defined]
+    return lent

@@ -96,6 +96,13 @@ cdef class TorchStorage(Storage):
         return 0
 
 
+cdef str torchs_reason(object error):
+    """Why torch refused; a `MemoryError` if it did not. Its C table has one type for all errors."""
+    if str(error).startswith("Failed to allocate"):
+        raise MemoryError from error
+    return str(error).partition("\n")[0]
+
+
 cpdef Handle from_torch(object x, bint may_copy=False):
     """A detached import. Only `may_copy` lets it resolve a lazy conjugation or negation."""
     cdef DLTensor tensor
@@ -115,12 +122,10 @@ cpdef Handle from_torch(object x, bint may_copy=False):
             described = from_capsule(torch.utils.dlpack.to_dlpack(x.detach()))
             storage.device, element = described.read(&g).device, described.element
             measure_span(&g, &storage.start, &storage.stop)
-    except torch.OutOfMemoryError as error:
-        raise MemoryError from error
     except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
         raise BufferError(
-            f"cannot share this torch tensor ({reason}); pass a dense one on the CPU or a GPU"
+            f"cannot share this torch tensor ({torchs_reason(error)}); "
+            "pass a dense one on the CPU or a GPU"
         ) from error
     if is_negated(x) or (element.dlpack_code == DLPACK_COMPLEX and x.is_conj()):
         if may_copy:
@@ -165,17 +170,23 @@ cdef Versioned* export_for_torch(Handle t) except NULL:
     return managed
 
 
+cdef void delete_nothing(Versioned* managed) noexcept nogil:
+    pass
+
+
 cdef object build(Versioned* managed):
     cdef PyObject* made
     if table == NULL:
         return torch.from_dlpack(capsule_of(managed))
+    # Whether a failing torch runs the deleter depends on how far it got, so it finds an idle one.
+    deleter = managed.deleter
+    managed.deleter = delete_nothing
     try:
         table.build(managed, &made)
-    except torch.OutOfMemoryError as error:  # by then torch owns it, and has run the deleter
-        raise MemoryError from error
     except BaseException:
-        managed.deleter(managed)  # a refusal leaves that to the producer
+        deleter(managed)
         raise
+    managed.deleter = deleter
     result = <object>made
     Py_DECREF(result)
     return result
@@ -209,4 +220,4 @@ def to_torch(Handle self not None, *, copy=False, readonly_ok=False, stream=None
     try:
         return build(export_for_torch(t))
     except RuntimeError as error:
-        raise refusal("torch", str(error).partition("\n")[0]) from error
+        raise refusal("torch", torchs_reason(error)) from error

@@ -26,9 +26,14 @@ def resize(t: Handle, shape: object, stream: object = None) -> None:
     if not _extend_block(t, shape, nbytes):
         # Room to spare keeps growth by small steps linear in time.
         headroom = max(t.nbytes * 3 // 2 - nbytes, 0)
-        larger = empty_with_headroom(shape, t.dtype, origin, headroom)
-        carry_over(t, larger, stream)
-        t._adopt(larger)
+        move(t, empty_with_headroom(shape, t.dtype, origin, headroom), stream)
+
+
+def move(t: Handle, larger: Handle, stream: object) -> None:
+    """Makes `t` what `larger` is, with its own elements first."""
+    carry_over(t, larger, stream)
+    while not t._adopt(larger, if_sole_user=True):
+        require_sole_user(t, larger.size)
 
 
 def require_sole_user(t: Handle, size: int) -> None:

@@ -4,7 +4,7 @@ from tenspan._core.dtype import DType
 from tenspan._core.handle import Handle
 from tenspan._core.pool import BlockPool
 from tenspan.memory.sharing import segments
-from tenspan.ops.resize import carry_over, require_sole_user
+from tenspan.ops.resize import move, require_sole_user
 
 
 class SharedOrigin:
@@ -18,6 +18,4 @@ class SharedOrigin:
 
     def grow(self, t: Handle, shape: tuple[int, ...], size: int, stream: object) -> None:
         require_sole_user(t, size)
-        larger = self.allocate(shape, size)
-        carry_over(t, larger, stream)
-        t._adopt(larger)
+        move(t, self.allocate(shape, size), stream)

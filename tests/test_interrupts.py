@@ -1,0 +1,90 @@
+"""Ctrl-C in work that would take hours, or in a wait. test_hazards.py covers what it leaves."""
+
+import signal
+
+import pytest
+import torch
+from stream_kit import COUNT, filled, stall, values
+from support import run_python
+
+import tenspan as ts
+
+
+@pytest.mark.parametrize("threads", ["1", "4"])
+def test_endless_work_stops_and_leaves_nothing(tmp_path, threads):
+    code = f"""
+        import os, resource, signal, tenspan as ts
+        os.chdir("{tmp_path}")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, 1 << 30))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        row = ts.full(1 << 16, 1, "bfloat16")
+        endless = row.broadcast_to((1 << 14, 1 << 14, row.size))
+        ts.save("old.safetensors", {{"row": row}})
+        used = ts.memory_stats("cpu").used
+        for work in (
+            lambda: ts.compare(endless, endless),
+            lambda: ts.compare_logits(endless[: 1 << 10], endless[: 1 << 10]),
+            lambda: ts.save("old.safetensors", {{"row": endless}}),
+        ):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.02)
+                work()
+            except KeyboardInterrupt:
+                print("stopped")
+        assert ts.memory_stats("cpu").used == used
+        assert os.listdir() == ["old.safetensors"]
+        assert ts.compare(ts.load("old.safetensors")["row"], row)
+    """
+    assert run_python(code, timeout=60, TENSPAN_NUM_THREADS=threads).split() == ["stopped"] * 3
+
+
+@pytest.mark.parametrize("work", ['ts.load("large.npy")', 'ts.save("saved.npy", large)'])
+def test_a_large_file_is_not_finished_first(tmp_path, work):
+    code = f"""
+        import glob, os, signal, numpy as np, tenspan as ts
+        os.chdir("{tmp_path}")
+        large = ts.zeros(2 << 30, "uint8")
+        np.lib.format.open_memmap("large.npy", "w+", "uint8", large.shape)  # a sparse file
+        ts.save("small.npy", large[:1]), ts.load("small.npy")
+
+        def stop(*details):
+            resident = int(open("/proc/self/statm").read().split()[1]) * 4096
+            print(resident + sum(map(os.path.getsize, glob.glob(".*"))), flush=True)
+            raise SystemExit
+
+        signal.signal(signal.SIGALRM, stop)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        {work}
+    """
+    assert int(run_python(code)) < 3 << 29
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["large.npy", "small.npy"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda t, stream: stream.synchronize(),
+        lambda t, stream: stream.record().synchronize(),
+        lambda t, stream: t.to_numpy(),
+        lambda t, stream: t.release() or ts.trim(),
+    ],
+)
+def test_a_wait_for_the_gpu_stops(wait):
+    stream, ones, t = ts.Stream(), filled(1), filled(0, "pinned")
+    copy = ts.empty(COUNT, device="cuda")
+    copy.copy_from(t.copy_from(ones).fill(0))  # a first use may wait for every stream
+    torch.cuda.synchronize()
+    stall(stream)
+    busy = stall(stream)
+    copy.copy_from(t.copy_from(ones, stream=stream), stream=stream)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.03)
+        with pytest.raises(KeyboardInterrupt):
+            wait(t, stream)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert not busy.query()
+    assert values(copy) == {1}
