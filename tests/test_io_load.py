@@ -101,6 +101,8 @@ def test_the_staged_path_of_gpu_loads_is_right_on_host_memory(tmp_path, small_pi
     for t in ts.load(tmp_path / "a.npz").values():
         assert_same(t, x)
     assert (stages.stats().peak, stages.stats().used) == (staging.RING_LENGTH * 128, 0)
+    np.save(tmp_path / "one_piece.npy", x[0, :5].astype(">c8"))
+    assert_same(ts.load(tmp_path / "one_piece.npy"), x[0, :5])
 
 
 @pytest.mark.gpu

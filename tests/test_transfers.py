@@ -33,7 +33,7 @@ def test_pieces_cover_a_shape_in_order(shape, most):
 
 @pytest.mark.gpu
 def test_a_transfer_longer_than_the_ring_arrives_whole():
-    count = (2 * staging.RING_LENGTH + 1) * 2 * staging.PIECE_BYTES // 4 + 12345
+    count = (2 * staging.RING_LENGTH + 1) * staging.PIECE_BYTES // 4 + 12345
     source = np.arange(count, dtype="int32")
     t = ts.asarray(source, device="cuda")
     assert torch.equal(t.to_torch(), torch.arange(count, dtype=torch.int32, device="cuda"))

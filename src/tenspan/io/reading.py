@@ -37,6 +37,11 @@ def read_tensor(entry: Entry, device: Device, stream: object) -> Tensor:
         _read_in_pieces(t, entry, read, stream)
     elif device.kind in HOST_KINDS:
         _read_native(as_bytes(t), entry, read)
+    elif t.nbytes <= staging.PIECE_BYTES:
+        raw = as_bytes(t)
+        stage = staging.lone_stage(raw, uint8, stream_for(stream, t))
+        _read_native(stage, entry, read)
+        copy_into(raw, stage, stream=stream)
     else:
         _read_in_pieces(as_bytes(t), entry, read, stream)
     return t

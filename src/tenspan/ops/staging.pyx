@@ -21,8 +21,9 @@ from tenspan._core.mark import mark_queued
 from tenspan._core.retire import collect
 from tenspan.memory.pools import Pool
 
-# Nothing overlaps the first piece or the last, but the threads must meet after each.
-PIECE_BYTES = 16 << 20
+# Nothing overlaps the first piece or the last, but the threads must meet after each, and only one
+# can fault in each huge page of a new array.
+PIECE_BYTES = 32 << 20
 RING_LENGTH = 3
 # Uploads return before the link has caught up. Past this backlog, they wait for their stream.
 BACKLOG_BYTES = 256 << 20
@@ -66,7 +67,7 @@ def lone_stage(Handle like not None, DType dtype not None, stream):
 
 
 class Ring:
-    """The stages of a transfer of `nbytes`. If that is cut, no piece need be under `least`."""
+    """The stages of a transfer of `nbytes`. Its pieces have room for `least` bytes."""
 
     def __init__(self, nbytes, stream, least=0):
         self._pool = pool_with_room(stream)

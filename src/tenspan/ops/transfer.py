@@ -30,9 +30,9 @@ def upload(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None:
         return
     dtype = _carried(dst, src)
     gpu_casts = dtype is not dst.dtype
-    has_no_queue = dst.size * dtype.bits // 8 <= staging.RING_LENGTH * staging.PIECE_BYTES
-    for on_gpu, stage, on_host in _in_pieces(dst, src, dtype, stream, staging.PIECE_BYTES):
-        fill(stage, on_host, saturate and not gpu_casts, has_no_queue)
+    sent_at_once = dst.size * dtype.bits // 8 <= staging.RING_LENGTH * staging.PIECE_BYTES
+    for on_gpu, stage, on_host in _in_pieces(dst, src, dtype, stream):
+        fill(stage, on_host, saturate and not gpu_casts, sent_at_once)
         copy_on_gpu(on_gpu, stage, saturate and gpu_casts, stream)
 
 
@@ -45,8 +45,7 @@ def download(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> Non
     dtype = _carried(src, dst)
     gpu_casts = dtype is not src.dtype
     in_flight: deque[tuple[Handle, Handle]] = deque()
-    # Larger pieces, since only one thread can fault in each huge page of a new array.
-    for on_gpu, stage, on_host in _in_pieces(src, dst, dtype, stream, 2 * staging.PIECE_BYTES):
+    for on_gpu, stage, on_host in _in_pieces(src, dst, dtype, stream):
         copy_on_gpu(stage, on_gpu, saturate and gpu_casts, stream)
         in_flight.append((on_host, stage))
         if len(in_flight) == staging.RING_LENGTH:
@@ -61,14 +60,14 @@ def _carried(on_gpu: Handle, on_host: Handle) -> DType:
 
 
 def _in_pieces(
-    on_gpu: Handle, on_host: Handle, dtype: DType, stream: StreamRef, piece_bytes: int
+    on_gpu: Handle, on_host: Handle, dtype: DType, stream: StreamRef
 ) -> Iterator[tuple[Handle, Handle, Handle]]:
     """The same piece of both, with a stage between them."""
-    most = piece_bytes * 8 // dtype.bits
+    most = staging.PIECE_BYTES * 8 // dtype.bits
     if on_gpu.size <= most:
         yield on_gpu, staging.lone_stage(on_gpu, dtype, stream), on_host
         return
-    ring = staging.Ring(on_gpu.nbytes, stream, piece_bytes)
+    ring = staging.Ring(on_gpu.nbytes, stream)
     for _, key in pieces(on_gpu.shape, most):
         piece = on_gpu._select(key)
         yield piece, ring.next(piece.shape, dtype), on_host._select(key)
