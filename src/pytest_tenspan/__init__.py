@@ -34,7 +34,11 @@ def pytest_runtest_makereport(item: pytest.Item, call: "pytest.CallInfo[None]") 
 
 @pytest.fixture
 def check_golden(request: pytest.FixtureRequest) -> "Iterator[Callable[..., Report]]":
-    """`check_golden(run, policy="exact", **options)` verifies against `goldens/<test name>`."""
+    """`check_golden(run, policy="exact", **options)` verifies against `goldens/<test name>`.
+
+    The folder lies beside the test file, and `options` are those of `verify`. A missing golden
+    fails, and `pytest --tenspan-update` writes it.
+    """
     from tenspan.testing.goldens.checker import can_be_golden, check_against, golden_folder
 
     folder = golden_folder(request.path, request.node.name)

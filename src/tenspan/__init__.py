@@ -115,3 +115,7 @@ __all__ = [
     "unshare",
     "zeros",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]  # not the private modules that importing them binds

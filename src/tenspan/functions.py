@@ -91,8 +91,11 @@ def compare(
 ) -> Comparison:
     """Checks `|actual − expected| ≤ atol + rtol·|expected|` in one pass, where the data lives.
 
-    Giving one tolerance makes the other 0; with neither, the coarser dtype decides. The result is
-    truthy when it passes, and prints as a report.
+    The two must have one shape, and may have any dtypes, strides and devices. Giving one tolerance
+    makes the other 0; with neither, the coarser dtype decides. A NaN fails, unless both sides have
+    it and `equal_nan` is set, and empty tensors fail unless `allow_empty` is.
+
+    The result is a `Comparison`, which is truthy when it passes and prints as a report.
     """
     return comparing.compare(
         operand(actual, stream),
@@ -119,7 +122,8 @@ def compare_logits(
     """`compare`, plus each row's KL divergence and whether its best token is the same.
 
     Columns from `vocab_size` on are ignored, and `-inf` is a masked token. With `max_kl`, it passes
-    when no row exceeds that and no token is masked on one side only.
+    when no row exceeds that and no token is masked on one side only; without, `atol` and `rtol`
+    judge each element. The result is a `LogitsComparison`.
     """
     return logits.compare_logits(
         operand(actual, stream),
@@ -142,6 +146,9 @@ def data_ptr(
     stream: object = None,
 ) -> int:
     """The checked address of a contiguous tensor, for C code. It is valid while `t` lives.
+
+    Another dtype than `dtype` is a `TypeError`, and with `writable`, a read-only tensor is a
+    `ValueError`.
 
     `None` and empty tensors give 0, or a dummy address with `allow_null=False`. With `stream`, the
     address counts as an export to that stream; without, host-visible memory is waited for.

@@ -14,7 +14,7 @@ def set_items(Handle self not None, key, value, /):
 
 
 def fill(Handle self not None, value, *, stream=None):
-    """Sets every element to `value`, cast by the rules of `astype`."""
+    """Sets every element to `value`, cast by the rules of `astype`, and returns the tensor."""
     cdef Handle t = snapshot(self), scalar = operand(value, stream, t.element)
     if scalar.count != 1:
         raise ValueError(f"fill takes one value, not shape {scalar.shape}; use t[...] = value")
@@ -23,14 +23,17 @@ def fill(Handle self not None, value, *, stream=None):
 
 
 def copy_from(Handle self not None, src, *, stream=None):
-    """Copies `src`, of the same shape and any strides, dtype and device. They may overlap."""
+    """Copies `src`, of the same shape and any strides, dtype and device. They may overlap.
+
+    It returns this tensor.
+    """
     cdef Handle t = snapshot(self)
     copy_into(t, operand(src, stream, t.element), False, stream)
     return self
 
 
 def to(Handle self not None, device=None, dtype=None, *, stream=None):
-    """The tensor on this device and of this dtype: a view if nothing changes, else a copy."""
+    """The tensor on `device` and of `dtype`: a view if nothing changes, else a copy."""
     cdef Handle t = snapshot(self)
     return t if is_unchanged_by(t, device, dtype) else converted(t, device, dtype, False, stream)
 

@@ -91,7 +91,7 @@ def share(t: object, *, readonly: bool = False) -> bytes:
     """A handle with which the same user's other processes can `attach` this memory.
 
     It takes memory made with `shared=True`, and `cudaMalloc` memory such as torch's. The memory is
-    held, and cannot move, until `unshare`.
+    held, and cannot move, until `unshare`. With `readonly`, it attaches as a read-only tensor.
     """
     shared = _in_place(t, "copy it into tenspan.empty(..., shared=True)")
     handle: bytes = _offers().share(shared.as_readonly() if readonly else shared)

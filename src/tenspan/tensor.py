@@ -35,6 +35,11 @@ class Tensor(Handle):
     Make one with `empty`, `zeros`, `full`, `asarray` or `from_blob`. Every view and export keeps
     the memory alive. A `stream` argument says where GPU work is queued: by default, on the thread's
     current stream.
+
+    `t[key]` is a view, by NumPy's basic indexing, and `t[key] = value` writes to it, broadcasting.
+    `len` and iteration go along the first axis. `t ** exponent` is `pow`, and leaving `with t:`
+    calls `release`. A tensor speaks DLPack, the CUDA Array Interface, the buffer protocol,
+    `__array__` and pickle.
     """
 
     __slots__ = ()
@@ -54,7 +59,7 @@ class Tensor(Handle):
 
     @drops_views_on_error
     def dump(self, file: TextIO | None = None) -> None:
-        """Prints the shape, then every row in full."""
+        """Prints the shape, then every row in full, to `file` or the standard output."""
         values.dump(self._snapshot(), file)
 
     @drops_views_on_error

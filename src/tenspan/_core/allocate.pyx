@@ -99,7 +99,7 @@ def empty(
     shape, dtype=FLOAT32, *, device=CPU, capacity=None, max_size=None, pool=None, shared=False,
     stream=None,
 ):
-    """A contiguous tensor whose elements are not initialised.
+    """A contiguous tensor of `dtype` on `device`, whose elements are not initialised.
 
     `capacity` is the number of elements that `resize` can reach in place. With `max_size`, it can
     grow up to that many at a fixed address. `pool` is a `tenspan.Pool`, which implies its device.

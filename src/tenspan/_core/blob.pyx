@@ -94,9 +94,13 @@ def from_blob(
 ):
     """A tensor over memory at `ptr`, an int or a ctypes or cffi pointer, with no copy.
 
-    The device is detected. `strides` are in elements. `owner` is kept alive, and `deleter(ptr)`
-    runs once, after the last view, export and pending GPU work; not at all if this call raises.
-    What `stream` has queued so far counts as a write to the memory.
+    The device is detected, and a stated `device` is checked. `strides` are in elements and
+    `byte_strides` in bytes; without either, the tensor is contiguous. `capacity` is the number of
+    elements that `resize` may reach. `layout` and `readonly` become the tensor's.
+
+    `owner` is kept alive, and `deleter(ptr)` runs once, after the last view, export and pending GPU
+    work; not at all if this call raises. What `stream` has queued so far counts as a write to the
+    memory.
     """
     return wrap(
         ptr, shape, dtype, strides, byte_strides, device, layout, capacity, owner, deleter,

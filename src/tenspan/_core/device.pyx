@@ -17,7 +17,12 @@ cdef enum:
 @cython.no_gc
 @cython.final
 cdef class Device:
-    """Where memory lives. `kind` is "cpu", "pinned", "cuda" or "managed"; `index` is the GPU's."""
+    """Device(spec)\n--\n
+    Where memory lives. `spec` is a name, such as `"cuda:1"`, or a `torch.device`.
+
+    `kind` is "cpu", "pinned", "cuda" or "managed", and `index` is the GPU's number, or else 0. A
+    device equals the name that it prints as.
+    """
 
     def __init__(self, spec):
         cdef Device known = as_device(spec)

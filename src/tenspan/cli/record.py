@@ -27,8 +27,12 @@ def record(
     score: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Score this run's tokens instead.")
     ] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(metavar="N", show_default="32")] = None,
-    beam_width: Annotated[int | None, typer.Option(metavar="N", show_default="1")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Stop an output here.", show_default="32")
+    ] = None,
+    beam_width: Annotated[
+        int | None, typer.Option(metavar="N", help="Search with N beams.", show_default="1")
+    ] = None,
     length_penalty: Annotated[
         float | None,
         typer.Option(

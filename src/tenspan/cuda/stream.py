@@ -23,7 +23,7 @@ _spare_handles: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
 
 
 class Event:
-    """A point in a stream's queue, from `Stream.record`."""
+    """A point in a stream's queue, from `Stream.record` or `copy_blocks`."""
 
     __slots__ = ("_mark",)
 
@@ -50,7 +50,7 @@ class Event:
 class Stream(StreamRef):
     """A non-blocking CUDA stream. `with stream:` makes it the thread's current one.
 
-    A lower `priority` runs sooner.
+    `device` is its GPU, by default the current one. A lower `priority` runs sooner.
     """
 
     __slots__ = ("__weakref__",)

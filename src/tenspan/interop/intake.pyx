@@ -177,7 +177,7 @@ cdef Handle take_in(obj, dtype, device, copy, stream):
 
 
 def from_dlpack(x, /, *, device=None, copy=None, stream=None):
-    """`asarray`, for DLPack producers and capsules alone."""
+    """`asarray`, for DLPack producers and capsules alone. The options are those of `asarray`."""
     if not (hasattr(x, "__dlpack__") or PyCapsule_CheckExact(x) or table_of(type(x)) != NULL):
         raise TypeError(f"a {type(x).__name__} does not speak DLPack; use tenspan.asarray")
     return take_in(x, None, device, copy, stream)

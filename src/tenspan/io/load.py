@@ -19,7 +19,8 @@ def load(
     a checkpoint's folder or index.
 
     `dtype` names the type of bytes that the file leaves untyped, and `shape` is a raw dump's.
-    `mmap=True` maps the file, read-only. Nothing is unpickled; a bad file is a `FormatError`.
+    Tensors are read straight to `device`; `mmap=True` maps the file instead, read-only, on the CPU.
+    Nothing is unpickled, and a bad file is a `FormatError`.
     """
     from tenspan.io.loading import load_file
 

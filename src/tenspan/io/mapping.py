@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tenspan._core.dtype import DType
 from tenspan.tensor import Tensor
@@ -18,9 +18,12 @@ class TensorFile(Mapping[str, Tensor]):
     """Names to tensors, in the saved order. Each access reads a new tensor, and none is kept.
 
     The file stays open until `close()`, the end of a `with` block, or the mapping's collection.
+    `metadata` is a dict of what the file stores beside its tensors.
     """
 
     __module__ = "tenspan"
+
+    metadata: dict[str, Any]
 
     def __init__(self, path: Path, contents: Contents, fetch: Callable[[Entry], Tensor]) -> None:
         self.metadata = contents.metadata

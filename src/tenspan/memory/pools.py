@@ -31,10 +31,11 @@ class MemoryStats(NamedTuple):
 
 
 class Pool(BlockPool):
-    """A separate pool of memory, for `empty(..., pool=)`.
+    """A separate pool of memory on `device`, for `empty(..., pool=)`.
 
     `limit` caps the bytes of its blocks, in use or cached. `cache_limit` caps those kept for reuse
-    after their tensors have gone; 0 means no caching.
+    after their tensors have gone; 0 means no caching. Past `limit`, allocating raises
+    `OutOfMemoryError`.
     """
 
     def __init__(
@@ -102,7 +103,7 @@ def _byte_count(value: int | None, name: str) -> int | None:
 
 
 def memory_stats(device: object) -> MemoryStats:
-    """The use of the device's default pool. A `Pool` of your own has `stats()`."""
+    """The `MemoryStats` of the device's default pool. A `Pool` of your own has `stats()`."""
     stats: MemoryStats = default_pool(as_device(device)).stats()
     return stats
 
@@ -110,7 +111,7 @@ def memory_stats(device: object) -> MemoryStats:
 def trim(device: object = None) -> None:
     """Waits for dropped memory, and returns every pool's cache to the system.
 
-    It covers one device, or by default all.
+    It covers one `device`, or by default all.
     """
     where: Device | None = None if device is None else as_device(device)
     collect(where or ...)

@@ -25,7 +25,7 @@ class Allocation(NamedTuple):
 
 
 class AllocationLog:
-    """What `track_allocations` saw."""
+    """What `track_allocations` saw. It prints a line for each entry of `live`."""
 
     def __init__(self) -> None:
         self._lines: weakref.WeakKeyDictionary[Storage, tuple[str, int]]
@@ -33,7 +33,7 @@ class AllocationLog:
 
     @property
     def live(self) -> list[Allocation]:
-        """What a tensor, view or export still holds, oldest first."""
+        """Each `Allocation` that a tensor, view or export still holds, oldest first."""
         return [
             Allocation(storage._resource.requested, storage._device, *line)
             for reference in self._lines.keyrefs()
@@ -56,7 +56,10 @@ def _users_line() -> tuple[str, int]:
 
 @contextlib.contextmanager
 def track_allocations() -> Iterator[AllocationLog]:
-    """Notes every allocation that any thread makes inside `with`, for the log's `live`."""
+    """Notes every allocation that any thread makes inside `with track_allocations() as log:`.
+
+    `log.live` then lists those that are still held, each with its size and source line.
+    """
     log = AllocationLog()
     observers.append(log._add)
     try:

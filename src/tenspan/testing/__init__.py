@@ -35,3 +35,7 @@ __all__ = [
     "trtllm",
     "verify",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*__all__]  # not the private modules that importing them binds

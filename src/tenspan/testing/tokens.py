@@ -31,7 +31,7 @@ def consecutive_tokens(length: int, vocab_size: int, first: int = 0) -> list[int
 
 
 def random_logits(vocab_size: int, dtype: object = float32, *, seed: int | None = None) -> Tensor:
-    """A random row of values that are 0 or more and sum to 1, but for rounding to `dtype`."""
+    """A row drawn from `seed`, of values that are 0 or more and sum to 1 before `dtype` rounds."""
     if as_dtype(dtype)._category != "float":
         raise TypeError(f"values that sum to 1 need a floating-point dtype, not {as_dtype(dtype)}")
     weights = np.ones(as_integer("vocab_size", vocab_size, 1))

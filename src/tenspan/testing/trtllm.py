@@ -23,6 +23,10 @@ _DECODERS = (
 _ENCODER_DECODERS = ("t5-small", "bart-large-cnn", "language_adapter-enc_dec_language_adapter")
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def _require_one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(choices)}")
@@ -34,7 +38,12 @@ def _joined(*parts: str | bool | None) -> str:
 
 @dataclass(frozen=True)
 class Spec:
-    """How an engine was built and run, which decides its name and those of its goldens."""
+    """How an engine was built and run, which decides its name and those of its goldens.
+
+    `dtype` is fp32, fp16, bf16, fp8 or int8, and `kv_cache` is paged, continuous or no-cache. `tp`,
+    `pp` and `cp` count the tensor-, pipeline- and context-parallel ranks. `draft_tokens` and `lora`
+    each add a part to the engine's name, `long` and `fp32_acc` to the files', and `gather` to both.
+    """
 
     dtype: str = "fp16"
     kv_cache: str = "paged"
@@ -87,18 +96,23 @@ class Spec:
 
 
 class Resources:
-    """The paths in a TensorRT-LLM checkout at `root`. They need not exist."""
+    """The paths in a TensorRT-LLM checkout at `root`. They need not exist.
+
+    A `model` is one of the names in `models`.
+    """
 
     models = _DECODERS + _ENCODER_DECODERS
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
-        self.root = Path(root)
+        self._root = Path(root)
 
     @property
     def executor_worker(self) -> Path:
-        return self.root / "cpp/build/tensorrt_llm/executor_worker/executorWorker"
+        """The `executorWorker` program."""
+        return self._root / "cpp/build/tensorrt_llm/executor_worker/executorWorker"
 
     def engine_dir(self, model: str) -> Path:
+        """The folder of a model's engines, each of which is named by `Spec.engine_name`."""
         family = "rt_engine" if self._is_decoder(model) else "enc_dec/trt_engines"
         return self._resources / "models" / family / model
 
@@ -112,11 +126,12 @@ class Resources:
         )
 
     def tokenizer_info(self, model: str) -> Path:
+        """A decoder's `xgrammar_tokenizer_info.json`."""
         return self._decoder_data(model) / "xgrammar_tokenizer_info.json"
 
     @property
     def _resources(self) -> Path:
-        return self.root / "cpp/tests/resources"
+        return self._root / "cpp/tests/resources"
 
     def _is_decoder(self, model: str) -> bool:
         _require_one_of("model", model, self.models)

@@ -11,6 +11,9 @@ from tenspan.testing.runs.values import Key, RequestId
 class Failure:
     """A failure, or a tolerated divergence. Whatever does not apply to it is None.
 
+    `kind` names the rule that `request` and `beam` broke, such as "token" or "length". `message`
+    says how, and `cause` is a guess at why.
+
     `step` 0 is the first new token, and −1 the last of the prompt. `expected` and `actual` are
     the golden's and the run's token or value; for a figure with a limit, the limit and the figure.
     `margin` is the golden's best logit minus its logit for the run's token.

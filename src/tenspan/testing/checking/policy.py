@@ -37,11 +37,18 @@ _OPTIONS = (*LIMITS, *_COVERAGE, *EXACT_LOGITS._fields)
 
 @dataclass(frozen=True, init=False, repr=False)
 class Policy:
-    """`"exact"`, `"differs"` or a preset, with any of its limits changed.
+    """The policy of this `name`, `"exact"`, `"differs"` or a preset, with any limits changed.
 
     The presets, strictest first, are `fp32`, `fp16`, `bf16`, `w8a16` and `w8a8`. Each names the
     precision of a run that is checked against an fp32 golden. A limit that a policy does not use
     is None.
+
+    - `margin`: how far the golden's logit for a differing token may lie below its best.
+    - `max_log_prob`, `mean_log_prob`: the absolute errors of log-probs.
+    - `max_kl`, `mean_kl`: the KL divergence of rows of logits.
+    - `scale`: how far from 1 the slope of the run's logits against the golden's may be.
+    - `min_coverage`: the share of the golden's tokens that must be compared.
+    - `atol`, `rtol`: the tolerance of logits under `"exact"`.
     """
 
     __module__ = "tenspan.testing"
@@ -84,6 +91,7 @@ class Policy:
 
         `margin` is at least `max_log_prob`, and `scale` at least 0.015. A limit for values that
         the two runs do not share comes from the strictest preset that covers the rest.
+        `sequences` and `vocab_size` mean what they do in `verify`.
         """
         from tenspan.testing.checking.fitting import fit
 

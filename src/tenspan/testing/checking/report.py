@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tenspan.testing.checking.failure import Failure
 from tenspan.testing.checking.judging import Verdict
-from tenspan.testing.checking.policy import LIMITS
+from tenspan.testing.checking.policy import LIMITS, Policy
 from tenspan.testing.checking.wording import Decoder, Wording, counted
 from tenspan.testing.runs.output import FIELDS
 from tenspan.testing.strict_json import strict
@@ -38,12 +38,19 @@ class Figure(NamedTuple):
 class Report:
     """Truthy when the run passes. Printing it shows the failures and their likely cause.
 
-    `divergences` are those that were tolerated, and `coverage` is the share of the golden's tokens
-    that were compared. `stats` has the run's value under each limit's name, `top1_agreement`,
-    `kl_p50`, `kl_p90`, `kl_p99` and `sampling_sigmas`, with None where nothing was compared.
+    `failures` and `divergences`, those that `policy` tolerated, are lists of `Failure`. `coverage`
+    is the share of the golden's tokens that were compared. `stats` has the run's value under each
+    limit's name, `top1_agreement`, `kl_p50`, `kl_p90`, `kl_p99` and `sampling_sigmas`, with None
+    where nothing was compared.
     """
 
     __module__ = "tenspan.testing"
+
+    policy: Policy
+    failures: list[Failure]
+    divergences: list[Failure]
+    coverage: float
+    stats: dict[str, float | None]
 
     def __init__(
         self,
@@ -63,6 +70,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether the run passed."""
         return not self.failures
 
     def __bool__(self) -> bool:

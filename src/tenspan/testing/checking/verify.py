@@ -27,6 +27,8 @@ def verify(
 ) -> Report:
     """Compares what both hold, up to and including each output's first differing token.
 
+    `policy` is a `Policy` or its name, and the result is a `Report`.
+
     `fields` names exactly those that the run must hold. `sequences=n` expects beams 0 to n − 1:
     the best n of a search, or copies of a greedy output. The `(request, beam)` pairs in `flaky` are
     not compared, nor are logits from column `vocab_size` on. `tokenizer`, for printing tokens as

@@ -69,4 +69,4 @@ def _in_limits(tensor: TensorDiff) -> float:
 def _is_rounding(tensor: TensorDiff, allowed: Figures) -> bool:
     if (figures := tensor._figures) is None or tensor.nonfinite_mismatches or tensor.hint:
         return False
-    return any(tensor.limits or ()) and not figures.beyond(allowed)
+    return any(tensor.limits or ()) and not figures._beyond(allowed)

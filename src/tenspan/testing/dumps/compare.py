@@ -35,9 +35,9 @@ def diff(
 
     Each is a path that `load` opens (with `dtype` and `shape`), a mapping such as a `Trace`, or one
     tensor. The relative L2 error of the whole, the worst row and the worst column are held to
-    4, 8 and 32 × the eps of the coarser dtype or of `precision`, or to twice those of `baseline`,
-    an honest run on the same input. `slack` multiplies those limits. `atol` or `rtol` judges every
-    element instead.
+    4, 8 and 32 × the eps of the coarser dtype or of `precision`, or to twice the errors of
+    `baseline`, an honest run on the same input. `slack` multiplies those limits. `atol` or `rtol`
+    judges every element instead. The result is a `Diff`.
 
     `map` joins names by rules such as `"l_out-{n}=h.{n}"`, and `only` selects them by globs.
     `progress(done, total, name)` is called before each pair.

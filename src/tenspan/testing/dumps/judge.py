@@ -112,7 +112,7 @@ def _problem(whole: Comparison, figures: Figures, allowed: Figures | None) -> st
         return outside if whole.mismatches else None
     if not any(allowed):
         return "not exactly equal" if whole.max_abs_error else None
-    for name in figures.beyond(allowed):
+    for name in figures._beyond(allowed):
         figure, limit = percent(getattr(figures, name)), percent(getattr(allowed, name))
         return f"{LABELS[name]} is {figure}, over its limit of {limit}"
     return None

@@ -14,13 +14,13 @@ _EXACT = ("float4_e2m1fn", "float8_e8m0fnu")
 
 
 class Figures(NamedTuple):
-    """Relative L2 errors, or limits on them."""
+    """Relative L2 errors, or limits on them: `rel_l2`, `worst_row` and `worst_column`."""
 
     rel_l2: float
     worst_row: float
     worst_column: float
 
-    def beyond(self, limits: "Figures") -> list[str]:
+    def _beyond(self, limits: "Figures") -> list[str]:
         """The names of the figures that are not within `limits`."""
         each = zip(self._fields, self, limits, strict=True)
         return [name for name, figure, limit in each if not figure <= limit]

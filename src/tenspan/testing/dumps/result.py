@@ -28,12 +28,24 @@ class TensorDiff:
     """One tensor's verdict. Its figures are None if it is unmatched, empty or of another shape.
 
     They are over the pairs that are finite on both sides, and indices are in `expected_shape`.
+
+    - `name` and `actual_name`: its names in the two dumps. If only one has it, `name` is that.
+    - `problem`: why it fails, or None. `hint`: a likely cause, for the first bad tensor alone.
+    - `expected_shape`, `actual_shape`, `expected_dtype`, `actual_dtype`, `count`: what was
+      compared.
+    - `rel_l2`, `worst_row` and `worst_column`: relative L2 errors, the last two at
+      `worst_row_index` and `worst_column_index`. `limits` has the limit on each, under its name,
+      or is None where an elementwise tolerance decides.
+    - `max_abs_error`, `max_abs_index`, `cosine`, `nan_count`: as in a `Comparison`.
+    - `nonfinite_mismatches`: how many NaNs there are, and infinities that do not match.
+    - `mismatches`, `first_mismatches`: the elements outside an elementwise tolerance. Without one,
+      there is no count, and only the first non-finite ones are listed.
     """
 
-    name: str  # the expected dump's, if that has it
+    name: str
     actual_name: str | None = None
     problem: str | None = None
-    hint: str | None = None  # only the first bad tensor gets one
+    hint: str | None = None
     expected_shape: Index | None = None
     actual_shape: Index | None = None
     expected_dtype: str | None = None
@@ -44,13 +56,13 @@ class TensorDiff:
     worst_row_index: Index | None = None
     worst_column: float | None = None
     worst_column_index: int | None = None
-    limits: Figures | None = None  # None where an elementwise tolerance decides
+    limits: Figures | None = None
     max_abs_error: float | None = None
     max_abs_index: Index | None = None
     cosine: float | None = None
     nan_count: int | None = None
     nonfinite_mismatches: int | None = None
-    mismatches: int | None = None  # None without an elementwise tolerance
+    mismatches: int | None = None
     first_mismatches: tuple[Index, ...] = ()
     _expected_norm: float = field(default=0.0, repr=False)
     _tokens: int = field(default=0, repr=False)
@@ -58,6 +70,7 @@ class TensorDiff:
 
     @property
     def ok(self) -> bool:
+        """Whether the tensor passed."""
         return self.problem is None
 
     def __bool__(self) -> bool:
@@ -84,12 +97,14 @@ def first_failure(tensors: Iterable[TensorDiff]) -> TensorDiff | None:
 class Diff:
     """What `diff` found. It is truthy when it passes, and prints as a report.
 
-    `tensors` is in execution order, with the names that only one dump has at its end.
+    `tensors` has a `TensorDiff` for each name, in execution order, with the names that only one
+    dump has at its end. `expected` and `actual` name the dumps, `standard` says in words where the
+    limits came from, and `notes` are remarks on the result.
     """
 
     expected: str
     actual: str
-    standard: str  # where the limits came from, in words
+    standard: str
     tensors: tuple[TensorDiff, ...]
     notes: tuple[str, ...]
 

@@ -37,7 +37,9 @@ class Trace(Mapping[str, Tensor]):
 
     @contextlib.contextmanager
     def watch(self, module: Any, *, only: str | Iterable[str] | None = None) -> Iterator[Self]:
-        """Records the output of every submodule of a torch module, or of those that `only` matches.
+        """Inside `with`, records the output of a torch module's submodules, and gives this trace.
+
+        `only` is a glob, or several, for the names of those to record.
 
         Of several outputs, the first tensor takes the submodule's name, and the others add their
         place or key, as in `attn:1`. A module without submodules goes by the name of its class.
@@ -58,7 +60,7 @@ class Trace(Mapping[str, Tensor]):
     def save(
         self, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None
     ) -> None:
-        """Writes `.safetensors` or `.npz`, keeping the order."""
+        """Writes `.safetensors` or `.npz`, in order. `metadata` maps strings to strings."""
         save(path, dict(self._tensors), metadata=metadata)
 
     def __getitem__(self, name: str) -> Tensor:

@@ -56,7 +56,7 @@ def cells(tensor: TensorDiff) -> list[str]:
     """The three relative errors and the largest absolute one, with * on those over a limit."""
     if (figures := tensor._figures) is None or tensor.max_abs_index is None:
         return ["-"] * 4
-    over = figures.beyond(tensor.limits) if tensor.limits else []
+    over = figures._beyond(tensor.limits) if tensor.limits else []
     marked = [("*" if name in over else "") + percent(getattr(figures, name)) for name in LABELS]
     return [*marked, f"{tensor.max_abs_error:.3g}"]
 

@@ -13,22 +13,26 @@ from tenspan.testing.runs.values import RequestId, as_integer, describe
 
 @dataclass(frozen=True)
 class Draft:
-    """`tokens` proposed from step 1 on, of which a right engine takes the first `accepted`."""
+    """`tokens` proposed from step 1 on, of which a right engine takes the first `accepted`.
+
+    `logits` is None, or has a row for each token: the golden's, or zeros for a wrong one.
+    """
 
     __module__ = "tenspan.testing"
 
     tokens: list[int]
     accepted: int
-    logits: Tensor | None  # a row for each token: the golden's, or zeros for a wrong one
+    logits: Tensor | None
 
 
 def make_drafts(
     golden: Run, max_tokens: int, *, logits: bool = False, seed: int = 0
 ) -> tuple[dict[RequestId, Draft], Run]:
-    """A draft for each request, and the run that one speculative step on it should give.
+    """A `Draft` for each request, and the run that one speculative step on it should give.
 
     That is the first token, the accepted ones and one more. The first request has an empty draft
-    and keeps its whole output, as does any whose output is a single token.
+    and keeps its whole output, as does any whose output is a single token. The others propose 1
+    to `max_tokens` tokens, as `seed` decides, and carry logits if `logits` is set.
     """
     max_tokens = as_integer("max_tokens", max_tokens, 1)
     if golden.beam_width > 1:

@@ -26,9 +26,11 @@ def record(
 ) -> Run:
     """A golden from a Hugging Face decoder or encoder-decoder: a name, a folder or a model.
 
-    Prompts are strings or tokens. Decoding is greedy or a beam search, whatever the model's own
-    settings say; beams rank by summed log-prob over length to the power `length_penalty`. The
-    logits stay on `device`.
+    Prompts are lists of tokens, or strings for `tokenizer`, by default the model's own. Decoding is
+    greedy, or a search of `beam_width` beams, whatever the model's own settings say; beams rank by
+    summed log-prob over length to the power `length_penalty`. An output stops after
+    `max_new_tokens`, or at the end token unless `ignore_eos` is set. The model computes in `dtype`
+    on `device`, where the logits stay. It needs the `hf` extra.
     """
     max_new_tokens = as_integer("max_new_tokens", max_new_tokens, 1)
     beam_width = as_integer("beam_width", beam_width, 1)
@@ -74,8 +76,9 @@ def _tokenizer(source: Any) -> Any:
 def score(model: Any, run: Run, *, dtype: object = "float32", device: object = "cpu") -> Run:
     """A golden for `run` alone: the model's logits and log-probs for the run's own tokens.
 
-    Nothing diverges from it, so every step is judged. `model` is as for `record`, or a function
-    from a list of tokens to a row of logits for each, which predicts the next.
+    Nothing diverges from it, so every step is judged. `model`, `dtype` and `device` are as for
+    `record`. `model` may also be a function from a list of tokens to a row of logits for each,
+    which predicts the next.
     """
     if not isinstance(run, Run):
         raise TypeError(f"run must be a Run, not a {type(run).__name__}; see Run.load")

@@ -22,11 +22,7 @@ class Slip(NamedTuple):
 
 
 class Output:
-    """The new `tokens` of one beam, with `cum_log_prob` and the fields, each of which may be None.
-
-    `log_probs` has an entry and `logits` a row for each new token; `context_logits` has a row for
-    each token of the prompt.
-    """
+    """One beam's new `tokens`, with `cum_log_prob` and the fields, each of which may be None."""
 
     __module__ = "tenspan.testing"
     __slots__ = ("_fields", "_slips", "cum_log_prob", "tokens")
@@ -41,14 +37,17 @@ class Output:
 
     @property
     def log_probs(self) -> Tensor | None:
+        """The log-prob of each new token."""
         return self._field("log_probs")
 
     @property
     def logits(self) -> Tensor | None:
+        """The row of logits that chose each new token."""
         return self._field("logits")
 
     @property
     def context_logits(self) -> Tensor | None:
+        """A row of logits for each token of the prompt."""
         return self._field("context_logits")
 
     def __repr__(self) -> str:

@@ -29,11 +29,24 @@ class Run:
     """An engine's outputs for some prompts. A golden is a `Run` too.
 
     `prompts` is a list of token lists, or a mapping to them from request ids (ints or strings).
-    `run[request]` and `run[request, beam]` are its outputs; iterating gives the pairs it holds.
+    `run[request]` and `run[request, beam]` give an `Output`; iterating gives the pairs it holds.
     `meta` is saved with it, and may hold anything that JSON can.
+
+    The settings, which are attributes too, say how the engine generates. An output ends with
+    `end_id` or after `max_new_tokens`, and `pad_id` fills the rows of saved files. A `temperature`
+    of 0 is greedy, or a beam search; above that, tokens are drawn within `top_k` and `top_p`.
     """
 
     __module__ = "tenspan.testing"
+
+    prompts: dict[RequestId, list[int]]
+    max_new_tokens: int | None
+    end_id: int | None
+    pad_id: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    meta: dict[str, Any]
 
     def __init__(
         self,
@@ -46,7 +59,7 @@ class Run:
         top_k: int = 0,
         top_p: float = 1.0,
     ) -> None:
-        self.prompts: dict[RequestId, list[int]] = {
+        self.prompts = {
             request: as_tokens(prompt, f"the prompt of {describe(request)}")
             for request, prompt in by_request(prompts).items()
         }
@@ -56,7 +69,7 @@ class Run:
         self.temperature = as_real("temperature", temperature)
         self.top_k = as_integer("top_k", top_k, 0)
         self.top_p = as_real("top_p", top_p, 1)
-        self.meta: dict[str, Any] = {}
+        self.meta = {}
         self._outputs: dict[Key, Output] = {}
         self._stated_width = self._added_width = 1
 
@@ -98,11 +111,12 @@ class Run:
         includes_prompt: bool = False,
         cumulative: bool = False,
     ) -> None:
-        """Copies a response and appends it; a `cumulative` one replaces the earlier ones.
+        """Copies a response and appends it to `beam`; a `cumulative` one replaces the earlier ones.
 
-        `logits` has a row for each new token and stays on its device. Log-probs are before
-        temperature. With `includes_prompt`, `tokens` starts with an echo of the prompt. A wrong
-        response is kept for `verify` to report.
+        `logits` has a row for each new token and stays on its device, and `context_logits` a row
+        for each token of the prompt. `log_probs` are the new tokens' and `cum_log_prob` the sum so
+        far, before temperature. With `includes_prompt`, `tokens` starts with an echo of the prompt.
+        A wrong response is kept for `verify` to report.
         """
         key = (as_request(request), as_integer("beam", beam, 0))
         new = as_tokens(tokens)
@@ -151,8 +165,8 @@ class Run:
     ) -> "Run":
         """Maps a folder that `save` wrote, or TensorRT-LLM's tokens file and those beside it.
 
-        TensorRT-LLM's files need `inputs`, its prompts file, and `pad_id`. Broken or inconsistent
-        files are a `FormatError`.
+        TensorRT-LLM's files need `inputs`, its prompts file, and `pad_id`; there an output ends
+        with its first `end_id`. Broken or inconsistent files are a `FormatError`.
         """
         pad_id = as_optional_integer("pad_id", pad_id)
         end_id = as_optional_integer("end_id", end_id)
