@@ -13,7 +13,7 @@ from benchmarks.harness import Race
 def rows():
     shape = (8, 16, 32)
     array = np.random.default_rng(0).random(shape, "float32")
-    address = array.ctypes.data
+    address, strided = array.ctypes.data, array[1:, ::2].T
     names = {
         "ts": ts,
         "np": np,
@@ -21,6 +21,7 @@ def rows():
         "tvm_ffi": tvm_ffi,
         "shape": shape,
         "a": array,
+        "s": strided,
         "p": address,
         "x": torch.from_numpy(array),
         "t": ts.asarray(array),
@@ -51,3 +52,14 @@ def rows():
         lambda t: t.shape == shape,
         names=names,
     )
+    yield race(
+        "from_blob, with an owner",
+        "ts.from_blob(p, shape, dtype='float32', owner=a)",
+        "np.frombuffer",
+        wrap,
+        1,
+    )
+    yield race(
+        "asarray(strided ndarray)", "ts.asarray(s)", "tvm_ffi", "tvm_ffi.from_dlpack(s)", 1, strided
+    )
+    yield race("t[1, ::2]", "t[1, ::2]", "NumPy", "a[1, ::2]", 1, array[1, ::2])

@@ -1,8 +1,12 @@
 """GPU, per call, shape (8, 16, 32)"""
 
+import dataclasses
+import itertools
+
 import torch
 
 import tenspan as ts
+from benchmarks import bench_cpu_calls
 from benchmarks.harness import Race
 
 
@@ -49,3 +53,6 @@ def rows():
         "asarray(torch tensor)", "ts.asarray(x)", "cupy.from_dlpack", "cupy.from_dlpack(x)", 15
     )
     yield race("to_torch()", "t.to_torch()", "torch.from_dlpack", "torch.from_dlpack(c)", 4)
+    # From now on, the driver must be asked whether each host address is pinned.
+    for row in itertools.islice(bench_cpu_calls.rows(), 3):
+        yield dataclasses.replace(row, job=f"{row.job} of host memory, CUDA running")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections import Counter, defaultdict
 from pathlib import Path
 
 
@@ -42,3 +43,19 @@ def update(path: Path, sections: Sections) -> None:
     merged = (load(path) if path.exists() else {}) | sections
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(merged, default=dataclasses.asdict, indent=1))
+
+
+def by_machine(files: list[Path]) -> dict[str, Sections]:
+    return {file.stem: load(file) for file in files}
+
+
+def side_by_side(machines: dict[str, Sections]) -> dict[str, list[dict[str, Result]]]:
+    """Each section's rows, each with its result on every machine that ran it."""
+    sections = defaultdict(lambda: defaultdict(dict))
+    for machine, measured in machines.items():
+        for heading, rows in measured.items():
+            seen = Counter()  # a job can have several peers
+            for row in rows:
+                seen[row.job] += 1
+                sections[heading][row.job, seen[row.job]][machine] = row
+    return {heading: list(rows.values()) for heading, rows in sections.items()}
