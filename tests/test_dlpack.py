@@ -45,16 +45,14 @@ class Table(c.Structure):
     )  # fmt: skip
 
 
-VERSIONED = b"dltensor_versioned"
+VERSIONED, TABLE_NAME = b"dltensor_versioned", b"dlpack_exchange_api"
 new_capsule = c.PYFUNCTYPE(c.py_object, c.c_void_p, c.c_char_p, c.c_void_p)(
     ("PyCapsule_New", c.pythonapi)
 )
 open_capsule = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)(
     ("PyCapsule_GetPointer", c.pythonapi)
 )
-TABLE = Table.from_address(
-    open_capsule(ts.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-)
+TABLE = Table.from_address(open_capsule(ts.Tensor.__dlpack_c_exchange_api__, TABLE_NAME))
 
 
 def int64s(*values):
@@ -301,3 +299,21 @@ def test_a_tvm_function_may_return_what_tenspan_cannot_hold():
 def test_another_librarys_c_table_meets_ours():
     t = ts.asarray([1, 2, 3])
     assert ts.asarray(needs("tvm_ffi").from_dlpack(t)).ptr == t.ptr
+
+
+def test_a_copy_from_a_c_table_is_taken_only_when_asked_for():
+    producer = Producer(flags=2)
+
+    def export(_, out):
+        c.c_void_p.from_address(out).value = c.addressof(producer.managed)
+        return 0
+
+    table = Table(major=1, export=dict(Table._fields_)["export"](export))
+
+    class Copier:
+        __dlpack_c_exchange_api__ = new_capsule(c.addressof(table), TABLE_NAME, None)
+
+    with pytest.raises(BufferError, match="gives a copy"):
+        ts.asarray(Copier())
+    assert ts.asarray(Copier(), copy=True).tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert len(producer.deletions) == 2

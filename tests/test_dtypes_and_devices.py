@@ -29,7 +29,9 @@ def test_every_spelling_of_a_dtype_means_the_same(name):
     assert pickle.loads(pickle.dumps(dtype)) is dtype
 
 
-@pytest.mark.parametrize("bad", ["float33", None, ">f4", object, np.longdouble, torch.qint8, [1]])
+@pytest.mark.parametrize(
+    "bad", ["float33", ",f4", None, ">f4", object, np.longdouble, torch.qint8, [1]]
+)
 def test_an_unknown_dtype_lists_the_known_ones(bad):
     with pytest.raises(TypeError, match="bfloat16"):
         ts.empty(1, bad)

@@ -99,7 +99,7 @@ cdef DType named_dtype(object spec):
                 dtype = by_spec.get(str(spec).removeprefix("torch."))
             else:
                 dtype = from_numpy_dtype(np.dtype(spec))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError, Warning):  # all of which NumPy's parser raises
         pass
     if dtype is None:
         names = ", ".join([known.name for known in ALL])

@@ -10,7 +10,8 @@ from tenspan.ops.placement cimport gpu_takes, kind_bit
 from tenspan._core.failing import drop_views
 from tenspan._core.ordering import stream_for
 from tenspan._core.stream import CURRENT
-from tenspan.ops import transfer
+
+cdef object transfer = None
 
 
 def first_use(stream):
@@ -74,8 +75,11 @@ cdef bint is_unchanged_by(Handle t, device, dtype) except -1:
 
 
 cdef copy_apart(Handle dst, Handle src, bint saturate, spec):
+    global transfer
     if not gpu_takes(kind_bit(dst) | kind_bit(src)):
         return copy_on_cpu(dst, src, saturate)
+    if transfer is None:  # off the start-up path
+        from tenspan.ops import transfer
     cdef Device source = src.storage.device, destination = dst.storage.device
     try:
         if source is HOST:
