@@ -93,6 +93,28 @@ static void dense_rows_task(void *context, int64_t task) {
     }
 }
 
+/* Two dense tensors, with a large output. Short pieces keep reading and writing in step. */
+static void streaming_task(void *context, int64_t task) {
+    const map_job *job = context;
+    const int64_t dst_size = size_of(job->dst->type), src_size = size_of(job->src->type);
+    run_cursor at;
+    char *dst, *src;
+    start_runs(&at, job, task);
+    _Alignas(64) char staging[CHUNK * 16];
+    for (int64_t left = next_run(&at, &dst, &src), n; left > 0; left -= n) {
+        n = left;
+        if (job->mapping->apply) {
+            n = min64(left, CHUNK - (uintptr_t)dst % 64 / dst_size);
+            job->mapping->apply(job->mapping, staging, src, n);
+        }
+        const ts_panel result = {job->mapping->apply ? staging : src, 0, 0, 1};
+        ts_simd()->copy_panel((ts_panel){dst, 0, 0, 1}, result, 1, n, dst_size, true);
+        dst += n * dst_size;
+        src += n * src_size;
+    }
+    ts_finish_uncached();
+}
+
 /* Each row of the source repeats one element, so only that is mapped, for several rows at once. */
 static void repeating_rows_task(void *context, int64_t task) {
     const map_job *job = context;
@@ -121,8 +143,10 @@ static bool has_long_rows(const ts_view *view, int64_t stride, int64_t least) {
            (last == 0 || view->extents[last] >= least);
 }
 
-/* NULL if the rows do not suit either. Panels are quicker at a plain copy of several rows. */
+/* NULL if the rows suit none of these. Panels are quicker at a plain copy of several rows. */
 static ts_task choose_rows_task(const map_job *job) {
+    if (job->walk.tile_rows) return NULL;
+    if (job->uncached) return is_dense(job->dst) && is_dense(job->src) ? streaming_task : NULL;
     const int64_t least = job->mapping->apply ? LONG_ROW : INT64_MAX;
     if (!has_long_rows(job->dst, 1, least)) return NULL;
     if (has_long_rows(job->src, 1, least)) return dense_rows_task;
@@ -195,17 +219,15 @@ void ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {
                              least_task(dst, src, mapping->cost)),
     };
     const bool tiled = job.walk.tile_rows;
-    job.uncached = job.walk.count >= (tiled ? LARGE_TILED_BYTES : LARGE_BYTES) / size_of(dst->type);
+    /* Bypassing the caches is not worth a buffer that nothing else needs. */
+    const bool unbuffered = !tiled && !fill && !mapping->apply && is_dense(dst) != is_dense(src);
+    const int64_t large = (tiled ? LARGE_TILED_BYTES : LARGE_BYTES) / size_of(dst->type);
+    job.uncached = !unbuffered && job.walk.count >= large;
+    if (unbuffered) job.walk.steps_per_block = WHOLE_TASK;
     if (job.walk.tasks > 1) ts_align_blocks(&job.walk, dst);
 
-    ts_task task = fill ? fill_task : map_task;
-    if (!tiled && !job.uncached) {
-        const ts_task by_rows = choose_rows_task(&job);
-        if (by_rows)
-            task = by_rows;
-        else if (!mapping->apply && !fill && (is_dense(dst) || is_dense(src)))
-            job.walk.steps_per_block = WHOLE_TASK; /* the dense side serves as the buffer */
-    }
+    ts_task task = choose_rows_task(&job);
+    if (!task) task = fill ? fill_task : map_task;
     ts_run_walk(&job.walk, task, &job);
 }
 

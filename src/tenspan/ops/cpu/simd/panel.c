@@ -87,6 +87,16 @@ INLINE void copy_run(char *restrict dst, int64_t dst_stride, const char *restric
         memcpy(dst + i * dst_stride * size, src + i * src_stride * size, size);
 }
 
+/* For a constant stride, which the compiler vectorises. */
+INLINE void pick(char *dst, const char *src, int stride, int64_t n, int size) {
+    const int step = 2 * LINE / size;
+    for (; n >= step; n -= step, dst += 2 * LINE, src += 2 * LINE * stride) {
+        for (int line = 0; line < 2 * stride; line++) prefetch_ahead(src + line * LINE);
+        copy_run(dst, 1, src, stride, step, size);
+    }
+    copy_run(dst, 1, src, stride, n, size);
+}
+
 INLINE void repeat(char *dst, const char *element, int64_t n, int size) {
     const int64_t bytes = n * size;
     if (size > 8 || bytes < VECTOR_BYTES) {
@@ -114,19 +124,20 @@ void FOR_TARGET(ts_repeat)(char *dst, const char *element, int64_t n, int64_t si
     }
 }
 
-/* Several elements to a store, since a CPU makes fewer stores than loads. */
+/* Elements of 2 or 4 bytes, several to a store, since a CPU makes fewer stores than loads. */
 INLINE void gather(char *restrict dst, const char *restrict src, int64_t stride, int64_t n,
                    int size) {
     const int lanes = SQUARE_BYTES / size;
     for (; n >= lanes; n -= lanes, dst += SQUARE_BYTES, src += lanes * stride * size) {
-#define GATHER(word)                                          \
-    VECTOR(word, SQUARE_BYTES / sizeof(word)) words = {0};    \
-    _Pragma("GCC unroll 16") for (int i = 0; i < lanes; i++)  \
-        words[i] = LOAD(VECTOR(word, 1), src, i * stride)[0]; \
-    STORE(dst, 0, words);
-        if (size == 2) { GATHER(uint16_t) }
-        else if (size == 4) { GATHER(uint32_t) }
-        else { GATHER(uint64_t) }
+        VECTOR(uint16_t, 8) shorts = {0};
+        VECTOR(uint32_t, 4) words = {0};
+#pragma GCC unroll 8
+        for (int i = 0; i < lanes; i++)
+            if (size == 2)
+                shorts[i] = LOAD(VECTOR(uint16_t, 1), src, i * stride)[0];
+            else
+                words[i] = LOAD(VECTOR(uint32_t, 1), src, i * stride)[0];
+        memcpy(dst, size == 2 ? (void *)&shorts : (void *)&words, SQUARE_BYTES);
     }
     copy_run(dst, 1, src, stride, n, size);
 }
@@ -144,12 +155,12 @@ INLINE void copy_sized_elements(ts_panel dst, ts_panel src, int64_t rows, int64_
         else if (src.column_stride == -1)
             copy_run(to, 1, from, -1, columns, size);
         else if (src.column_stride == 2)
-            copy_run(to, 1, from, 2, columns, size);
+            pick(to, from, 2, columns, size);
         else if (src.column_stride == 3 && size == 1)
-            copy_run(to, 1, from, 3, columns, size);
+            pick(to, from, 3, columns, size);
         else if (src.column_stride == 4 && size == 1)
-            copy_run(to, 1, from, 4, columns, size);
-        else if (size == 1)
+            pick(to, from, 4, columns, size);
+        else if (size == 1 || size == 8 || abs64(src.column_stride) * size >= LINE)
             copy_run(to, 1, from, src.column_stride, columns, size);
         else
             gather(to, from, src.column_stride, columns, size);
