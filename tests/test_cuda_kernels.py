@@ -8,6 +8,7 @@ from oracles import (
     assert_figures,
     assert_same_bits,
     cast,
+    every_pattern,
     get,
     numpy_type,
     put,
@@ -16,6 +17,7 @@ from oracles import (
 )
 
 import tenspan as ts
+from tenspan.ops.gpu.kernels import PLANS_KEPT
 from tenspan.ops.gpu.layout import GENERAL_LIMIT
 from tenspan.ops.logits import tally_logits
 from tenspan.ops.tolerances import Tolerance
@@ -116,6 +118,38 @@ def test_powers_round_once(exponent, rng):
     assert_same_bits(get(OFFSET.holding(values) ** exponent), expected)
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float32"])
+def test_estimated_powers_are_the_exact_ones_rounded(name, rng):
+    if name == "float32":
+        few_bits = rng.integers(-4097, 4097, 50_000) / 64  # whose powers can be ties
+        parts = random_patterns(name, 100_000, rng), rng.normal(size=100_000), few_bits
+        values = np.concatenate([*parts, [0, -0.0, np.inf, -np.inf]], dtype=name)
+    else:
+        values = np.tile(every_pattern(name), 3)
+    t, wide = put(values, DEVICE), widened(values)
+    wide[np.isnan(wide)] = np.nan  # to the C library, a signalling NaN to the power 0 is not 1
+    for exponent in (2, 3, -1, 0.5, 0, 1, 4, 5, -3, 2.5, -0.3, 1e-3, 700.1, 1e9, np.inf, np.nan):
+        with np.errstate(all="ignore"):
+            exact = np.power(wide, np.full(wide.shape, float(exponent)))
+        result, numbers = get(t**exponent), ~np.isnan(exact)
+        assert_same_bits(result[numbers], cast(exact, name)[numbers], f"{exponent=}")
+        assert np.isnan(widened(result[~numbers])).all()
+
+
+def test_float64_powers_are_within_one_step_over_the_whole_range(rng):
+    for exponent in (0.37, -1.9, 2001.5):
+        results = np.exp(rng.uniform(-745, 709, FLAT.shape) * min(abs(exponent), 1))
+        values = results ** (1 / exponent)
+        exact = (values.astype(np.longdouble) ** np.longdouble(exponent)).astype(float)
+        np.testing.assert_array_max_ulp(get(put(values, DEVICE) ** exponent), exact, 1)
+
+
+@pytest.mark.parametrize("exponent", [2, 3, 5])
+def test_integer_powers_wrap(exponent, rng):
+    values = random_patterns("int32", FLAT.shape, rng)
+    assert_same_bits(get(put(values, DEVICE) ** exponent), values**exponent)
+
+
 def test_float64_powers_are_exact_where_they_can_be():
     roots = np.arange(1.0, 1500)
     assert_same_bits(get(put(roots * roots, DEVICE) ** 2.5), (roots * roots) ** 2 * roots)
@@ -129,6 +163,7 @@ def test_float64_powers_are_exact_where_they_can_be():
         (("float16", "float16"), RAGGED, RAGGED),
         (("float32", "float32"), TRANSPOSED, TRANSPOSED),
         (("float8_e5m2", "float64"), TRANSPOSED, dense(328, 520)),
+        (("float32", "bfloat16"), dense(3, 201, 259), ODD_TRANSPOSED),
         (("complex64", "complex64"), SHORT_ROWS, SHORT_ROWS),
     ],
 )
@@ -142,6 +177,45 @@ def test_every_figure_of_a_comparison(names, actual_view, expected_view, rng):
         actual, expected = (x.astype(numpy_type(name)) for x, name in zip(pair, names, strict=True))
         tensors = actual_view.holding(actual), expected_view.holding(expected)
         assert_figures(ts.compare(*tensors, atol=0.01, rtol=1e-3), actual, expected)
+
+
+@pytest.mark.parametrize("view", [FLAT, TRANSPOSED])
+@pytest.mark.parametrize(
+    ("atol", "rtol"), [(0, 0), (0.125, 0), (0, 0.125), (np.inf, 0), (0, np.inf), (1e-300, 1e300)]
+)
+def test_errors_at_the_bound_and_ones_that_keep_rising(view, atol, rtol, rng):
+    expected = (rng.integers(-16, 17, view.shape) / 8).astype("f4")
+    ties = expected + rng.integers(-1, 2, view.shape).astype("f4") / 8
+    rising = expected + np.linspace(0, 1, expected.size, dtype="f4").reshape(view.shape)
+    for actual in (expected, ties, rising, np.where(ties > 1, np.nan, ties)):
+        result = ts.compare(view.holding(actual), view.holding(expected), atol=atol, rtol=rtol)
+        if rtol < np.inf:
+            assert_figures(result, actual, expected)
+        else:  # which allows nothing where the reference is 0
+            fails = (expected == 0) & (actual != 0) | np.isnan(actual)
+            assert result.mismatches == fails.sum()
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1e-20, 1, 1e38])
+@pytest.mark.parametrize(("atol", "rtol"), [(0.01, 0), (0, 0.003), (0.01, 0.003), (-0.0, -0.0)])
+def test_verdicts_too_close_for_float32_are_those_of_float64(scale, atol, rtol, rng):
+    expected = (rng.uniform(-1, 1, FLAT.shape) ** 9 * scale).astype("f4")
+    bound = atol * scale + rtol * np.abs(widened(expected))
+    actual = (expected + rng.choice([-1, 1], FLAT.shape) * bound).astype("f4")
+    actual[::50_000], expected[::50_000] = 3 * scale, -3 * scale
+    for part in (np.s_[:], np.s_[1:]):
+        pair = actual[part].copy(), expected[part].copy()
+        result = ts.compare(*(put(x, DEVICE) for x in pair), atol=atol * scale, rtol=rtol)
+        assert_figures(result, *pair)
+        actual[::50_000] = expected[::50_000] = 0
+
+
+def test_plans_tell_layouts_apart_and_are_bounded(rng):
+    values = rng.normal(size=3000).astype("f4")
+    t = put(values, DEVICE)
+    for length in range(1, PLANS_KEPT + 20):
+        key = np.s_[length % 7 :: 1 + length % 2]
+        assert_same_bits(get(t[key][:length].astype("float64")), widened(values[key][:length]))
 
 
 def test_large_integers_are_compared_exactly(rng):
@@ -189,3 +263,44 @@ def test_every_figure_of_a_row_of_logits(name, shape, noise, masked, rng):
     a, e = (np.where(live, x - x.mean(-1, keepdims=True, where=live), 0) for x in (a, e))
     np.testing.assert_allclose(rows["covariance"], (a * e).sum(-1), rtol=1e-8, atol=1e-8)
     np.testing.assert_allclose(rows["variance"], (e * e).sum(-1), rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.parametrize(("name", "columns"), [("bfloat16", 8192), ("float32", 5003)])
+def test_rare_faults_among_ordinary_logits(name, columns, rng):
+    reference = rng.normal(0, 3, (48, columns))
+    reference[::2] += np.linspace(0, 40, columns)  # so that the peak keeps rising
+    reference[1::8, :2000] = -1e9
+    a, e = reference + rng.normal(0, 0.02, reference.shape), reference
+    for row in range(0, 48, 3):
+        for column in rng.integers(0, columns, 2):
+            a[row, column], e[row, column] = rng.choice([-np.inf, -np.inf, np.inf, np.nan, 1], 2)
+    actual, expected = (x.astype(numpy_type(name)) for x in (a, e))
+    result = ts.compare_logits(put(actual, DEVICE), put(expected, DEVICE))
+    assert_figures(result, actual, expected)
+
+    _, rows = tally_logits(put(actual, DEVICE), put(expected, DEVICE), Tolerance(0.02, 0), None)
+    a, e = widened(actual), widened(expected)
+    invalid, one_sided = ~((a < np.inf) & (e < np.inf)), (a == -np.inf) != (e == -np.inf)
+    np.testing.assert_array_equal(rows["invalid"], invalid.sum(-1))
+    np.testing.assert_array_equal(rows["masked_one_side"], one_sided.sum(-1))
+    np.testing.assert_array_equal(rows["mismatches"], (~np.isclose(a, e, 0, 0.02)).sum(-1))
+    np.testing.assert_array_equal(rows["actual_top"], np.nanargmax(a, -1))
+    plain = np.isfinite(a).all(-1) & np.isfinite(e).all(-1)
+    log_q, log_p = log_softmax(a[plain]), log_softmax(e[plain])
+    kl = (np.exp(log_p) * (log_p - log_q)).sum(-1)
+    np.testing.assert_allclose(rows["kl"][plain], kl, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("actual_scale", "expected_scale"), [(1, 1), (1e-30, 1), (1e-30, 1e-30), (1e30, 1e30), (0, 1)]
+)
+def test_bfloat16_sums_survive_any_magnitude(actual_scale, expected_scale, rng):
+    reference = rng.normal(0, 3, (40, 4096))
+    actual = cast(reference * actual_scale, "bfloat16")
+    expected = cast(reference * expected_scale, "bfloat16")
+    actual[7, 100], expected[7, 100] = 1e-35, 3e-35  # the only error, if the scales agree
+    result = ts.compare_logits(put(actual, DEVICE), put(expected, DEVICE))
+    assert_figures(result, actual, expected)
+    a, e = (x - x.mean(-1, keepdims=True) for x in map(widened, (actual, expected)))
+    np.testing.assert_allclose(result._rows["covariance"], (a * e).sum(-1), rtol=1e-7)
+    np.testing.assert_allclose(result._rows["variance"], (e * e).sum(-1), rtol=1e-7)

@@ -9,13 +9,15 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tenspan._core.driver import on_gpu
+from tenspan._core.driver import driver_version, on_gpu
 from tenspan._core.errors import DeviceError
 from tenspan.cuda.devices import properties
 from tenspan.cuda.extra import REMEDY, call, require
 
 _INCLUDE = re.compile(r'#include "(.+)"')
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# Without the second, a * b + c would round differently here and on the CPU.
+_OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 class Variant(NamedTuple):
@@ -27,8 +29,7 @@ class Variant(NamedTuple):
 
 
 _lock = threading.Lock()
-# Each address beside its cuda.core kernel, which unloads the code when it is dropped.
-_loaded: dict[tuple[Variant, int], tuple[int, object]] = {}
+_loaded: dict[tuple[Variant, int], int] = {}
 
 
 def load(variant: Variant, gpu: int) -> int:
@@ -37,30 +38,17 @@ def load(variant: Variant, gpu: int) -> int:
     if key not in _loaded:
         with _lock:
             if key not in _loaded:
-                with on_gpu(gpu):
-                    _loaded[key] = _load_cubin(cubin(variant, properties(gpu).arch), variant.name)
-    return _loaded[key][0]
+                _loaded[key] = _load(variant, gpu)
+    return _loaded[key]
 
 
 def cubin(variant: Variant, arch: str) -> bytes:
     """Machine code for an architecture such as "90". It needs NVRTC, but no GPU."""
-    core = require("cuda.core")
-    code = source(variant)
-    # Without fma=False, a * b + c would round differently here and on the CPU.
-    options = core.ProgramOptions(name=variant.name, arch=f"sm_{arch}", std="c++17", fma=False)
-    try:
-        key = require("cuda.core.utils").make_program_cache_key(
-            code=code, code_type="c++", options=options, target_type="cubin"
-        )
-        if cached := _read_cache(key):
-            return cached
-        binary = bytes(core.Program(code, "c++", options).compile("cubin").code)
-    except Exception as error:  # cuda.core's exception classes are private
-        raise DeviceError(
-            f"cannot compile the {variant.name} kernel for sm_{arch}: {error}\n"
-            f"If NVRTC is missing or does not know this GPU, {REMEDY}"
-        ) from error
-    _write_cache(key, binary)
+    entry = _Entry(variant, arch)
+    if binary := entry.read():
+        return binary
+    binary = entry.compile()
+    entry.write(binary)
     return binary
 
 
@@ -91,30 +79,90 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tenspan"
 
 
-def _load_cubin(binary: bytes, name: str) -> tuple[int, object]:
-    core = require("cuda.core")
-    try:
-        kernel = core.ObjectCode.from_cubin(binary).get_kernel(name)
-    except Exception as error:
-        raise DeviceError(f"cannot load the {name} kernel ({error}); {REMEDY}") from error
-    # Asking for the function loads it now, not at its first launch, which may be in a capture.
-    return int(call("cuKernelGetFunction", kernel.handle)), kernel
+def _load(variant: Variant, gpu: int) -> int:
+    arch = properties(gpu).arch
+    binary = cubin(variant, arch)
+    with on_gpu(gpu):
+        try:
+            library = call("cuLibraryLoadData", binary, None, None, 0, None, None, 0)
+            kernel = call("cuLibraryGetKernel", library, variant.name.encode())
+            # This loads it now, not at its first launch, which may be in a capture.
+            return int(call("cuKernelGetFunction", kernel))
+        except DeviceError as error:
+            _Entry(variant, arch).discard()  # or it would outlast the NVRTC that is at fault
+            raise DeviceError(
+                f"cannot load the {variant.name} kernel ({error}); {REMEDY}"
+            ) from error
 
 
-def _open_cache() -> Any:
-    return require("cuda.core.utils").FileStreamProgramCache(cache_folder())
+class _Entry:
+    """A build and its file in the cache. Reading it does not load NVRTC, which is slow to load."""
 
+    def __init__(self, variant: Variant, arch: str) -> None:
+        self._name, self._arch = variant.name, arch
+        self._code = source(variant).encode()
+        self._options = [option.encode() for option in (f"--gpu-architecture=sm_{arch}", *_OPTIONS)]
+        # Machines can share a cache, and an older driver may refuse what a newer one loaded.
+        recipe = b"\0".join([self._code, *self._options, b"%d" % (driver_version() or 0)])
+        self._file_name = f"{variant.name}-{hashlib.sha256(recipe).hexdigest()}"
 
-def _read_cache(key: bytes) -> bytes | None:
-    try:
-        entry: bytes = _open_cache()[key]
-    except (KeyError, OSError, RuntimeError):  # RuntimeError: the user has no home folder
+    def compile(self) -> bytes:
+        try:
+            return _run_nvrtc(self._code, self._options)
+        except RuntimeError as error:  # also how a missing library is reported
+            raise DeviceError(
+                f"cannot compile the {self._name} kernel for sm_{self._arch}: {error}\n"
+                f"If NVRTC is missing or does not know this GPU, {REMEDY}"
+            ) from error
+
+    def read(self) -> bytes | None:
+        with _cache_may_fail():
+            stored = (cache_folder() / self._file_name).read_bytes()
+            # The driver takes a cubin without its length, so a damaged one could crash the process.
+            checksum, binary = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+            if hashlib.sha256(binary).digest() == checksum:
+                return binary
         return None
-    # The driver takes a cubin without its length, so a damaged one could crash the process.
-    checksum, binary = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-    return binary if hashlib.sha256(binary).digest() == checksum else None
+
+    def write(self, binary: bytes) -> None:
+        """In one step, since another process may be reading or writing the same entry."""
+        with _cache_may_fail():
+            folder = cache_folder()
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            partial = folder / f".{os.urandom(8).hex()}.partial"
+            try:
+                partial.write_bytes(hashlib.sha256(binary).digest() + binary)
+                partial.replace(folder / self._file_name)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        with _cache_may_fail():
+            (cache_folder() / self._file_name).unlink()
 
 
-def _write_cache(key: bytes, binary: bytes) -> None:
-    with contextlib.suppress(OSError, RuntimeError):
-        _open_cache()[key] = hashlib.sha256(binary).digest() + binary
+def _cache_may_fail() -> contextlib.suppress:
+    return contextlib.suppress(OSError, RuntimeError)  # RuntimeError: the user has no home folder
+
+
+def _run_nvrtc(code: bytes, options: list[bytes]) -> bytes:
+    nvrtc = require("cuda.bindings.nvrtc")
+
+    def checked(status: Any, *results: Any) -> Any:
+        if status:
+            raise RuntimeError(status.name)
+        return results[0] if results else None
+
+    def output(kind: str) -> bytes:
+        buffer = bytearray(checked(*getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+        checked(*getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
+        return bytes(buffer)
+
+    program = checked(*nvrtc.nvrtcCreateProgram(code, b"kernel.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status:
+            raise RuntimeError(output("ProgramLog").rstrip(b"\0").decode(errors="replace"))
+        return output("CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

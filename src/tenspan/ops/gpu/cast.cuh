@@ -24,7 +24,9 @@ INLINE u32 round_to_narrow(int type, float value, bool saturate) {
     const u32 magnitude = __float_as_uint(fabsf(value));
     const u32 almost_half = (1u << (dropped - 1)) - 1, odd = magnitude >> dropped & 1;
     u32 code = (magnitude - ((127u - format.bias) << 23) + almost_half + odd) >> dropped;
-    if (type != BFLOAT16 && magnitude < (128u - format.bias) << 23) {
+    if (type == FLOAT16) {
+        code = float_to_half(fabsf(value));
+    } else if (type != BFLOAT16 && magnitude < (128u - format.bias) << 23) {
         // Added to a float32 whose last place is the format's smallest step, it rounds itself.
         const u32 anchor = (128u - format.bias + dropped) << 23;
         code = __float_as_uint(fabsf(value) + __uint_as_float(anchor)) - anchor;

@@ -1,29 +1,26 @@
 """Comparing two tensors on the GPU."""
 
 import struct
-from functools import lru_cache
-from typing import NamedTuple
 
 from tenspan._core import dtype
 from tenspan._core.allocate import empty
-from tenspan._core.driver import launch
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import Queued, host_access
 from tenspan._core.stream import StreamRef
 from tenspan.cuda.devices import properties
 from tenspan.ops.gpu import kernels, reduction
+from tenspan.ops.gpu.launching import Kernel, Plans
 from tenspan.ops.gpu.layout import (
     Axis,
     Layout,
     Operand,
     axes_of,
     ceil_div,
-    locate,
     merged,
     needs_general_kernel,
     split_row,
 )
-from tenspan.ops.gpu.reduction import ACTUAL, COMPARISON, EXPECTED, LANES, REPORT, Arithmetic
+from tenspan.ops.gpu.reduction import ACTUAL, COMPARISON, EXPECTED, HUGE_RTOL, REPORT, Arithmetic
 from tenspan.ops.tally import LISTED_MISMATCHES, Tally
 
 THREADS = 256
@@ -34,44 +31,35 @@ PAIRS_PER_LANE = {
     Arithmetic.INTEGER: 8,
     Arithmetic.COMPLEX: 2,
 }
-
-_WARPS = THREADS // LANES
-
-
-class _Plan(NamedTuple):
-    function: int
-    finisher: int
-    blocks: int
-    description: bytes
+TILE_COLUMNS = 16
+# One block takes this many steps sooner than a second kernel could merge the reports of several.
+LONE_BLOCK_STEPS = 4
 
 
 def compare(
     actual: Handle, expected: Handle, atol: float, rtol: float, equal_nan: bool, stream: StreamRef
 ) -> Tally:
     """Compare on `stream`, and wait for that work alone."""
-    actual_position, actual_operand = locate(actual)
-    expected_position, expected_operand = locate(expected)
-    arithmetic = reduction.arithmetic_for(actual.dtype, expected.dtype)
-    plan = _plan(stream.device.index, actual.shape, actual_operand, expected_operand, arithmetic)
-    warps = plan.blocks * _WARPS
-    reports = empty(warps * REPORT.size, dtype.uint8, device=stream.device, stream=stream)
-    result = empty(REPORT.size, dtype.uint8, device="pinned")
-    head = COMPARISON.pack(
-        actual_position, expected_position, 0, atol, rtol, equal_nan, reports.ptr
-    )
-    with Queued(stream, reads=(actual, expected), writes=(reports, result)):
-        launch(plan.function, plan.blocks, THREADS, 0, stream.handle, head + plan.description)
-        reduction.finish(
-            plan.finisher, stream.handle, result.ptr, reports.ptr, warps, reduction.SplitRows()
-        )
+    arithmetic = reduction.arithmetic_for(actual.dtype, expected.dtype, rtol > HUGE_RTOL)
+    kernel, at_actual, at_expected = _plans.find(actual, expected, stream, arithmetic)
+    result = reports = empty(REPORT.size, dtype.uint8, device="pinned")
+    if kernel.blocks > 1:
+        size = kernel.blocks * REPORT.size
+        reports = empty(size, dtype.uint8, device=stream.device, stream=stream)
+    own = COMPARISON.pack(atol, rtol, equal_nan, reports.ptr)
+    with Queued(stream, (actual, expected), (result, reports)):
+        kernel.queue(own, at_actual, at_expected, stream)
+        if reports is not result:
+            reduction.finish(stream, result.ptr, reports.ptr, kernel.blocks)
     host_access(result)
     return reduction.read_tally(memoryview(result))
 
 
-@lru_cache(kernels.PLANS_KEPT)
 def _plan(
-    gpu: int, shape: tuple[int, ...], actual: Operand, expected: Operand, arithmetic: Arithmetic
-) -> _Plan:
+    gpu: int, shape: tuple[int, ...], actual: Operand, expected: Operand, variant: int
+) -> Kernel:
+    arithmetic = Arithmetic(variant)
+
     def sparseness(axis: Axis) -> float:
         """Orders axes as memory does. A broadcast operand suits any order."""
         steps = abs(axis.strides[ACTUAL]) / actual.unit, abs(axis.strides[EXPECTED]) / expected.unit
@@ -84,7 +72,11 @@ def _plan(
     else:
         pairs = PAIRS_PER_LANE[arithmetic]
         reading = reduction.specialised_reading(actual, expected, arithmetic, row, outer, pairs)
-    layout = Layout(row, outer, ceil_div(row.size, reading.GROUP))
+    groups_per_row, tile_spans = ceil_div(row.size, reading.GROUP), 0
+    if not general and (down := _crossing_axis(row, outer)):
+        outer = [down, *(axis for axis in outer if axis is not down)]
+        tile_spans = max(TILE_COLUMNS // reading.GROUP, 1)
+    layout = Layout(row, outer, ceil_div(groups_per_row, tile_spans or 1))
     function = kernels.load(
         "compare",
         gpu,
@@ -92,9 +84,25 @@ def _plan(
         OUTER_AXES=layout.room(general),
         THREADS=THREADS,
         RESIDENT_BLOCKS=RESIDENT_BLOCKS,
+        TILE_SPANS=tile_spans,
         LISTED=LISTED_MISMATCHES,
     )
     resident = properties(gpu).multiprocessors * RESIDENT_BLOCKS
-    blocks = min(ceil_div(layout.spans, THREADS * reading.UNROLL), resident)
+    steps = ceil_div(layout.spans * (tile_spans or 1), THREADS * reading.UNROLL)
+    blocks = 1 if steps <= LONE_BLOCK_STEPS else min(steps, resident)
     description = struct.pack("<ii", actual.code, expected.code) + layout.pack(general)
-    return _Plan(function, reduction.finisher(gpu), blocks, description)
+    return Kernel(function, blocks, THREADS, description)
+
+
+def _crossing_axis(row: Axis, outer: list[Axis]) -> Axis | None:
+    """An axis along which one tensor is denser than along the row, if tiles suit the row."""
+    denser = [
+        (abs(axis.strides[side]), axis)
+        for axis in outer
+        for side in (ACTUAL, EXPECTED)
+        if 0 < abs(axis.strides[side]) < abs(row.strides[side])
+    ]
+    return min(denser)[1] if denser and row.size >= TILE_COLUMNS else None
+
+
+_plans = Plans(_plan)

@@ -1,11 +1,10 @@
 """Planning and launching the kernels that write each element from one other: elementwise.cuh."""
 
 import struct
-from functools import lru_cache
 from typing import NamedTuple
 
-from tenspan._core.driver import launch
 from tenspan.ops.gpu import kernels
+from tenspan.ops.gpu.launching import Kernel
 from tenspan.ops.gpu.layout import (
     ANY_TYPE,
     RAGGED_ROW_GROUPS,
@@ -24,28 +23,9 @@ from tenspan.ops.gpu.layout import (
 )
 
 DST, SRC = 0, 1
-THREADS = 256
+THREADS = 128
 MAX_GROUP = 16
 UNROLL = 4
-
-_ORIGIN = struct.Struct("<3q")
-
-
-class Plan(NamedTuple):
-    """A launch, but for the tensors' addresses and the operation's own arguments."""
-
-    function: int
-    blocks: int
-    threads: int
-    dst_offset: int
-    src_offset: int
-    description: bytes
-
-    def run(self, own_arguments: bytes, dst: int, src: int, stream_handle: int) -> None:
-        """`dst` and `src` are the positions of the first elements."""
-        origin = _ORIGIN.pack(dst + self.dst_offset, src + self.src_offset, 0)
-        arguments = own_arguments + origin + self.description
-        launch(self.function, self.blocks, self.threads, 0, stream_handle, arguments)
 
 
 class Walk(NamedTuple):
@@ -79,13 +59,17 @@ def walk_of(shape: tuple[int, ...], dst: Operand, src: Operand) -> Walk:
     )
 
 
-@lru_cache(kernels.PLANS_KEPT)
-def plan(name: str, gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand) -> Plan:
+def plan(
+    name: str, gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand, **own_macros: int
+) -> Kernel:
     """The launch of `<name>.cu` for these operands."""
     walk = walk_of(shape, dst, src)
     general = needs_general_kernel(shape, dst, src)
     group = 1 if general else _group_size(walk)
+    source_access = _source_access(walk, group)
     unroll = 1 if general else UNROLL * (2 if group == 1 else 1)
+    if source_access == Access.SHIFTED:
+        unroll //= 2  # each group takes two loads
     lead = _lead(walk, group)
     layout = Layout(walk.row, walk.outer, ceil_div(lead + walk.row.size, group))
     function = kernels.load(
@@ -93,17 +77,18 @@ def plan(name: str, gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand
         gpu,
         DST_TYPE=ANY_TYPE if general else dst.code,
         SRC_TYPE=ANY_TYPE if general else src.code,
-        SRC_ACCESS=_source_access(walk, group),
+        SRC_ACCESS=source_access,
         GROUP=group,
         UNROLL=unroll,
         OUTER_AXES=layout.room(general),
         THREADS=THREADS,
+        **own_macros,
     )
     blocks, threads = min(ceil_div(layout.spans, THREADS * unroll), kernels.MAX_BLOCKS), THREADS
     if dst.bits == 4 and _interleaves(walk):
         blocks = threads = 1  # nibbles of one byte are far apart in the walk: threads would race
     description = struct.pack("<ii", dst.code, src.code) + layout.pack(general)
-    return Plan(function, blocks, threads, walk.dst_offset, walk.src_offset, description)
+    return Kernel(function, blocks, threads, description, (walk.dst_offset, walk.src_offset))
 
 
 def _group_size(walk: Walk) -> int:

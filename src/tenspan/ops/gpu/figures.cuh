@@ -34,10 +34,6 @@ struct Extremes {
     }
 };
 
-INLINE double power_of_two(int exponent) {
-    return exponent < -1022 ? 0 : __longlong_as_double((i64)(exponent + 1023) << 52);
-}
-
 // The sum of (x / 2^exponent)^2. Squares of float64 values would overflow or vanish unscaled.
 struct ScaledSquares {
     double sum;
@@ -68,8 +64,11 @@ struct Products {
     }
 
     INLINE void merge(Products other) {
-        raise_exponents(other.error.exponent, other.actual.exponent, other.expected.exponent);
-        other.raise_exponents(error.exponent, actual.exponent, expected.exponent);
+        if ((error.exponent != other.error.exponent) | (actual.exponent != other.actual.exponent) |
+            (expected.exponent != other.expected.exponent)) {
+            raise_exponents(other.error.exponent, other.actual.exponent, other.expected.exponent);
+            other.raise_exponents(error.exponent, actual.exponent, expected.exponent);
+        }
         error.sum += other.error.sum;
         actual.sum += other.actual.sum;
         expected.sum += other.expected.sum;
@@ -107,15 +106,40 @@ struct LowestIndices {
     }
 };
 
-// What one warp found, and in the end what all did. reduction.py reads it.
+// What one warp or block found, and in the end what all did. reduction.py reads it.
 struct Report {
     Figures figures;
     i64 first_mismatches[LISTED];
 
-    // For the whole warp.
-    INLINE void write(const Figures &of_lane, const LowestIndices &mismatches) {
-        const Figures of_warp = merged_across_lanes(of_lane);
-        if (lane() == 0) figures = of_warp;
+    // For the whole warp, whose first lane has the figures.
+    INLINE void write(const Figures &merged, const LowestIndices &mismatches) {
+        if (lane() == 0) figures = merged;
         if (lane() < LISTED) first_mismatches[lane()] = mismatches.mine;
     }
+
+    // For the whole warp. Its lanes take every `stride`th report, starting from their own `first`.
+    INLINE void write_merged(const Report *reports, u32 count, u32 first, u32 stride) {
+        Figures merged = {{}, Extremes::none(), Products::none(ScaledSquares::LOWEST_EXPONENT)};
+        LowestIndices mismatches;
+        ROLLED for (u32 number = first; any_lane(number < count); number += stride) {
+            const bool exists = number < count;
+            if (exists && number == first) merged = reports[number].figures;
+            else if (exists) merged.merge(reports[number].figures);
+            ROLLED for (int rank = 0; rank < LISTED; ++rank) {
+                const i64 index = exists ? reports[number].first_mismatches[rank] : NO_INDEX;
+                if (!any_lane(index < mismatches.limit)) break;
+                mismatches.offer(index);
+            }
+        }
+        write(merged_across_lanes(merged, min(count, (u32)LANES)), mismatches);
+    }
 };
+
+// For the whole block. Each warp fills a Report with `write_own`; their merger goes to `address`.
+template <class Write>
+INLINE void report_block(u64 address, Write write_own) {
+    __shared__ Report of_warp[WARPS];
+    write_own(of_warp[threadIdx.x / LANES]);
+    __syncthreads();
+    if (threadIdx.x < LANES) global<Report>(address)->write_merged(of_warp, WARPS, lane(), LANES);
+}

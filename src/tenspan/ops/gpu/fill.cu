@@ -7,6 +7,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) fill(ARGUMENTS Arguments arguments) {
-    const Bits pattern = arguments.pattern;
+    Bits pattern = arguments.pattern;
+    if (arguments.walk.dst.is_packed()) pattern.low &= 0xF;
     arguments.walk.run([=](Bits) { return pattern; });
 }

@@ -37,11 +37,35 @@ INLINE float half_to_float(u16 bits) {
     return value;
 }
 
+INLINE u16 float_to_half(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
 // 2^x to two units in the last place; results below 2^-126 are 0.
 INLINE float rough_exp2(float x) {
     float value;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(x));
     return value;
+}
+
+// Off by 2^-22 at most, times the result if that is beyond 1. Subnormals count as 0.
+INLINE float rough_log2(float x) {
+    float value;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(x));
+    return value;
+}
+
+// To about 20 bits.
+INLINE double rough_reciprocal(double x) {
+    double value;
+    asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(value) : "d"(x));
+    return value;
+}
+
+INLINE double power_of_two(int exponent) {
+    return exponent < -1022 ? 0 : __longlong_as_double((i64)(exponent + 1023) << 52);
 }
 
 // Starts fetching into the L2 cache, without holding a register for the result.

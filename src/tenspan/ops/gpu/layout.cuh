@@ -49,6 +49,7 @@ struct Layout {
 
     INLINE Positions row_start(const Positions &origin, u64 row) const {
         if (OUTER_AXES == 0) return origin;
+        if (OUTER_AXES == 1) return origin.moved(row, outer[0].stride);
         Positions start = origin;
         int axis = 0;
         ROLLED for (; axis + 1 < (int)outer_axes; ++axis) {

@@ -7,7 +7,6 @@ from math import prod
 from typing import NamedTuple
 
 from tenspan._core import dtype
-from tenspan._core.handle import Handle
 
 ANY_TYPE = 0
 VECTOR_BITS = 128
@@ -17,7 +16,6 @@ GENERAL_LIMIT = 1 << 17
 # A row that does not divide into aligned groups must hold this many, or smaller groups are faster.
 RAGGED_ROW_GROUPS = 8
 
-_PHASES = 32  # the positions in the widest load: 16 bytes of nibbles
 _USUAL_AXES, _ALL_AXES = 4, 64
 _PLAIN_CODES = {
     plain.bits: plain.onnx
@@ -66,13 +64,6 @@ class Axis(NamedTuple):
 
     size: int
     strides: Strides
-
-
-def locate(t: Handle) -> tuple[int, Operand]:
-    """The first element's position (an address in bytes, or in nibbles), and the description."""
-    bits = t.dtype.bits
-    position = 2 * t.ptr + t._nibble if bits == 4 else t.ptr
-    return position, Operand(t.dtype.onnx, bits, t.strides, position % _PHASES)
 
 
 def as_plain_bits(operand: Operand) -> Operand:
@@ -145,7 +136,7 @@ class Layout(NamedTuple):
         """The OUTER_AXES to build with. Few values, for few builds; small ones launch faster."""
         if len(self.outer) > _USUAL_AXES:
             return _ALL_AXES
-        return _USUAL_AXES if self.outer or general else 0
+        return _USUAL_AXES if len(self.outer) > 1 or general else len(self.outer)
 
     def pack(self, general: bool) -> bytes:
         head = struct.pack("<Qqq", self.spans, self.row.size, len(self.outer))

@@ -3,163 +3,208 @@
 //
 // Macros: RESIDENT_BLOCKS (how many must fit on a multiprocessor at once) and PREFETCH_STEPS.
 #include "divergence.cuh"
-#include "tally.cuh"
+#include "moments.cuh"
 
+constexpr bool LOADS_AHEAD = false;
 constexpr int STRETCH = LANES * UNROLL * GROUP;  // the columns that a warp takes in one step
 
 struct Arguments {
     u64 records, pieces;  // addresses
-    i64 piece_length;     // a multiple of STRETCH
+    u64 row_starts;       // if not 0, the address of both positions for each row
+    i64 piece_length;     // a multiple of STRETCH, below 2^32
     Comparison comparison;
 };
 
-// One lane's Moments. The products of float32 values are exact in float64, so the Tally's sums of
-// them serve for the row too. Wider values are measured from the row's first, lest a large common
-// offset cancel all their digits.
-struct RunningMoments {
-    static constexpr bool SHARES_TALLY = ARITHMETIC == IN_FLOAT;
+// Zeroes the tokens that both sides mask, the usual reason for a group to be irregular. Returns a
+// bit for each of the others.
+INLINE u32 zero_masked(Pairs &pairs, const Real (&actual)[GROUP], const Real (&expected)[GROUP]) {
+    u32 unmasked = WHOLE_GROUP;
+    UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
+        if ((actual[slot] == -INFINITE) & (expected[slot] == -INFINITE)) {
+            pairs.actual[slot] = pairs.expected[slot] = Value{};
+            unmasked -= 1u << slot;
+        }
+    }
+    pairs.present = WHOLE_GROUP;
+    return unmasked;
+}
 
-    Moments sums = {};
-    double actual_pivot = 0, expected_pivot = 0;
+// Counts the tokens that are invalid, or masked on one side, once `zero_masked` has been applied.
+INLINE void count_irregular(const Pairs &pairs, TokenCounts<u32> &counts) {
+    UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
+        const Real actual = real_part(pairs.actual[slot]);
+        const Real expected = real_part(pairs.expected[slot]);
+        counts.masked_in_actual += actual == -INFINITE;
+        counts.masked_in_expected += expected == -INFINITE;
+        counts.invalid += !(actual < INFINITE) | !(expected < INFINITE);
+    }
+}
 
-    INLINE RunningMoments(const Comparison &comparison, const Positions &row, Products &tally) {
-        if constexpr (SHARES_TALLY) {
-            exchange(tally);
+// One warp's pass over a piece of a row.
+struct Scan {
+    const Comparison &comparison;
+    Tally<true> &tally;
+    const Positions row;
+    Divergence divergence;
+    RunningMoments moments;
+    TokenCounts<u32> counts = {};
+    Fetched fetched[UNROLL];
+
+    INLINE Scan(const Comparison &comparison, Tally<true> &tally, const Positions &row)
+        : comparison(comparison), tally(tally), row(row),
+          moments(comparison, row, tally.figures.products) {}
+
+    INLINE Place place(i64 start, int turn) const {
+        return {row, start + (turn * LANES + lane()) * GROUP};
+    }
+
+    INLINE bool is_whole(i64 start) const {
+        return comparison.are_whole(start, start + STRETCH - GROUP);
+    }
+
+    INLINE void fetch(i64 start) {
+        comparison.fetch([&](int turn) { return place(start, turn); }, is_whole(start), fetched);
+    }
+
+    // Takes the STRETCH columns from `start` on. `left` steps follow.
+    INLINE void step(i64 start, int left) {
+        const auto place_of = [&](int turn) { return place(start, turn); };
+        const bool whole = is_whole(start);
+        if (!LOADS_AHEAD) fetch(start);
+        Pairs pairs[UNROLL];
+        UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
+            pairs[turn] = comparison.decoded(fetched[turn]);
+        }
+        if (LOADS_AHEAD && left) fetch(start + STRETCH);
+        // Few warps fit on a multiprocessor, too few to cover each other's waits for memory.
+        if (PREFETCH_STEPS && left > PREFETCH_STEPS) {
+            comparison.prefetch({row, start + PREFETCH_STEPS * STRETCH + lane() * GROUP * UNROLL});
+        }
+        // The general kernel has one path, which keeps it small.
+        if (ACTUAL_TYPE == ANY_TYPE || any_lane(!whole | !are_plain(pairs))) {
+            add_irregular(pairs, start, place_of);
         } else {
-            const Actual &actual = comparison.actual;
-            const Expected &expected = comparison.expected;
-            const double a = to_double(actual.type(), actual.load(row[ACTUAL]).low);
-            const double e = to_double(expected.type(), expected.load(row[EXPECTED]).low);
-            if (isfinite(a) && isfinite(e)) actual_pivot = a, expected_pivot = e;
+            add_plain(pairs, start, place_of);
         }
+        counts.mismatches += tally.settle(comparison, place_of, whole);
     }
 
-    // A token that is not live must be given as zeros.
-    INLINE void add(double actual, double expected, bool live) {
-        if constexpr (!SHARES_TALLY) {
-            if (!live) return;
-            actual -= actual_pivot;
-            expected -= expected_pivot;
-            sums.cross = fma(actual, expected, sums.cross);
-            sums.expected_squared = fma(expected, expected, sums.expected_squared);
-        }
-        sums.actual += actual;
-        sums.expected += expected;
-    }
-
-    INLINE Moments finish(Products &tally) {
-        if constexpr (SHARES_TALLY) {
-            exchange(tally);
-            tally.cross += sums.cross;
-            tally.expected.sum += sums.expected_squared;
-        }
-        return sums;
+    // All lanes get the result.
+    INLINE RowPiece finish() {
+        const RowSums<u32> sums = merged_across_lanes(
+            RowSums<u32>{divergence.sums, moments.finish(tally.figures.products), counts});
+        const TokenCounts<u32> &all = sums.counts;
+        return {
+            divergence.actual_peak.peak(),
+            divergence.expected_peak.peak(),
+            {sums.softmax,
+             sums.moments,
+             {all.mismatches, all.live, all.masked_in_actual, all.masked_in_expected, all.invalid}},
+        };
     }
 
    private:
-    INLINE void exchange(Products &tally) {
-        const Moments held = sums;
-        sums.cross = tally.cross;
-        sums.expected_squared = tally.expected.sum;
-        tally.cross = held.cross;
-        tally.expected.sum = held.expected_squared;
+    static INLINE bool are_plain(const Pairs (&pairs)[UNROLL]) {
+        if (HAS_SHORT_PRODUCTS) return StepSums(pairs).are_in_range();
+        bool irregular = false;
+        UNROLLED for (const Pairs &group : pairs) irregular |= may_be_irregular(group);
+        return !irregular;
     }
-};
 
-// Counts the masked and invalid tokens of a group, and masks the slots beyond the row.
-INLINE void count_irregular(Real (&actual)[GROUP], Real (&expected)[GROUP], u32 present,
-                            TokenCounts<u32> &counts) {
-    u32 masked_actual = 0, masked_expected = 0, invalid = 0;
-    UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
-        const u32 bit = 1u << slot;
-        if (!(present & bit)) actual[slot] = expected[slot] = -INFINITE;
-        if (actual[slot] == -INFINITE) masked_actual |= bit;
-        if (expected[slot] == -INFINITE) masked_expected |= bit;
-        if (!(actual[slot] < INFINITE) | !(expected[slot] < INFINITE)) invalid |= bit;
-    }
-    counts.masked_in_actual += __popc(masked_actual & ~masked_expected);
-    counts.masked_in_expected += __popc(masked_expected & ~masked_actual);
-    counts.invalid += __popc(invalid);
-}
-
-// For the whole warp, whose lanes all get the result.
-INLINE RowPiece scan_piece(const Comparison &comparison, const Positions &row, i64 start, i64 end,
-                           Tally<true> &tally) {
-    Divergence divergence;
-    RunningMoments moments(comparison, row, tally.figures.products);
-    TokenCounts<u32> counts = {};
-    for (; start < end; start += STRETCH) {
-        Places places;
-        i64 index[UNROLL];
+    static INLINE void unpack(const Pairs (&pairs)[UNROLL], Logits &actual, Logits &expected) {
         UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-            places.row[turn] = row;
-            places.column[turn] = start + (turn * LANES + lane()) * GROUP;
-            index[turn] = row[INDEX] + places.column[turn];
-        }
-        Pairs pairs[UNROLL];
-        comparison.load(places, comparison.are_whole(start, start + STRETCH - GROUP), pairs);
-        // Few warps fit on a multiprocessor, too few to cover each other's waits for memory.
-        if (PREFETCH_STEPS && start <= end - (PREFETCH_STEPS + 1) * STRETCH) {
-            comparison.prefetch(places, PREFETCH_STEPS * STRETCH);
-        }
-
-        Logits actual, expected;
-        bool irregular[UNROLL];
-        UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-            Pairs &group = pairs[turn];
-            irregular[turn] = may_be_irregular(group);
             UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
-                actual[turn][slot] = real_part(group.actual[slot]);
-                expected[turn][slot] = real_part(group.expected[slot]);
-            }
-            if (irregular[turn]) {
-                count_irregular(actual[turn], expected[turn], group.present, counts);
+                actual[turn][slot] = real_part(pairs[turn].actual[slot]);
+                expected[turn][slot] = real_part(pairs[turn].expected[slot]);
             }
         }
-        divergence.raise_peaks(actual, expected, places, comparison.layout.row_length);
+    }
 
+    INLINE void add_sums(const Pairs &group, u32 live) {
+        tally.add_products(comparison, group);
+        UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
+            const double a = real_part(group.actual[slot]), e = real_part(group.expected[slot]);
+            moments.add(a, e, live >> slot & 1);
+        }
+    }
+
+    // For whole groups of finite pairs.
+    template <class PlaceOf>
+    INLINE void add_plain(const Pairs (&pairs)[UNROLL], i64 start, PlaceOf place_of) {
+        float largest_error = 0;
+        UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
+            const Screening result =
+                tally.judge(comparison, pairs[turn], {0, WHOLE_GROUP}, turn, place_of(turn));
+            counts.mismatches += result.mismatches;
+            largest_error = fmaxf(largest_error, result.largest_error);
+            if (!HAS_SHORT_PRODUCTS) add_sums(pairs[turn], WHOLE_GROUP);
+        }
+        counts.live += UNROLL * GROUP;
+        if (HAS_SHORT_PRODUCTS) {
+            StepSums(pairs).add_to(tally.figures.products, moments.sums, pairs, largest_error > 0);
+        }
+        Logits actual, expected;
+        unpack(pairs, actual, expected);
+        divergence.raise_peaks(actual, expected, start, comparison.layout.row_length);
+        divergence.add_finite(actual, expected, largest_error);
+    }
+
+    template <class PlaceOf>
+    INLINE void add_irregular(Pairs (&pairs)[UNROLL], i64 start, PlaceOf place_of) {
+        Logits actual, expected;
+        unpack(pairs, actual, expected);
+        UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
+            if (pairs[turn].present == WHOLE_GROUP) continue;
+            UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
+                if (pairs[turn].present >> slot & 1) continue;
+                actual[turn][slot] = expected[turn][slot] = -INFINITE;
+            }
+        }
+        divergence.raise_peaks(actual, expected, start, comparison.layout.row_length);
         Terms terms = {};
-        u32 mismatched[UNROLL];
         UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
             Pairs &group = pairs[turn];
-            divergence.add(terms, actual[turn], expected[turn], irregular[turn]);
+            divergence.add(terms, actual[turn], expected[turn], true);
             if constexpr (ARITHMETIC == IN_FLOAT) {
-                // They differ only in absent slots, which the tally ignores. This frees registers.
+                // They differ only in absent slots, which will be zeroed. This frees registers.
                 memcpy(group.actual, actual[turn], sizeof actual[turn]);
                 memcpy(group.expected, expected[turn], sizeof expected[turn]);
             }
-            const Verdicts verdicts = tally.add(comparison, group, irregular[turn], index[turn]);
-            UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
-                moments.add(real_part(group.actual[slot]), real_part(group.expected[slot]),
-                            verdicts.finite >> slot & 1);
+            const u32 unmasked = zero_masked(group, actual[turn], expected[turn]);
+            Verdicts found = {0, WHOLE_GROUP};
+            if (may_be_irregular(group)) {
+                count_irregular(group, counts);
+                found = tally.set_aside_nonfinite(comparison, group);
             }
-            mismatched[turn] = verdicts.mismatched;
-            counts.mismatches += __popc(verdicts.mismatched);
-            counts.live += __popc(verdicts.finite);
+            found.finite &= unmasked;
+            const Screening result = tally.judge(comparison, group, found, turn, place_of(turn));
+            counts.mismatches += result.mismatches;
+            counts.live += __popc(found.finite);
+            add_sums(group, found.finite);
         }
         divergence.collect(terms);
-        tally.share(comparison, mismatched, index);
     }
-    const RowSums of_lane = {
-        divergence.sums,
-        moments.finish(tally.figures.products),
-        {counts.mismatches, counts.live, counts.masked_in_actual, counts.masked_in_expected,
-         counts.invalid},
-    };
-    return {divergence.actual_peak.peak(), divergence.expected_peak.peak(),
-            merged_across_lanes(of_lane)};
-}
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     logits(ARGUMENTS Arguments arguments) {
     const Comparison &comparison = arguments.comparison;
     const Layout &layout = comparison.layout;
-    Tally<true> tally;
+    Tally<true> tally(comparison);
     for (u64 number = warp_in_grid(); number < layout.spans; number += warps_in_grid()) {
-        const Span span = layout.span(comparison.origin, number);
-        const i64 start = span.number * arguments.piece_length;
+        Span span = layout.span(comparison.origin, number);
+        if (arguments.row_starts) {
+            const i64 *given = global<const i64>(arguments.row_starts) + 2 * span.row;
+            span.start = {{given[ACTUAL], given[EXPECTED], span.start[INDEX]}};
+        }
+        i64 start = span.number * arguments.piece_length;
         const i64 end = min(start + arguments.piece_length, layout.row_length);
-        const RowPiece piece = scan_piece(comparison, span.start, start, end, tally);
+        Scan scan(comparison, tally, span.start);
+        if (LOADS_AHEAD) scan.fetch(start);
+        for (int left = (end - start - 1) / STRETCH; left >= 0; --left, start += STRETCH) {
+            scan.step(start, left);
+        }
+        const RowPiece piece = scan.finish();
         if (layout.spans_per_row.value == 1) piece.write_record(arguments.records, span.row);
         else if (lane() == 0) global<RowPiece>(arguments.pieces)[number] = piece;
     }

@@ -1,35 +1,38 @@
 """Comparing rows of logits on the GPU."""
 
+import functools
+import itertools
+import math
 import struct
-from functools import lru_cache
-from math import prod
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tenspan._core import dtype
 from tenspan._core.allocate import empty
-from tenspan._core.driver import launch
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import Queued, host_access
 from tenspan._core.stream import StreamRef
 from tenspan.cuda.devices import properties
+from tenspan.ops.cpu.kernels import convert as convert_on_cpu
 from tenspan.ops.gpu import kernels, reduction
+from tenspan.ops.gpu.launching import Kernel, Plans
 from tenspan.ops.gpu.layout import (
+    VECTOR_BITS,
     Layout,
     Operand,
     axes_of,
     ceil_div,
-    locate,
     merged,
     needs_general_kernel,
     split_row,
 )
-from tenspan.ops.gpu.reduction import COMPARISON, LANES, REPORT, Arithmetic
+from tenspan.ops.gpu.reduction import COMPARISON, HUGE_RTOL, LANES, REPORT, Arithmetic
 from tenspan.ops.tally import LISTED_MISMATCHES, ROW_FIGURES, Tally
 
 THREADS = 128
-RESIDENT_BLOCKS = 3
+RESIDENT_BLOCKS = 4
 FLOAT_PAIRS_PER_LANE = 16
 WIDE_PAIRS_PER_LANE = 2
 PREFETCH_STEPS = 2  # how far ahead a warp asks for its data; 0 for not at all
@@ -37,56 +40,105 @@ PIECE_OVERHEAD = 3  # starting and ending a piece of a row costs about this many
 MAX_WAVES = 16  # of pieces over the resident warps: this bounds the scratch
 
 _WARPS = THREADS // LANES
+_POOLED_RECORD_BYTES = 1 << 20  # from here on, fresh pages and one thread would cost the most
+_MOST_STEPS = 1 << 20  # in a piece, whose tokens are counted in 32 bits
 _PIECE_BYTES = 128  # a RowPiece of rows.cuh
-_OWN_ARGUMENTS = struct.Struct("<QQq")
+_OWN_ARGUMENTS = struct.Struct("<QQQq")
 
 
 class _Plan(NamedTuple):
-    function: int
-    finisher: int
-    blocks: int
+    kernel: Kernel
     rows: int
     pieces_per_row: int
     piece_length: int
-    description: bytes
 
 
 def compare_logits(
     actual: Handle, expected: Handle, atol: float, rtol: float, stream: StreamRef
 ) -> tuple[Tally, np.ndarray]:
     """The tally, and a record of ROW_FIGURES for each row. Waits for this work alone."""
-    actual_position, actual_operand = locate(actual)
-    expected_position, expected_operand = locate(expected)
-    arithmetic = reduction.arithmetic_for(actual.dtype, expected.dtype)
-    plan = _plan(stream.device.index, actual.shape, actual_operand, expected_operand, arithmetic)
-
-    warps = plan.blocks * _WARPS
-    split_rows = plan.rows if plan.pieces_per_row > 1 else 0
-    scratch_bytes = warps * REPORT.size + split_rows * plan.pieces_per_row * _PIECE_BYTES
-    scratch = empty(scratch_bytes, dtype.uint8, device=stream.device, stream=stream)
-    result = empty(REPORT.size + plan.rows * ROW_FIGURES.itemsize, dtype.uint8, device="pinned")
-    pieces, records = scratch.ptr + warps * REPORT.size, result.ptr + REPORT.size
-
-    arguments = (
-        _OWN_ARGUMENTS.pack(records, pieces, plan.piece_length)
-        + COMPARISON.pack(actual_position, expected_position, 0, atol, rtol, False, scratch.ptr)
-        + plan.description
+    arithmetic = reduction.arithmetic_for(actual.dtype, expected.dtype, rtol > HUGE_RTOL)
+    plan, at_actual, at_expected = _plans.find(actual, expected, stream, arithmetic)
+    result, _scratch = _queue(
+        plan, (actual, expected), (at_actual, at_expected, 0), atol, rtol, stream
     )
-    split = reduction.SplitRows(records, pieces, split_rows, plan.pieces_per_row)
-    with Queued(stream, reads=(actual, expected), writes=(scratch, result)):
-        launch(plan.function, plan.blocks, THREADS, 0, stream.handle, arguments)
-        reduction.finish(plan.finisher, stream.handle, result.ptr, scratch.ptr, warps, split)
+    records = _records(result)
+    return reduction.read_tally(memoryview(result)), records
+
+
+def queue_rows(
+    pairs: Sequence[tuple[Handle, Handle]], atol: float, rtol: float, stream: StreamRef
+) -> Callable[[], np.ndarray]:
+    """Starts one kernel on many pairs of matrices. The function waits for their ROW_FIGURES.
+
+    The pairs must agree in their dtypes, of 8 bits or more, and in their last axes.
+    """
+    sides = pairs[0]
+    counts = np.array([len(actual) for actual, _ in pairs])
+    rows = int(counts.sum())
+    table = empty((rows, 2), dtype.int64, device="pinned")
+    row_starts = np.frombuffer(memoryview(table), np.int64).reshape(rows, 2)
+    row_in_pair = np.arange(rows) - np.repeat(counts.cumsum() - counts, counts)
+    operands = []
+    for side, t in enumerate(sides):
+        firsts = np.repeat([pair[side].ptr for pair in pairs], counts)
+        steps = np.repeat([pair[side].strides[0] for pair in pairs], counts) * (t.dtype.bits // 8)
+        row_starts[:, side] = starts = firsts + row_in_pair * steps
+        worst_phase = int(np.bitwise_or.reduce(starts)) % (VECTOR_BITS // 8)
+        operands.append(Operand(t.dtype.onnx, t.dtype.bits, (0, t.strides[1]), worst_phase))
+    arithmetic = reduction.arithmetic_for(sides[0].dtype, sides[1].dtype, rtol > HUGE_RTOL)
+    plan = _plan_of_table(stream.device.index, (rows, sides[0].shape[1]), *operands, arithmetic)
+    reads = [table, *itertools.chain.from_iterable(pairs)]
+    held = *_queue(plan, reads, (0, 0, table.ptr), atol, rtol, stream), table
+    return lambda: _records(held[0])
+
+
+def _queue(
+    plan: _Plan,
+    reads: Sequence[Handle],
+    positions: tuple[int, int, int],
+    atol: float,
+    rtol: float,
+    stream: StreamRef,
+) -> tuple[Handle, Handle]:
+    """The result and the scratch, which is cheaper to drop once it is idle.
+
+    `positions` has those of both first elements, or else the address of each row's.
+    """
+    at_actual, at_expected, row_starts = positions
+    kernel, rows, pieces_per_row, piece_length = plan
+    split_rows = rows if pieces_per_row > 1 else 0
+    reports_bytes = kernel.blocks * REPORT.size
+    scratch_bytes = reports_bytes + split_rows * pieces_per_row * _PIECE_BYTES
+    scratch = empty(scratch_bytes, dtype.uint8, device=stream.device, stream=stream)
+    result = empty(REPORT.size + rows * ROW_FIGURES.itemsize, dtype.uint8, device="pinned")
+
+    reports, records = scratch.ptr, result.ptr + REPORT.size
+    pieces = reports + reports_bytes
+    own = _OWN_ARGUMENTS.pack(records, pieces, row_starts, piece_length)
+    own += COMPARISON.pack(atol, rtol, False, reports)
+    with Queued(stream, reads, (scratch, result)):
+        kernel.queue(own, at_actual, at_expected, stream)
+        split = records, pieces, split_rows, pieces_per_row
+        reduction.finish(stream, result.ptr, reports, kernel.blocks, split)
+    return result, scratch
+
+
+def _records(result: Handle) -> np.ndarray:
+    """A copy, so that a kept report holds no pinned memory."""
     host_access(result)
-    finished = memoryview(result)
-    # A copy, so that a kept report holds no pinned memory. As bytes, since records copy slowly.
-    rows = np.frombuffer(finished, np.uint8, offset=REPORT.size).copy().view(ROW_FIGURES)
-    return reduction.read_tally(finished), rows
+    records = result[REPORT.size :]
+    if records.size < _POOLED_RECORD_BYTES:
+        return np.frombuffer(bytearray(memoryview(records)), ROW_FIGURES)
+    copy = empty(records.size, dtype.uint8)
+    convert_on_cpu(copy, records, False)
+    return np.frombuffer(memoryview(copy), ROW_FIGURES)
 
 
-@lru_cache(kernels.PLANS_KEPT)
 def _plan(
-    gpu: int, shape: tuple[int, ...], actual: Operand, expected: Operand, arithmetic: Arithmetic
+    gpu: int, shape: tuple[int, ...], actual: Operand, expected: Operand, variant: int
 ) -> _Plan:
+    arithmetic = Arithmetic(variant)
     row, outer = split_row(axes_of(shape, actual, expected))
     outer = merged(outer)
     general = needs_general_kernel(shape, actual, expected)
@@ -98,7 +150,7 @@ def _plan(
         pairs = min(most, enough_for_row)
         reading = reduction.specialised_reading(actual, expected, arithmetic, row, outer, pairs)
 
-    rows = prod(axis.size for axis in outer)
+    rows = math.prod(axis.size for axis in outer)
     resident = properties(gpu).multiprocessors * RESIDENT_BLOCKS
     stretch = LANES * reading.GROUP * reading.UNROLL
     piece_length = stretch * _steps_per_piece(rows, ceil_div(row.size, stretch), resident * _WARPS)
@@ -113,15 +165,10 @@ def _plan(
         PREFETCH_STEPS=PREFETCH_STEPS,
         LISTED=LISTED_MISMATCHES,
     )
-    return _Plan(
-        function,
-        reduction.finisher(gpu),
-        min(ceil_div(layout.spans, _WARPS), resident),
-        rows,
-        layout.spans_per_row,
-        piece_length,
-        struct.pack("<ii", actual.code, expected.code) + layout.pack(general=True),
-    )
+    blocks = min(ceil_div(layout.spans, _WARPS), resident)
+    description = struct.pack("<ii", actual.code, expected.code) + layout.pack(general=True)
+    kernel = Kernel(function, blocks, THREADS, description)
+    return _Plan(kernel, rows, layout.spans_per_row, piece_length)
 
 
 def _steps_per_piece(rows: int, steps_per_row: int, warps: int) -> int:
@@ -131,5 +178,10 @@ def _steps_per_piece(rows: int, steps_per_row: int, warps: int) -> int:
         waves = ceil_div(rows * ceil_div(steps_per_row, steps), warps)
         return waves * (steps + PIECE_OVERHEAD)
 
-    cuts = (max(waves * warps // rows, 1) for waves in range(1, MAX_WAVES + 1))
+    fewest = ceil_div(steps_per_row, _MOST_STEPS)
+    cuts = (max(waves * warps // rows, fewest) for waves in range(1, MAX_WAVES + 1))
     return min((ceil_div(steps_per_row, pieces) for pieces in cuts), key=duration)
+
+
+_plans = Plans(_plan)
+_plan_of_table = functools.lru_cache(kernels.PLANS_KEPT)(_plan)

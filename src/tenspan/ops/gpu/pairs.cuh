@@ -90,22 +90,28 @@ struct Pairs {
     u32 present;  // a bit for each slot that lies within the row
 };
 
-// Where a lane's next groups are: the start of each one's row, and its first column.
-struct Places {
-    Positions row[UNROLL];
-    i64 column[UNROLL];
+// The same, as they are in memory.
+struct Fetched {
+    Group actual, expected;
+    u32 present;
+};
+
+// Where a group is: the start of its row, and its first column.
+struct Place {
+    Positions row;
+    i64 column;
 };
 
 struct Comparison {
-    Positions origin;
     Tolerance tolerance;
-    u64 reports;  // the address of a Report for each warp
+    u64 reports;  // the address of a Report for each block
+    Positions origin;
     Actual actual;
     Expected expected;
     Layout layout;
 
-    INLINE i64 index(const Positions &row, i64 column) const {
-        return row[INDEX] + column * layout.step[INDEX];
+    INLINE i64 index(const Place &place) const {
+        return place.row[INDEX] + place.column * layout.step[INDEX];
     }
 
     // Whether all groups from column `first` to the one at `last` can be loaded in one piece each.
@@ -115,47 +121,49 @@ struct Comparison {
         return (MARGIN == 0 || first >= MARGIN) && last <= layout.row_length - GROUP - MARGIN;
     }
 
-    // Asks for the groups that lie this many columns further on, which must be in the row.
-    INLINE void prefetch(const Places &places, int columns) const {
-        UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-            actual.prefetch_from_row(places.row[turn][ACTUAL], places.column[turn] + columns);
-            expected.prefetch_from_row(places.row[turn][EXPECTED], places.column[turn] + columns);
+    // Asks for the cache lines of a column, which must be in the row.
+    INLINE void prefetch(const Place &place) const {
+        actual.prefetch_from_row(place.row[ACTUAL], place.column);
+        expected.prefetch_from_row(place.row[EXPECTED], place.column);
+    }
+
+    // `place_of(turn)` says where each group is.
+    template <int TURNS, class PlaceOf>
+    INLINE void fetch(PlaceOf place_of, bool whole, Fetched (&groups)[TURNS]) const {
+        const i64 actual_step = actual.step(layout.step[ACTUAL]);
+        const i64 expected_step = expected.step(layout.step[EXPECTED]);
+        i64 actual_at[TURNS], expected_at[TURNS];
+        UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+            const Place place = place_of(turn);
+            actual_at[turn] = place.row[ACTUAL] + place.column * actual_step;
+            expected_at[turn] = place.row[EXPECTED] + place.column * expected_step;
+        }
+        // No branch between the loads, so that all are in flight at once.
+        if (whole) {
+            UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+                groups[turn].actual = actual.load_group(actual_at[turn], actual_step);
+                groups[turn].expected = expected.load_group(expected_at[turn], expected_step);
+                groups[turn].present = WHOLE_GROUP;
+            }
+        } else {
+            UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+                const i64 left = layout.row_length - place_of(turn).column;
+                const int count = max(min(left, (i64)GROUP), 0ll);
+                groups[turn].actual = actual.gather(actual_at[turn], actual_step, count);
+                groups[turn].expected = expected.gather(expected_at[turn], expected_step, count);
+                groups[turn].present = (1u << count) - 1;
+            }
         }
     }
 
-    INLINE void load(const Places &places, bool whole, Pairs (&pairs)[UNROLL]) const {
-        const i64 actual_step = actual.step(layout.step[ACTUAL]);
-        const i64 expected_step = expected.step(layout.step[EXPECTED]);
-        i64 actual_at[UNROLL], expected_at[UNROLL];
-        UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-            actual_at[turn] = places.row[turn][ACTUAL] + places.column[turn] * actual_step;
-            expected_at[turn] = places.row[turn][EXPECTED] + places.column[turn] * expected_step;
+    INLINE Pairs decoded(const Fetched &group) const {
+        Pairs pairs;
+        UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
+            decode(actual.type(), actual.get(group.actual, slot), pairs.actual[slot]);
+            decode(expected.type(), expected.get(group.expected, slot), pairs.expected[slot]);
         }
-        // No branch between the loads, so that all are in flight at once.
-        Group of_actual[UNROLL], of_expected[UNROLL];
-        if (whole) {
-            UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-                of_actual[turn] = actual.load_group(actual_at[turn], actual_step);
-                of_expected[turn] = expected.load_group(expected_at[turn], expected_step);
-                pairs[turn].present = WHOLE_GROUP;
-            }
-        } else {
-            UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-                const i64 left = layout.row_length - places.column[turn];
-                const int count = max(min(left, (i64)GROUP), 0ll);
-                of_actual[turn] = actual.gather(actual_at[turn], actual_step, count);
-                of_expected[turn] = expected.gather(expected_at[turn], expected_step, count);
-                pairs[turn].present = (1u << count) - 1;
-            }
-        }
-        UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-            UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
-                const Bits a = actual.get(of_actual[turn], slot);
-                const Bits e = expected.get(of_expected[turn], slot);
-                decode(actual.type(), a, pairs[turn].actual[slot]);
-                decode(expected.type(), e, pairs[turn].expected[slot]);
-            }
-        }
+        pairs.present = group.present;
+        return pairs;
     }
 };
 
@@ -168,5 +176,5 @@ INLINE bool may_be_irregular(const Pairs &pairs) {
         sum = fma((Real)real_part(actual), (Real)real_part(expected), sum);
         if (ARITHMETIC == IN_COMPLEX) sum += imaginary_part(actual) + imaginary_part(expected);
     }
-    return pairs.present != WHOLE_GROUP || !isfinite(sum);
+    return (pairs.present != WHOLE_GROUP) | !isfinite(sum);
 }

@@ -1,7 +1,9 @@
 // Real and complex powers in float64.
 #include "modulus.cuh"
 
-// high + low: about 106 bits.
+constexpr double LOG_2 = 0x1.62e42fefa39efp-1, LOG_2_REST = 0x1.abc9e3b39803fp-56;
+
+// high + low, where `low` is a few units in the last place of `high` at most.
 struct Extended {
     double high, low;
 
@@ -11,59 +13,130 @@ struct Extended {
         return {high, small - (high - large)};
     }
 
+    INLINE Extended operator*(double factor) const {
+        const double product = high * factor;
+        return {product, fma(low, factor, fma(high, factor, -product))};
+    }
+
     INLINE Extended operator*(Extended other) const {
-        const double product = high * other.high;
-        const double lost = fma(high, other.high, -product);
-        return sum(product, lost + fma(high, other.low, low * other.high));
+        const Extended product = *this * other.high;
+        return {product.high, fma(high, other.low, product.low)};
     }
 
     INLINE Extended plus_smaller(Extended other) const {
         const Extended highs = sum(high, other.high);
-        return sum(highs.high, highs.low + (low + other.low));
+        return {highs.high, highs.low + (low + other.low)};
     }
 };
 
-// The logarithm of a positive, finite number, to about 70 bits.
-__device__ __noinline__ Extended extended_log(double x) {
+// A positive, finite, normal number as mantissa * 2^exponent, with the mantissa nearest to 1.
+struct Factored {
+    double mantissa;
     int exponent;
-    double m = frexp(x, &exponent);
-    if (m < 0.7071067811865476) m *= 2, --exponent;
 
+    INLINE Factored(double x) {
+        constexpr int ROOT_OF_HALF = 0x3FE6A09E;
+        exponent = (__double2hiint(x) - ROOT_OF_HALF) >> 20;
+        mantissa = __hiloint2double(__double2hiint(x) - exponent * (1 << 20), __double2loint(x));
+    }
+};
+
+// To a unit or two in the last place, for a number near 1.
+INLINE double close_reciprocal(double x) {
+    const double rough = rough_reciprocal(x), error = fma(-x, rough, 1.0);
+    return fma(rough, fma(error, error, error), rough);
+}
+
+// 1 / FIRST + x / (FIRST + 2) + x^2 / (FIRST + 4) + ..., up to the term that divides by LAST.
+template <int FIRST, int LAST>
+INLINE double odd_series(double x) {
+    if constexpr (FIRST == LAST) return 1.0 / LAST;
+    else return fma(odd_series<FIRST + 2, LAST>(x), x, 1.0 / FIRST);
+}
+
+INLINE constexpr double factorial(int n) { return n ? n * factorial(n - 1) : 1; }
+
+// 1 / FIRST! + x / (FIRST + 1)! + ..., up to the term that divides by LAST!.
+template <int FIRST, int LAST>
+INLINE double exp_series(double x) {
+    constexpr double COEFFICIENT = 1 / factorial(FIRST);
+    if constexpr (FIRST == LAST) return COEFFICIENT;
+    else return fma(exp_series<FIRST + 1, LAST>(x), x, COEFFICIENT);
+}
+
+// The whole number that is nearest to x * scale.
+struct Nearest {
+    double count;
+    int whole;
+
+    INLINE Nearest(double x, double scale) {
+        constexpr double LAST_PLACE_IS_ONE = 0x1.8p52;
+        const double shifted = fma(x, scale, LAST_PLACE_IS_ONE);
+        count = shifted - LAST_PLACE_IS_ONE;
+        whole = __double2loint(shifted);
+    }
+};
+
+// The logarithm, to about 64 bits.
+INLINE Extended extended_log(Factored x) {
+    const double m = x.mantissa, doublings = x.exponent;
     // log m = 2 (s + s^3 / 3 + s^5 / 5 + ...), where s = (m - 1) / (m + 1) is below 0.18.
-    const Extended above = Extended::sum(1, m);
-    const double rough = (m - 1) / above.high;
-    const Extended s = {rough, (fma(-rough, above.high, m - 1) - rough * above.low) / above.high};
+    const double inverse = close_reciprocal(m + 1), rough = (m - 1) * inverse;
+    const Extended s = {rough, fma(-rough, m - 1, fma(rough, -2.0, m - 1)) * inverse};
     const Extended square = s * s;
-    double tail = 0;
-    UNROLLED for (int odd = 29; odd >= 7; odd -= 2) tail = (tail + 1.0 / odd) * square.high;
-    const Extended fifth = {0x1.999999999999ap-3, -0x1.999999999999ap-57};
-    const Extended third = {0x1.5555555555555p-2, 0x1.5555555555555p-56};
-    Extended series = third.plus_smaller(fifth.plus_smaller({tail, 0}) * square);
-    series = Extended{1, 0}.plus_smaller(series * square) * s;
-
-    const Extended log_2 = {0x1.62e42fefa39efp-1, 0x1.abc9e3b39803fp-56};
-    return (log_2 * Extended{(double)exponent, 0}).plus_smaller({2 * series.high, 2 * series.low});
+    Extended series = Extended::sum(1.0 / 3, square.high * odd_series<5, 25>(square.high));
+    series.low += 0x1.5555555555555p-56;  // the rest of a third
+    const Extended half = s.plus_smaller(square * s * series);
+    return (Extended{LOG_2, LOG_2_REST} * doublings).plus_smaller({2 * half.high, 2 * half.low});
 }
 
-// CUDA's pow can be two units off in the last place, even where the result is exact, as 3^2 is.
-// One Newton step on the logarithm mends that. A result that will be `narrowed` needs it only near
-// a rounding boundary of float32 or a narrower type, where its low 28 bits are close to zero.
-INLINE double general_pow(double base, double exponent, bool narrowed) {
-    const double rough = pow(base, exponent);
-    if (narrowed && ((__double2loint(rough) + 8u) & 0xFFFFFFF) > 16) return rough;
-    if (rough == 0 || !isfinite(rough)) return rough;
-    if (base == 0 || fabs(base) == 1 || !isfinite(base)) return rough;
-    const Extended wanted = extended_log(fabs(base)) * Extended{exponent, 0};
-    const Extended got = extended_log(fabs(rough));
-    return fma(rough, (wanted.high - got.high) + (wanted.low - got.low), rough);
+struct Scaled {
+    double near_one;
+    int doublings;
+};
+
+// A little over half a unit in the last place off, so a result that a double holds is exact.
+INLINE Scaled extended_exp(Extended x) {
+    const Nearest doublings(x.high, 1 / LOG_2);
+    const double r = fma(doublings.count, -LOG_2, x.high);  // exact
+    const double rest = fma(doublings.count, -LOG_2_REST, x.low);
+    const double half_square = r * (r / 2), lost = fma(r, r / 2, -half_square);
+    const double tail = half_square * (2 * r) * exp_series<3, 14>(r);
+    const Extended lead = Extended::sum(1, r).plus_smaller({half_square, lost});
+    return {lead.high + (tail + fma(rest, lead.high + tail, lead.low)), doublings.whole};
 }
 
+// For a positive, finite base.
+INLINE double positive_pow(double base, double exponent) {
+    const bool is_subnormal = base < 0x1p-1022;
+    Factored parts(is_subnormal ? base * 0x1p54 : base);
+    if (is_subnormal) parts.exponent -= 54;
+    const Extended x = extended_log(parts) * exponent;
+    if (fabs(x.high) > 800) return x.high > 0 ? INFINITE : 0;
+    const Scaled power = extended_exp(x);
+    const int first = power.doublings / 2;  // in two steps, since the result may be subnormal
+    return power.near_one * power_of_two(first) * power_of_two(power.doublings - first);
+}
+
+// An infinity counts as even.
+INLINE bool is_whole(double x) { return x == rint(x); }
+INLINE bool is_odd(double x) { return is_whole(x) && !is_whole(x / 2); }
+
+// C's pow, but not CUDA's, which can be two units off even where the result is exact, as 3^2 is.
 // Each short cut rounds the exact power once. `narrowed`: base and result fit float32.
-__device__ __noinline__ double real_pow(double base, double exponent, bool narrowed) {
+INLINE double real_pow(double base, double exponent, bool narrowed) {
+    if (exponent == 0 || base == 1) return 1;
+    if (isnan(base) || isnan(exponent)) return NOT_A_NUMBER;
     if (exponent == 3 && narrowed) return base * base * base;
     if (exponent == -1) return 1 / base;
     if (exponent == 0.5 && base > 0) return sqrt(base);
-    return general_pow(base, exponent, narrowed);
+    const double size = fabs(base);
+    if (base < 0 && isfinite(base) && !is_whole(exponent)) return NOT_A_NUMBER;
+    double result;
+    if (size == 1) result = 1;
+    else if (size == 0 || isinf(size)) result = (size > 1) == (exponent > 0) ? INFINITE : 0;
+    else result = positive_pow(size, exponent);
+    return is_odd(exponent) ? copysign(result, base) : result;
 }
 
 INLINE Complex operator*(Complex x, Complex y) {

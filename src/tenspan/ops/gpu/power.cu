@@ -1,7 +1,11 @@
 // Raises each element to one power, keeping the dtype.
-#include "cast.cuh"
-#include "elementwise.cuh"
-#include "pow.cuh"
+//
+// Macro: SHORT_CUT, if the build is for one of the commonest exponents.
+#include "quick_pow.cuh"
+
+enum : int { ANY_POWER, SQUARE, CUBE, RECIPROCAL, ROOT };
+
+constexpr bool IS_COMMON = DST_TYPE == FLOAT32 || DST_TYPE == FLOAT16 || DST_TYPE == BFLOAT16;
 
 struct Arguments {
     double exponent;
@@ -11,6 +15,8 @@ struct Arguments {
 
 template <class Unsigned>
 INLINE Unsigned wrapping_pow(Unsigned base, u64 exponent) {
+    if (SHORT_CUT == SQUARE) return base * base;
+    if (SHORT_CUT == CUBE) return base * base * base;
     Unsigned result = 1;
     ROLLED for (; exponent; exponent /= 2, base *= base) {
         if (exponent % 2) result *= base;
@@ -19,12 +25,31 @@ INLINE Unsigned wrapping_pow(Unsigned base, u64 exponent) {
 }
 
 // A NaN has the sign that the CPU's has on x86: a NaN operand's, or else a negative one.
-INLINE u64 rounded(int type, double value, u64 base, double exponent) {
-    if (value == value) return round_to(type, value, false);
-    return nan_bits(type, isnan(to_double(type, base)) ? sign_of(type, base) : !isnan(exponent));
+INLINE u64 nan_from(int type, u64 base, double exponent) {
+    const bool is_operand =
+        fits_float(type) ? isnan(to_float(type, base)) : isnan(to_double(type, base));
+    return nan_bits(type, is_operand ? sign_of(type, base) : !isnan(exponent));
+}
+
+template <class Real>
+INLINE u64 rounded(int type, Real value, u64 base, double exponent) {
+    return value == value ? round_to(type, value, false) : nan_from(type, base, exponent);
+}
+
+// A product, quotient or root that was rounded to float32 rounds to 11 bits as the exact one does.
+INLINE u32 take_short_cut(int type, u32 base) {
+    const float x = to_float(type, base);
+    if (SHORT_CUT == SQUARE) return rounded(type, x * x, base, 2);
+    if (SHORT_CUT == CUBE) return rounded(type, (double)x * x * x, base, 3);
+    if (SHORT_CUT == RECIPROCAL) return rounded(type, 1 / x, base, -1);
+    // CUDA's root is slow for what is not positive, which in real data is every other element.
+    const float other = x == -INFINITE ? INFINITE : x == 0 ? 0 : NOT_A_NUMBER;
+    const float root = sqrtf(x > 0 ? x : 1);
+    return rounded(type, x > 0 ? root : other, base, 0.5);
 }
 
 INLINE Bits raise(int type, Bits bits, const Arguments &arguments) {
+    if (IS_COMMON && SHORT_CUT != ANY_POWER) return {take_short_cut(type, bits.low), 0};
     if (is_integer(type)) {
         const u64 base = to_integer(type, bits.low).bits, exponent = arguments.integer_exponent;
         if (bits_of(type) == 64) return {wrapping_pow(base, exponent), 0};
@@ -33,9 +58,9 @@ INLINE Bits raise(int type, Bits bits, const Arguments &arguments) {
     const Complex base = to_complex(type, bits);
     const double exponent = arguments.exponent;
     if (!is_complex(type)) {
-        // The commonest power is cheaper than the call.
         const double x = base.real;
-        const double result = exponent == 2 ? x * x : real_pow(x, exponent, type != FLOAT64);
+        const bool squares = SHORT_CUT == SQUARE || exponent == 2;
+        const double result = squares ? x * x : real_pow(x, exponent, type != FLOAT64);
         return {rounded(type, result, bits.low, exponent), 0};
     }
     const Complex result = complex_pow(base, exponent);
@@ -46,5 +71,13 @@ INLINE Bits raise(int type, Bits bits, const Arguments &arguments) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) power(ARGUMENTS Arguments arguments) {
     const int type = arguments.walk.dst.type();
-    arguments.walk.run([&](Bits bits) { return raise(type, bits, arguments); });
+    const auto exactly = [&](Bits bits) { return raise(type, bits, arguments); };
+    constexpr bool ESTIMATES = DST_TYPE == FLOAT64 ? SHORT_CUT == ANY_POWER || SHORT_CUT == CUBE
+                                                   : IS_COMMON && SHORT_CUT == ANY_POWER;
+    if constexpr (ESTIMATES) {
+        const QuickPower<DST_TYPE> estimate(arguments.exponent);
+        arguments.walk.run(exactly, [&](Bits bits) { return estimate(bits.low); });
+    } else {
+        arguments.walk.run(exactly);
+    }
 }

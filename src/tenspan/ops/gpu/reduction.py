@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tenspan._core import dtype
 from tenspan._core.driver import launch
 from tenspan._core.dtype import DType
+from tenspan._core.stream import StreamRef
 from tenspan.ops.gpu import kernels
 from tenspan.ops.gpu.layout import (
     ANY_TYPE,
@@ -25,11 +26,12 @@ from tenspan.ops.tally import LISTED_MISMATCHES, Tally
 ACTUAL, EXPECTED = 0, 1
 LANES = 32
 MAX_GROUP = 8
-FINISH_THREADS = 512
+FINISH_THREADS = 256
+HUGE_RTOL = 1e30  # the float32 screening needs one that float32 can hold
 
 # A Report of figures.cuh, and the start of a Comparison of pairs.cuh.
 REPORT = struct.Struct(f"<4Q 3dq di4x di4x di4x d {LISTED_MISMATCHES}q")
-COMPARISON = struct.Struct("<3q ddQ Q")
+COMPARISON = struct.Struct("<ddQ Q")
 
 _FINISH = struct.Struct("<7Q")
 _NO_INDEX = 2**63 - 1
@@ -57,14 +59,14 @@ class Reading(NamedTuple):
 
 
 @cache
-def arithmetic_for(actual: DType, expected: DType) -> Arithmetic:
+def arithmetic_for(actual: DType, expected: DType, rtol_is_huge: bool) -> Arithmetic:
     pair = (actual, expected)
     categories = {each._category for each in pair}
     if "complex" in categories:
         return Arithmetic.COMPLEX
     if "float" not in categories and max(actual.bits, expected.bits) == 64:
         return Arithmetic.INTEGER  # narrower integers differ by an exact float64
-    if all(each.bits <= 16 or each is dtype.float32 for each in pair):
+    if all(each.bits <= 16 or each is dtype.float32 for each in pair) and not rtol_is_huge:
         return Arithmetic.FLOAT
     return Arithmetic.DOUBLE
 
@@ -106,22 +108,21 @@ def finisher(gpu: int) -> int:
     return kernels.load("finish", gpu, THREADS=FINISH_THREADS, LISTED=LISTED_MISMATCHES)
 
 
-class SplitRows(NamedTuple):
-    """Rows of logits whose pieces are still to be joined."""
-
-    records: int = 0  # an address, as `pieces` is
-    pieces: int = 0
-    rows: int = 0
-    pieces_per_row: int = 0
-
-
 def finish(
-    function: int, stream_handle: int, result: int, reports: int, count: int, split: SplitRows
+    stream: StreamRef,
+    result: int,
+    reports: int,
+    count: int,
+    split_rows: tuple[int, int, int, int] = (0, 0, 0, 0),
 ) -> None:
-    """Queue merging the `count` Reports at `reports` into one at `result`."""
-    blocks = 1 + ceil_div(split.rows, FINISH_THREADS // LANES)
-    arguments = _FINISH.pack(result, reports, count, *split)
-    launch(function, blocks, FINISH_THREADS, 0, stream_handle, arguments)
+    """Queue merging the `count` Reports at `reports` into one at `result`.
+
+    `split_rows`, for logits whose pieces are still to be joined, has the address of the records and
+    of the pieces, the number of rows, and the pieces in each.
+    """
+    blocks = 1 + ceil_div(split_rows[2], FINISH_THREADS // LANES)
+    arguments = _FINISH.pack(result, reports, count, *split_rows)
+    launch(finisher(stream.device.index), blocks, FINISH_THREADS, 0, stream.handle, arguments)
 
 
 def read_tally(report: memoryview) -> Tally:
@@ -145,18 +146,18 @@ def read_tally(report: memoryview) -> Tally:
     ) = REPORT.unpack_from(report)
     # Still scaled, as `cross` is, so the cosine survives norms that float64 cannot hold.
     actual_norm, expected_norm = math.sqrt(actual_squares), math.sqrt(expected_squares)
-    return Tally(
-        mismatches=mismatches,
-        nan_pairs=nan_pairs,
-        both_nan_pairs=both_nan_pairs,
-        nonfinite_mismatches=nonfinite_mismatches,
-        first_mismatches=first_mismatches[:mismatches],
-        max_abs_error=max(max_error, 0.0),
-        max_abs_index=-1 if max_index == _NO_INDEX else max_index,
-        max_rel_error=max_rel_error,
-        passing_atol=passing_atol,
-        error_norm=math.sqrt(error_squares) * 2.0**error_exponent,
-        actual_norm=actual_norm * 2.0**actual_exponent,
-        expected_norm=expected_norm * 2.0**expected_exponent,
-        cosine=cross / actual_norm / expected_norm if actual_norm and expected_norm else 0.0,
+    return Tally(  # by position, which takes half the time
+        mismatches,
+        nan_pairs,
+        both_nan_pairs,
+        nonfinite_mismatches,
+        first_mismatches[:mismatches],
+        max(max_error, 0.0),
+        -1 if max_index == _NO_INDEX else max_index,
+        max_rel_error,
+        passing_atol,
+        math.sqrt(error_squares) * 2.0**error_exponent,
+        actual_norm * 2.0**actual_exponent,
+        expected_norm * 2.0**expected_exponent,
+        cross / actual_norm / expected_norm if actual_norm and expected_norm else 0.0,
     )

@@ -45,10 +45,11 @@ struct TokenCounts {
     Count mismatches, live, masked_in_actual, masked_in_expected, invalid;
 };
 
+template <class Count>
 struct RowSums {
     SoftmaxSums softmax;
     Moments moments;
-    TokenCounts<u64> counts;
+    TokenCounts<Count> counts;
 
     INLINE void merge(const RowSums &other) {
         softmax.merge(other.softmax);
@@ -67,7 +68,7 @@ struct RowSums {
 // logits.py knows its size.
 struct RowPiece {
     Peak actual, expected;
-    RowSums sums;
+    RowSums<u64> sums;
 
     INLINE double kl() const {
         const bool all_masked = isinf(actual.value) || isinf(expected.value);

@@ -1,17 +1,19 @@
 // Gathering one lane's figures.
 //
-// All arithmetic is float64's. It is cheap enough because a typical pair is only tested against the
-// extremes so far, which the lanes of a warp share, so that a new extreme soon becomes rare.
-#include "figures.cuh"
-#include "pairs.cuh"
+// Every figure is the one that float64 gives. That is cheap enough because a typical group is only
+// tested against the extremes so far, which the lanes of a warp share, so that a new one soon
+// becomes rare. A group that may have one is read again, so nothing is kept in registers for it.
+#include "screen.cuh"
 
+constexpr bool SCREENED = ARITHMETIC == IN_FLOAT;
 // Only the squares of float64 values can leave float64's range.
 constexpr bool SCALED = ARITHMETIC == IN_DOUBLE || ARITHMETIC == IN_COMPLEX;
 constexpr int FIRST_EXPONENT = SCALED ? ScaledSquares::LOWEST_EXPONENT : 0;
 
-// A bit for each slot of a group.
+// Of one group.
 struct Verdicts {
-    u32 mismatched, finite;
+    u32 mismatches;
+    u32 finite;  // a bit for each slot
 };
 
 // Out of line, since it is long, seldom needed, and would be repeated for every slot.
@@ -24,76 +26,14 @@ template <bool IN_ORDER>
 struct Tally {
     Figures figures = {{}, Extremes::none(), Products::none(FIRST_EXPONENT)};
     LowestIndices first_mismatches;
-    bool has_news = false;  // an extreme that the other lanes have not seen
+    Screen screen;
+    u32 to_review = 0;  // a bit for each turn
 
-    // `index` is the first slot's. Pairs that are absent or not finite are left as zeros.
-    INLINE Verdicts add(const Comparison &comparison, Pairs &pairs, bool irregular, i64 index) {
-        u32 mismatched = 0, finite = WHOLE_GROUP;
-        if (irregular) finite = set_aside_nonfinite(pairs, comparison.tolerance, mismatched);
+    INLINE Tally(const Comparison &comparison) : screen(comparison.tolerance) {}
 
-        Extremes &extremes = figures.extremes;
-        double error_to_beat = extremes.error;
-        if (!IN_ORDER && index < extremes.error_index) {
-            error_to_beat = __dsub_rd(error_to_beat, 0x1p-1074);  // an equal error is news too
-        }
-
-        Distance distance[GROUP];
-        u32 failed = 0;
-        bool is_news = false;
-        UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
-            const Distance d =
-                measure(pairs.actual[slot], pairs.expected[slot], comparison.tolerance);
-            if (!d.passes) failed |= 1u << slot;
-            is_news |= (d.error > error_to_beat) | (d.excess > extremes.passing_atol) |
-                       (d.error > extremes.relative_error * d.reference);
-            add_products(pairs.actual[slot], pairs.expected[slot], d);
-            distance[slot] = d;
-        }
-        if (is_news && finite) {
-            UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
-                if (!(finite >> slot & 1)) continue;
-                raise_extremes(distance[slot], index + slot * comparison.layout.step[INDEX]);
-            }
-            has_news = true;
-        }
-        mismatched |= failed & finite;
-        figures.counts.mismatches += __popc(mismatched);
-        return {mismatched, finite};
-    }
-
-    // For the whole warp, after each lane has added its groups.
-    INLINE void share(const Comparison &comparison, const u32 (&mismatched)[UNROLL],
-                      const i64 (&index)[UNROLL]) {
-        u32 unlisted = 0;
-        UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-            const i64 limit = first_mismatches.limit;
-            if (IN_ORDER ? limit == NO_INDEX : index[turn] < limit) {
-                unlisted |= mismatched[turn] << turn * GROUP;
-            }
-        }
-        if (!any_lane(has_news || unlisted)) return;
-        if (any_lane(has_news)) figures.extremes = merged_across_lanes(figures.extremes);
-        has_news = false;
-        for (; any_lane(unlisted); unlisted &= unlisted - 1) {
-            const int bit = __ffs(unlisted) - 1;
-            i64 offered = NO_INDEX;
-            UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-                if (!unlisted || bit / GROUP != turn) continue;
-                offered = index[turn] + bit % GROUP * comparison.layout.step[INDEX];
-            }
-            first_mismatches.offer(offered);
-        }
-    }
-
-    // For the whole warp.
-    INLINE void report(const Comparison &comparison) const {
-        global<Report>(comparison.reports)[warp_in_grid()].write(figures, first_mismatches);
-    }
-
-   private:
     // Judges the pairs that are not finite, and zeroes them and the absent ones, so that they add
-    // nothing to the sums. Returns a bit for each of the others.
-    INLINE u32 set_aside_nonfinite(Pairs &pairs, const Tolerance &tolerance, u32 &mismatched) {
+    // nothing to the sums.
+    INLINE Verdicts set_aside_nonfinite(const Comparison &comparison, Pairs &pairs) {
         u32 finite = 0, some_nan = 0, both_nan = 0, equal = 0;
         UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
             Value &actual = pairs.actual[slot], &expected = pairs.expected[slot];
@@ -105,11 +45,124 @@ struct Tally {
             if (present & is_finite(actual) & is_finite(expected)) finite |= bit;
             else actual = expected = Value{};
         }
-        mismatched = pairs.present & ~(finite | equal | (tolerance.equal_nan ? both_nan : 0));
+        const u32 excused = finite | equal | (comparison.tolerance.equal_nan ? both_nan : 0);
+        const u32 mismatches = __popc(pairs.present & ~excused);
         figures.counts.nan_pairs += __popc(some_nan);
         figures.counts.both_nan_pairs += __popc(both_nan);
-        figures.counts.nonfinite_mismatches += __popc(mismatched);
-        return finite;
+        figures.counts.nonfinite_mismatches += mismatches;
+        return {mismatches, finite};
+    }
+
+    // Counts the mismatches of a group, from which the others in `found` have been set aside.
+    INLINE Screening judge(const Comparison &comparison, const Pairs &pairs, Verdicts found,
+                           int turn, const Place &place) {
+        const Extremes &extremes = figures.extremes;
+        const i64 index = comparison.index(place);
+        const bool wins_ties = !IN_ORDER && index < extremes.error_index;
+        Screening result = {};
+        if constexpr (SCREENED) {
+            result = screen(pairs, wins_ties);
+        } else {
+            UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
+                const Distance d =
+                    measure(pairs.actual[slot], pairs.expected[slot], comparison.tolerance);
+                result.mismatches += !d.passes;
+                result.is_in_doubt |= is_news(d, wins_ties);
+            }
+        }
+        result.mismatches += found.mismatches;
+        const i64 limit = first_mismatches.limit;
+        const bool may_list = IN_ORDER ? limit == NO_INDEX : index < limit;
+        if ((result.is_in_doubt & (found.finite != 0)) | (may_list & (result.mismatches != 0))) {
+            to_review |= 1u << turn;
+        }
+        figures.counts.mismatches += result.mismatches;
+        return result;
+    }
+
+    INLINE void add_products(const Comparison &comparison, const Pairs &pairs) {
+        UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
+            const Value actual = pairs.actual[slot], expected = pairs.expected[slot];
+            add_products(actual, expected, measure(actual, expected, comparison.tolerance));
+        }
+    }
+
+    // For the whole warp, after each lane has judged its groups. Returns the mismatches that this
+    // lane's screening missed, less those that it imagined.
+    template <class PlaceOf>
+    INLINE int settle(const Comparison &comparison, PlaceOf place_of, bool whole) {
+        if (!any_lane(to_review)) return 0;
+        int correction = 0;
+        bool has_news = false;
+        ROLLED for (int turn = 0; turn < UNROLL; ++turn) {
+            if (!any_lane(to_review >> turn & 1)) continue;
+            correction += review(comparison, place_of(turn), whole, has_news);
+        }
+        if (any_lane(has_news)) {
+            figures.extremes = merged_across_lanes(figures.extremes);
+            screen.follow(figures.extremes);
+        }
+        to_review = 0;
+        figures.counts.mismatches += correction;
+        return correction;
+    }
+
+    // For the whole block.
+    INLINE void report(const Comparison &comparison) const {
+        report_block(comparison.reports + blockIdx.x * sizeof(Report), [&](Report &own) {
+            const Figures of_warp = {merged_across_lanes(figures.counts), figures.extremes,
+                                     merged_across_lanes(figures.products)};
+            own.write(of_warp, first_mismatches);
+        });
+    }
+
+   private:
+    INLINE bool is_news(const Distance &d, bool wins_ties) const {
+        const Extremes &extremes = figures.extremes;
+        return (wins_ties ? d.error >= extremes.error : d.error > extremes.error) |
+               (d.excess > extremes.passing_atol) |
+               ((d.error > extremes.relative_error * d.reference) & (d.reference != 0));
+    }
+
+    // For the whole warp: raises the extremes by a group of each lane's, and lists its mismatches.
+    INLINE int review(const Comparison &comparison, const Place &place, bool whole,
+                      bool &has_news) {
+        Fetched group[1];
+        comparison.fetch([&](int) { return place; }, whole, group);
+        const Pairs pairs = comparison.decoded(group[0]);
+        const i64 index = comparison.index(place), step = comparison.layout.step[INDEX];
+        const bool wins_ties = !IN_ORDER && index < figures.extremes.error_index;
+        u32 unlisted = 0;
+        int correction = 0;
+        UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
+            const Value actual = pairs.actual[slot], expected = pairs.expected[slot];
+            const Distance d = measure(actual, expected, comparison.tolerance);
+            bool passes = d.passes;
+            if (is_finite(actual) & is_finite(expected) & pairs.present >> slot) {
+                if (SCREENED) {
+                    correction += !passes - screen.fails(real_part(actual), real_part(expected));
+                }
+                if (is_news(d, wins_ties)) {
+                    raise_extremes(d, index + slot * step);
+                    has_news = true;
+                }
+            } else {
+                const bool both_nan = is_nan(actual) & is_nan(expected);
+                passes = are_equal(actual, expected) | (both_nan && comparison.tolerance.equal_nan);
+            }
+            if (!passes) unlisted |= 1u << slot;
+        }
+        unlisted &= pairs.present;
+        // The lowest indices are in the first lanes, so one lane's are offered before the next's.
+        const i64 &limit = first_mismatches.limit;
+        while (const u32 offering = __ballot_sync(ALL_LANES, unlisted && index < limit)) {
+            const int chosen = __ffs(offering) - 1;
+            const i64 first = __shfl_sync(ALL_LANES, index, chosen);
+            const u32 slots = __shfl_sync(ALL_LANES, unlisted, chosen);
+            first_mismatches.offer(slots >> lane() & 1 ? first + lane() * step : NO_INDEX);
+            if (lane() == chosen) unlisted = 0;
+        }
+        return correction;
     }
 
     INLINE void raise_extremes(const Distance &d, i64 index) {

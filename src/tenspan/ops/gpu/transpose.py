@@ -3,7 +3,8 @@
 import struct
 
 from tenspan.ops.gpu import kernels
-from tenspan.ops.gpu.elementwise import DST, MAX_GROUP, SRC, Plan, walk_of
+from tenspan.ops.gpu.elementwise import DST, MAX_GROUP, SRC, walk_of
+from tenspan.ops.gpu.launching import Kernel
 from tenspan.ops.gpu.layout import (
     VECTOR_BITS,
     Access,
@@ -22,7 +23,7 @@ TILE_SIDE = 64
 LEAST_FILL = 1 / 3  # matrices that leave tiles emptier are small enough for the cache to gather
 
 
-def plan(gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand) -> Plan | None:
+def plan(gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand) -> Kernel | None:
     """The launch, or None where tiles would not help."""
     if needs_general_kernel(shape, dst, src) or dst.bits == 4:
         return None
@@ -56,7 +57,7 @@ def plan(gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand) -> Plan |
     head = struct.pack("<iiq3q", dst.code, src.code, down.size, *down.strides)
     blocks = min(layout.spans, kernels.MAX_BLOCKS)
     description = head + layout.pack(general=False)
-    return Plan(function, blocks, THREADS, walk.dst_offset, walk.src_offset, description)
+    return Kernel(function, blocks, THREADS, description, (walk.dst_offset, walk.src_offset))
 
 
 def _tile_shape(columns: int, rows: int, elements: int) -> tuple[int, int]:
