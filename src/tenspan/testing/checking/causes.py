@@ -7,16 +7,21 @@ import numpy as np
 
 from tenspan.tensor import Tensor
 from tenspan.testing.checking.failure import Failure
-from tenspan.testing.checking.figures import row_figures
+from tenspan.testing.checking.figures import joined, row_figures
 from tenspan.testing.checking.judging import Verdict
-from tenspan.testing.checking.matching import Match, is_telling, logits_of, usable_logits
-from tenspan.testing.checking.statistics import Totals, joined
+from tenspan.testing.checking.matching import (
+    LEADING_TOKENS,
+    Match,
+    is_telling,
+    logits_of,
+    usable_logits,
+)
+from tenspan.testing.checking.statistics import Totals
 from tenspan.testing.runs.output import FIELDS
 from tenspan.testing.runs.values import Key, RequestId, describe
 from tenspan.testing.softmax import log_probs_of
 
 _EXPLAINED_KINDS = ("token", "scale", *FIELDS)
-_LEADING_TOKENS = 8  # by which an output is recognised
 _SAMPLE_ROWS, _SAMPLE_OUTPUTS = 8, 4  # a diagnosis looks no further, so its cost is bounded
 _LEFT_OVER = 0.25  # a fit explains an error if it leaves less than this share
 _CONTRAST = 4  # one group of steps is at fault if its errors are this many times the other's
@@ -64,6 +69,8 @@ def _pattern(verdict: Verdict, failed: list[Match], blamed: list[Failure]) -> st
     totals = verdict.totals
     if not (np.isfinite(totals.kl).all() and np.isfinite(totals.log_prob_errors).all()):
         return None
+    if any((match.log_probs == np.inf).any() for match in failed):
+        return None
     sample = (failed or verdict.matches)[:_SAMPLE_OUTPUTS]
     if _is_shifted(verdict, sample):
         return "rows are one step off: each holds what belongs to the token before or after it"
@@ -85,11 +92,11 @@ def _rounding(preset: str | None) -> str | None:
 def _swaps(verdict: Verdict, failed: list[Match]) -> dict[Key, str]:
     """The outputs whose tokens, or the best tokens of whose logits, are another request's."""
     golden = verdict.scope.golden
-    owners = {tuple(golden[key].tokens[:_LEADING_TOKENS]): key[0] for key in golden if failed}
+    owners = {tuple(golden[key].tokens[:LEADING_TOKENS]): key[0] for key in golden if failed}
     sources: dict[Key, tuple[RequestId, bool]] = {}
     for match in failed:
-        for tokens in (match.tokens, match.top_tokens[:_LEADING_TOKENS].tolist()):
-            start = tuple(tokens[:_LEADING_TOKENS])
+        for tokens in (match.tokens, match.leading_tops):
+            start = tuple(tokens[:LEADING_TOKENS])
             owner = owners.get(start, match.key[0])
             if (
                 start
@@ -135,7 +142,7 @@ def _shifts(verdict: Verdict, match: Match) -> Iterator[bool]:
     generated = [logits_of(scope, side) for side in (output, expected)]
     for (actual, wanted), count in ((generated, match.compared), (contexts, length)):
         yield actual is not None and wanted is not None and fits(actual, wanted, count)
-    ours, theirs = match.tokens[: _LEADING_TOKENS + 1], match.golden_tokens[: _LEADING_TOKENS + 1]
+    ours, theirs = match.tokens[: LEADING_TOKENS + 1], match.golden_tokens[: LEADING_TOKENS + 1]
     if match.shared <= 1 and len(set(ours)) > 2:
         count = min(len(ours), len(theirs)) - 1
         yield count > 2 and (
@@ -154,8 +161,7 @@ def _temperature_of_logits(totals: Totals) -> float | None:
     """One over the slope that nearly every row has, if there is such a slope."""
     # Engines scale the rows that they sample from, and may leave the prompt's alone.
     of_prompts = totals.agreement(of_prompts=False) is None
-    covariance, variance = (totals.figure(name, of_prompts) for name in ("covariance", "variance"))
-    slopes = covariance[variance > 0] / variance[variance > 0]
+    slopes = totals.row_slopes(of_prompts)
     if len(slopes) < 2 or (slope := float(np.median(slopes))) <= 0:
         return None
     is_common = np.percentile(abs(slopes - slope), 75) < _LEFT_OVER * abs(slope - 1)

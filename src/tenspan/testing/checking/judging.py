@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tenspan.testing.checking.comparing import RowErrors
 from tenspan.testing.checking.failure import Failure, failure_at
-from tenspan.testing.checking.figures import RowErrors
 from tenspan.testing.checking.matching import Match, Measurement, is_telling
 from tenspan.testing.checking.policy import EXACT_SUM, Policy, allowance
 from tenspan.testing.checking.statistics import Totals
@@ -26,20 +26,32 @@ class Verdict:
         self.golden_tokens = self.scope.golden_tokens()
         self.coverage = min(self.compared_tokens / max(self.golden_tokens, 1), 1.0)
         golden = self.scope.golden
-        longest = max((len(golden[key].tokens) for key in golden), default=0)
-        self._full_length = golden.max_new_tokens or self.scope.run.max_new_tokens or longest
+        self._full_length = (
+            golden.max_new_tokens
+            or self.scope.run.max_new_tokens
+            or max((len(golden[key].tokens) for key in golden), default=0)
+        )
 
+        # One look at the whole run spares a look at each output, when nothing is over its limit.
+        has_bad_log_probs = self._may_exceed(self.totals.log_prob_errors, "max_log_prob")
+        has_bad_rows = self._may_exceed(self.totals.kl, "max_kl")
+        judges_equal_tokens = golden.scored or policy.name == "differs"
         for match in self.matches:
-            self.failures += self._tokens(match)
-            self.failures += self._length(match)
-            self.failures += self._log_probs(match)
+            if judges_equal_tokens or match.tokens != match.golden_tokens:
+                self.failures += self._tokens(match)
+                self.failures += self._length(match)
+            if has_bad_log_probs:
+                self.failures += self._log_probs(match)
             self.failures += self._sum(match)
-            for errors in match.row_errors:
+            for errors in match.row_errors if has_bad_rows else ():
                 self.failures += self._rows(match, errors)
         if policy._is_preset:
             self.failures += self._means()
             self.failures += self._scale()
         self.failures += self._coverage()
+
+    def _may_exceed(self, figures: np.ndarray, limit: str) -> bool:
+        return not self.policy._is_preset or len(_over(figures, self.policy._limit(limit))) > 0
 
     def _judges_margins(self) -> bool:
         golden = self.scope.golden
@@ -148,14 +160,16 @@ class Verdict:
             yield failure_at("log_probs", match.key, message, None, *match.sums)
 
     def _rows(self, match: Match, errors: RowErrors) -> Iterator[Failure]:
-        figures, limit = errors.figures, self.policy._limit("max_kl")
+        limit = self.policy._limit("max_kl")
         if self.policy._is_preset:
             bad = _over(errors.kl, limit)
+        elif errors.outside_tolerance is None:
+            return
         else:
-            bad = np.flatnonzero((figures["mismatches"] > 0) | (figures["actual_max"] == -np.inf))
+            bad = np.flatnonzero(errors.outside_tolerance)
         for row in bad[:1].tolist():
             values: tuple[float | None, float | None] = None, None
-            if count := figures["masked_one_side"][row]:
+            if errors.masked_one_side is not None and (count := errors.masked_one_side[row]):
                 message = f"tokens masked (-inf) on one side only: {count}"
             elif math.isnan(errors.kl[row]):
                 message = "the run's or the golden's row has a NaN or +inf, or masks every token"
@@ -196,7 +210,7 @@ class Verdict:
         least = self.policy._limit("min_coverage")
         is_low = self.coverage < least or (self.policy.name != "differs" and not self.coverage)
         # With no output to compare, what is missing says it all, unless every one is flaky.
-        if (is_low and self.matches) or (self.scope.paired_keys() and not self.matches):
+        if (is_low and self.matches) or (self.scope.paired and not self.matches):
             message = f"only {self.compared_tokens} of {self.golden_tokens} tokens were compared"
             if any(match.diverges for match in self.matches):
                 message += "; verify against score(model, run), which cannot diverge"

@@ -1,20 +1,21 @@
 """Measuring each output against the golden's. No limit is applied here."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tenspan.interop.values import on_host
 from tenspan.tensor import Tensor
+from tenspan.testing.checking.comparing import Compared, Pair, RowErrors, compared_in_batches
 from tenspan.testing.checking.failure import Failure, failure_at
 from tenspan.testing.checking.figures import (
     ANY_LOGITS,
     FACTOR_WITHOUT_LOGITS,
-    RowErrors,
-    compare_rows,
+    joined,
     noise_factors,
     own_figures,
     unusable_rows,
@@ -23,42 +24,42 @@ from tenspan.testing.checking.policy import Policy
 from tenspan.testing.checking.structure import Scope
 from tenspan.testing.runs.holdings import context_logits_of
 from tenspan.testing.runs.output import Output, shared_prefix
+from tenspan.testing.runs.run import Run
 from tenspan.testing.runs.values import Key
 
+LEADING_TOKENS = 8  # by which an output is recognised
+
 _TELLING_VARIETY = 5
+_NO_VALUES = np.empty(0)
+_NO_LOGITS = RowErrors("logits", 0, _NO_VALUES, _NO_VALUES)
 
 
-def _no_values() -> np.ndarray:
-    return np.empty(0)
-
-
-@dataclass
 class Match:
     """One output beside the golden's. It holds no logits, so a report may keep it."""
 
-    key: Key
-    golden_key: Key
-    prompt: list[int]
-    tokens: list[int]
-    golden_tokens: list[int]
-    shared: int  # leading tokens that are equal
-    drops_end: bool  # the run is the golden but for its last end_id
-    factors: np.ndarray = field(default_factory=_no_values)  # of each compared step
-    margins: dict[int, tuple[int, float]] = field(default_factory=dict)  # step: best token, margin
-    log_probs: np.ndarray = field(default_factory=_no_values)  # of the shared tokens
-    golden_log_probs: np.ndarray = field(default_factory=_no_values)
+    # Until they are measured.
+    factors = _NO_VALUES  # of each compared step
+    log_probs = golden_log_probs = _NO_VALUES  # of the shared tokens
+    log_prob_errors = _NO_VALUES  # absolute, divided by the factors
     sums: tuple[float, float] | None = None  # the golden's and the run's cum_log_prob
-    logits: RowErrors = field(default_factory=lambda: RowErrors("logits"))
-    context: list[RowErrors] = field(default_factory=list)  # several only if beams disagree
-    top_tokens: np.ndarray = field(default_factory=_no_values)  # by the run's own logits
+    logits = _NO_LOGITS
+    context: Sequence[RowErrors] = ()  # several only if beams disagree
+    leading_tops: Sequence[int] = ()  # the first best tokens by the run's own logits
 
-    @property
-    def diverges(self) -> bool:
-        return self.shared < min(len(self.tokens), len(self.golden_tokens))
-
-    @property
-    def compared(self) -> int:
-        return self.shared + self.diverges
+    def __init__(
+        self, key: Key, golden_key: Key, golden: Run, output: Output, golden_output: Output
+    ) -> None:
+        self.key, self.golden_key, self.prompt = key, golden_key, list(golden.prompts[key[0]])
+        self.tokens = self.golden_tokens = tokens = list(output.tokens)
+        self.shared = len(tokens)  # leading tokens that are equal
+        self.diverges = False
+        self.drops_end = False  # the run is the golden but for its last end_id
+        if tokens != (wanted := golden_output.tokens):
+            self.golden_tokens, self.shared = list(wanted), shared_prefix(tokens, wanted)
+            self.diverges = self.shared < min(len(tokens), len(wanted))
+            self.drops_end = [*tokens, golden.end_id] == wanted
+        self.compared = self.shared + self.diverges
+        self.margins: dict[int, tuple[int, float]] = {}  # step: best token, margin
 
     @property
     def row_errors(self) -> list[RowErrors]:
@@ -67,14 +68,6 @@ class Match:
     @property
     def has_values(self) -> bool:
         return bool(len(self.log_probs) or len(self.logits.kl) or self.sums)
-
-    @functools.cached_property
-    def log_prob_errors(self) -> np.ndarray:
-        """Absolute, divided by the factors. Two equal infinities have none."""
-        actual, expected = self.log_probs, self.golden_log_probs
-        errors = np.zeros(len(actual))
-        np.subtract(actual, expected, out=errors, where=actual != expected)
-        return np.asarray(np.abs(errors) / self.factors[: len(errors)])
 
     @property
     def mean_factor(self) -> float:
@@ -107,13 +100,23 @@ def log_probs_in(output: Output) -> np.ndarray | None:
     held = output.log_probs
     if held is None or len(held) != len(output.tokens):
         return None
-    return on_host(held).astype(np.float64)
+    return on_host(held)
 
 
 def margin_of(logits: Tensor, step: int, token: int, best: float) -> float:
     if not 0 <= token < logits.shape[1]:
         return math.inf
     return float(best) - float(logits[step, token].item())
+
+
+class _Started(NamedTuple):
+    """A match whose logits are being compared."""
+
+    match: Match
+    output: Output
+    golden_output: Output
+    actual: Tensor | None
+    expected: Tensor | None
 
 
 class Measurement:
@@ -128,26 +131,28 @@ class Measurement:
             scope.run.temperature == 0 and not scope.is_search and self._compares_values
         )
         self._takes_any_beam = scope.is_search and policy._is_preset
-        keys = [key for key in scope.paired_keys() if key not in scope.flaky]
-        self.matches = [self._measure(key) for key in keys]
-        self._measure_contexts()
+        self.matches: list[Match] = []
+        jobs = (self._start(key) for key in scope.paired if key not in scope.flaky)
+        for batch in compared_in_batches(jobs, self._tolerance):
+            for (match, _, _, actual, expected), compared in batch:
+                self._measure_logits(match, actual, expected, compared)
+                self.matches.append(match)
+            self._measure_log_probs([started for started, _ in batch])
+        if any(scope.run[key].context_logits is not None for key in scope.run):
+            self._measure_contexts()
 
-    def _measure(self, key: Key) -> Match:
-        golden, output = self.scope.golden, self.scope.run[key]
-        golden_key = self._nearest_beam(key) if self._takes_any_beam else self.scope.golden_key(key)
-        expected = golden[golden_key]
-        match = Match(
-            key,
-            golden_key,
-            list(golden.prompts[key[0]]),
-            list(output.tokens),
-            list(expected.tokens),
-            shared_prefix(output.tokens, expected.tokens),
-            drops_end=[*output.tokens, golden.end_id] == expected.tokens,
-        )
-        self._measure_logits(match, logits_of(self.scope, output), logits_of(self.scope, expected))
-        self._measure_log_probs(match, output, expected)
-        return match
+    def _start(self, key: Key) -> tuple[_Started, Pair | None]:
+        scope = self.scope
+        output, golden_key, golden_output = scope.paired[key]
+        if self._takes_any_beam:
+            golden_key = self._nearest_beam(key)
+            golden_output = scope.golden[golden_key]
+        match = Match(key, golden_key, scope.golden, output, golden_output)
+        logits = logits_of(scope, output), logits_of(scope, golden_output)
+        pair = None
+        if (sides := self._pair("logits", key, *logits)) and (count := match.compared):
+            pair = Pair("logits", sides[0][:count], sides[1][:count], 0, len(match.prompt) == 1)
+        return _Started(match, output, golden_output, *logits), pair
 
     def _nearest_beam(self, key: Key) -> Key:
         """The golden beam with the longest shared prefix; of several, the one of the same rank."""
@@ -161,25 +166,36 @@ class Measurement:
         beams = [(key[0], beam) for beam in range(golden.beam_width) if (key[0], beam) in golden]
         return max(beams, key=nearness)
 
-    def _measure_logits(self, match: Match, actual: Tensor | None, expected: Tensor | None) -> None:
-        count, starts_prompt = match.compared, len(match.prompt) == 1
-        paired = 0
-        if (pair := self._pair("logits", match.key, actual, expected)) and count:
-            cut = pair[0][:count], pair[1][:count]
-            match.logits = compare_rows("logits", *cut, 0, starts_prompt, self._tolerance)
-            paired = count
+    def _measure_logits(
+        self,
+        match: Match,
+        actual: Tensor | None,
+        expected: Tensor | None,
+        compared: Compared | None,
+    ) -> None:
+        parts = []  # the figures of the run's rows
         if expected is None:
-            match.factors = np.full(count, FACTOR_WITHOUT_LOGITS)
+            match.factors = np.full(match.compared, FACTOR_WITHOUT_LOGITS)
         else:
-            figures = match.logits.figures if paired else own_figures(expected[:count])
-            if not paired and self._compares_values:  # the margins and factors come from these rows
-                self._require_usable("logits", match.key, figures, 0, "golden")
-            match.factors = noise_factors(figures, starts_prompt)
+            if compared is None:
+                figures = own_figures(expected[: match.compared])
+                if self._compares_values:  # the margins and factors come from these rows
+                    self._require_usable("logits", match.key, figures, 0, "golden")
+                match.factors = noise_factors(figures, slice(int(len(match.prompt) == 1)))
+            else:
+                match.logits, figures, match.factors = compared
+                parts.append(figures)
             self._measure_margins(match, expected, figures)
         if actual is not None:
-            rest = own_figures(actual[paired:])
-            self._require_usable("logits", match.key, rest, paired)
-            self._check_choices(match, actual, np.concatenate([match.logits.figures, rest]))
+            if (paired := len(match.logits.kl)) < len(actual):
+                parts.append(own_figures(actual[paired:]))
+                self._require_usable("logits", match.key, parts[-1], paired)
+            figures = np.concatenate(parts) if parts[1:] else parts[0]
+            tops = figures["actual_top"].tolist()
+            match.leading_tops = tops[:LEADING_TOKENS]
+            if tops == match.tokens:
+                return  # each is the best of its row, and so in the vocabulary
+            self._check_choices(match, actual, figures)
         self._require_known_tokens(match, expected if actual is None else actual)
 
     def _pair(
@@ -206,14 +222,13 @@ class Measurement:
             match.margins[step] = int(figures["expected_top"][step]), margin
 
     def _check_choices(self, match: Match, logits: Tensor, figures: np.ndarray) -> None:
-        match.top_tokens = figures["actual_top"].copy()
         if not self._is_greedy:
             return
         found = _first_lesser_choice(match.tokens, logits, figures)
         if found and (self.scope.golden.scored or self._golden_is_greedy):
             step, gap = found
             message = f"a greedy token lies {gap:.3g} below the best of the run's own logits"
-            tokens = int(match.top_tokens[step]), match.tokens[step]
+            tokens = int(figures["actual_top"][step]), match.tokens[step]
             self.failures.append(failure_at("sampler", match.key, message, step, *tokens))
 
     @functools.cached_property
@@ -236,44 +251,65 @@ class Measurement:
             self.failures.append(failure_at(name, key, message, first_step + int(row)))
 
     def _require_known_tokens(self, match: Match, logits: Tensor | None) -> None:
-        """Past a divergence nothing else would notice filler, such as −1, among the tokens."""
+        """Nothing else would notice filler, such as −1, past a divergence or on both sides."""
         width = (self.scope.vocab_size or math.inf) if logits is None else logits.shape[1]
+        if not match.tokens or 0 <= min(match.tokens) <= max(match.tokens) < width:
+            return
         # A greedy divergence is judged by its margin, which is infinite for such a token.
-        start = match.compared if self._is_greedy else match.shared
-        for step, token in enumerate(match.tokens[start:], start):
-            if not 0 <= token < width:
+        judged = {*match.margins, *range(match.shared, match.compared)} if self._is_greedy else ()
+        for step, token in enumerate(match.tokens):
+            if not 0 <= token < width and step not in judged:
                 message = "the token is outside the vocabulary"
                 self.failures.append(failure_at("token", match.key, message, step, None, token))
                 return
 
-    def _measure_log_probs(self, match: Match, output: Output, golden: Output) -> None:
-        actual, expected = log_probs_in(output), log_probs_in(golden)
-        if actual is not None and expected is not None and self._compares_values:
-            match.log_probs, match.golden_log_probs = (
-                actual[: match.shared],
-                expected[: match.shared],
-            )
-        if actual is not None:
-            paired = len(match.log_probs)
-            for step in (paired + np.flatnonzero(~np.isfinite(actual[paired:]))[:1]).tolist():
-                message, value = f"the run's log-prob is {actual[step]}", float(actual[step])
-                self.failures.append(failure_at("log_probs", match.key, message, step, None, value))
+    def _measure_log_probs(self, batch: list[_Started]) -> None:
+        sides = [(log_probs_in(each.output), log_probs_in(each.golden_output)) for each in batch]
+        paired = [
+            (each.match, actual, expected)
+            for each, (actual, expected) in zip(batch, sides, strict=True)
+            if actual is not None and expected is not None
+        ]
+        if paired and self._compares_values:
+            _measure_errors(paired)
+        are_finite = np.isfinite(joined(actual for actual, _ in sides if actual is not None)).all()
+        for (match, output, golden, _, _), (actual, expected) in zip(batch, sides, strict=True):
+            if actual is not None and not are_finite:
+                self._require_finite(match, actual)
+            if output.cum_log_prob is not None:
+                self._measure_sum(match, output.cum_log_prob, golden.cum_log_prob, expected)
 
-        total, wanted = output.cum_log_prob, golden.cum_log_prob
+    def _require_finite(self, match: Match, log_probs: np.ndarray) -> None:
+        is_bad = ~np.isfinite(log_probs)
+        # A paired one fails by its error, unless both sides have it: and +inf is no log-prob.
+        is_bad[: len(match.log_probs)] &= (match.log_probs > 0) & (match.log_prob_errors == 0)
+        for step in np.flatnonzero(is_bad)[:1].tolist():
+            message, value = f"the run's log-prob is {log_probs[step]}", float(log_probs[step])
+            self.failures.append(failure_at("log_probs", match.key, message, step, None, value))
+
+    def _measure_sum(
+        self, match: Match, total: float, wanted: float | None, expected: np.ndarray | None
+    ) -> None:
         is_whole = match.tokens == match.golden_tokens or match.drops_end
-        if total is not None and wanted is not None and is_whole and self._compares_values:
+        if wanted is not None and is_whole and self._compares_values:
             # An engine that leaves out the end token may or may not count it in the sum.
             if match.drops_end and expected is not None:
                 wanted = min(
                     wanted, wanted - float(expected[-1]), key=lambda sum_: abs(sum_ - total)
                 )
             match.sums = wanted, total
-        elif total is not None and not math.isfinite(total):
+        elif not math.isfinite(total):
             message = f"the run's cum_log_prob is {total}"
             self.failures.append(failure_at("log_probs", match.key, message, None, None, total))
 
     def _measure_contexts(self) -> None:
         """A request's context logits count once, with its first beam, however many hold them."""
+        batches = compared_in_batches(self._start_contexts(), self._tolerance)
+        for match, compared in itertools.chain.from_iterable(batches):
+            if compared is not None:
+                match.context = (*match.context, compared.errors)
+
+    def _start_contexts(self) -> Iterator[tuple[Match, Pair]]:
         scope = self.scope
         first_beams = {match.key[0]: match for match in reversed(self.matches)}
         for request, match in reversed(first_beams.items()):
@@ -283,9 +319,23 @@ class Measurement:
             for beam, logits in context_logits_of(scope.run, request):
                 actual = usable_logits(scope, logits, length)
                 if pair := self._pair(name, (request, beam), actual, expected):
-                    match.context.append(compare_rows(name, *pair, -length, True, self._tolerance))
+                    yield match, Pair(name, *pair, -length, True)
                 elif actual is not None:
                     self._require_usable(name, (request, beam), own_figures(actual), -length)
+
+
+def _measure_errors(paired: list[tuple[Match, np.ndarray, np.ndarray]]) -> None:
+    """Of the run's and the golden's log-probs, for many outputs at once."""
+    actual = joined(values[: match.shared] for match, values, _ in paired)
+    expected = joined(values[: match.shared] for match, _, values in paired)
+    errors = np.zeros(len(actual))  # two equal infinities have none
+    np.subtract(actual, expected, out=errors, where=actual != expected)
+    errors = np.abs(errors) / joined(match.factors[: match.shared] for match, _, _ in paired)
+    start = 0
+    for match, _, _ in paired:
+        own = slice(start, start + match.shared)
+        match.log_probs, match.golden_log_probs = actual[own], expected[own]
+        match.log_prob_errors, start = errors[own], own.stop
 
 
 def _first_lesser_choice(

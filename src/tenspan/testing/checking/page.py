@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tenspan.testing.checking.comparing import RowErrors
 from tenspan.testing.checking.failure import Failure
-from tenspan.testing.checking.figures import RowErrors
 from tenspan.testing.checking.matching import Match
 from tenspan.testing.checking.report import Report
 from tenspan.testing.pages import render
@@ -129,7 +129,7 @@ class _Painter:
         note = f"KL {rows.kl[row]:.3g}"
         if self._policy._is_preset:
             return note, _share(rows.kl[row], self._policy._limit("max_kl"))
-        count = rows.figures["mismatches"][row]
+        count = 0 if rows.mismatches is None else rows.mismatches[row]
         return f"{note}, {count} logits outside the tolerance", math.inf if count else 0
 
 

@@ -161,9 +161,7 @@ def _extent(verdict: Verdict) -> str:
     rows = [errors for match in matches for errors in match.row_errors if len(errors.kl)]
     compared = {errors.name for errors in rows}
     compared |= {"log_probs" for match in matches if len(match.log_probs)}
-    held = {
-        name for name in FIELDS if any(getattr(scope.run[m.key], name) is not None for m in matches)
-    }
+    held = {name for match in matches for name in scope.paired[match.key].output._fields}
     line = (
         f"compared {verdict.compared_tokens:,} of {counted(verdict.golden_tokens, 'token')} "
         f"({verdict.coverage:.0%}) in {counted(len(matches), 'output')}"
@@ -172,7 +170,7 @@ def _extent(verdict: Verdict) -> str:
         line += f", with {', '.join(name for name in FIELDS if name in compared)}"
     if held - compared:
         line += f"; not compared: {', '.join(name for name in FIELDS if name in held - compared)}"
-    if skipped := len(scope.flaky.intersection(scope.paired_keys())):
+    if skipped := len(scope.flaky.intersection(scope.paired)):
         line += f"; {counted(skipped, 'flaky output')} skipped"
     if verdict.divergences:
         line += f"; {counted(len(verdict.divergences), 'divergence')} tolerated"

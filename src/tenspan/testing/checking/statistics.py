@@ -1,18 +1,15 @@
 """The figures of a whole run."""
 
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from tenspan.testing.checking.figures import RowErrors
+from tenspan.testing.checking.comparing import RowErrors
+from tenspan.testing.checking.figures import joined
 from tenspan.testing.checking.matching import Match
 
 _PERCENTILES = (50, 90, 99)
-
-
-def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.empty(0), *parts])
 
 
 @dataclass
@@ -39,15 +36,18 @@ class Totals:
             rows,
         )
 
-    def figure(self, name: str, of_prompts: bool = True) -> np.ndarray:
-        """One of ROW_FIGURES for every row, or for those of new tokens alone."""
-        return joined(
-            part.figures[name] for part in self.rows if of_prompts or part.name == "logits"
-        )
+    def _parts(self, of_prompts: bool) -> list[RowErrors]:
+        """Every row, or those of new tokens alone."""
+        return self.rows if of_prompts else [part for part in self.rows if part.name == "logits"]
+
+    def row_slopes(self, of_prompts: bool) -> np.ndarray:
+        slopes = joined(part.slopes for part in self._parts(of_prompts))
+        return np.asarray(slopes[np.isfinite(slopes)])
 
     def agreement(self, of_prompts: bool = True) -> float | None:
-        tops = [self.figure(name, of_prompts) for name in ("actual_top", "expected_top")]
-        return _mean(tops[0] == tops[1])
+        parts = self._parts(of_prompts)
+        rows = sum(len(part.kl) for part in parts)
+        return sum(part.same_tops for part in parts) / rows if rows else None
 
     @property
     def slope(self) -> float | None:
@@ -56,15 +56,15 @@ class Totals:
         The worse of two fits, since a long prompt would hide a temperature on the new rows alone.
         """
         slopes = [
-            float(self.figure("covariance", of_prompts).sum() / variance)
-            for of_prompts in (True, False)
-            if (variance := self.figure("variance", of_prompts).sum()) > 0
+            sum(part.covariance for part in parts) / variance
+            for parts in map(self._parts, (True, False))
+            if (variance := sum(part.variance for part in parts)) > 0
         ]
         return max(slopes, key=lambda slope: abs(slope - 1), default=None)
 
     def stats(self) -> dict[str, float | None]:
         """None for a figure that nothing was compared for."""
-        slope, has_rows = self.slope, len(self.kl) > 0
+        slope = self.slope
         return {
             "margin": _largest(self.margins),
             "max_log_prob": _largest(self.log_prob_errors),
@@ -73,11 +73,16 @@ class Totals:
             "mean_kl": _mean(self.kl),
             "scale": None if slope is None else abs(slope - 1),
             "top1_agreement": self.agreement(),
-            **{
-                f"kl_p{q}": float(np.percentile(self.kl, q, method="higher")) if has_rows else None
-                for q in _PERCENTILES
-            },
+            **{f"kl_p{q}": kl for q, kl in zip(_PERCENTILES, _percentiles(self.kl), strict=True)},
         }
+
+
+def _percentiles(values: np.ndarray) -> list[float | None]:
+    """Each is the next higher value. NumPy's own function is far slower."""
+    ordered = np.sort(values)
+    if not len(ordered) or np.isnan(ordered[-1]):
+        return [_largest(values)] * len(_PERCENTILES)
+    return [float(ordered[math.ceil((len(ordered) - 1) * q / 100)]) for q in _PERCENTILES]
 
 
 def _largest(values: np.ndarray) -> float | None:

@@ -1,13 +1,21 @@
 """What must hold under every policy before any value is compared."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tenspan.testing.checking.failure import Failure, failure_at, from_slip
 from tenspan.testing.runs.holdings import VALUES, lacking
-from tenspan.testing.runs.output import FIELDS
+from tenspan.testing.runs.output import FIELDS, Output
 from tenspan.testing.runs.run import Run, prompt_slip
 from tenspan.testing.runs.values import Key, RequestId, as_integer, as_optional_integer, as_request
+
+
+class Paired(NamedTuple):
+    output: Output
+    golden_key: Key
+    golden_output: Output
 
 
 @dataclass(frozen=True)
@@ -32,13 +40,20 @@ class Scope:
         """A greedy golden's one output stands for every copy of it."""
         return key if self.golden.beam_width > 1 else (key[0], 0)
 
-    def paired_keys(self) -> list[Key]:
-        keys = self.expected_keys()
-        return [key for key in keys if key in self.run and self.golden_key(key) in self.golden]
+    @functools.cached_property
+    def _golden_outputs(self) -> dict[Key, tuple[Key, Output]]:
+        """For each expected key that the golden has an output for."""
+        keys = ((key, self.golden_key(key)) for key in self.expected_keys())
+        return {key: (own, self.golden[own]) for key, own in keys if own in self.golden}
+
+    @functools.cached_property
+    def paired(self) -> dict[Key, Paired]:
+        """The expected outputs that both runs hold."""
+        found = self._golden_outputs.items()
+        return {key: Paired(self.run[key], *golden) for key, golden in found if key in self.run}
 
     def golden_tokens(self) -> int:
-        keys = map(self.golden_key, self.expected_keys())
-        return sum(len(self.golden[key].tokens) for key in keys if key in self.golden)
+        return sum(len(output.tokens) for _, output in self._golden_outputs.values())
 
 
 def scope_of(
@@ -74,7 +89,7 @@ def _flaky_key(golden: Run, pair: object) -> Key:
 
 
 def structural_failures(scope: Scope) -> list[Failure]:
-    paired = scope.paired_keys()
+    paired = list(scope.paired)
     return [
         *_presence(scope),
         *_prompts(scope),
@@ -89,11 +104,13 @@ def _presence(scope: Scope) -> Iterator[Failure]:
     if not golden.prompts:
         yield Failure("missing", message="the golden has no prompts, so nothing can be checked")
     for key in scope.expected_keys():
+        if key in scope.paired:
+            continue
         if key not in run:
             is_unreturned = key[1] > 0 and (key[0], 0) in run
             hint = "; if it returns only the best beams, pass sequences" if is_unreturned else ""
             yield failure_at("missing", key, f"the run has no such output{hint}")
-        elif scope.golden_key(key) not in golden:
+        else:
             yield failure_at("missing", key, "the golden has no such output")
     for request, beam in run:
         if request not in golden.prompts:
@@ -114,13 +131,14 @@ def _prompts(scope: Scope) -> Iterator[Failure]:
 
 def _fields(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
     named = scope.fields
-    golden_keys = list(dict.fromkeys(map(scope.golden_key, keys)))
+    outputs = {key: pair.output for key, pair in scope.paired.items()}
+    golden_outputs = {key: output for _, key, output in scope.paired.values()}
     for name in VALUES if keys else ():
-        held, without = lacking(scope.golden, golden_keys, name)
+        held, without = _lacking(scope.golden, golden_outputs, name)
         for key in without if held else ():
             message = f"in the golden, it lacks the {name} of other outputs"
             yield failure_at("missing", key, message, None, name)
-        held, without = lacking(scope.run, keys, name)
+        held, without = _lacking(scope.run, outputs, name)
         if held and named is not None and name not in named and name in FIELDS:
             message = f"the run holds {name}, which fields does not name"
             yield Failure("unexpected", actual=name, message=message)
@@ -133,9 +151,18 @@ def _fields(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
             yield Failure("missing", expected=name, message=f"the run holds no {name}")
 
 
+def _lacking(run: Run, outputs: dict[Key, Output], name: str) -> tuple[bool, list[Key]]:
+    """`lacking`, which is needed only where some hold the value and others do not."""
+    if name in FIELDS:
+        holds = {name in output._fields for output in outputs.values()}
+    else:
+        holds = {getattr(output, name) is not None for output in outputs.values()}
+    return (holds.pop(), []) if len(holds) == 1 else lacking(run, list(outputs), name)
+
+
 def _responses(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
     for key in keys:
-        output, expected = scope.run[key], scope.golden[scope.golden_key(key)]
+        output, _, expected = scope.paired[key]
         prompt = scope.golden.prompts[key[0]]
         for kind, slip in output._slips.items():
             if kind != "stream" or not scope.is_search:
