@@ -1,13 +1,36 @@
 """GPU, kernels"""
 
+import math
+
 import torch
 
 import tenspan as ts
+from benchmarks import limits
 from benchmarks.harness import Race
-from benchmarks.peers import agrees_on_logits, finished, logit_figures
+from benchmarks.peers import finished, logit_figures
 
 COUNT = 1 << 29
 TOLERANCE = {"atol": 1e-2, "rtol": 1e-2}
+
+
+def logits_race(job, actual, expected, compiled, target):
+    def is_right(report):
+        # The peer's formula gives NaN for a masked token, so it is checked on a finite mask.
+        finite = (x.nan_to_num(math.nan, neginf=-1e4) for x in (actual, expected))
+        kl, same_top = (figure.cpu() for figure in logit_figures(*finite))
+        is_close = torch.allclose(torch.tensor(report.kl), kl.double(), atol=1e-5, equal_nan=True)
+        return is_close and report.top1_equal.tolist() == (same_top & ~kl.isnan()).tolist()
+
+    return Race(
+        f"compare_logits, {job}",
+        lambda: ts.compare_logits(actual, expected),
+        "torch.compile",
+        lambda: [figure.cpu() for figure in compiled(actual, expected)],
+        target,
+        is_right,
+        2 * actual.nbytes,
+        limit=limits.GPU_MEMORY,
+    )
 
 
 def rows():
@@ -28,19 +51,17 @@ def rows():
         2,
         lambda report: report.ok and report.max_abs_error == error,
         2 * a.nbytes,
+        limit=limits.GPU_MEMORY,
     )
 
-    logits = [(3 * x).reshape(4096, -1).bfloat16() for x in (a, e)]
+    actual, expected = ((3 * x).reshape(4096, -1).bfloat16() for x in (a, e))
     compiled = torch.compile(logit_figures)
-    yield Race(
-        "compare_logits, 4,096 × 131,072 bfloat16",
-        lambda: ts.compare_logits(*logits),
-        "torch.compile",
-        lambda: [figure.cpu() for figure in compiled(*logits)],
-        2,
-        lambda report: agrees_on_logits(report, *logits),
-        2 * logits[0].nbytes,
-    )
+    yield logits_race("4,096 × 131,072 bfloat16", actual, expected, compiled, 2)
+    yield logits_race("the same, all wrong", actual.roll(1, 1), expected, compiled, 1)
+    masked = [x.masked_fill(expected < 0, -math.inf) for x in (actual, expected)]
+    yield logits_race("the same, half masked", *masked, compiled, 1)
+    masked[0][:, ::1000] = math.nan
+    yield logits_race("the same, with NaNs too", *masked, compiled, 1)
 
     source = a.reshape(1 << 14, -1).T
     target = torch.empty(source.shape, device="cuda")
@@ -53,4 +74,5 @@ def rows():
         2.5,
         lambda _: torch.equal(target, source),
         2 * a.nbytes,
+        limit=limits.GPU_MEMORY,
     )

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 import tenspan as ts
-from benchmarks.harness import Ceiling, Race, best_times
+from benchmarks import limits
+from benchmarks.harness import Ceiling, Growth, Race
 from benchmarks.peers import finished, logit_figures
 from tenspan import testing as tt
 
@@ -71,14 +72,16 @@ def race(job, *shape, passes=True, **options):
     def peer():
         return torch_statistics(golden, run)
 
+    on_gpu = options.get("device") == "cuda"
     return Race(
         job,
         lambda: tt.verify(golden, run, "bf16"),
         "torch",
-        finished(peer) if options.get("device") == "cuda" else peer,
+        finished(peer) if on_gpu else peer,
         target=5,
         check=is_right,
         nbytes=sum(side[key].logits.nbytes for side in (golden, run) for key in side),
+        limit=limits.GPU_MEMORY if on_gpu else limits.HOST_READ,
     )
 
 
@@ -93,14 +96,6 @@ def scratch(job, *shape):
         return (peak + ts.memory_stats("cpu").peak - before) / 2**20
 
     return Ceiling(f"scratch, {job}", measure, 8, "MiB")
-
-
-def growth(job, make):
-    def measure():
-        small, large = best_times(make(1), make(10))
-        return large / small
-
-    return Ceiling(job, measure, 13, "× the time")
 
 
 def verifying(times):
@@ -129,5 +124,5 @@ def rows():
     if ts.device_count() and torch.cuda.is_available():
         on_gpu = {"dtype": torch.bfloat16, "device": "cuda"}
         yield race("GPU, bfloat16: 64 × 128 × 32,000", 64, 128, 32_000, **on_gpu)
-    yield growth("verify, 640 requests against 64", verifying)
-    yield growth("add, 5,000 tokens one by one against 500", adding)
+    yield Growth("verify, 640 requests against 64", verifying(1), verifying(10))
+    yield Growth("add, 5,000 tokens one by one against 500", adding(1), adding(10))

@@ -1,0 +1,95 @@
+"""GPU, casts, fills and powers"""
+
+import torch
+
+import tenspan as ts
+from benchmarks.bench_gpu_cliffs import rate
+from benchmarks.harness import Growth, Race
+from benchmarks.peers import finished
+
+COUNT, SIDE = 1 << 27, 1 << 13
+
+
+def like(t, dtype=None):
+    return torch.empty(t.shape, dtype=dtype or t.dtype, device="cuda")
+
+
+def copying(job, dst, src):
+    into, source = ts.asarray(dst), ts.asarray(src)
+    return Race(
+        job,
+        finished(lambda: into.copy_from(source)),
+        "torch copy_",
+        finished(lambda: dst.copy_(src)),
+        1,
+        lambda _: torch.equal(dst.float(), src.to(dst.dtype).float()),
+        **rate(dst, src),
+    )
+
+
+def filling(job, dst):
+    into = ts.asarray(dst.zero_())
+    return Race(
+        f"fill, {job}",
+        finished(lambda: into.fill(3)),
+        "torch fill_",
+        finished(lambda: dst.fill_(3)),
+        1,
+        lambda _: (dst == 3).all(),
+        **rate(dst),
+    )
+
+
+def raising(job, base, exponent):
+    def is_right(result):
+        exact = base.double() ** exponent
+        step = torch.finfo(base.dtype).eps
+        return torch.allclose(result.to_torch().double(), exact, 2 * step, 1e-37, equal_nan=True)
+
+    t = ts.asarray(base)
+    return Race(
+        f"pow, {job}",
+        finished(lambda: t**exponent),
+        "torch pow",
+        finished(lambda: base**exponent),
+        1,
+        is_right,
+        **rate(base, base),
+    )
+
+
+def rows():
+    if ts.device_count() == 0:
+        return
+    torch.manual_seed(0)
+    x = torch.randn(COUNT, device="cuda")
+    few, half, square = x[:1000], x.bfloat16(), x[: SIDE * SIDE].view(SIDE, SIDE)
+    yield copying("cast, 1,000 elements", like(few, torch.bfloat16), few)
+    yield copying("float32 → bfloat16", like(half), x)
+    yield copying("the same, odd size, unaligned", like(half)[3:], x[1:-2])
+    yield copying("bfloat16 → float8_e4m3fn", like(x, torch.float8_e4m3fn), half)
+    yield copying("copy, every other element", like(x[::2]), x[::2])
+    yield copying("copy, a broadcast row", like(square), square[0].expand_as(square))
+    yield copying("copy, rows of 3 in 4", like(x.view(-1, 4)[:, :3]), x.view(-1, 4)[:, :3])
+    odd = half[1 : 1 + 9999 * 7777].view(9999, 7777).T
+    yield copying("transpose, 9,999 × 7,777 bfloat16", like(odd), odd)
+
+    yield filling("1,000 elements", like(few))
+    yield filling("odd size, unaligned", like(half)[1:-2])
+    yield filling("every other element", like(x)[::2])
+
+    yield raising("1,000 elements", few, 2.5)
+    yield raising("float32 squared", x, 2)
+    yield raising("float32 to 2.5, half of it negative", x, 2.5)
+    yield raising("bfloat16 to 1.7, unaligned", half.abs()[1:], 1.7)
+    yield raising("float64 to 1.7", square.double().abs(), 1.7)
+
+    large = ts.empty(10 * COUNT, device="cuda")
+    for job, function in (
+        ("cast", lambda t: t.astype("bfloat16")),
+        ("fill", lambda t: t.fill(3)),
+        ("pow", lambda t: t**2.5),
+    ):
+        large.fill(3)
+        sides = (finished(lambda t=t, f=function: f(t)) for t in (large[:COUNT], large))
+        yield Growth(f"{job}, ten times 2^27 float32", *sides)
