@@ -97,7 +97,7 @@ class Comparison:
 
     @property
     def max_abs_error(self) -> float:
-        """The largest |actual − expected|."""
+        """The largest `|actual − expected|`."""
         return self._tally.max_abs_error
 
     @property
@@ -108,7 +108,7 @@ class Comparison:
 
     @property
     def max_rel_error(self) -> float:
-        """The largest |actual − expected| / |expected|, skipping zero references."""
+        """The largest `|actual − expected| / |expected|`, skipping zero references."""
         return self._tally.max_rel_error
 
     @property
