@@ -14,7 +14,10 @@ cdef list by_dlpack_code = [None] * (DLPACK_CODES << 8)
 @cython.no_gc
 @cython.final
 cdef class DType:
-    """An element type, such as `tenspan.bfloat16`. There is one object for each."""
+    """An element type, such as `tenspan.bfloat16`. There is one object for each.
+
+    It has a `name`, a width in `bits`, and its ONNX code, `onnx`.
+    """
 
     def __init__(self, *arguments, **options):
         raise TypeError("dtypes cannot be created: use one such as tenspan.float32")
