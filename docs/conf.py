@@ -17,6 +17,7 @@ smartquotes = False  # they would turn --flag into a dash
 default_role = "literal"  # docstrings mark code with single backticks
 add_module_names = False
 autodoc_default_options = {"members": True}
+autodoc_mock_imports = ["pytest"]
 autodoc_member_order = "groupwise"
 autodoc_typehints = "none"  # compiled functions have none, and most others take any array
 
