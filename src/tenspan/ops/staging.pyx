@@ -15,7 +15,6 @@ import functools
 import math
 
 from tenspan._core.allocate import empty
-from tenspan._core.dtype import uint8
 from tenspan._core.errors import DeviceError
 from tenspan._core.mark import mark_queued
 from tenspan._core.retire import collect
@@ -77,7 +76,7 @@ class Ring:
     def next(self, shape, dtype):
         """A stage of at most `piece_bytes`, in the memory of the one `RING_LENGTH` before it."""
         if len(self._buffers) < RING_LENGTH:
-            buffer = empty(self.piece_bytes, uint8, pool=self._pool)
+            buffer = empty(self.piece_bytes, "uint8", pool=self._pool)
         else:
             buffer = self._buffers.pop(0)
         self._buffers.append(buffer)
