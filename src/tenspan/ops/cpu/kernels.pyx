@@ -84,7 +84,8 @@ ts_use_hooks(run_parallel, is_interrupted)
 def convert(Handle dst not None, Handle src not None, bint saturate=False):
     """Copy `src` to `dst`, which it must not overlap, casting if their dtypes differ."""
     cdef Pair pair
-    _held = describe_pair(&pair, dst, src)
+    _first, _second = hold(dst), hold(src)
+    describe_pair(&pair, dst, src)
     if pair.count == 0:
         return
     cdef PyThreadState* state = release_gil(pair.count)
@@ -100,7 +101,8 @@ def power(Handle dst not None, Handle src not None, exponent):
     cdef uint64_t whole = exponent if exact else 0
     cdef double real = exponent
     cdef Pair pair
-    _held = describe_pair(&pair, dst, src)
+    _first, _second = hold(dst), hold(src)
+    describe_pair(&pair, dst, src)
     if pair.count == 0:
         return
     cdef PyThreadState* state = release_gil(pair.count)
@@ -116,7 +118,8 @@ def compare(
 ):
     """Judge every pair of elements."""
     cdef Pair pair
-    _held = describe_pair(&pair, actual, expected)
+    _first, _second = hold(actual), hold(expected)
+    describe_pair(&pair, actual, expected)
     if pair.count == 0:
         return records.Tally()
     cdef ts_tolerance tolerance = ts_tolerance(atol, rtol, equal_nan)
@@ -131,7 +134,8 @@ def compare(
 def compare_logits(Handle actual not None, Handle expected not None, double atol, double rtol):
     """Judge every pair of elements, and give the ROW_FIGURES of each row of the last axis."""
     cdef Pair pair
-    _held = describe_pair(&pair, actual, expected)
+    _first, _second = hold(actual), hold(expected)
+    describe_pair(&pair, actual, expected)
     if pair.first.rank == 0 or is_complex(pair.first.type) or is_complex(pair.second.type):
         raise ValueError("logits must be real and have at least one axis")
     if pair.count == 0:
@@ -169,9 +173,12 @@ def use_simd_target(name):
     ts_use_target(names.index(name))
 
 
-cdef tuple describe_pair(Pair* pair, Handle first, Handle second):
-    """Fill `pair`. The caller keeps the result, lest another thread release the memory."""
-    held = (new_export(first.storage), new_export(second.storage))
+cdef inline object hold(Handle t):
+    """The caller keeps the result, lest another thread release the memory."""
+    return new_export(t.storage)
+
+
+cdef int describe_pair(Pair* pair, Handle first, Handle second) except -1:
     cdef bint same_shape = first.rank == second.rank
     cdef int axis
     for axis in range(first.rank):
@@ -181,7 +188,7 @@ cdef tuple describe_pair(Pair* pair, Handle first, Handle second):
     describe(&pair.first, first)
     describe(&pair.second, second)
     pair.count = first.count
-    return held
+    return 0
 
 
 cdef void describe(ts_view* view, Handle t) noexcept:

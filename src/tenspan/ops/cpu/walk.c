@@ -58,9 +58,14 @@ ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task)
     walk.steps = walk.count;
     if (order == IN_ANY_ORDER) plan_tiles(&walk, a, b, size);
 
-    int64_t tasks = max64(1, min64(walk.count / least_task, MOST_TASKS));
-    tasks = max64(tasks, walk.count / LONGEST_TASK);
-    size_tasks(&walk, divide_up(walk.steps, tasks), walk.steps_per_block);
+    if (walk.count < 2 * least_task) { /* a small call would notice the divisions */
+        walk.steps_per_task = walk.steps;
+        walk.tasks = 1;
+    } else {
+        int64_t tasks = min64(walk.count / least_task, MOST_TASKS);
+        tasks = max64(tasks, walk.count / LONGEST_TASK);
+        size_tasks(&walk, divide_up(walk.steps, tasks), walk.steps_per_block);
+    }
     if (a->rank > 1) {
         ts_merge_axes(a, a);
         ts_merge_axes(b, b);
