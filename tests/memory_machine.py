@@ -416,6 +416,8 @@ class HostMachine(RuleBasedStateMachine):
         with self.in_torch((lane[0], False)):
             export = Holder(EXPORTS[kind](t), kind, holder.memory, model[...], holder.route)
         export.lane = lane
+        if kind == "numpy by dlpack" and not model.size:
+            export.model = model.copy()  # given no address, NumPy makes it writable
         self.holders.append(export)
         return self.check_export(export)
 

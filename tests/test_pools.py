@@ -154,3 +154,11 @@ def test_trimming_is_safe_while_another_thread_makes_pools():
         sys.setswitchinterval(interval)
         maker.join()
     assert len(kept) == 3000
+
+
+def test_a_pool_cannot_be_initialised_again_under_its_tensors():
+    pool = ts.Pool("cpu")
+    t = ts.empty(4, pool=pool)
+    with pytest.raises(TypeError, match="new Pool"):
+        pool.__init__("cpu")
+    assert pool.stats().used == t.nbytes

@@ -127,3 +127,13 @@ def test_a_loop_that_outruns_the_gpu_needs_no_more_memory():
     for _ in range(200):
         ts.full(COUNT, 1, pool=pool, stream=stream)
     assert pool.stats().peak == 4 * COUNT
+
+
+@pytest.mark.parametrize(("answer", "error"), [((1, 1), TypeError), ((0, 7), ValueError)])
+def test_a_bad_answer_to_the_stream_protocol_is_refused(answer, error):
+    class Foreign:
+        def __cuda_stream__(self):
+            return answer
+
+    with pytest.raises(error, match=r"version|not a stream handle"):
+        ts.empty(4, device="cuda").fill(1, stream=Foreign())
