@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport INT64_MAX
 
 from tenspan._core.access cimport note_arrival
-from tenspan._core.device cimport CUDA
+from tenspan._core.device cimport CPU, CUDA
 from tenspan._core.retire cimport Retired, collect, collect_some, waiting
 from tenspan._core.storage cimport new_storage
 from tenspan._core.stream cimport StreamRef, as_stream
@@ -14,6 +14,9 @@ from tenspan._core.errors import DeviceError
 
 cdef extern from *:
     int leading_zeros "__builtin_clzll"(unsigned long long)
+
+cdef extern from "poison.h":
+    void poison_past(uintptr_t block, size_t size, size_t usable)
 
 cdef enum:
     # Below it, sizes round up to four classes for each power of two; from it on, to pages.
@@ -34,6 +37,11 @@ cdef inline void count_use(BlockPool pool, int64_t nbytes) noexcept:
     pool._peak = max(pool._peak, pool._used)
 
 
+cdef inline void open_up_to(BlockPool pool, Block block, int64_t nbytes) noexcept:
+    if pool.device.code == CPU:
+        poison_past(block.address, block.size, nbytes)
+
+
 @cython.no_gc
 @cython.final
 cdef class Block(Resource):
@@ -48,6 +56,7 @@ cdef class Block(Resource):
             return False
         self.pool._count_use(nbytes - self.requested)
         self.requested = nbytes
+        open_up_to(self.pool, self, nbytes)
         return True
 
 
@@ -188,6 +197,7 @@ cdef class BlockPool:
     cdef Storage lend(self, Block block, int64_t nbytes):
         block.pool, block.requested = self, nbytes
         count_use(self, nbytes)
+        open_up_to(self, block, nbytes)
         try:
             return new_storage(self.device, block, None)
         except MemoryError:
@@ -197,6 +207,7 @@ cdef class BlockPool:
     cdef int give_back(self, Block block) except -1:
         self._used -= block.requested
         block.zeroed = False
+        open_up_to(self, block, 0)
         if block.size > self._cache_limit and not self._source.release_waits:
             return self.discard(block)
         if self.newest is not None:
@@ -220,6 +231,7 @@ cdef class BlockPool:
 
     cdef int discard(self, Block block) except -1:
         self._held -= block.size
+        open_up_to(self, block, block.size)  # the addresses may be mapped again
         try:
             self._source.release(block.address, block.size)
         except DeviceError:  # the context is lost, or this is a forked child: so is the memory
