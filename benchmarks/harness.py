@@ -1,5 +1,6 @@
 """The kinds of row that a benchmark can have, and timing a job and its peer in turns."""
 
+import time
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from benchmarks.results import Result
 
 ROUNDS = 7
-ROUND_SECONDS = 0.05
+ROUND_SECONDS = 0.03
 # A slow peer gets fewer rounds, once a row has taken this long.
 FEWEST_ROUNDS, ROW_SECONDS = 3, 2.0
 # Larger data falls out of the caches, so linear time is allowed this much more.
@@ -113,13 +114,26 @@ def best_times(*sides: Side, names: dict | None = None) -> list[float]:
     rounds = []
     deadline = timeit.default_timer() + ROW_SECONDS
     while len(rounds) < (ROUNDS if timeit.default_timer() < deadline else FEWEST_ROUNDS):
-        rounds.append(
-            [timer.timeit(count) / count for timer, count in zip(timers, calls, strict=True)]
-        )
+        rounds.append(list(map(_round, timers, calls)))
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
+def _round(timer: timeit.Timer, calls: int) -> float:
+    _settle()
+    return timer.timeit(calls) / calls
+
+
+def _settle() -> None:
+    """Waits for the other side's worker threads, which spin for a while after their last job."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
 def _calls_per_round(timer: timeit.Timer) -> int:
+    _settle()
     timer.timeit(1)  # compiles and warms up
     count = 1
     while (took := timer.timeit(count)) < ROUND_SECONDS / 10:

@@ -93,3 +93,10 @@ def test_a_pickle_with_the_wrong_number_of_bytes_is_refused():
     assert stored.count(b"K\x03\x85") == 1  # the shape
     with pytest.raises(ValueError, match="3 bytes cannot be shape"):
         pickle.loads(stored.replace(b"K\x03\x85", b"K\x02\x85"))
+
+
+def test_a_list_of_tensors_that_contains_itself_is_refused():
+    endless = [ts.zeros(2, "int4")]
+    endless += [endless, endless]
+    with pytest.raises(ValueError, match="contain themselves"):
+        ts.asarray(endless)

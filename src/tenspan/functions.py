@@ -1,7 +1,6 @@
 """The public functions that take or make tensors."""
 
 import functools
-from typing import cast
 
 from tenspan._core.allocate import empty
 from tenspan._core.buffer import dummy_address
@@ -16,7 +15,6 @@ from tenspan.ops import compare as comparing
 from tenspan.ops import logits
 from tenspan.ops.copy import first_use
 from tenspan.ops.fill import clear_new
-from tenspan.ops.power import power
 from tenspan.ops.report import Comparison, LogitsComparison
 from tenspan.tensor import Tensor
 
@@ -70,12 +68,6 @@ def full(
         shared=shared,
         stream=first_use(stream),
     ).fill(value, stream=stream)
-
-
-@drops_views_on_error
-def pow(t: object, exponent: float, *, stream: object = None) -> Tensor:
-    """Each element raised to `exponent`, in the same dtype."""
-    return cast("Tensor", power(operand(t, stream), exponent, stream))
 
 
 @drops_views_on_error

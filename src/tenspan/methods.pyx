@@ -1,10 +1,11 @@
-"""The methods of `Tensor` that write and convert, compiled so that small tensors cost little."""
+"""The calls that write and convert a `Tensor`, compiled so that small tensors cost little."""
 
 from tenspan._core.geometry cimport is_row_major
 from tenspan._core.handle cimport Handle, select, snapshot
 from tenspan.interop.intake cimport operand
 from tenspan.ops.copy cimport converted, copy_into, is_unchanged_by
 from tenspan.ops.fill cimport assign
+from tenspan.ops.power cimport power
 
 
 def set_items(Handle self not None, key, value, /):
@@ -54,3 +55,13 @@ def contiguous(Handle self not None, *, stream=None):
 def copy(Handle self not None, *, stream=None):
     """A contiguous, writable copy on the same device."""
     return converted(snapshot(self), None, None, False, stream)
+
+
+def raised(Handle self not None, exponent, /):
+    """`tenspan.pow(self, exponent)`."""
+    return power(snapshot(self), exponent)
+
+
+def pow(t, exponent, *, stream=None):
+    """Each element raised to `exponent`, in the same dtype."""
+    return power(operand(t, stream), exponent, stream)

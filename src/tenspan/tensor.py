@@ -20,7 +20,6 @@ from tenspan.interop.with_jax import to_jax
 from tenspan.interop.with_paddle import to_paddle
 from tenspan.ops.copy import copy_into
 from tenspan.ops.layout import to_layout
-from tenspan.ops.power import power
 from tenspan.ops.resize import resize
 
 if TYPE_CHECKING:
@@ -78,6 +77,7 @@ class Tensor(Handle):
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    @drops_views_on_error
     def __contains__(self, value: object) -> bool:
         return value in values.on_host(self._snapshot())
 
@@ -99,9 +99,7 @@ class Tensor(Handle):
         """A contiguous copy with its axes permuted to `layout`, for rank 4 or 5."""
         return cast("Tensor", to_layout(self._snapshot(), layout, stream))
 
-    @drops_views_on_error
-    def __pow__(self, exponent: float) -> "Tensor":
-        return cast("Tensor", power(self._snapshot(), exponent))
+    __pow__ = methods.raised
 
     # Lifetime
 
@@ -176,6 +174,7 @@ class Tensor(Handle):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return cuda_array.describe(self)
 
+    @drops_views_on_error
     def __reduce__(self) -> tuple[object, ...]:
         t = self._snapshot()
         raw = empty(t.nbytes, "uint8")

@@ -12,6 +12,7 @@ from tenspan._core.dlpack_abi cimport FLAG_COPIED, ExchangeTable, Versioned
 from tenspan._core.dlpack_in cimport import_versioned, table_of
 from tenspan._core.driver cimport current_gpu
 from tenspan._core.dtype cimport DType, as_dtype
+from tenspan._core.geometry cimport MAX_RANK
 from tenspan._core.handle cimport snapshot
 from tenspan._core.objects cimport read_small_int
 from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind
@@ -72,10 +73,12 @@ cdef Handle from_literal(object value, object target):
     return from_ndarray(array, True)
 
 
-def with_arrays_for_tensors(value):
+def with_arrays_for_tensors(value, int depth=0):
     """NumPy cannot read a list's tensors if they are on a GPU, or of a dtype that it lacks."""
+    if depth > MAX_RANK:
+        raise ValueError(f"these lists are more than {<int>MAX_RANK} deep, or contain themselves")
     if isinstance(value, (list, tuple)):
-        return [with_arrays_for_tensors(item) for item in value]
+        return [with_arrays_for_tensors(item, depth + 1) for item in value]
     return to_numpy(value, copy=True) if isinstance(value, Handle) else value
 
 
