@@ -19,6 +19,7 @@ from oracles import (
 import tenspan as ts
 from tenspan.ops.gpu.kernels import PLANS_KEPT
 from tenspan.ops.gpu.layout import GENERAL_LIMIT
+from tenspan.ops.gpu.logits import ROWS_AT_ONCE
 from tenspan.ops.logits import tally_logits
 from tenspan.ops.tolerances import Tolerance
 
@@ -304,3 +305,27 @@ def test_bfloat16_sums_survive_any_magnitude(actual_scale, expected_scale, rng):
     a, e = (x - x.mean(-1, keepdims=True) for x in map(widened, (actual, expected)))
     np.testing.assert_allclose(result._rows["covariance"], (a * e).sum(-1), rtol=1e-7)
     np.testing.assert_allclose(result._rows["variance"], (e * e).sum(-1), rtol=1e-7)
+
+
+@pytest.mark.parametrize("leading", [(2 * ROWS_AT_ONCE + 5,), (3, 30_001), (2, ROWS_AT_ONCE + 1)])
+def test_many_rows_are_taken_a_run_at_a_time(leading, rng):
+    expected = rng.normal(0, 3, (*leading, 3)).astype("f4")
+    actual = expected + rng.normal(0, 0.0023, expected.shape).astype("f4")
+    actual.reshape(-1)[-2] += 1
+    result = ts.compare_logits(put(actual, DEVICE), put(expected, DEVICE), rtol=0)
+    assert_figures(result, actual, expected)
+    log_q, log_p = log_softmax(widened(actual)), log_softmax(widened(expected))
+    kl = (np.exp(log_p) * (log_p - log_q)).sum(-1)
+    np.testing.assert_allclose(result.kl, kl, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float32"])
+def test_a_close_run_has_an_accurate_kl(name, rng):
+    reference = rng.normal(0, 3, (24, 8192))
+    noise = np.logspace(-4, -1, 24)[:, None] * rng.normal(size=reference.shape)
+    shifts = rng.choice([0, 0.05, -0.09], (24, 1))
+    actual, expected = cast(reference + noise + shifts, name), cast(reference, name)
+    result = ts.compare_logits(put(actual, DEVICE), put(expected, DEVICE))
+    assert_figures(result, actual, expected)
+    log_q, log_p = log_softmax(widened(actual)), log_softmax(widened(expected))
+    assert np.abs(result.kl - (np.exp(log_p) * (log_p - log_q)).sum(-1)).max() < 1e-7

@@ -1,8 +1,8 @@
 """Bringing the far side of a comparison to the GPU that makes it, a small piece at a time."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from tenspan._core.allocate import empty
 from tenspan._core.device import Device
@@ -12,6 +12,8 @@ from tenspan.ops.copy import copy_into
 from tenspan.ops.pieces import pieces
 
 PIECE_BYTES = 8 << 20
+
+_Queued = TypeVar("_Queued")
 
 
 class Piece(NamedTuple):
@@ -50,6 +52,15 @@ def readable_pieces(
 
     for start, key in pieces(shape, most):
         yield Piece(fetch(actual, key), fetch(expected, key), (start * row).__add__)
+
+
+def one_ahead(work: Iterable[_Queued]) -> Iterator[_Queued]:
+    """Gives each item once the next is queued, so the GPU stays busy while the host collects it."""
+    waiting: list[_Queued] = []
+    for item in work:
+        yield from waiting
+        waiting = [item]
+    yield from waiting
 
 
 def _is_readable(t: Handle, gpu: Device) -> bool:

@@ -81,24 +81,19 @@ struct Elementwise {
             if (!whole) left |= 1u << turn;
         }
         // All loads start before the first is needed: bandwidth depends on the bytes in flight.
-        Group loaded[UNROLL] = {};
+        Group loaded[UNROLL];
         UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
             if (!(left >> turn & 1)) loaded[turn] = src.load_group(from[turn], layout.step[SRC]);
         }
-        // Only the stores are conditional, so that all elements share the operation's constants.
-        Group result[UNROLL] = {};
-        u64 doubts = 0;
-        UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
-            UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
-                const Estimate element = estimate(src.get(loaded[turn], slot));
-                dst.put(result[turn], slot, element.bits);
-                if (!element.is_sure) doubts |= 1ull << (turn * GROUP + slot);
-            }
-        }
         UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
             if (left >> turn & 1) continue;
-            dst.store_group(to[turn], result[turn]);
-            unsure |= doubts & ((1ull << GROUP) - 1) << turn * GROUP;
+            Group result = {};
+            UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
+                const Estimate element = estimate(src.get(loaded[turn], slot));
+                dst.put(result, slot, element.bits);
+                if (!element.is_sure) unsure |= 1ull << (turn * GROUP + slot);
+            }
+            dst.store_group(to[turn], result);
         }
         return left;
     }

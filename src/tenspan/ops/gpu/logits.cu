@@ -5,13 +5,12 @@
 #include "divergence.cuh"
 #include "moments.cuh"
 
-constexpr bool LOADS_AHEAD = false;
 constexpr int STRETCH = LANES * UNROLL * GROUP;  // the columns that a warp takes in one step
 
 struct Arguments {
     u64 records, pieces;  // addresses
     u64 row_starts;       // if not 0, the address of both positions for each row
-    i64 piece_length;     // a multiple of STRETCH, below 2^32
+    i64 piece_length;     // a multiple of STRETCH, below 2^31
     Comparison comparison;
 };
 
@@ -48,34 +47,23 @@ struct Scan {
     Divergence divergence;
     RunningMoments moments;
     TokenCounts<u32> counts = {};
-    Fetched fetched[UNROLL];
 
     INLINE Scan(const Comparison &comparison, Tally<true> &tally, const Positions &row)
         : comparison(comparison), tally(tally), row(row),
           moments(comparison, row, tally.figures.products) {}
 
-    INLINE Place place(i64 start, int turn) const {
-        return {row, start + (turn * LANES + lane()) * GROUP};
-    }
-
-    INLINE bool is_whole(i64 start) const {
-        return comparison.are_whole(start, start + STRETCH - GROUP);
-    }
-
-    INLINE void fetch(i64 start) {
-        comparison.fetch([&](int turn) { return place(start, turn); }, is_whole(start), fetched);
-    }
-
     // Takes the STRETCH columns from `start` on. `left` steps follow.
     INLINE void step(i64 start, int left) {
-        const auto place_of = [&](int turn) { return place(start, turn); };
-        const bool whole = is_whole(start);
-        if (!LOADS_AHEAD) fetch(start);
+        const auto place_of = [&](int turn) -> Place {
+            return {row, start + (turn * LANES + lane()) * GROUP};
+        };
+        const bool whole = comparison.are_whole(start, start + STRETCH - GROUP);
+        Fetched fetched[UNROLL];
+        comparison.fetch(place_of, whole, fetched);
         Pairs pairs[UNROLL];
         UNROLLED for (int turn = 0; turn < UNROLL; ++turn) {
             pairs[turn] = comparison.decoded(fetched[turn]);
         }
-        if (LOADS_AHEAD && left) fetch(start + STRETCH);
         // Few warps fit on a multiprocessor, too few to cover each other's waits for memory.
         if (PREFETCH_STEPS && left > PREFETCH_STEPS) {
             comparison.prefetch({row, start + PREFETCH_STEPS * STRETCH + lane() * GROUP * UNROLL});
@@ -200,7 +188,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         i64 start = span.number * arguments.piece_length;
         const i64 end = min(start + arguments.piece_length, layout.row_length);
         Scan scan(comparison, tally, span.start);
-        if (LOADS_AHEAD) scan.fetch(start);
         for (int left = (end - start - 1) / STRETCH; left >= 0; --left, start += STRETCH) {
             scan.step(start, left);
         }

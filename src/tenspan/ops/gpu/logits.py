@@ -16,6 +16,7 @@ from tenspan._core.ordering import Queued, host_access
 from tenspan._core.stream import StreamRef
 from tenspan.cuda.devices import properties
 from tenspan.ops.cpu.kernels import convert as convert_on_cpu
+from tenspan.ops.fetching import one_ahead
 from tenspan.ops.gpu import kernels, reduction
 from tenspan.ops.gpu.launching import Kernel, Plans
 from tenspan.ops.gpu.layout import (
@@ -29,7 +30,8 @@ from tenspan.ops.gpu.layout import (
     split_row,
 )
 from tenspan.ops.gpu.reduction import COMPARISON, HUGE_RTOL, LANES, REPORT, Arithmetic
-from tenspan.ops.tally import LISTED_MISMATCHES, ROW_FIGURES, Tally
+from tenspan.ops.pieces import pieces
+from tenspan.ops.tally import LISTED_MISMATCHES, ROW_FIGURES, Tally, merge
 
 THREADS = 128
 RESIDENT_BLOCKS = 4
@@ -38,9 +40,10 @@ WIDE_PAIRS_PER_LANE = 2
 PREFETCH_STEPS = 2  # how far ahead a warp asks for its data; 0 for not at all
 PIECE_OVERHEAD = 3  # starting and ending a piece of a row costs about this many steps
 MAX_WAVES = 16  # of pieces over the resident warps: this bounds the scratch
+FEW_ROWS = 1 << 14  # whose records one thread copies to fresh pages soon enough
+ROWS_AT_ONCE = 1 << 16  # this bounds the pinned memory
 
 _WARPS = THREADS // LANES
-_POOLED_RECORD_BYTES = 1 << 20  # from here on, fresh pages and one thread would cost the most
 _MOST_STEPS = 1 << 20  # in a piece, whose tokens are counted in 32 bits
 _PIECE_BYTES = 128  # a RowPiece of rows.cuh
 _OWN_ARGUMENTS = struct.Struct("<QQQq")
@@ -58,12 +61,31 @@ def compare_logits(
 ) -> tuple[Tally, np.ndarray]:
     """The tally, and a record of ROW_FIGURES for each row. Waits for this work alone."""
     arithmetic = reduction.arithmetic_for(actual.dtype, expected.dtype, rtol > HUGE_RTOL)
-    plan, at_actual, at_expected = _plans.find(actual, expected, stream, arithmetic)
-    result, _scratch = _queue(
-        plan, (actual, expected), (at_actual, at_expected, 0), atol, rtol, stream
+
+    def queue(*sides: Handle) -> tuple[Handle, Handle]:
+        plan, at_actual, at_expected = _plans.find(sides[0], sides[1], stream, arithmetic)
+        return _queue(plan, sides, (at_actual, at_expected, 0), atol, rtol, stream)
+
+    *leading, columns = actual.shape
+    rows = math.prod(leading)
+    if rows <= FEW_ROWS:
+        result, _scratch = queue(actual, expected)
+        records = _records(result)
+        return reduction.read_tally(memoryview(result)), records
+
+    # Pooled pages, and threads to fill them while the GPU works on the next rows.
+    all_records = empty(rows * ROW_FIGURES.itemsize, dtype.uint8)
+    runs = (
+        (first, *queue(actual._select(key), expected._select(key)))
+        for first, key in pieces(tuple(leading), ROWS_AT_ONCE)
     )
-    records = _records(result)
-    return reduction.read_tally(memoryview(result)), records
+    tallies = []
+    for first, result, _scratch in one_ahead(runs):
+        host_access(result)
+        part = result[REPORT.size :]
+        convert_on_cpu(all_records[first * ROW_FIGURES.itemsize :][: part.size], part, False)
+        tallies.append((reduction.read_tally(memoryview(result)), (first * columns).__add__))
+    return merge(tallies), np.frombuffer(memoryview(all_records), ROW_FIGURES)
 
 
 def queue_rows(
@@ -114,12 +136,12 @@ def _queue(
     result = empty(REPORT.size + rows * ROW_FIGURES.itemsize, dtype.uint8, device="pinned")
 
     reports, records = scratch.ptr, result.ptr + REPORT.size
-    pieces = reports + reports_bytes
-    own = _OWN_ARGUMENTS.pack(records, pieces, row_starts, piece_length)
+    row_pieces = reports + reports_bytes
+    own = _OWN_ARGUMENTS.pack(records, row_pieces, row_starts, piece_length)
     own += COMPARISON.pack(atol, rtol, False, reports)
     with Queued(stream, reads, (scratch, result)):
         kernel.queue(own, at_actual, at_expected, stream)
-        split = records, pieces, split_rows, pieces_per_row
+        split = records, row_pieces, split_rows, pieces_per_row
         reduction.finish(stream, result.ptr, reports, kernel.blocks, split)
     return result, scratch
 
@@ -127,12 +149,7 @@ def _queue(
 def _records(result: Handle) -> np.ndarray:
     """A copy, so that a kept report holds no pinned memory."""
     host_access(result)
-    records = result[REPORT.size :]
-    if records.size < _POOLED_RECORD_BYTES:
-        return np.frombuffer(bytearray(memoryview(records)), ROW_FIGURES)
-    copy = empty(records.size, dtype.uint8)
-    convert_on_cpu(copy, records, False)
-    return np.frombuffer(memoryview(copy), ROW_FIGURES)
+    return np.frombuffer(bytearray(memoryview(result)[REPORT.size :]), ROW_FIGURES)
 
 
 def _plan(
@@ -180,7 +197,7 @@ def _steps_per_piece(rows: int, steps_per_row: int, warps: int) -> int:
 
     fewest = ceil_div(steps_per_row, _MOST_STEPS)
     cuts = (max(waves * warps // rows, fewest) for waves in range(1, MAX_WAVES + 1))
-    return min((ceil_div(steps_per_row, pieces) for pieces in cuts), key=duration)
+    return min((ceil_div(steps_per_row, cut) for cut in cuts), key=duration)
 
 
 _plans = Plans(_plan)

@@ -77,17 +77,17 @@ struct Nearest {
     }
 };
 
-// The logarithm, to about 64 bits.
-INLINE Extended extended_log(Factored x) {
+// The logarithm of x^power, to about 64 bits.
+INLINE Extended log_of_power(Factored x, double power) {
     const double m = x.mantissa, doublings = x.exponent;
     // log m = 2 (s + s^3 / 3 + s^5 / 5 + ...), where s = (m - 1) / (m + 1) is below 0.18.
     const double inverse = close_reciprocal(m + 1), rough = (m - 1) * inverse;
     const Extended s = {rough, fma(-rough, m - 1, fma(rough, -2.0, m - 1)) * inverse};
     const Extended square = s * s;
-    Extended series = Extended::sum(1.0 / 3, square.high * odd_series<5, 25>(square.high));
+    Extended series = Extended::sum(1.0 / 3, square.high * odd_series<5, 23>(square.high));
     series.low += 0x1.5555555555555p-56;  // the rest of a third
-    const Extended half = s.plus_smaller(square * s * series);
-    return (Extended{LOG_2, LOG_2_REST} * doublings).plus_smaller({2 * half.high, 2 * half.low});
+    const Extended of_doublings = Extended{LOG_2 / 2, LOG_2_REST / 2} * doublings;
+    return of_doublings.plus_smaller(s.plus_smaller(square * s * series)) * (2 * power);
 }
 
 struct Scaled {
@@ -101,7 +101,7 @@ INLINE Scaled extended_exp(Extended x) {
     const double r = fma(doublings.count, -LOG_2, x.high);  // exact
     const double rest = fma(doublings.count, -LOG_2_REST, x.low);
     const double half_square = r * (r / 2), lost = fma(r, r / 2, -half_square);
-    const double tail = half_square * (2 * r) * exp_series<3, 14>(r);
+    const double tail = half_square * (2 * r) * exp_series<3, 13>(r);
     const Extended lead = Extended::sum(1, r).plus_smaller({half_square, lost});
     return {lead.high + (tail + fma(rest, lead.high + tail, lead.low)), doublings.whole};
 }
@@ -111,7 +111,7 @@ INLINE double positive_pow(double base, double exponent) {
     const bool is_subnormal = base < 0x1p-1022;
     Factored parts(is_subnormal ? base * 0x1p54 : base);
     if (is_subnormal) parts.exponent -= 54;
-    const Extended x = extended_log(parts) * exponent;
+    const Extended x = log_of_power(parts, exponent);
     if (fabs(x.high) > 800) return x.high > 0 ? INFINITE : 0;
     const Scaled power = extended_exp(x);
     const int first = power.doublings / 2;  // in two steps, since the result may be subnormal

@@ -64,7 +64,7 @@ INLINE Estimate estimate_in_double(float base, double exponent) {
 
 // What `real_pow` gives, but without its branches, where base and result are normal numbers.
 INLINE Estimate estimate_extended(double base, double exponent) {
-    const Extended x = extended_log(Factored(base)) * exponent;
+    const Extended x = log_of_power(Factored(base), exponent);
     const Scaled power = extended_exp(x);
     const bool is_normal = (u32)__double2hiint(base) - (1 << 20) < 2046u << 20;
     const double scaled = plus_in_high_word(power.near_one, (u32)power.doublings << 20);

@@ -1,8 +1,8 @@
 // Gathering one lane's figures.
 //
-// Every figure is the one that float64 gives. That is cheap enough because a typical group is only
-// tested against the extremes so far, which the lanes of a warp share, so that a new one soon
-// becomes rare. A group that may have one is read again, so nothing is kept in registers for it.
+// Verdicts and extremes are those of float64. That is cheap because a typical group is only tested
+// against the extremes so far, which the lanes of a warp share, so that a new one is soon rare.
+// A group that may have one is read again, so nothing is kept in registers for it.
 #include "screen.cuh"
 
 constexpr bool SCREENED = ARITHMETIC == IN_FLOAT;

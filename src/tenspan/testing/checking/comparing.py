@@ -10,6 +10,7 @@ import numpy as np
 
 from tenspan._core.ordering import stream_for
 from tenspan.interop.values import on_host
+from tenspan.ops.fetching import one_ahead
 from tenspan.ops.logits import tally_logits
 from tenspan.ops.tally import ROW_FIGURES
 from tenspan.ops.tolerances import Tolerance
@@ -63,12 +64,8 @@ def compared_in_batches(
     jobs: Iterable[tuple[_Owner, Pair | None]], tolerance: Tolerance
 ) -> Iterator[list[tuple[_Owner, Compared | None]]]:
     """In order. A GPU works on the next batch while the caller deals with this one."""
-    started = []
-    for batch in _batches(jobs):
-        started.append(_start(batch, tolerance))
-        if len(started) > 1:
-            yield started.pop(0)()
-    yield from (finish() for finish in started)
+    for finish in one_ahead(_start(batch, tolerance) for batch in _batches(jobs)):
+        yield finish()
 
 
 def _batches(

@@ -133,7 +133,8 @@ class Policy:
 
 
 def allowance(tolerance: Tolerance, expected: np.ndarray | float) -> np.ndarray:
-    return np.asarray(tolerance.atol + tolerance.rtol * np.abs(expected))
+    with np.errstate(over="ignore"):
+        return np.asarray(tolerance.atol + tolerance.finite_rtol * np.abs(expected))
 
 
 def as_policy(policy: object) -> Policy:
