@@ -165,8 +165,8 @@ def growths(a, e):
     a, e = (x[: 16 * width].view(16, width).repeat(160, 1) for x in (a, e))
     yield both_sizes("compare", lambda *sides: ts.compare(*sides, **TOLERANCE), a, e)
     yield both_sizes("compare_logits", ts.compare_logits, a, e)
-    yield both_sizes("pow 2.5", lambda x: ts.pow(x, 2.5), a)
-    ts.trim("cpu")
+    # The pool would keep the smaller result for reuse, but not the larger.
+    yield both_sizes("pow 2.5 into new memory", lambda x: (ts.trim("cpu"), ts.pow(x, 2.5)), a)
     halves = torch.empty(a.shape, dtype=torch.bfloat16)
     yield both_sizes("to bfloat16", lambda x, y: ts.asarray(y).copy_from(x), a, halves)
     yield both_sizes("transpose", lambda x, y: ts.asarray(y.view(width, -1)).copy_from(x.T), a, e)
