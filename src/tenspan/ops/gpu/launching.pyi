@@ -7,6 +7,8 @@ from tenspan.ops.gpu.layout import Operand
 
 _Plan = TypeVar("_Plan")
 
+PLANS_KEPT: int
+
 @final
 class Kernel:
     def __init__(
