@@ -129,11 +129,11 @@ class Run:
             output._slips.setdefault("prompt", slip)
         self._put(key, output)
 
-    def prompt_for(self, number: int) -> tuple[RequestId, list[int]]:
-        """The request and prompt at `number`, counting round and round through the prompts."""
+    def prompt_for(self, n: int) -> tuple[RequestId, list[int]]:
+        """The request and prompt at place `n`, counting round and round through the prompts."""
         if not self.prompts:
             raise ValueError("this run has no prompts")
-        request = list(self.prompts)[as_integer("number", number) % len(self.prompts)]
+        request = list(self.prompts)[as_integer("n", n) % len(self.prompts)]
         return request, list(self.prompts[request])
 
     def __getitem__(self, key: RequestId | Key) -> Output:
