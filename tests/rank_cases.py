@@ -111,6 +111,9 @@ def cases(rank, size, group, device, folder):
         yield f"sum {dtype}", lambda d=dtype: run(addend(rank, d), "sum", spoilt_sum(size, d))
     yield "sum of scalars", lambda: run(np.array(2.0), "sum", np.array(2.0 * size))
     yield "sum past int8", lambda: run(np.array([100], "i1"), "sum", np.array([100 * size]))
+    yield "sum past the reference", lambda: run(np.array([256], "i4"), "sum", np.zeros(1, "i1"))
+    yield "sum beside a bool", lambda: run(np.array([2], "i4"), "sum", np.ones(1, bool))
+    yield "sum past int64", lambda: run(np.array([2**63 * last], "u8"), "sum", np.array([2.0**63]))
 
     yield "short", lambda: run(shard(expected, 1)[:, last:], 1)
     yield "narrow", lambda: run(shard(expected, 1)[last:], 1)

@@ -87,7 +87,13 @@ def test_partial_sums_are_judged_by_their_total(ranks):
         assert result.mismatches == 13
         assert_same(result, whole(ranks, total, spoilt_sum(len(ranks), dtype)))
     assert agreed(ranks, "sum of scalars")
+
+
+def test_an_integer_total_is_not_cast_to_the_dtype_of_the_reference(ranks):
     assert agreed(ranks, "sum past int8")
+    assert agreed(ranks, "sum past int64")
+    assert agreed(ranks, "sum past the reference").max_abs_error == 256 * len(ranks)
+    assert agreed(ranks, "sum beside a bool").max_abs_error == 2 * len(ranks) - 1
 
 
 def test_a_subgroup_compares_alone(ranks):

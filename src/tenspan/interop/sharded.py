@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tenspan._core import dtype
 from tenspan._core.allocate import empty
-from tenspan._core.dtype import DType
+from tenspan._core.dtype import DType, complex128, float64, int64
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.ranks import Ranks
@@ -76,10 +75,12 @@ class _Part:
         return tally_elements(actual, reference, terms.tolerance, terms.equal_nan, self.stream)
 
     def tally_total(self, total: Handle, key: object, terms: _Terms) -> Tally:
-        # Floats round as the engine's own sum would. Integers must not wrap below the reference.
-        rounds = self.local.dtype._category in ("float", "complex")
-        dtype = self.local.dtype if rounds else self.expected.dtype
-        return self.tally(converted(total, dtype=dtype, stream=self.stream), key, terms)
+        # It rounds or wraps as the engine's own sum would, except that narrow integers beside
+        # another dtype keep their exact total.
+        own = self.local.dtype
+        if own is self.expected.dtype or own.bits == 64 or own._category in ("float", "complex"):
+            total = converted(total, dtype=own, stream=self.stream)
+        return self.tally(total, key, terms)
 
 
 def compare_sharded(
@@ -180,8 +181,8 @@ def _placing(whole: Shape, axis: int, start: int, stop: int) -> Callable[[int], 
 
 def _wide_type(element: DType) -> DType:
     if element._category == "complex":
-        return dtype.complex128
-    return dtype.float64 if element._category == "float" else dtype.int64
+        return complex128
+    return float64 if element._category == "float" else int64
 
 
 def _tally_sum(ranks: Ranks, part: _Part, terms: _Terms) -> Tally:
@@ -198,7 +199,7 @@ def _tally_sum(ranks: Ranks, part: _Part, terms: _Terms) -> Tally:
         _attempt(failures, copy_into, total.reshape(own.shape), own, False, part.stream)
         root = number % ranks.size
         # NCCL has no complex sum.
-        ranks.add_up(total.view(dtype.float64) if total.dtype.bits > 64 else total, root)
+        ranks.add_up(total.view(float64) if total.dtype.bits > 64 else total, root)
         if root == ranks.rank:
             tally = _attempt(failures, part.tally_total, total.reshape(own.shape), key, terms)
             if tally is not None:

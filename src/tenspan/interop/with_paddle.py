@@ -18,9 +18,8 @@ def to_paddle(t: Handle, copy: bool, readonly_ok: bool, stream: object) -> "padd
     import paddle
 
     t = prepare(t, copy, stream)
-    if obstacle := _obstacle(t, paddle.is_compiled_with_cuda()) or writable_obstacle(
-        t, readonly_ok
-    ):
+    has_cuda = paddle.is_compiled_with_cuda()
+    if obstacle := _obstacle(t, has_cuda) or writable_obstacle(t, readonly_ok):
         raise refusal("Paddle", obstacle)
     return paddle.from_dlpack(Offer(t, plain_device(t)))
 
