@@ -193,6 +193,27 @@ def test_saving_cannot_hide_a_fault(damage, words, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_only_a_search_may_be_saved_after_rewriting_a_token(tmp_path):
+    def streamed(*last_tokens):
+        run = tt.Run([[1]], max_new_tokens=2)
+        for beam, last in enumerate(last_tokens):
+            run.add(0, [9], beam=beam, cumulative=True)
+            run.add(0, [2, last], beam=beam, cumulative=True)
+        return run
+
+    with pytest.raises(ValueError, match="rewrote"):
+        streamed(3, 3).save(tmp_path)  # copies of a greedy output
+    streamed(3, 4).save(tmp_path)
+    assert tt.Run.load(tmp_path)[0, 1].tokens == [2, 4]
+
+
+@pytest.mark.parametrize(("value", "error"), [({1}, TypeError), (np.nan, ValueError)])
+def test_meta_that_json_cannot_hold_is_named(value, error, tmp_path):
+    (run := toy_run()).meta["seeds"] = value
+    with pytest.raises(error, match=r"meta\['seeds'\].*JSON"):
+        run.save(tmp_path)
+
+
 def test_a_missing_output_is_still_missing_after_saving(tmp_path):
     edited(toy_run(), lambda _: False, at=2).save(tmp_path)
     assert places(tt.verify(toy_run(), tt.Run.load(tmp_path))) == [("missing", 2, 0, None)]

@@ -12,13 +12,12 @@ import numpy as np
 from tenspan._core.dtype import DType, from_numpy_dtype
 from tenspan.io.entry import Entry, about, byte_count, checked_shape
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
-from tenspan.io.recognise import NEVER_UNPICKLED, NPY_MAGIC, refuse_known_contents
+from tenspan.io.recognise import NAME_THE_TYPE, NEVER_UNPICKLED, NPY_MAGIC, refuse_known_contents
 from tenspan.io.writing import Outgoing
 
 MOST_HEADER_BYTES = 1 << 16
 
 _FOREIGN_ORDER = ">" if sys.byteorder == "little" else "<"
-_NAME_IT = "name the type with dtype= (--dtype on the command line)"
 # ml_dtypes writes V1, V2 and f1; TensorRT-LLM's C++ writes x, which does not even give a width.
 _UNTYPED = re.compile(r"[<>|=]?(?:V([1-9]\d{0,8})|f(1)|x)")
 _PYTHON_2_LONG = re.compile(r"(?<=\d)L(?=\s*[,)])")
@@ -136,7 +135,7 @@ def _name_untyped(descr: str, bits: int, dtype: DType | None) -> tuple[DType | N
     stored = f"it holds untyped {bits}-bit elements ({descr!r})"
     if dtype:
         return None, f"{stored}, but {dtype} has {dtype.bits} bits"
-    return None, f"{stored}, as NumPy saves bfloat16 and float8; {_NAME_IT}"
+    return None, f"{stored}, as NumPy saves bfloat16 and float8; {NAME_THE_TYPE}"
 
 
 def _check_size(shape: tuple[int, ...], bits: int, available: int) -> None:
@@ -157,6 +156,10 @@ def require_nameable(dtype: DType, name: str | None) -> None:
 
 def write_npy(out: IO[bytes], tensor: Outgoing) -> None:
     require_nameable(tensor.dtype, None)
-    header = {"descr": tensor.dtype._numpy.str, "fortran_order": False, "shape": tensor.shape}
-    np.lib.format.write_array_header_1_0(out, header)
+    write_header(out, tensor.dtype._numpy, tensor.shape)
     tensor.write(out)
+
+
+def write_header(out: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(out, header)

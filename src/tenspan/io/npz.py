@@ -10,7 +10,7 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import IO
+from typing import IO, Any
 
 from tenspan._core.dtype import DType
 from tenspan.io import npy
@@ -146,7 +146,7 @@ def _tensor_name(file: OpenFile, archive: zipfile.ZipFile, member: zipfile.ZipIn
     return name if is_array else None
 
 
-def _metadata(comment: bytes) -> dict[str, str]:
+def _metadata(comment: bytes) -> dict[str, Any]:
     """Other tools leave comments of their own, which are not metadata."""
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(found := json.loads(comment), dict):

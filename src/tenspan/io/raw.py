@@ -7,7 +7,7 @@ from typing import Any
 from tenspan._core.dtype import DType
 from tenspan.io.entry import Entry, byte_count, checked_shape
 from tenspan.io.opened import OpenFile
-from tenspan.io.recognise import refuse_known_contents
+from tenspan.io.recognise import NAME_THE_TYPE, refuse_known_contents
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
@@ -28,8 +28,7 @@ def open_raw(file: OpenFile, dtype: DType | None, shape: tuple[int, ...] | None)
     if dtype is None:
         refuse_known_contents(file)
         raise file.bad(
-            "it is not .npy, .npz or .safetensors; if it is a raw dump, name its type with dtype= "
-            "(--dtype on the command line)"
+            f"it is not .npy, .npz or .safetensors; if it is a raw dump, {NAME_THE_TYPE}"
         )
     wanted = (-1,) if shape is None else shape
     if not fits_exactly(file, dtype, wanted):

@@ -5,6 +5,7 @@ import re
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile
 
 NPY_MAGIC = b"\x93NUMPY"
+NAME_THE_TYPE = "name its type with dtype= (--dtype on the command line)"
 NEVER_UNPICKLED = "tenspan never unpickles, as that can run code; save the tensors as .safetensors"
 
 _LFS = b"version https://git-lfs.github.com/spec/"

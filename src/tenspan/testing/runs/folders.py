@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from tenspan.io.atomic import flush_to_disk, partial_name, require_writable
 from tenspan.testing.runs import layout
 
 _OWN_FILES = (*layout.ARRAY_FILES, layout.META)
@@ -25,14 +26,12 @@ def replacing_files(folder: Path) -> Iterator[Path]:
     require_replaceable(folder)
     target.parent.mkdir(parents=True, exist_ok=True)
     goes_whole = not target.exists() or _is_exchangeable(target)
-    staged = (target.parent if goes_whole else target) / f".tenspan-{os.urandom(8).hex()}.partial"
+    staged = (target.parent if goes_whole else target) / partial_name()
     try:
         staged.mkdir()
         yield staged
         for file in staged.iterdir():
-            # Otherwise a power cut could leave the new names on data that never reached the disk.
-            with file.open("ab") as written:
-                os.fsync(written.fileno())
+            flush_to_disk(file)
         if not target.exists():
             staged.rename(target)
         elif not (goes_whole and _exchange(staged, target)):
@@ -48,11 +47,16 @@ def require_replaceable(folder: Path) -> None:
         raise NotADirectoryError(
             errno.ENOTDIR, "a run is a folder, and this is a file", str(folder)
         )
-    if not os.access(folder, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(folder))
+    require_writable(folder)
     meta = folder / layout.META
     if meta.exists() and not any((folder / name).exists() for name in layout.ARRAY_FILES):
         raise FileExistsError(errno.EEXIST, "this is not a run's; save elsewhere", str(meta))
+
+
+def replaces(folder: Path, source: Path) -> bool:
+    """Whether saving a run into `folder` would replace `source`, a file or a folder."""
+    replaced = (folder, *(folder / name for name in _OWN_FILES))
+    return any(path.exists() and path.samefile(source) for path in replaced)
 
 
 def _is_exchangeable(folder: Path) -> bool:

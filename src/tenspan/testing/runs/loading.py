@@ -4,34 +4,22 @@ import errno
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tenspan._core.errors import CopyRefusedError, FormatError
 from tenspan.interop.values import on_host
-from tenspan.io.json_objects import read_object
 from tenspan.io.load import load
-from tenspan.io.opened import OpenFile, quoted
 from tenspan.tensor import Tensor
 from tenspan.testing.runs import layout
+from tenspan.testing.runs.meta_file import Index, read_meta, stated_index
 from tenspan.testing.runs.output import Output
-from tenspan.testing.runs.values import SETTINGS, RequestId, as_integer, as_request, describe
+from tenspan.testing.runs.values import describe
 from tenspan.testing.tokens import prompt_lengths
 
 if TYPE_CHECKING:
     from tenspan.testing.runs.run import Run
-
-
-class _Index(NamedTuple):
-    """Where each output lies in the arrays."""
-
-    requests: list[RequestId]
-    input_lengths: list[int]
-    output_lengths: list[list[int | None]]  # None for a beam that the run does not hold
-    beam_width: int
-    settings: dict[str, Any]
-    meta: dict[str, Any]
 
 
 def read_run(
@@ -44,7 +32,7 @@ def read_run(
     files = _locate(path, inputs)
     meta_file = path / layout.META
     # Read first: a later format may have other files.
-    stored = _read_meta(meta_file) if os.path.lexists(meta_file) else None
+    stored = read_meta(meta_file) if os.path.lexists(meta_file) else None
     if path.is_dir() and not files[layout.OUTPUT_TOKENS].exists():
         raise FormatError(
             f"{path} has no output_tokens.npy, so it holds no run: pass a folder that Run.save or "
@@ -53,7 +41,7 @@ def read_run(
     prompts = _token_array(files[layout.INPUT_TOKENS])
     sequences = _token_array(files[layout.OUTPUT_TOKENS])
     if stored is not None:
-        index = _stated_index(meta_file, stored, prompts, sequences)
+        index = stated_index(meta_file, stored, prompts, sequences)
     elif pad_id is None:
         raise (FormatError if path.is_dir() else ValueError)(
             f"{path} comes without {layout.META}, so the prompts' lengths are unknown: "
@@ -115,78 +103,13 @@ def _token_array(path: Path) -> np.ndarray:
     return tokens
 
 
-def _read_meta(path: Path) -> dict[str, Any]:
-    stored = read_object(OpenFile(path), "text")
-    version = stored.get("format")
-    if type(version) is not int or version < 1:
-        raise FormatError(f'{path} does not describe a run: it has no whole "format" from 1 up')
-    if version > layout.FORMAT:
-        raise FormatError(
-            f"{path} has format {quoted(version)}, and this tenspan reads up to format "
-            f"{layout.FORMAT}: upgrade tenspan"
-        )
-    if absent := [key for key in layout.LAYOUT_KEYS if key not in stored]:
-        raise FormatError(f"{path} lacks {', '.join(absent)}")
-    return stored
-
-
-def _stated_index(
-    path: Path, stored: dict[str, Any], prompts: np.ndarray, sequences: np.ndarray
-) -> _Index:
-    count, total = len(prompts), sequences.shape[1]
-
-    def entries(name: str, value: object, needed: int, reason: str) -> list[Any]:
-        if not isinstance(value, list) or len(value) != needed:
-            raise ValueError(f"{name} must be a list of {quoted(needed)}, {reason}")
-        return value
-
-    def per_request(key: str) -> list[Any]:
-        return entries(key, stored[key], count, "one for each row of input_tokens.npy")
-
-    def length(name: str, value: object, room: int, file: str) -> int:
-        if (found := as_integer(f"each of {name}", value, 0)) > room:
-            raise ValueError(
-                f"{name} has {quoted(found)}, but {file}.npy has room for {room} tokens"
-            )
-        return found
-
-    try:
-        width = as_integer("beam_width", stored["beam_width"], 1)
-        requests = [as_request(request) for request in per_request("request_ids")]
-        if len(set(requests)) != count:
-            raise ValueError("request_ids names a request twice")
-        if len(sequences) != count * width:
-            raise ValueError(
-                f"{count} requests with beam_width {quoted(width)} need {quoted(count * width)} "
-                f"rows, but output_tokens.npy has {len(sequences)}"
-            )
-        inputs = [
-            length("input_lengths", value, prompts.shape[1], layout.INPUT_TOKENS)
-            for value in per_request("input_lengths")
-        ]
-        outputs = [
-            [
-                None if n is None else length("output_lengths", n, total - used, "output_tokens")
-                for n in entries("each row of output_lengths", row, width, "one for each beam")
-            ]
-            for used, row in zip(inputs, per_request("output_lengths"), strict=True)
-        ]
-        if not isinstance(stored.get("scored", False), bool):
-            raise TypeError(f"scored must be true or false, not {quoted(stored['scored'])}")
-    except (TypeError, ValueError) as error:
-        raise FormatError(f"{path}: {error}") from None
-    settings = {key: stored[key] for key in SETTINGS if key in stored}
-    meta = {k: v for k, v in stored.items() if k not in layout.LAYOUT_KEYS and k not in SETTINGS}
-    return _Index(requests, inputs, outputs, width, settings, meta)
-
-
 def _inferred_index(
     files: dict[str, Path],
     prompts: np.ndarray,
     sequences: np.ndarray,
     pad_id: int,
     end_id: int | None,
-) -> _Index:
+) -> Index:
     count, most = len(prompts), sequences.shape[1] - prompts.shape[1]
     # Rows of no columns take no bytes, so a tiny file could claim billions.
     if not count or not sequences.size or len(sequences) % count or most < 0:
@@ -203,7 +126,7 @@ def _inferred_index(
         [length(row[used : used + most].tolist()) for row in beams]
         for used, beams in zip(inputs, sequences.reshape(count, width, -1), strict=True)
     ]
-    return _Index(list(range(count)), inputs, outputs, width, {"max_new_tokens": most}, {})
+    return Index(list(range(count)), inputs, outputs, width, {"max_new_tokens": most}, {})
 
 
 def _values(path: Path, exact: tuple[int, ...], least: tuple[int, ...], why: str) -> Tensor | None:
@@ -224,7 +147,7 @@ def _values(path: Path, exact: tuple[int, ...], least: tuple[int, ...], why: str
     return t
 
 
-def _fill(run: "Run", index: _Index, sequences: np.ndarray, files: dict[str, Path]) -> None:
+def _fill(run: "Run", index: Index, sequences: np.ndarray, files: dict[str, Path]) -> None:
     beams = (len(index.requests), index.beam_width)
     longest = max((n or 0 for row in index.output_lengths for n in row), default=0)
     log_probs = _values(

@@ -1,7 +1,6 @@
 """Writing a run as a folder."""
 
-import json
-import os
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -9,11 +8,13 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 
 from tenspan.interop.values import on_host
+from tenspan.io.npy import write_header
 from tenspan.tensor import Tensor
 from tenspan.testing.runs import layout
 from tenspan.testing.runs.folders import replacing_files
 from tenspan.testing.runs.holdings import VALUES, context_logits_of, lacking
-from tenspan.testing.runs.values import SETTINGS, Key, describe
+from tenspan.testing.runs.meta_file import meta_text
+from tenspan.testing.runs.values import Key, describe
 from tenspan.testing.softmax import host_rows
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 def write_run(run: "Run", folder: Path) -> None:
     _require_storable(run)
-    meta = _meta_text(run)
+    meta = meta_text(run)
     with replacing_files(folder) as staged:
         try:
             for name, array in _small_arrays(run):
@@ -45,11 +46,12 @@ def _refuse(obstacle: str) -> NoReturn:
 
 def _require_storable(run: "Run") -> None:
     """A fault that the files cannot hold would be gone when they are loaded, and pass."""
+    may_rewrite = run._without_copies()._is_search
     for key in run:
         if key[0] not in run.prompts:
             _refuse(f"{describe(key[0])} has no prompt")
         output = run[key]
-        slips = [s for kind, s in output._slips.items() if kind != "stream" or not run._is_search]
+        slips = [s for kind, s in output._slips.items() if kind != "stream" or not may_rewrite]
         for slip in slips + output._misfits(len(run.prompts[key[0]])):
             _refuse(f"in {describe(*key)}, {slip.message}")
     for name in VALUES:
@@ -58,36 +60,12 @@ def _require_storable(run: "Run") -> None:
             _refuse(f"{describe(*without[0])} lacks the {name} that others hold")
 
 
-def _meta_text(run: "Run") -> str:
-    if taken := run.meta.keys() & {*layout.LAYOUT_KEYS, *SETTINGS}:
-        raise ValueError(f"meta.json needs the key {min(taken)!r} for itself: rename it in meta")
-    checked = run.blank()  # the settings are attributes, so anything may have been put there
-    entries = {
-        "format": layout.FORMAT,
-        **{name: getattr(checked, name) for name in SETTINGS},
-        "beam_width": run.beam_width,
-        "request_ids": list(checked.prompts),
-        "input_lengths": [len(prompt) for prompt in run.prompts.values()],
-        "output_lengths": [
-            [len(run[r, beam].tokens) if (r, beam) in run else None for beam in _beams(run)]
-            for r in run.prompts
-        ],
-        **run.meta,
-        "scored": run.scored,
-    }
-    # A key a line, so that a change to a golden reads well in a diff.
-    lines = [json.dumps({key: value}, allow_nan=False)[1:-1] for key, value in entries.items()]
-    return "{\n " + ",\n ".join(lines) + "\n}\n"
-
-
-def _beams(run: "Run") -> range:
-    return range(run.beam_width)
-
-
 def _places(run: "Run") -> Iterator[tuple[int, Key]]:
     """The row of the prompts, and the key, of each output."""
     for row, request in enumerate(run.prompts):
-        yield from ((row, (request, beam)) for beam in _beams(run) if (request, beam) in run)
+        for beam in range(run.beam_width):
+            if (request, beam) in run:
+                yield row, (request, beam)
 
 
 def _longest_output(run: "Run") -> int:
@@ -158,16 +136,15 @@ def _write_rows(path: Path, leading: tuple[int, ...], parts: list[tuple[int, Ten
     if len(widths) > 1:
         _refuse(f"some logits have {widths[0]} columns and others {widths[-1]}")
     dtype = _common_dtype(logits for _, logits in parts)
-    header = {"descr": dtype.str, "fortran_order": False, "shape": (*leading, widths[0])}
     row_bytes = widths[0] * dtype.itemsize
     with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
+        write_header(file, dtype, (*leading, widths[0]))
         origin = file.tell()
         for first, logits in parts:
-            file.seek(origin + first * row_bytes, os.SEEK_SET)
+            file.seek(origin + first * row_bytes)
             for _, rows in host_rows(logits):
                 file.write(np.ascontiguousarray(rows, dtype).data)
-        file.truncate(origin + int(np.prod(leading)) * row_bytes)
+        file.truncate(origin + math.prod(leading) * row_bytes)
 
 
 def _common_dtype(tensors: Iterable[Tensor]) -> np.dtype:
