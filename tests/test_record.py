@@ -174,6 +174,11 @@ def test_json_keeps_a_prompt_exactly(tmp_path):
         ("out --score run --beam-width 2", b"a", "only with --prompts"),
         ("p --prompts p", b"a", "this is a file"),
         ("run --score run", b"a", "would replace the run"),
+        (
+            "run --score run/output_tokens.npy --inputs run/input_tokens.npy --pad-id 0",
+            b"a",
+            "would replace the run",
+        ),
     ],
 )
 def test_bad_input_exits_2_before_any_model_is_loaded(options, data, words, tmp_path, monkeypatch):

@@ -89,6 +89,15 @@ def test_bad_input_exits_2_with_its_cause(arguments, words, tmp_path, monkeypatc
     assert words in done.stderr
 
 
+@pytest.mark.parametrize("name", ["output_tokens.npy", "log_probs.npy", "meta.json"])
+def test_the_page_replaces_no_file_of_a_run(name, tmp_path):
+    golden = shutil.copytree(FP32, tmp_path / "golden")
+    done = verify(golden, BF16, "--html", golden / name)
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert "would overwrite" in done.stderr
+    assert (golden / name).read_bytes() == (FP32 / name).read_bytes()
+
+
 def test_without_the_extra_recording_names_it(tmp_path):
     code = f"""
         import sys

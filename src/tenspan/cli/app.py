@@ -1,5 +1,8 @@
 """The list of commands."""
 
+import io
+import sys
+
 import typer
 
 from tenspan.cli.diff import diff
@@ -14,6 +17,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 @app.callback()
 def tenspan() -> None:
     """Inspect tensors, and check an inference engine's output."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot show must not cost the verdict.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 app.command()(info)

@@ -11,14 +11,12 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tenspan.cli import file_options
-from tenspan.cli.failures import bad_input_exits
-from tenspan.io.atomic import replacing
+from tenspan.cli import options
+from tenspan.cli.failures import MISMATCH, bad_input_exits
+from tenspan.cli.html_file import html_file
 from tenspan.io.sharded import checkpoint_in
 from tenspan.testing.dumps import compare, wording
 from tenspan.testing.text import printable
-
-DIFFERENT = 1
 
 _STYLES = {"pass": "bold green", "first bad": "bold red", "fail": "red", "muted": "dim"}
 
@@ -47,9 +45,9 @@ def diff(
         list[str] | None,
         typer.Option(metavar="GLOB", help="Compare these names alone. Repeatable."),
     ] = None,
-    dtype: file_options.DType = None,
-    shape: file_options.Shape = None,
-    as_json: file_options.AsJson = False,
+    dtype: options.DType = None,
+    shape: options.Shape = None,
+    as_json: options.AsJson = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page with a heat map.")
     ] = None,
@@ -59,8 +57,7 @@ def diff(
     Exits 0 if they match, 1 if they differ, and 2 on bad input.
     """
     with bad_input_exits():
-        # The page is opened first, so that a wrong path does not waste a long comparison.
-        with _page_file(html, expected, actual, baseline) as page, _progress() as progress:
+        with html_file(html, expected, actual, baseline) as page, _progress() as progress:
             found = compare.diff(
                 expected,
                 actual,
@@ -72,7 +69,7 @@ def diff(
                 map=rules,
                 only=only,
                 dtype=dtype,
-                shape=file_options.parse_shape(shape),
+                shape=options.parse_shape(shape),
                 progress=progress,
             )
             if page is not None:
@@ -86,7 +83,7 @@ def diff(
                 for text, tone in wording.lines(found):
                     console.out(text, style=_STYLES.get(tone), highlight=False)
     if not found.ok:
-        raise typer.Exit(DIFFERENT)
+        raise typer.Exit(MISMATCH)
 
 
 def _note_unread_files(dump: Path) -> None:
@@ -101,16 +98,6 @@ def _note_unread_files(dump: Path) -> None:
     if others:
         note = f"note: only {read} was compared, and not {', '.join(others[:3])}"
         print(printable(note + ", ..." * (len(others) > 3)), file=sys.stderr)
-
-
-def _page_file(
-    html: Path | None, *dumps: Path | None
-) -> contextlib.AbstractContextManager[Path | None]:
-    if html is None:
-        return contextlib.nullcontext()
-    if html.exists() and any(dump and html.samefile(dump) for dump in dumps):
-        raise ValueError(f"--html {html} would overwrite one of the dumps; choose another name")
-    return replacing(html)
 
 
 @contextlib.contextmanager

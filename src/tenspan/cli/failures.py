@@ -1,7 +1,6 @@
-"""How every command ends on bad input."""
+"""How a command ends when it does not succeed."""
 
 import contextlib
-import io
 import sys
 from collections.abc import Iterator
 
@@ -10,15 +9,12 @@ import typer
 from tenspan._core.errors import DeviceError
 from tenspan.testing.text import printable
 
-BAD_INPUT = 2
+MISMATCH, BAD_INPUT = 1, 2  # exit codes
 
 
 @contextlib.contextmanager
 def bad_input_exits() -> Iterator[None]:
     """Turns an error that the user can mend into one line on stderr and exit code 2."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the terminal cannot show is not bad input.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except BrokenPipeError:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from tenspan import testing
+from tenspan.cli import options
 from tenspan.cli.failures import bad_input_exits
-from tenspan.cli.verify import EndId, Inputs, PadId
 from tenspan.io.json_objects import RepeatedNameError, without_repeats
-from tenspan.testing.runs.folders import require_replaceable
+from tenspan.testing.runs.folders import replaces, require_replaceable
 from tenspan.testing.text import printable
 
 
@@ -47,9 +47,9 @@ def record(
     ] = None,
     dtype: Annotated[str, typer.Option(help="What the model computes in.")] = "float32",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    inputs: Inputs = None,
-    pad_id: PadId = None,
-    end_id: EndId = None,
+    inputs: options.Inputs = None,
+    pad_id: options.PadId = None,
+    end_id: options.EndId = None,
 ) -> None:
     """Write a golden: a model's output for some prompts, or its scoring of an engine's run."""
     generating = _given(
@@ -69,7 +69,7 @@ def record(
         elif score is not None and prompts is None:
             _refuse(generating, "--prompts")
             run = testing.Run.load(score, **loading)
-            if out.exists() and out.samefile(score):
+            if any(replaces(out, source) for source in (score, inputs) if source):
                 raise ValueError(f"the golden would replace the run in {out}: write it elsewhere")
             golden = testing.score(model, run, dtype=dtype, device=device)
         else:
@@ -79,12 +79,12 @@ def record(
         print(printable(f"wrote {out} (requests: {len(golden.prompts)}, new tokens: {tokens})"))
 
 
-def _given(**options: object) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def _given(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
-def _refuse(options: dict[str, Any], owner: str) -> None:
-    for name in options:
+def _refuse(given: dict[str, Any], owner: str) -> None:
+    for name in given:
         raise ValueError(f"--{name.replace('_', '-')} applies only with {owner}")
 
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from tenspan._core.errors import FormatError
-from tenspan.cli import file_options
+from tenspan.cli import options
 from tenspan.cli.failures import bad_input_exits
 from tenspan.io.load import load_named
 from tenspan.io.mapping import TensorFile
@@ -35,13 +35,13 @@ def show(
     name: Annotated[
         str | None, typer.Argument(help="One tensor, whose values are printed too, or a glob.")
     ] = None,
-    dtype: file_options.DType = None,
-    shape: file_options.Shape = None,
-    as_json: file_options.AsJson = False,
+    dtype: options.DType = None,
+    shape: options.Shape = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """List a file's tensors, with their shapes, dtypes, finite ranges and NaN counts."""
     with bad_input_exits():
-        tensors = load_named(file, dtype=dtype, shape=file_options.parse_shape(shape))
+        tensors = load_named(file, dtype=dtype, shape=options.parse_shape(shape))
         names = _chosen(tensors, name, file)
         console = Console(stderr=True)
         quiet = not console.is_terminal

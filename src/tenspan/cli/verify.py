@@ -7,17 +7,9 @@ from typing import Annotated
 import typer
 
 from tenspan import testing
-from tenspan.cli.failures import bad_input_exits
-from tenspan.io.atomic import replacing
-
-MISMATCH = 1
-
-_TRTLLM = "TensorRT-LLM's files"
-Inputs = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The prompts file.", rich_help_panel=_TRTLLM)
-]
-PadId = Annotated[int | None, typer.Option(help="What pads prompts.", rich_help_panel=_TRTLLM)]
-EndId = Annotated[int | None, typer.Option(help="What ends an output.", rich_help_panel=_TRTLLM)]
+from tenspan.cli import options
+from tenspan.cli.failures import MISMATCH, bad_input_exits
+from tenspan.cli.html_file import html_file
 
 
 def verify(
@@ -55,9 +47,9 @@ def verify(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page of every step.")
     ] = None,
-    inputs: Inputs = None,
-    pad_id: PadId = None,
-    end_id: EndId = None,
+    inputs: options.Inputs = None,
+    pad_id: options.PadId = None,
+    end_id: options.EndId = None,
 ) -> None:
     """Check an engine's run against a golden. Exit 0 on a pass, 1 on a mismatch, 2 on bad input."""
     with bad_input_exits():
@@ -66,27 +58,27 @@ def verify(
             testing.Run.load(path, inputs=inputs, pad_id=pad_id, end_id=end_id)
             for path in (golden, run)
         )
-        report = testing.verify(
-            expected,
-            actual,
-            chosen,
-            fields=None if fields is None else _items(fields),
-            sequences=sequences,
-            flaky=[_flaky_pair(text, expected) for text in _items(flaky)],
-            vocab_size=vocab_size,
-            tokenizer=tokenizer,
-        )
-        if html is not None:
-            with replacing(html) as temporary:
-                temporary.write_text(report.to_html(), encoding="utf-8")
+        with html_file(html, golden, run, inputs) as page:
+            report = testing.verify(
+                expected,
+                actual,
+                chosen,
+                fields=None if fields is None else _items(fields),
+                sequences=sequences,
+                flaky=[_flaky_pair(text, expected) for text in _items(flaky)],
+                vocab_size=vocab_size,
+                tokenizer=tokenizer,
+            )
+            if page is not None:
+                page.write_text(report.to_html(), encoding="utf-8")
         print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     if not report:
         raise typer.Exit(MISMATCH)
 
 
-def _items(options: list[str] | None) -> list[str]:
+def _items(given: list[str] | None) -> list[str]:
     """An option may be repeated, or list its values with commas."""
-    return [item.strip() for option in options or () for item in option.split(",") if item.strip()]
+    return [item.strip() for option in given or () for item in option.split(",") if item.strip()]
 
 
 def _limit(text: str) -> tuple[str, float]:

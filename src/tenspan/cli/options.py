@@ -1,6 +1,7 @@
-"""The options of the commands that read tensor files."""
+"""The options that several commands have."""
 
 import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,6 +9,13 @@ import typer
 DType = Annotated[str | None, typer.Option(help="The type of bytes that a file leaves untyped.")]
 Shape = Annotated[str | None, typer.Option(help="A raw dump's shape, such as 8,-1,64.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+
+_TRTLLM = "TensorRT-LLM's files"
+Inputs = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The prompts file.", rich_help_panel=_TRTLLM)
+]
+PadId = Annotated[int | None, typer.Option(help="What pads prompts.", rich_help_panel=_TRTLLM)]
+EndId = Annotated[int | None, typer.Option(help="What ends an output.", rich_help_panel=_TRTLLM)]
 
 
 def parse_shape(text: str | None) -> list[int] | None:
