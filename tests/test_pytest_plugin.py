@@ -10,7 +10,7 @@ import pytest
 from run_kit import toy_run
 
 from tenspan import testing as tt
-from tenspan.testing.goldens.checker import check_against, golden_folder
+from tenspan.testing.fixture import check_against, golden_folder
 
 SUITE = """
 import os, pytest

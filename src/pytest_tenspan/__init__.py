@@ -39,7 +39,7 @@ def check_golden(request: pytest.FixtureRequest) -> "Iterator[Callable[..., Repo
     The folder lies beside the test file, and `options` are those of `verify`. A missing golden
     fails, and `pytest --tenspan-update` writes it.
     """
-    from tenspan.testing.goldens.checker import can_be_golden, check_against, golden_folder
+    from tenspan.testing.fixture import can_be_golden, check_against, golden_folder
 
     folder = golden_folder(request.path, request.node.name)
     updated = request.config.stash.setdefault(_UPDATED, set())

@@ -49,6 +49,11 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     return tokenizer
 
 
+def split_rows(rows: Any, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
+    """Of a decoder's logits, the prompt's and those that choose `tokens`. They share one row."""
+    return rows[: len(prompt)], rows[len(prompt) - 1 :][: len(tokens)]
+
+
 class Reference:
     """A model in the dtype and on the device asked for. A caller's own model is left as it is."""
 
@@ -64,10 +69,8 @@ class Reference:
         if where.kind not in ("cpu", "cuda"):
             raise ValueError(f"a model runs on cpu or cuda, not {where}")
         self._torch, self._transformers = _library("torch"), _library("transformers")
-        wanted, self._device = (
-            getattr(self._torch, self._dtype_name),
-            self._torch.device(str(where)),
-        )
+        self._device = self._torch.device(str(where))
+        wanted = getattr(self._torch, self._dtype_name)
         if where.kind == "cuda" and not self._torch.cuda.is_available():
             raise ValueError("this torch finds no GPU: use device cpu, or install a CUDA build")
         if isinstance(model, str | os.PathLike):
@@ -132,7 +135,7 @@ class Reference:
                 rows = self._model(self._batch(prompt), decoder_input_ids=decoded).logits[0]
                 return None, rows[: len(tokens)]
             rows = self._model(self._batch(prompt + tokens[:-1])).logits[0]
-            return rows[: len(prompt)], rows[len(prompt) - 1 :][: len(tokens)]
+            return split_rows(rows, prompt, tokens)
 
     def generate(
         self, prompt: list[int], count: int, beams: int, end_id: int | None, length_penalty: float

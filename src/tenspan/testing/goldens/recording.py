@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tenspan.interop.intake import operand
-from tenspan.testing.goldens.hugging_face import Reference, is_model, load_tokenizer
+from tenspan.testing.goldens.hugging_face import Reference, is_model, load_tokenizer, split_rows
 from tenspan.testing.runs.run import Run, by_request
 from tenspan.testing.runs.values import Key, as_integer, describe
 from tenspan.testing.softmax import log_probs_of
@@ -115,7 +115,7 @@ def _call(
         raise ValueError(
             f"the model gave shape {rows.shape} for {count} tokens, not a row of logits for each"
         )
-    return rows[: len(prompt)], rows[len(prompt) - 1 :][: len(tokens)]
+    return split_rows(rows, prompt, tokens)
 
 
 def _add(golden: Run, key: Key, tokens: list[int], context: Any, logits: Any) -> None:
