@@ -277,6 +277,19 @@ def test_an_exporter_that_can_start_no_thread_still_answers(spawn, monkeypatch):
     exporter("ts.unshare(handle)")
 
 
+def test_the_last_offer_can_be_withdrawn_on_the_thread_that_accepts(spawn):
+    """The collector runs a finaliser on whichever thread allocates."""
+    exporter = spawn()
+    before = traces(exporter("os.getpid()"))
+    handle = exporter("(handle := ts.share(ts.zeros(2, shared=True)))")
+    exporter("from tenspan.memory.sharing import exchange; returned = []")
+    exporter("exchange._is_same_user = lambda _: returned.append(ts.unshare(handle)) or True")
+    with pytest.raises(ValueError, match="withdrawn"):
+        ts.attach(handle)
+    assert exporter("returned") == [None]
+    assert soon(lambda: traces(exporter.process.pid) == before)
+
+
 @pytest.mark.parametrize(("shape", "dtype"), [((), "float64"), ((2, 0), "int8"), ((3, 3), "int4")])
 def test_odd_tensors_arrive_whole(other, shape, dtype):
     t = ts.full(shape, 3, dtype, shared=True)

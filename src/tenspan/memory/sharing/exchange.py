@@ -53,7 +53,8 @@ class Listener:
     def stop(self) -> None:
         self._stopping = True
         self._socket.shutdown(socket.SHUT_RDWR)  # wakes accept, which close does not
-        if not sys.is_finalizing():  # a daemon thread that wakes then never ends
+        # At exit, a daemon thread that wakes never ends. A finaliser may call this on any thread.
+        if not sys.is_finalizing() and threading.current_thread() is not self._thread:
             self._thread.join()
         self._socket.close()
 
