@@ -1,19 +1,17 @@
 """`diff`: going through two dumps, a pair of tensors at a time."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from tenspan._core.dtype import float32
 from tenspan._core.handle import Handle
-from tenspan.ops.tolerances import choose_tolerance
 from tenspan.testing.dumps import advice, limits
-from tenspan.testing.dumps.judge import Standard, judge
+from tenspan.testing.dumps.judge import judge
 from tenspan.testing.dumps.limits import Figures
 from tenspan.testing.dumps.margins import norms
 from tenspan.testing.dumps.names import Renaming, is_selected, likely_order, one_or_several
 from tenspan.testing.dumps.result import Diff, TensorDiff, percent
 from tenspan.testing.dumps.source import Dump
+from tenspan.testing.dumps.standard import Standard, standard_for
 
 
 def diff(
@@ -42,7 +40,7 @@ def diff(
     `map` joins names by rules such as `"l_out-{n}=h.{n}"`, and `only` selects them by globs.
     `progress(done, total, name)` is called before each pair.
     """
-    standard = _standard(atol, rtol, precision, slack, baseline is not None)
+    standard = standard_for(atol, rtol, precision, slack, baseline is not None)
     renaming, globs = Renaming(map), one_or_several(only)
     reference = Dump(expected, "expected", dtype, shape)
     candidate = Dump(actual, "actual", dtype, shape)
@@ -83,34 +81,8 @@ def diff(
         notes.append("the baseline sets the limits, so the precision is not used")
     if honest is not None and (baseline is actual or honest.label == candidate.label):
         notes.append("the baseline is the actual dump itself, so its errors are not being judged")
-    words = _in_words(standard, honest)
+    words = standard.in_words(None if honest is None else honest.label)
     return Diff(reference.label, candidate.label, words, (*tensors, *unmatched), tuple(notes))
-
-
-def _standard(
-    atol: float | None, rtol: float | None, precision: object, slack: float, has_baseline: bool
-) -> Standard:
-    if not 0 < slack < math.inf:
-        raise ValueError(f"slack is {slack}; it multiplies the limits, so pass a number above 0")
-    if atol is None and rtol is None:
-        dtype = None if precision is None else limits.as_precision(precision)
-        return Standard(precision=dtype, slack=float(slack))
-    if has_baseline or precision is not None or slack != 1:
-        raise ValueError(
-            "atol and rtol replace the limits that baseline, precision and slack set; drop one kind"
-        )
-    return Standard(tolerance=choose_tolerance(float32, float32, atol, rtol))
-
-
-def _in_words(standard: Standard, honest: Dump | None) -> str:
-    if standard.tolerance is not None:
-        atol, rtol = standard.tolerance
-        return f"every element within atol={atol:g}, rtol={rtol:g}"
-    if honest is not None:
-        return f"{standard.slack * limits.BASELINE_FACTOR:g} times the errors of {honest.label}"
-    whole, row, column = (f"{standard.slack * factor:g}" for factor in limits.IN_EPS)
-    source = standard.precision or "the coarser dtype"
-    return f"{whole}, {row} and {column} times the eps of {source}"
 
 
 def _partners(

@@ -1,35 +1,16 @@
 """The verdict on one pair of tensors."""
 
-from dataclasses import dataclass
-
-from tenspan._core.dtype import DType
 from tenspan._core.handle import Handle
 from tenspan.ops.compare import tally_elements
 from tenspan.ops.report import Comparison
 from tenspan.ops.tally import Tally
-from tenspan.ops.tolerances import EXACT, Tolerance
-from tenspan.testing.dumps import hints, limits
+from tenspan.ops.tolerances import EXACT
+from tenspan.testing.dumps import hints
 from tenspan.testing.dumps.blocks import without_unit_axes
 from tenspan.testing.dumps.limits import Figures
 from tenspan.testing.dumps.margins import Margins
 from tenspan.testing.dumps.result import LABELS, Index, TensorDiff, percent
-
-
-@dataclass(frozen=True, slots=True)
-class Standard:
-    """What a pair is held to: the first of three that is given, or else its coarser dtype."""
-
-    tolerance: Tolerance | None = None
-    honest: Figures | None = None
-    precision: DType | None = None
-    slack: float = 1  # multiplies the limits of all but a tolerance
-
-    def limits_for(self, actual: DType, expected: DType) -> Figures | None:
-        if self.tolerance is not None:
-            return None
-        if self.honest is not None:
-            return limits.for_baseline(self.honest, limits.coarser(actual, expected), self.slack)
-        return limits.for_dtypes(actual, expected, self.precision, self.slack)
+from tenspan.testing.dumps.standard import Standard
 
 
 def judge(

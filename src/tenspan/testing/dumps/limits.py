@@ -4,13 +4,11 @@ import functools
 from typing import NamedTuple
 
 from tenspan._core.dtype import DType, as_dtype, float32
+from tenspan.ops.tolerances import EXACT, choose_tolerance
 
 # An output of zeros has a relative error of 1, and must fail even where the format is very coarse.
 LOOSEST = 0.9
 BASELINE_FACTOR = 2
-
-# One step of these would let nearly anything pass, so they are exact, as in `compare`.
-_EXACT = ("float4_e2m1fn", "float8_e8m0fnu")
 
 
 class Figures(NamedTuple):
@@ -31,8 +29,8 @@ IN_EPS = Figures(4, 8, 32)
 
 @functools.cache
 def eps_of(dtype: DType) -> float:
-    """The step from 1 to the next value; 0 for the types that are compared exactly."""
-    if dtype._category not in ("float", "complex") or dtype.name in _EXACT:
+    """The step from 1 to the next value; 0 for the types that `compare` holds exactly."""
+    if choose_tolerance(dtype, dtype, None, None) == EXACT:
         return 0.0
     if dtype._in_numpy:
         from numpy import finfo

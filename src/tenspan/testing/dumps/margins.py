@@ -109,7 +109,7 @@ class Margins:
             # Rows this long are few, so their sums can wait for the last stripe.
             whole_rows = np.zeros((2, row_count(expected)), np.longdouble)
             floor = _sampled_floor(actual, expected, scan)
-        parts: list[Any] = []
+        parts: list[Tally | None] = []
         for first_column, ours, theirs in stripes(actual, expected):
             columns: Any = None
             for first_row, rows, more_columns, part in scan(ours, theirs):
@@ -128,8 +128,8 @@ class Margins:
         if whole_rows is not None:
             self._note_rows(0, whole_rows)
         if len(parts) > 1:
-            return merge((part, int) for part in parts) if all(parts) else None
-        return part
+            return merge((part, int) for part in parts if part) if all(parts) else None
+        return parts[0]
 
     def _note_rows(self, first: int, rows: Squares) -> None:
         ratios = self.row.note(first, rows)

@@ -18,7 +18,7 @@ CHART_WIDTH, CHART_HEIGHT = 1000, 220
 MOST_DECADES = 12
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Neighbouring tokens of one shade."""
 
     share: float  # of the strip's width
@@ -56,7 +56,9 @@ def page(diff: Diff) -> str:
         wording=wording,
         labels=LABELS.values(),
         percent=percent,
-        strips=[(t, list(_runs(t, t.limits.worst_row if t.limits else unit))) for t in measured],
+        strips=[
+            (t, list(_stretches(t, t.limits.worst_row if t.limits else unit))) for t in measured
+        ],
         legend=[f"{shade:g}×" if has_limits else percent(shade * unit) for shade in SHADES],
         has_limits=has_limits,
         tokens=tokens,
@@ -68,15 +70,17 @@ def page(diff: Diff) -> str:
     )
 
 
-def _runs(tensor: TensorDiff, limit: float) -> Iterator[Run]:
+def _stretches(tensor: TensorDiff, limit: float) -> Iterator[Stretch]:
     errors = tensor._by_token
     assert errors is not None
     shades = np.searchsorted(np.multiply(SHADES, limit), errors).tolist()
-    for shade, run in itertools.groupby(range(len(errors)), shades.__getitem__):
-        bins = list(run)
+    for shade, group in itertools.groupby(range(len(errors)), shades.__getitem__):
+        bins = list(group)
         start, stop = (-(-n * tensor._tokens // len(errors)) for n in (bins[0], bins[-1] + 1))
         place = f"token {start}:" if stop - start == 1 else f"tokens {start} to {stop - 1}: up to"
-        yield Run((stop - start) / tensor._tokens, shade, f"{place} {percent(errors[bins].max())}")
+        yield Stretch(
+            (stop - start) / tensor._tokens, shade, f"{place} {percent(errors[bins].max())}"
+        )
 
 
 def _growth(tensors: Sequence[TensorDiff]) -> Growth | None:
