@@ -119,7 +119,7 @@ def test_without_the_extra_a_gpu_pointer_is_still_handed_on():
     code = """
         import sys, torch
         x = torch.arange(4.0, device="cuda")
-        sys.modules["cuda.core"] = sys.modules["cuda.bindings.driver"] = None
+        sys.modules["cuda.bindings.driver"] = None
         import tenspan as ts
         t = ts.from_blob(x.data_ptr(), 4, "float32", owner=x)
         print(t.device, t[1:].to_torch().tolist())

@@ -41,7 +41,7 @@ from tenspan.io.mapping import TensorFile
 from tenspan.io.save import save
 from tenspan.memory.pools import MemoryStats, Pool, memory_stats, trim
 from tenspan.memory.tracking import track_allocations
-from tenspan.methods import pow
+from tenspan.methods.converting import pow
 from tenspan.ops.report import Comparison, LogitsComparison
 from tenspan.ops.sharded_report import ShardedComparison
 from tenspan.serving import attach, compare_sharded, copy_blocks, pin, share, unshare

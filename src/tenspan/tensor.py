@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any, Self, TextIO, cast
 
-from tenspan import methods
 from tenspan._core import dlpack_out
 from tenspan._core.allocate import empty
 from tenspan._core.dlpack_table import EXCHANGE_TABLE
@@ -18,6 +17,7 @@ from tenspan.interop.torch_resize import resize_both
 from tenspan.interop.with_cupy import to_cupy
 from tenspan.interop.with_jax import to_jax
 from tenspan.interop.with_paddle import to_paddle
+from tenspan.methods import converting, writing
 from tenspan.ops.copy import copy_into
 from tenspan.ops.layout import to_layout
 from tenspan.ops.resize import resize
@@ -83,23 +83,23 @@ class Tensor(Handle):
 
     # Writing
 
-    __setitem__ = methods.set_items
-    fill = methods.fill
-    copy_from = methods.copy_from
+    __setitem__ = writing.set_items
+    fill = writing.fill
+    copy_from = writing.copy_from
 
     # Converting
 
-    to = methods.to
-    astype = methods.astype
-    contiguous = methods.contiguous
-    copy = methods.copy
+    to = converting.to
+    astype = converting.astype
+    contiguous = converting.contiguous
+    copy = converting.copy
 
     @drops_views_on_error
     def to_layout(self, layout: str, *, stream: object = None) -> "Tensor":
         """A contiguous copy with its axes permuted to `layout`, for rank 4 or 5."""
         return cast("Tensor", to_layout(self._snapshot(), layout, stream))
 
-    __pow__ = methods.raised
+    __pow__ = converting.raised
 
     # Lifetime
 

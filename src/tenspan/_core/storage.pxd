@@ -13,6 +13,10 @@ cdef class Storage:
     cdef Usage usage
     cdef Py_ssize_t exports
     cdef bint ended
+    # Where the owner can move the memory: the bytes in use, and a check that raises if it has.
+    cdef char* start
+    cdef char* stop
+    cdef int (*check_unmoved)(Storage) except -1
     cdef object __weakref__
 
     cdef int validate(self) except -1

@@ -40,7 +40,7 @@ cdef class Storage:
 
     cdef int validate(self) except -1:
         """Raises `BufferError` if the memory's source is known to have moved it."""
-        return 0
+        return 0 if self.check_unmoved == NULL else self.check_unmoved(self)
 
     cdef Usage used(self):
         if self.usage is None:
@@ -107,7 +107,7 @@ cdef void spare_if_last(Storage storage) noexcept:
         and PyErr_Occurred() == NULL
     ):
         storage.end()
-        storage.ended, storage.usage = False, None
+        storage.ended, storage.usage, storage.check_unmoved = False, None, NULL
         if has_room(&spares):
             Py_INCREF(storage)
             add_spare(&spares, <PyObject*>storage)

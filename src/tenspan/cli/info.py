@@ -11,7 +11,7 @@ from tenspan.ops.cpu.kernels import simd_target, simd_targets
 # For each extra, the distributions that it needs; any one name in a tuple will do.
 _EXTRAS: dict[str, tuple[list[tuple[str, ...]], str]] = {
     "CUDA extra": (
-        [("cuda-core",), ("cuda-bindings",), ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")],
+        [("cuda-bindings",), ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")],
         extra.REMEDY,
     ),
     "hf extra": ([("torch",), ("transformers",)], "install tenspan[hf]"),

@@ -1,6 +1,5 @@
 """Sharing memory with PyTorch, through its DLPack C table where it has one."""
 
-cimport cython
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_DECREF
 from libc.stdint cimport uintptr_t
@@ -14,7 +13,7 @@ from tenspan._core.driver cimport current_gpu
 from tenspan._core.dtype cimport DType
 from tenspan._core.geometry cimport Geometry, measure_span
 from tenspan._core.handle cimport new_handle, snapshot
-from tenspan._core.storage cimport Storage, hold_page_lock
+from tenspan._core.storage cimport Storage, hold_page_lock, new_storage
 from tenspan._core.stream cimport StreamRef, wrap_stream
 from tenspan.interop.torch_negation cimport is_negated
 
@@ -74,26 +73,18 @@ def _current_stream():
 streams.framework_streams.append(_current_stream)
 
 
-@cython.no_gc
-@cython.final
-@cython.internal
-cdef class TorchStorage(Storage):
-    """Holds a torch storage as `owner`. torch can still move or free the memory behind it."""
-
-    cdef char* start
-    cdef char* stop
-
-    cdef int validate(self) except -1:
-        if self.start == self.stop:
-            return 0
-        cdef uintptr_t base = self.owner.data_ptr()
-        cdef size_t size = self.owner.nbytes()
-        if <uintptr_t>self.start < base or <uintptr_t>self.stop > base + size:
-            raise BufferError(
-                f"torch has moved or freed the memory at {<uintptr_t>self.start:#x} (by resize_ or "
-                "share_memory_, say); import the torch tensor again"
-            )
+cdef int check_unmoved(Storage storage) except -1:
+    """Its owner is a torch storage, and torch can still move or free the memory behind that."""
+    if storage.start == storage.stop:
         return 0
+    cdef uintptr_t base = storage.owner.data_ptr()
+    cdef size_t size = storage.owner.nbytes()
+    if <uintptr_t>storage.start < base or <uintptr_t>storage.stop > base + size:
+        raise BufferError(
+            f"torch has moved or freed the memory at {<uintptr_t>storage.start:#x} (by resize_ or "
+            "share_memory_, say); import the torch tensor again"
+        )
+    return 0
 
 
 cdef str torchs_reason(object error):
@@ -109,7 +100,8 @@ cpdef Handle from_torch(object x, bint may_copy=False):
     cdef Geometry g
     cdef DType element
     cdef Handle described
-    cdef TorchStorage storage = TorchStorage.__new__(TorchStorage)
+    cdef Storage storage = new_storage(HOST, None, None)
+    storage.check_unmoved = check_unmoved
     try:
         # An export would not hold the memory: set_() and `.data =` free it regardless.
         storage.owner = untyped_storage(x)

@@ -1,13 +1,6 @@
-from typing import TypeVar
-
 from tenspan._core.handle import Handle
 from tenspan.tensor import Tensor
 
-_Self = TypeVar("_Self", bound=Handle)
-
-def set_items(self: Handle, key: object, value: object, /) -> None: ...
-def fill(self: _Self, value: object, *, stream: object = None) -> _Self: ...
-def copy_from(self: _Self, src: object, *, stream: object = None) -> _Self: ...
 def to(
     self: Handle, device: object = None, dtype: object = None, *, stream: object = None
 ) -> Tensor: ...

@@ -1,36 +1,10 @@
-"""The calls that write and convert a `Tensor`, compiled so that small tensors cost little."""
+"""Making one tensor from another's elements."""
 
 from tenspan._core.geometry cimport is_row_major
-from tenspan._core.handle cimport Handle, select, snapshot
+from tenspan._core.handle cimport Handle, snapshot
 from tenspan.interop.intake cimport operand
-from tenspan.ops.copy cimport converted, copy_into, is_unchanged_by
-from tenspan.ops.fill cimport assign
+from tenspan.ops.copy cimport converted, is_unchanged_by
 from tenspan.ops.power cimport power
-
-
-def set_items(Handle self not None, key, value, /):
-    """Writes `value` to a view, broadcast by NumPy's rules."""
-    cdef Handle t = select(self, key)
-    assign(t, operand(value, None, t.element), None)
-
-
-def fill(Handle self not None, value, *, stream=None):
-    """Sets every element to `value`, cast by the rules of `astype`, and returns the tensor."""
-    cdef Handle t = snapshot(self), scalar = operand(value, stream, t.element)
-    if scalar.count != 1:
-        raise ValueError(f"fill takes one value, not shape {scalar.shape}; use t[...] = value")
-    assign(t, scalar, stream)
-    return self
-
-
-def copy_from(Handle self not None, src, *, stream=None):
-    """Copies `src`, of the same shape and any strides, dtype and device. They may overlap.
-
-    It returns this tensor.
-    """
-    cdef Handle t = snapshot(self)
-    copy_into(t, operand(src, stream, t.element), False, stream)
-    return self
 
 
 def to(Handle self not None, device=None, dtype=None, *, stream=None):

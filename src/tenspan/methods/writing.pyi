@@ -1,0 +1,9 @@
+from typing import TypeVar
+
+from tenspan._core.handle import Handle
+
+_Self = TypeVar("_Self", bound=Handle)
+
+def set_items(self: Handle, key: object, value: object, /) -> None: ...
+def fill(self: _Self, value: object, *, stream: object = None) -> _Self: ...
+def copy_from(self: _Self, src: object, *, stream: object = None) -> _Self: ...
