@@ -4,11 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # `make test TESTS=test-all` adds JAX, Paddle and the tests that download models.
 TESTS ?= test
+# CI runs `make sanitize check-dist FORM=short`.
+FORM ?= full
+# How long `make fuzz` gives each parser, in seconds.
+FUZZ_SECONDS ?= 60
 
 # With an NVIDIA driver: its CUDA major version, 12 or 13.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),cu$(CUDA))
 GPU_PEER := $(if $(CUDA),cupy-cuda$(CUDA)x)
+# Some tests time streams or count the GPU's free memory, so there they run one at a time.
+WORKERS ?= $(if $(CUDA),0,auto)
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
 DUMPS := tests/data/dumps
 GOLDENS := tests/data/goldens
 comma := ,
@@ -17,7 +24,7 @@ COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]' -o
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 INSTALL := $(IN_VENV) python -m pip install --quiet --no-build-isolation
 
-.PHONY: demo test bench lint clean
+.PHONY: demo test test-long sanitize fuzz bench docs lint check-dist clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/built
@@ -30,10 +37,25 @@ demo: $(VENV)/built
 	$(BIN)/tenspan verify $(GOLDENS)/fp32 $(GOLDENS)/bug_position_decode --policy bf16; test $$? = 1
 
 test: $(VENV)/with-$(TESTS)
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(PYTEST) $(PYTEST_FLAGS)
+
+# Random inputs in place of seeded ones, and many more of them.
+test-long: $(VENV)/with-$(TESTS)
+	$(PYTEST) --hypothesis-profile long $(PYTEST_FLAGS)
+
+sanitize: $(VENV)/with-test
+	$(IN_VENV) tests/sanitizers/run $(FORM) $(PYTEST_FLAGS)
+
+fuzz: $(VENV)/with-fuzz
+	$(BIN)/python -m fuzz $(ONLY) --seconds $(FUZZ_SECONDS)
 
 bench: $(VENV)/with-bench
-	$(BIN)/python -m benchmarks $(ONLY)
+	$(BIN)/python -m benchmarks $(ONLY) --save build/bench/results.json
+	$(BIN)/python -m benchmarks.chart build/bench/results.json
+
+docs: $(VENV)/with-docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
+	@echo "Open build/docs/index.html"
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -43,6 +65,10 @@ lint: $(VENV)/with-lint
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist \
 	    $(subst /,.,$(patsubst src/%.pyi,%,$(shell find src -name '*.pyi')))
 	$(BIN)/lint-imports
+
+# TRY_PYTHON names another interpreter, for the builds from the sdist and from git.
+check-dist: $(VENV)/with-test $(VENV)/with-dist
+	$(IN_VENV) python -m pytest tests/installation $(if $(filter short,$(FORM)),-m 'not heavy') $(PYTEST_FLAGS)
 
 clean:
 	rm -rf $(VENV) build
@@ -54,10 +80,11 @@ $(VENV)/tools: pyproject.toml
 	$(BIN)/python -m pip install --quiet -r $@.txt
 	mv $@.txt $@
 
-$(VENV)/built: $(VENV)/tools CMakeLists.txt $(COMPILED)
+$(VENV)/built: $(VENV)/tools CMakeLists.txt tools/translate.py $(COMPILED)
 	$(INSTALL) -e '.$(if $(CUDA),[$(GPU_EXTRA)])'
 	touch $@
 
+# One extra, or several with commas between them.
 $(VENV)/with-%: $(VENV)/tools | $(VENV)/built
 	$(INSTALL) -e '.[$*$(if $(CUDA),$(comma)$(GPU_EXTRA))]' $(GPU_PEER)
-	touch $@
+	touch $@ $(addprefix $(VENV)/with-,$(subst $(comma), ,$*))
