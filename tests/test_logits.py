@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -192,6 +193,24 @@ def test_rows_that_span_rounds_of_tasks():
         result.mismatches
         == 65 * (~np.isclose(widened(actual), widened(expected), 1e-3, 1e-2)).sum()
     )
+
+
+def test_a_writer_that_removes_the_maximum_does_not_lead_the_search_out_of_the_row():
+    actual, expected = np.zeros((2, 2048, 512), "f4")
+    done = threading.Event()
+
+    def write():
+        while not done.is_set():
+            np.subtract(actual, 1, out=actual)
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        for _ in range(100):
+            assert ts.compare_logits(actual, expected)._rows["actual_top"].max() < 512
+    finally:
+        done.set()
+        writer.join()
 
 
 def test_logits_at_the_ends_of_float64(backend):

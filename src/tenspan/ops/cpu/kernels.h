@@ -7,7 +7,7 @@
 #include "dtypes.h"
 #include "thread_pool.h"
 
-enum { MOST_AXES = 64, LISTED_MISMATCHES = 10 };
+enum { MOST_AXES = 64, LISTED_MISMATCHES = 10, LINE = 64 /* bytes, in a cache */ };
 
 /* A tensor with at least one element. The kernels rearrange the views that they are given. */
 typedef struct {

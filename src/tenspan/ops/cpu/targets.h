@@ -89,7 +89,7 @@ typedef struct {
        finite on both sides nor masked on both. */
     bool (*scan)(const char *actual, const char *expected, int n, bool all_finite,
                  ts_logit_sums *sums);
-    /* The first place of `wanted`, which must be there. */
+    /* The first place of `wanted`; the last of all if someone has overwritten it since. */
     int (*find)(const char *values, int n, float wanted);
 } ts_float_logits;
 

@@ -12,7 +12,6 @@ enum {
     TILES_DOWN = 8,
     LEAST_TILE = 64,        /* elements; below it, finding a tile costs more than it saves */
     LONGEST_TASK = 1 << 20, /* elements: a millisecond or so */
-    LINE = 64,
 };
 
 /* The axis along which a view is denser than along its last, or -1. */

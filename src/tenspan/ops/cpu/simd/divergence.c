@@ -14,7 +14,7 @@ static const float SERIES_LIMIT = 0.35f; /* just over ½ ln 2 */
 
 /* ---- Lanes ---- */
 
-INLINE double sum_of_floats(f32v x) { return sum_of_lanes(widen_half(x, 0) + widen_half(x, 1)); }
+INLINE double sum_of_floats(f32v x) { return sum_of_lanes(sum_of_halves(x)); }
 INLINE float max_of_floats(f32v x) {
     return max_of_lanes(max_f64(widen_half(x, 0), widen_half(x, 1)));
 }
@@ -196,7 +196,7 @@ static bool scan(const char *a, const char *e, int n, bool all_finite, ts_logit_
 static int find(const char *values, int n, float wanted) {
     int64_t i = 0;
     while (i + LANES32 < n && !any_set(LOAD(f32v, values, i) == wanted)) i += LANES32;
-    while (LOAD(VECTOR(float, 1), values, i)[0] != wanted) i++;
+    while (i + 1 < n && LOAD(VECTOR(float, 1), values, i)[0] != wanted) i++;
     return i;
 }
 

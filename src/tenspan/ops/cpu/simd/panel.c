@@ -1,7 +1,7 @@
 /* Copying rectangles of elements between any two sets of strides. */
 #include "vectors.h"
 
-enum { LINE = 64, SQUARE_BYTES = 16, RUNS_AHEAD = 8, SHORT_RUN = 1024, CACHED_ROWS = 256 };
+enum { SQUARE_BYTES = 16, RUNS_AHEAD = 8, SHORT_RUN = 1024, CACHED_ROWS = 256 };
 
 /* The CPU's own prefetcher does not follow short runs that lie far apart. */
 INLINE void prefetch_run(const char *start, int64_t bytes) {
@@ -91,7 +91,7 @@ INLINE void copy_run(char *restrict dst, int64_t dst_stride, const char *restric
 INLINE void pick(char *dst, const char *src, int stride, int64_t n, int size) {
     const int step = 2 * LINE / size;
     for (; n >= step; n -= step, dst += 2 * LINE, src += 2 * LINE * stride) {
-        for (int line = 0; line < 2 * stride; line++) prefetch_ahead(src + line * LINE);
+        prefetch_lines_ahead(src, 2 * LINE * stride);
         copy_run(dst, 1, src, stride, step, size);
     }
     copy_run(dst, 1, src, stride, n, size);

@@ -57,6 +57,10 @@ typedef VECTOR(int32_t, LANES64) i32h;
    arrives during the loops that follow, when the CPU's own prefetcher would pause. */
 INLINE void prefetch_ahead(const char *place) { __builtin_prefetch(place + 2048); }
 
+INLINE void prefetch_lines_ahead(const char *start, int bytes) {
+    for (int at = 0; at < bytes; at += LINE) prefetch_ahead(start + at);
+}
+
 #define FETCH(type, base, i)                                               \
     ({                                                                     \
         prefetch_ahead((const char *)(base) + (i) * sizeof((type){0}[0])); \
@@ -258,6 +262,7 @@ INLINE f64v i32_to_f64(i32h x) { return CONVERT(x, f64v); }
 #endif
 
 INLINE f64v widen_half(f32v x, int half) { return widen_f32(LOAD(f32h, &x, half * LANES64)); }
+INLINE f64v sum_of_halves(f32v x) { return widen_half(x, 0) + widen_half(x, 1); }
 INLINE f32h narrow_to_f32(f64v x) { return __builtin_convertvector(x, f32h); }
 
 INLINE f32v join_halves(f32h low, f32h high) {
