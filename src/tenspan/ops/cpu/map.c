@@ -1,4 +1,4 @@
-/* The loop behind copy, cast, fill and power, and the first three themselves. */
+/* The loop behind copy, cast, fill and power. */
 #include "map.h"
 
 #include <string.h>
@@ -104,7 +104,7 @@ static void streaming_task(void *context, int64_t task) {
     for (int64_t left = next_run(&at, &dst, &src), n; left > 0; left -= n) {
         n = left;
         if (job->mapping->apply) {
-            n = min64(left, CHUNK - (uintptr_t)dst % 64 / dst_size);
+            n = min64(left, CHUNK - (uintptr_t)dst % LINE / dst_size);
             job->mapping->apply(job->mapping, staging, src, n);
         }
         const ts_panel result = {job->mapping->apply ? staging : src, 0, 0, 1};
@@ -229,22 +229,4 @@ void ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {
     ts_task task = choose_rows_task(&job);
     if (!task) task = fill ? fill_task : map_task;
     ts_run_walk(&job.walk, task, &job);
-}
-
-typedef struct {
-    ts_mapping mapping;
-    ts_cast *cast;
-    ts_dtype to, from;
-    bool saturate;
-} conversion;
-
-static void apply_cast(const ts_mapping *mapping, char *dst, const char *src, int64_t n) {
-    const conversion *self = (const conversion *)mapping;
-    self->cast(dst, self->to, src, self->from, n, self->saturate);
-}
-
-void ts_convert(ts_view *dst, ts_view *src, bool saturate) {
-    conversion self = {{apply_cast, 2}, ts_simd()->cast, dst->type, src->type, saturate};
-    if (dst->type == src->type && !saturate) self.mapping = (ts_mapping){NULL, 1};
-    ts_map(dst, src, &self.mapping);
 }

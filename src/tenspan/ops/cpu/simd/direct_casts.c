@@ -167,7 +167,7 @@ INLINE void round_group(char *dst, ts_dtype to, const char *src, ts_dtype from) 
         for (int64_t next = 0; next < n; next += GROUP) {                                      \
             const int64_t first = min64(next, n - GROUP);                                      \
             const char *group = src + first * size_of(from);                                   \
-            for (int at = 0; at < GROUP * size_of(from); at += 64) prefetch_ahead(group + at); \
+            prefetch_lines_ahead(group, GROUP * size_of(from));                                \
             const char *restrict in = inspect(copy, group, to, from);                          \
             if (!in) return next;                                                              \
             char *restrict out = dst + first * size_of(to);                                    \

@@ -171,10 +171,8 @@ INLINE void raise_finely(stage *powers, const double *x, int n, double exponent)
 /* A NaN has the sign of a NaN base, and is otherwise negative, as x86 makes it. */
 static double exact_power(double base, double exponent) {
     const double power = pow(base, exponent);
-    return power == power ? power
-                          : copysign(NAN, base != base           ? base
-                                          : exponent != exponent ? 1
-                                                                 : -1);
+    if (!isnan(power)) return power;
+    return copysign(NAN, isnan(base) ? base : isnan(exponent) ? 1 : -1);
 }
 
 INLINE void finish(double *x, const stage *powers, ts_dtype type, int n, double exponent) {
@@ -214,7 +212,7 @@ void FOR_TARGET(ts_raise)(double *x, ts_dtype type, int n, double exponent) {
         for (int i = 0; i < n; i++) x[i] = exact_power(x[i], exponent);
         return;
     }
-    STORE(x, n, ALL(3));
+    STORE(x, n, ALL(3)); /* spare lanes get an ordinary base, which needs no mending */
     stage powers;
     if (type == FLOAT64) {
         raise_finely(&powers, x, n, exponent);

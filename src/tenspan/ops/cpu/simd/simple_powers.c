@@ -13,7 +13,7 @@ typedef enum { SQUARE, CUBE, ROOT, INVERSE, INVERSE_SQUARE, INVERSE_ROOT } simpl
             if (pass) memcpy(memset(last, 0, step), src + whole, rest);              \
             const char *in = pass ? last : src, *end = in + (pass ? step : whole);   \
             for (char *out = pass ? last : dst; in < end; in += step, out += step) { \
-                for (int at = 0; at < (step); at += 64) prefetch_ahead(in + at);     \
+                prefetch_lines_ahead(in, step);                                      \
                 __VA_ARGS__                                                          \
             }                                                                        \
         }                                                                            \

@@ -71,10 +71,8 @@ INLINE lane_state skim_chunk(const char *actual, ts_dtype a_type, const char *ex
     const bool any_order = a_type == BFLOAT16 && e_type == BFLOAT16;
     lane_state state = {0};
     for (int64_t start = 0; start < CHUNK; start += RUN * LANES32) {
-        for (int at = 0; at < RUN * LANES32 * size_of(a_type); at += 64)
-            prefetch_ahead(actual + start * size_of(a_type) + at);
-        for (int at = 0; at < RUN * LANES32 * size_of(e_type); at += 64)
-            prefetch_ahead(expected + start * size_of(e_type) + at);
+        prefetch_lines_ahead(actual + start * size_of(a_type), RUN * LANES32 * size_of(a_type));
+        prefetch_lines_ahead(expected + start * size_of(e_type), RUN * LANES32 * size_of(e_type));
         square_sums run = {0};
 #pragma GCC unroll 1
         for (int64_t i = start; i < start + RUN * LANES32; i += 2 * LANES32) {
@@ -91,8 +89,6 @@ INLINE lane_state skim_chunk(const char *actual, ts_dtype a_type, const char *ex
     return state;
 }
 
-INLINE f64v widened_sum(f32v x) { return widen_half(x, 0) + widen_half(x, 1); }
-
 INLINE int64_t skim(const ts_skimmed *pairs, ts_dtype a_type, ts_dtype e_type, bool masks,
                     ts_pair_sums *sums) {
     const limits limit = {SPLAT(f32v, pairs->error), scaled_limit(pairs->relative_error),
@@ -108,9 +104,9 @@ INLINE int64_t skim(const ts_skimmed *pairs, ts_dtype a_type, ts_dtype e_type, b
            above every scaled error can overflow. */
         i32v finite = chunk.squares.errors + chunk.squares.expecteds < 0x1p126f;
         if (any_set((chunk.doubts < 0) | (chunk.max_error > limit.error) | ~finite)) break;
-        errors += widened_sum(chunk.squares.errors);
-        expecteds += widened_sum(chunk.squares.expecteds);
-        products += widened_sum(chunk.squares.products);
+        errors += sum_of_halves(chunk.squares.errors);
+        expecteds += sum_of_halves(chunk.squares.expecteds);
+        products += sum_of_halves(chunk.squares.products);
         masked += chunk.masked;
     }
     const double dd = sum_of_lanes(errors), ee = sum_of_lanes(expecteds),
