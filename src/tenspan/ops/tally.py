@@ -1,33 +1,47 @@
 """What the CPU and CUDA comparison kernels both report."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 LISTED_MISMATCHES = 10
 
 
-@dataclass(slots=True)
 class Tally:
     """Raw figures of one pass. Indices are flat, in row-major order of the compared shape."""
 
-    mismatches: int = 0
-    nan_pairs: int = 0  # a NaN on either side
-    both_nan_pairs: int = 0
-    nonfinite_mismatches: int = 0  # mismatches with a NaN or an infinity on either side
-    first_mismatches: list[int] = field(default_factory=list)  # ascending
-
-    # The rest is over the pairs that are finite on both sides.
-    max_abs_error: float = 0.0
-    max_abs_index: int = -1  # the first pair that has it; -1 if no pair is finite
-    max_rel_error: float = 0.0  # zero references are skipped
-    passing_atol: float = 0.0  # max(|a − e| − rtol·|e|, 0), rounded up so that it does pass
-    error_norm: float = 0.0  # ‖a − e‖
-    actual_norm: float = 0.0
-    expected_norm: float = 0.0
-    cosine: float = 0.0  # 0 if either norm is 0
+    # Not a dataclass: `import tenspan` cannot spare the time to import and apply that decorator.
+    def __init__(
+        self,
+        mismatches: int = 0,
+        nan_pairs: int = 0,  # a NaN on either side
+        both_nan_pairs: int = 0,
+        nonfinite_mismatches: int = 0,  # mismatches with a NaN or an infinity on either side
+        first_mismatches: Sequence[int] = (),  # ascending
+        # The rest is over the pairs that are finite on both sides.
+        max_abs_error: float = 0.0,
+        max_abs_index: int = -1,  # the first pair that has it; -1 if no pair is finite
+        max_rel_error: float = 0.0,  # zero references are skipped
+        passing_atol: float = 0.0,  # max(|a − e| − rtol·|e|, 0), rounded up so that it does pass
+        error_norm: float = 0.0,  # ‖a − e‖
+        actual_norm: float = 0.0,
+        expected_norm: float = 0.0,
+        cosine: float = 0.0,  # 0 if either norm is 0
+    ) -> None:
+        self.mismatches = mismatches
+        self.nan_pairs = nan_pairs
+        self.both_nan_pairs = both_nan_pairs
+        self.nonfinite_mismatches = nonfinite_mismatches
+        self.first_mismatches = first_mismatches
+        self.max_abs_error = max_abs_error
+        self.max_abs_index = max_abs_index
+        self.max_rel_error = max_rel_error
+        self.passing_atol = passing_atol
+        self.error_norm = error_norm
+        self.actual_norm = actual_norm
+        self.expected_norm = expected_norm
+        self.cosine = cosine
 
 
 def merge(parts: Iterable[tuple[Tally, Callable[[int], int]]]) -> Tally:
