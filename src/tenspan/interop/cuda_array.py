@@ -14,6 +14,7 @@ from tenspan._core.dtype import DType, as_dtype
 from tenspan._core.errors import DeviceError
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import export_to_stream, host_access, stream_for
+from tenspan.interop.host_array import refuse_mask
 from tenspan.ops.copy import converted
 
 
@@ -48,12 +49,11 @@ def describe(handle: Handle) -> dict[str, Any]:
 
 def from_interface(source: Any, interface: dict[str, Any], may_copy: bool = False) -> Handle:
     """Only `may_copy` lets it take swapped bytes, or strides that are not whole elements."""
-    if interface.get("mask") is not None:
-        raise BufferError("a tensor cannot carry this array's mask; fill the masked elements")
+    refuse_mask(interface)
     try:
         shape, typestr, strides = interface["shape"], interface["typestr"], interface.get("strides")
         dtype, swapped = _numpy_type(typestr) or _own_type(source, typestr)
-        if not swapped and (strides is None or _whole_elements(shape, strides, dtype.bits // 8)):
+        if not swapped and (strides is None or whole_elements(shape, strides, dtype.bits // 8)):
             return _wrap(source, interface, shape, dtype, strides)
         if may_copy:
             return _gathered(source, interface, dtype, swapped)
@@ -67,7 +67,8 @@ def from_interface(source: Any, interface: dict[str, Any], may_copy: bool = Fals
     raise BufferError(f"cannot share this {type(source).__name__}: {obstacle}")
 
 
-def _whole_elements(shape: Sequence[int], strides: Sequence[int], width: int) -> bool:
+def whole_elements(shape: Sequence[int], strides: Sequence[int], width: int) -> bool:
+    """Whether each stride in bytes that is ever taken is a multiple of `width`."""
     if math.gcd(width, *strides) == width or 0 in shape:
         return True
     steps = zip(shape, strides, strict=False)  # from_blob reports a difference in length

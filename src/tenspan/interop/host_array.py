@@ -25,14 +25,18 @@ def from_buffer(source: Any, may_copy: bool) -> np.ndarray:
 
 
 def from_interface(source: Any, interface: dict[str, Any]) -> np.ndarray:
-    if interface.get("mask") is not None:  # NumPy ignores it
-        raise BufferError("a tensor cannot carry this array's mask; fill the masked elements")
+    refuse_mask(interface)  # NumPy ignores it
     data = interface.get("data")
     if data is not None and not isinstance(data, tuple):
         # NumPy lets go of this buffer at once, but keeps the view, which stops it from moving.
         interface = interface | {"data": memoryview(data)}
     lender = types.SimpleNamespace(source=source, __array_interface__=interface)
     return _collectable(np.asarray(lender), source, lender)
+
+
+def refuse_mask(interface: dict[str, Any]) -> None:
+    if interface.get("mask") is not None:
+        raise BufferError("a tensor cannot carry this array's mask; fill the masked elements")
 
 
 def _collectable(array: np.ndarray, source: object, lender: object) -> np.ndarray:

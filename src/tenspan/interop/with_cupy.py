@@ -8,6 +8,7 @@ from tenspan._core.driver import current_gpu
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import record_arrival
 from tenspan._core.stream import StreamRef, framework_streams, wrap_stream
+from tenspan.interop.cuda_array import whole_elements
 from tenspan.interop.dlpack import CUDA, Offer
 from tenspan.interop.handoff import prepare, refusal, writable_obstacle
 
@@ -33,8 +34,7 @@ def is_cupy_array(candidate: object) -> bool:
 
 def from_cupy(array: Any, may_copy: bool) -> Handle:
     """By pointer: CuPy's DLPack export gets negative strides wrong, and lacks float8."""
-    steps = zip(array.shape, array.strides, strict=True)
-    if any(length > 1 and stride % array.itemsize for length, stride in steps) and array.size:
+    if not whole_elements(array.shape, array.strides, array.itemsize):
         if may_copy:
             return from_cupy(array.copy(), False)
         raise BufferError(
