@@ -10,7 +10,7 @@ import torch
 import tenspan as ts
 from benchmarks import limits
 from benchmarks.bench_cpu_kernels import COUNT as USUAL
-from benchmarks.bench_cpu_kernels import TOLERANCE
+from benchmarks.bench_cpu_kernels import TOLERANCE, exact_kl, has_exact_rows
 from benchmarks.harness import Growth, Race
 from benchmarks.peers import logit_figures
 
@@ -58,27 +58,19 @@ def compare(job, actual, expected):
 
 
 def logits(job, actual, expected):
-    def is_right(report):
-        log_q, log_p = (x.double().log_softmax(-1) for x in (actual, expected))
-        kl = (log_p.exp() * (log_p - log_q)).nansum(-1)  # a masked token makes a NaN
-        same_top = actual.argmax(-1) == expected.argmax(-1)
-        return np.allclose(report.kl, kl.numpy(), 1e-5, 1e-7) and np.array_equal(
-            report.top1_equal, same_top.numpy()
-        )
-
     sides = ts.asarray(actual), ts.asarray(expected)
     return race(
         f"compare_logits, {job}",
         lambda: ts.compare_logits(*sides),
         {"torch kl_div and argmax": lambda: logit_figures(actual, expected)},
-        is_right,
+        lambda report: has_exact_rows(report, actual, expected),
         (actual, expected),
         limits.HOST_READ,
     )
 
 
 def copy(job, source, dtype):
-    ours, theirs = (torch.empty(source.shape, dtype=dtype) for _ in range(2))
+    ours, theirs = (torch.zeros(source.shape, dtype=dtype) for _ in range(2))
     into, out_of = ts.asarray(ours), ts.asarray(source)
     peers = {"torch copy_": lambda: theirs.copy_(source)}
     with_numpy(peers, "np.copyto", functools.partial(np.copyto, casting="unsafe"), theirs, source)
@@ -156,20 +148,54 @@ def powers(a):
     yield power("1,000 elements", positive[:SMALL], 2.5)
 
 
-def growths(a, e):
-    def both_sizes(job, function, *tensors):
-        usual = [x[: len(x) // 10] for x in tensors]
-        return Growth(f"{job}, 10 × 2²⁵", lambda: function(*usual), lambda: function(*tensors))
+def growth(job, function, tensors, check):
+    assert check(function(*tensors)), f"{job}: tenspan's result is wrong"
+    usual = [x[: len(x) // 10] for x in tensors]
+    return Growth(f"{job}, 10 × 2²⁵", lambda: function(*usual), lambda: function(*tensors))
 
-    width = USUAL // 256
-    a, e = (x[: 16 * width].view(16, width).repeat(160, 1) for x in (a, e))
-    yield both_sizes("compare", lambda *sides: ts.compare(*sides, **TOLERANCE), a, e)
-    yield both_sizes("compare_logits", ts.compare_logits, a, e)
-    # The pool would keep the smaller result for reuse, but not the larger.
-    yield both_sizes("pow 2.5 into new memory", lambda x: (ts.trim("cpu"), ts.pow(x, 2.5)), a)
-    halves = torch.empty(a.shape, dtype=torch.bfloat16)
-    yield both_sizes("to bfloat16", lambda x, y: ts.asarray(y).copy_from(x), a, halves)
-    yield both_sizes("transpose", lambda x, y: ts.asarray(y.view(width, -1)).copy_from(x.T), a, e)
+
+def growths(a, e):
+    """The rows repeat, so one period is enough to work out a whole result."""
+    period, width, repeats = 16, USUAL // 256, 160
+    few_a, few_e = (x[: period * width].view(period, width) for x in (a, e))
+    a, e = few_a.repeat(repeats, 1), few_e.repeat(repeats, 1)
+    error = (few_a.double() - few_e.double()).abs().max().item()
+    few_kl, few_powers = exact_kl(few_a, few_e), (few_a.double() ** 2.5).float().nan_to_num(7)
+
+    def is_repeated(rows, first):
+        return all(map(first.equal, rows.split(period)))
+
+    def has_every_kl(report):
+        return np.allclose(report.kl.reshape(repeats, period), few_kl, 1e-5, 1e-7)
+
+    def is_raised(result):
+        return is_repeated(result.to_torch().nan_to_num_(7), few_powers)
+
+    def raised(x):
+        ts.trim("cpu")  # the pool would keep the smaller result for reuse, but not the larger
+        return ts.pow(x, 2.5)
+
+    yield growth(
+        "compare",
+        lambda *sides: ts.compare(*sides, **TOLERANCE),
+        (a, e),
+        lambda report: report.ok and report.max_abs_error == error,
+    )
+    yield growth("compare_logits", ts.compare_logits, (a, e), has_every_kl)
+    yield growth("pow 2.5 into new memory", raised, (a,), is_raised)
+    halves = torch.zeros(a.shape, dtype=torch.bfloat16)
+    yield growth(
+        "to bfloat16",
+        lambda x, y: ts.asarray(y).copy_from(x),
+        (a, halves),
+        lambda _: is_repeated(halves, few_a.bfloat16()),
+    )
+    yield growth(
+        "transpose",
+        lambda x, y: ts.asarray(y.view(width, -1)).copy_from(x.T),
+        (a, e),
+        lambda _: is_repeated(e.view(width, -1).T, few_a),
+    )
 
 
 def rows():

@@ -6,10 +6,22 @@ import torch
 import tenspan as ts
 from benchmarks import limits
 from benchmarks.harness import Race
-from benchmarks.peers import agrees_on_logits, logit_figures
+from benchmarks.peers import logit_figures
 
 COUNT = 1 << 25
 TOLERANCE = {"atol": 1e-2, "rtol": 1e-2}
+
+
+def exact_kl(actual, expected):
+    """In float64, since the peer's rounding errors come near the KL of such close logits."""
+    log_q, log_p = (x.double().log_softmax(-1) for x in (actual, expected))
+    return (log_p.exp() * (log_p - log_q)).nansum(-1).numpy()  # a masked token makes a NaN
+
+
+def has_exact_rows(report, actual, expected):
+    same_top = actual.argmax(-1) == expected.argmax(-1)
+    is_close = np.allclose(report.kl, exact_kl(actual, expected), 1e-5, 1e-7)
+    return is_close and np.array_equal(report.top1_equal, same_top.numpy())
 
 
 def compare_race(job, actual, expected, peer_name, peer, target):
@@ -27,7 +39,7 @@ def compare_race(job, actual, expected, peer_name, peer, target):
 
 
 def copy_race(job, source, dtype, target):
-    ours, theirs = (torch.empty(source.shape, dtype=dtype) for _ in range(2))
+    ours, theirs = (torch.zeros(source.shape, dtype=dtype) for _ in range(2))
     into = ts.asarray(ours)
     return Race(
         job,
@@ -63,7 +75,7 @@ def rows():
         "torch kl_div and argmax",
         lambda: logit_figures(*logits),
         8,
-        lambda report: agrees_on_logits(report, *logits),
+        lambda report: has_exact_rows(report, *logits),
         2 * a.nbytes,
         limit=limits.HOST_READ,
     )

@@ -16,11 +16,13 @@ print((time.perf_counter() - start) * 1e3)
 """
 
 # Every element differs. Growth of the process's peak, and of the pools', is all scratch.
+# getrusage would not show it: its peak starts at the parent's, which is far higher.
 SCRATCH = """
-import resource, tenspan as ts
+import pathlib, tenspan as ts
 def peak():
     if "{device}" == "cpu":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        status = pathlib.Path("/proc/self/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) << 10
     return ts.memory_stats("cuda").peak + ts.memory_stats("pinned").peak
 actual, expected = (ts.full(1 << 28, value, device="{device}") for value in (1, 2))
 before = peak()
