@@ -36,17 +36,20 @@ class Trace(Mapping[str, Tensor]):
         return given
 
     @contextlib.contextmanager
-    def watch(self, module: Any, *, only: str | Iterable[str] | None = None) -> Iterator[Self]:
-        """Inside `with`, records the output of a torch module's submodules, and gives this trace.
+    def watch(
+        self, torch_module: Any, *, only: str | Iterable[str] | None = None
+    ) -> Iterator[Self]:
+        """Inside `with`, records the outputs of `torch_module`'s submodules, and gives this trace.
 
         `only` is a glob, or several, for the names of those to record.
 
         Of several outputs, the first tensor takes the submodule's name, and the others add their
         place or key, as in `attn:1`. A module without submodules goes by the name of its class.
         """
-        if not hasattr(module, "named_modules"):
-            raise TypeError(f"watch takes a torch module, not a {type(module).__name__}; use add")
-        parts = list(module.named_modules())[1:] or [(type(module).__name__, module)]
+        kind = type(torch_module).__name__
+        if not hasattr(torch_module, "named_modules"):
+            raise TypeError(f"watch takes a torch module, not a {kind}; use add")
+        parts = list(torch_module.named_modules())[1:] or [(kind, torch_module)]
         globs = one_or_several(only)
         wanted = [(name, part) for name, part in parts if is_selected([name], globs)]
         if not wanted:
