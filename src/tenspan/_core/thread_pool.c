@@ -172,7 +172,11 @@ static void forget_workers(void) {
     pthread_mutex_init(&sleep_lock, NULL);
     pthread_cond_init(&seats_offered.changed, NULL);
     pthread_cond_init(&everyone_left.changed, NULL);
-    workers = seats = inside = seats_offered.sleepers = everyone_left.sleepers = 0;
+    workers = 0;
+    seats = 0;
+    inside = 0;
+    seats_offered.sleepers = 0;
+    everyone_left.sleepers = 0;
     taken = false;
 }
 

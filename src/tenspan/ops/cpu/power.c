@@ -7,6 +7,11 @@
 #include "map.h"
 #include "view.h"
 
+/* CMPLX, which glibc defines only for GCC. */
+INLINE double complex complex_of(double real, double imaginary) {
+    return __builtin_complex(real, imaginary);
+}
+
 typedef struct {
     ts_mapping mapping;
     const ts_target *simd;
@@ -43,9 +48,9 @@ static void multiply_out(double complex *x, int n, int exponent) {
         if (rest & 1) multiply(&result, &base, n);
     }
     for (int i = 0; i < n; i++) {
-        const double complex product = CMPLX(result.real[i], result.imaginary[i]);
+        const double complex product = complex_of(result.real[i], result.imaginary[i]);
         if (exponent < 0)
-            x[i] = x[i] == 0 ? CMPLX(NAN, NAN) : 1 / product;
+            x[i] = x[i] == 0 ? complex_of(NAN, NAN) : 1 / product;
         else
             x[i] = x[i] == 0 ? 0 : product;
     }
@@ -58,7 +63,7 @@ static void raise_complexes(double complex *x, int n, double exponent) {
     }
     for (int i = 0; i < n; i++)
         if (x[i] == 0)
-            x[i] = exponent > 0 ? 0 : CMPLX(NAN, NAN);
+            x[i] = exponent > 0 ? 0 : complex_of(NAN, NAN);
         else
             x[i] = exponent == 0.5 ? csqrt(x[i]) : cpow(x[i], exponent);
 }
