@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from memory_kit import assert_holds
+from support import run_python
 
 import tenspan as ts
 
@@ -383,3 +384,15 @@ def test_gpu_memory_returns_when_all_have_let_go(other):
     assert torch.cuda.mem_get_info()[0] < free - size // 2
     other("del t; ts.trim()")
     assert soon(lambda: torch.cuda.mem_get_info()[0] > free - size // 2)
+
+
+def test_sharing_needs_no_names_that_some_builds_of_python_lack():
+    program = """
+        import fcntl, os
+        for module, prefixes in [(os, ("MFD_", "memfd_")), (fcntl, ("F_ADD_SEALS", "F_SEAL_"))]:
+            for name in [name for name in vars(module) if name.startswith(prefixes)]:
+                delattr(module, name)
+        import tenspan as ts
+        print(ts.full(2, 5, "int8", shared=True).tolist())
+    """
+    assert run_python(program) == "[5, 5]"

@@ -4,6 +4,7 @@ from typing import Self, final
 class MemoryFile:
     @property
     def descriptor(self) -> int: ...
+    def forbid_shrinking(self) -> None: ...
 
 @final
 class SharedPages:

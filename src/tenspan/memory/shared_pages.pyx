@@ -6,14 +6,18 @@ Each class undoes itself when it goes, so that Ctrl-C or a failed allocation lea
 cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport uintptr_t
+from posix.fcntl cimport fcntl
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.unistd cimport close
 
-import os
 
-
+# A Python built for an old glibc, as conda's is, has none of these names.
 cdef extern from "<sys/mman.h>":
+    enum: MFD_CLOEXEC, MFD_ALLOW_SEALING
     int memfd_create(const char* name, unsigned flags)
+
+cdef extern from "<fcntl.h>":
+    enum: F_ADD_SEALS, F_SEAL_SEAL, F_SEAL_SHRINK
 
 
 @cython.final
@@ -24,13 +28,18 @@ cdef class MemoryFile:
 
     def __cinit__(self):
         self.descriptor = -1
-        self.descriptor = memfd_create(b"tenspan", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.descriptor = memfd_create(b"tenspan", MFD_CLOEXEC | MFD_ALLOW_SEALING)
         if self.descriptor < 0:
             PyErr_SetFromErrno(OSError)
 
     def __dealloc__(self):
         if self.descriptor >= 0:
             close(self.descriptor)
+
+    def forbid_shrinking(self):
+        """A process that shortened the file would crash all the others that map it."""
+        if fcntl(self.descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) < 0:
+            PyErr_SetFromErrno(OSError)
 
 
 @cython.final

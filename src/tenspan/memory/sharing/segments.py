@@ -5,7 +5,6 @@ so it outlives a killed exporter, and the last process to go leaves nothing behi
 """
 
 import errno
-import fcntl
 import mmap
 import os
 import weakref
@@ -50,8 +49,7 @@ class _HostMemory(Resource):
                 )
             raise
         os.ftruncate(file.descriptor, size)
-        # A process that shortened it would crash all the others.
-        fcntl.fcntl(file.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        file.forbid_shrinking()
         mapping = HostMapping(file.descriptor, size, writable=True)
         if self._pinned:
             mapping.pin(is_new=True)
