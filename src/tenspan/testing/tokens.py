@@ -7,7 +7,7 @@ from tenspan.functions import compare
 from tenspan.interop.intake import asarray, operand
 from tenspan.interop.values import on_host
 from tenspan.tensor import Tensor
-from tenspan.testing.runs.values import as_integer
+from tenspan.testing.arguments import as_integer
 
 
 def almost_equal(a: object, b: object, atol: float = 1e-2, rtol: float = 1e-3) -> bool:

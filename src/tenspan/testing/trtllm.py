@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from tenspan.testing.arguments import as_integer
 from tenspan.testing.runs.layout import VALUE_FILES
-from tenspan.testing.runs.values import as_integer
 
 __all__ = ["Resources", "Spec"]
 

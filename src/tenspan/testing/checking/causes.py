@@ -104,14 +104,13 @@ def _swaps(verdict: Verdict, failed: list[Match]) -> dict[Key, str]:
                 and start != tuple(match.golden_tokens[: len(start)])
             ):
                 sources[match.key] = owner, is_telling(start)
-    return {
-        (
-            request,
-            beam,
-        ): f"swapped requests: {describe(request)} has the output of {describe(owner)}"
-        for (request, beam), (owner, is_sure) in sources.items()
-        if is_sure or sources.get((owner, beam), (None,))[0] == request
-    }
+    swaps = {}
+    for (request, beam), (owner, is_sure) in sources.items():
+        is_mutual = (owner, beam) in sources and sources[owner, beam][0] == request
+        if is_sure or is_mutual:
+            cause = f"swapped requests: {describe(request)} has the output of {describe(owner)}"
+            swaps[request, beam] = cause
+    return swaps
 
 
 def _is_shifted(verdict: Verdict, sample: list[Match]) -> bool:

@@ -91,7 +91,7 @@ def _start(
     parts = [_start_alike(list(alike), tolerance) for _, alike in itertools.groupby(pairs, _kind)]
 
     def finish() -> list[tuple[_Owner, Compared | None]]:
-        results = _digest(pairs, _joined([part() for part in parts]), tolerance)
+        results = _digest(pairs, _joined_figures([part() for part in parts]), tolerance)
         return [(owner, None if pair is None else next(results)) for owner, pair in batch]
 
     return finish
@@ -110,10 +110,10 @@ def _start_alike(pairs: list[Pair], tolerance: Tolerance) -> Callable[[], np.nda
         from tenspan.ops.gpu.logits import queue_rows
 
         return queue_rows(sides, tolerance.atol, tolerance.finite_rtol, stream_for(None, actual))
-    return lambda: _joined([tally_logits(*both, tolerance, None)[1] for both in sides])
+    return lambda: _joined_figures([tally_logits(*both, tolerance, None)[1] for both in sides])
 
 
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
+def _joined_figures(parts: list[np.ndarray]) -> np.ndarray:
     """As bytes, since NumPy joins records slowly."""
     if len(parts) == 1:
         return parts[0]

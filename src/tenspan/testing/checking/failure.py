@@ -6,6 +6,10 @@ from typing import Any
 from tenspan.testing.runs.output import Slip
 from tenspan.testing.runs.values import Key, RequestId
 
+# What several checks can find.
+UNUSABLE_ROW = "row has a NaN or +inf, or masks every token"
+UNKNOWN_TOKEN = "the token is outside the vocabulary"
+
 
 @dataclass(frozen=True)
 class Failure:

@@ -2,10 +2,10 @@
 
 import math
 
+from tenspan.testing.arguments import as_real
 from tenspan.testing.checking.policy import LIMITS, PRESETS, Policy
 from tenspan.testing.checking.verify import verify
 from tenspan.testing.runs.run import Run
-from tenspan.testing.runs.values import as_real
 
 _LEAST_SCALE = 0.015  # one run's slope can be near 1 by luck
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tenspan.testing.checking.comparing import RowErrors
-from tenspan.testing.checking.failure import Failure, failure_at
+from tenspan.testing.checking.failure import UNUSABLE_ROW, Failure, failure_at
 from tenspan.testing.checking.matching import Match, Measurement, is_telling
 from tenspan.testing.checking.policy import EXACT_SUM, Policy, allowance
 from tenspan.testing.checking.statistics import Totals
@@ -172,7 +172,7 @@ class Verdict:
             if errors.masked_one_side is not None and (count := errors.masked_one_side[row]):
                 message = f"tokens masked (-inf) on one side only: {count}"
             elif math.isnan(errors.kl[row]):
-                message = "the run's or the golden's row has a NaN or +inf, or masks every token"
+                message = f"the run's or the golden's {UNUSABLE_ROW}"
             elif self.policy._is_preset or errors.first_mismatch is None:
                 values = limit, float(errors.kl[row])
                 message = f"KL divergence {errors.kl[row]:.3g}, where {limit:.3g} is allowed"

@@ -11,7 +11,7 @@ import numpy as np
 from tenspan.interop.values import on_host
 from tenspan.tensor import Tensor
 from tenspan.testing.checking.comparing import Compared, Pair, RowErrors, compared_in_batches
-from tenspan.testing.checking.failure import Failure, failure_at
+from tenspan.testing.checking.failure import UNKNOWN_TOKEN, UNUSABLE_ROW, Failure, failure_at
 from tenspan.testing.checking.figures import (
     ANY_LOGITS,
     FACTOR_WITHOUT_LOGITS,
@@ -203,12 +203,13 @@ class Measurement:
     ) -> tuple[Tensor, Tensor] | None:
         if actual is None or expected is None:
             return None
-        if (widths := (expected.shape[1], actual.shape[1]))[0] != widths[1]:
+        wanted, found = expected.shape[1], actual.shape[1]
+        if found != wanted:
             message = (
-                f"{name} has {widths[1]} columns and the golden's {widths[0]}; "
+                f"{name} has {found} columns and the golden's {wanted}; "
                 "if they are only padded differently, pass vocab_size"
             )
-            self.failures.append(failure_at("shape", key, message, None, *widths))
+            self.failures.append(failure_at("shape", key, message, None, wanted, found))
             return None
         return (actual, expected) if self._compares_values else None
 
@@ -247,7 +248,7 @@ class Measurement:
         self, name: str, key: Key, figures: np.ndarray, first_step: int, owner: str = "run"
     ) -> None:
         for row in unusable_rows(figures)[:1]:
-            message = f"the {owner}'s row has a NaN or +inf, or masks every token"
+            message = f"the {owner}'s {UNUSABLE_ROW}"
             self.failures.append(failure_at(name, key, message, first_step + int(row)))
 
     def _require_known_tokens(self, match: Match, logits: Tensor | None) -> None:
@@ -259,8 +260,9 @@ class Measurement:
         judged = {*match.margins, *range(match.shared, match.compared)} if self._is_greedy else ()
         for step, token in enumerate(match.tokens):
             if not 0 <= token < width and step not in judged:
-                message = "the token is outside the vocabulary"
-                self.failures.append(failure_at("token", match.key, message, step, None, token))
+                self.failures.append(
+                    failure_at("token", match.key, UNKNOWN_TOKEN, step, None, token)
+                )
                 return
 
     def _measure_log_probs(self, batch: list[_Started]) -> None:

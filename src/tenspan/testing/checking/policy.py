@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tenspan.ops.tolerances import Tolerance, checked_limit
-from tenspan.testing.runs.values import as_real
+from tenspan.testing.arguments import as_real
 
 if TYPE_CHECKING:
     from tenspan.testing.runs.run import Run

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.testing.checking.failure import Failure, failure_at
+from tenspan.testing.checking.failure import UNKNOWN_TOKEN, UNUSABLE_ROW, Failure, failure_at
 from tenspan.testing.checking.matching import Match, Measurement, logits_of
 from tenspan.testing.checking.policy import Policy, allowance
 from tenspan.testing.runs.run import Run
@@ -50,10 +50,10 @@ class Draws:
         """Counts one draw, or says why it was impossible."""
         run = self._scope.run
         if not 0 <= token < len(logits):
-            return "the token is outside the vocabulary"
+            return UNKNOWN_TOKEN
         scaled = logits / np.float64(run.temperature)
         if not np.isfinite(scaled.max()):
-            return "the golden's row has a NaN or +inf, or masks every token"
+            return f"the golden's {UNUSABLE_ROW}"
         kept = _candidates(scaled, run.top_k, run.top_p)
         if scaled[token] < kept.min():
             # The run's own rounding may have let in a token that lies just outside.
@@ -89,7 +89,9 @@ class Draws:
             if is_cold
             else "a higher temperature than the run states, or tokens not drawn from these logits"
         )
-        return Failure("sampler", None, None, None, self._mean, self._drawn, None, cause, message)
+        return Failure(
+            "sampler", expected=self._mean, actual=self._drawn, cause=cause, message=message
+        )
 
 
 def _candidates(scaled: np.ndarray, top_k: int, top_p: float) -> np.ndarray:

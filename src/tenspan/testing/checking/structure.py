@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tenspan.testing.arguments import as_integer, as_optional_integer
 from tenspan.testing.checking.failure import Failure, failure_at, from_slip
 from tenspan.testing.runs.holdings import VALUES, lacking
 from tenspan.testing.runs.output import FIELDS, Output
 from tenspan.testing.runs.run import Run, prompt_slip
-from tenspan.testing.runs.values import Key, RequestId, as_integer, as_optional_integer, as_request
+from tenspan.testing.runs.values import Key, RequestId, as_request
 
 
 class Paired(NamedTuple):

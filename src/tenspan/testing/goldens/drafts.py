@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from tenspan.functions import zeros
 from tenspan.interop.values import on_host
 from tenspan.tensor import Tensor
+from tenspan.testing.arguments import as_integer
 from tenspan.testing.runs.output import Output
 from tenspan.testing.runs.run import Run
-from tenspan.testing.runs.values import RequestId, as_integer, describe
+from tenspan.testing.runs.values import RequestId, describe
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tenspan.interop.intake import operand
+from tenspan.testing.arguments import as_integer
 from tenspan.testing.goldens.hugging_face import Reference, is_model, load_tokenizer, split_rows
 from tenspan.testing.runs.run import Run, by_request
-from tenspan.testing.runs.values import Key, as_integer, describe
+from tenspan.testing.runs.values import Key, describe
 from tenspan.testing.softmax import log_probs_of
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from tenspan._core.errors import FormatError
 from tenspan.io.json_objects import read_object
 from tenspan.io.opened import OpenFile, quoted
+from tenspan.testing.arguments import as_integer
 from tenspan.testing.runs import layout
-from tenspan.testing.runs.values import SETTINGS, RequestId, as_integer, as_request
+from tenspan.testing.runs.values import SETTINGS, RequestId, as_request
 
 if TYPE_CHECKING:
     from tenspan.testing.runs.run import Run

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tenspan.interop.values import item
+from tenspan.testing.arguments import as_integer, as_optional_integer, as_real
 from tenspan.testing.runs.loading import read_run
 from tenspan.testing.runs.output import Output, Slip, shared_prefix, token_at
 from tenspan.testing.runs.saving import write_run
@@ -13,10 +14,7 @@ from tenspan.testing.runs.values import (
     SETTINGS,
     Key,
     RequestId,
-    as_integer,
     as_numbers,
-    as_optional_integer,
-    as_real,
     as_request,
     as_tokens,
     describe,
