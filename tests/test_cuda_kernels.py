@@ -303,8 +303,9 @@ def test_bfloat16_sums_survive_any_magnitude(actual_scale, expected_scale, rng):
     result = ts.compare_logits(put(actual, DEVICE), put(expected, DEVICE))
     assert_figures(result, actual, expected)
     a, e = (x - x.mean(-1, keepdims=True) for x in map(widened, (actual, expected)))
-    np.testing.assert_allclose(result._rows["covariance"], (a * e).sum(-1), rtol=1e-7)
-    np.testing.assert_allclose(result._rows["variance"], (e * e).sum(-1), rtol=1e-7)
+    _, rows = tally_logits(put(actual, DEVICE), put(expected, DEVICE), Tolerance(0, 0), None)
+    np.testing.assert_allclose(rows["covariance"], (a * e).sum(-1), rtol=1e-7)
+    np.testing.assert_allclose(rows["variance"], (e * e).sum(-1), rtol=1e-7)
 
 
 @pytest.mark.parametrize("leading", [(2 * ROWS_AT_ONCE + 5,), (3, 30_001), (2, ROWS_AT_ONCE + 1)])
@@ -317,6 +318,11 @@ def test_many_rows_are_taken_a_run_at_a_time(leading, rng):
     log_q, log_p = log_softmax(widened(actual)), log_softmax(widened(expected))
     kl = (np.exp(log_p) * (log_p - log_q)).sum(-1)
     np.testing.assert_allclose(result.kl, kl, rtol=1e-5, atol=1e-7)
+    np.testing.assert_array_equal(result.top1_equal, actual.argmax(-1) == expected.argmax(-1))
+
+    _, rows = tally_logits(put(actual, DEVICE), put(expected, DEVICE), Tolerance(0, 0), None)
+    np.testing.assert_array_equal(rows["kl"], result.kl.ravel())
+    np.testing.assert_array_equal(rows["mismatches"], (actual != expected).sum(-1).ravel())
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float16", "float32"])

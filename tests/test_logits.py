@@ -10,6 +10,8 @@ import pytest
 from oracles import assert_figures, cast, misaligned, put, scattered, widened
 
 import tenspan as ts
+from tenspan.ops.logits import tally_logits
+from tenspan.ops.tolerances import Tolerance
 
 GOLDENS = Path(__file__).parent / "data" / "goldens"
 MASK = -np.inf
@@ -42,6 +44,12 @@ def check(actual, expected, device, **options):
     result = ts.compare_logits(put(actual, device), put(expected, device), **options)
     assert_rows(result, actual, expected)
     return result
+
+
+def checked_rows(actual, expected, device, atol=0.01):
+    """Every figure of each row, as `verify` gets them."""
+    check(actual, expected, device, atol=atol, rtol=0)
+    return tally_logits(put(actual, device), put(expected, device), Tolerance(atol, 0), None)[1]
 
 
 def noisy_logits(shape, noise, seed=0):
@@ -113,7 +121,7 @@ def test_the_top_token_in_every_column(backend, columns):
     actual, expected = noisy_logits((columns, columns), 0.1)
     np.fill_diagonal(expected, -40)
     np.fill_diagonal(actual[::-1], -41)
-    rows = check(actual, expected, backend)._rows
+    rows = checked_rows(actual, expected, backend)
     np.testing.assert_array_equal(rows["expected_top"], expected.argmax(-1))
     np.testing.assert_array_equal(rows["actual_top"], actual.argmax(-1))
     a, e = (x - x.mean(-1, keepdims=True, dtype=float) for x in (actual, expected))
@@ -126,9 +134,9 @@ def test_logits_at_the_ends_of_float32(backend):
     expected[0, ::5] = -1e20  # whose square float32 cannot hold
     expected[1, ::5] = np.finfo("f4").min
     expected[2] *= 1e30
-    result = check(expected, expected, backend)
+    rows = checked_rows(expected, expected, backend)
     variance = 1000 * expected.var(-1, dtype=float)
-    np.testing.assert_allclose(result._rows["variance"], variance, rtol=1e-5)
+    np.testing.assert_allclose(rows["variance"], variance, rtol=1e-5)
 
 
 def test_the_same_figures_on_any_number_of_threads(backend):
@@ -168,7 +176,7 @@ def test_every_figure_of_rows_masked_on_both_sides(backend, name, noise):
     masked[3, 700:5000] = masked[4, -70:] = True
     actual[masked] = expected[masked] = MASK
     actual, expected = cast(actual, name), cast(expected, name)
-    rows = check(actual, expected, backend, atol=5)._rows
+    rows = checked_rows(actual, expected, backend, atol=5)
     for row, a, e, gone in zip(rows, widened(actual), widened(expected), masked, strict=True):
         moments = np.cov(a[~gone], e[~gone], bias=True)[1] * (~gone).sum()
         np.testing.assert_allclose([row["covariance"], row["variance"]], moments, rtol=1e-5)
@@ -275,8 +283,8 @@ def test_the_figures_for_a_scale_fit(backend, shape):
     actual, expected = noisy_logits(shape, 0.01)
     actual = 1.05 * actual + 3
     actual[1, ::3] = expected[1, 1::4] = MASK
-    result = check(actual, expected, backend, atol=0.5, rtol=0)
-    for row, a, e in zip(result._rows, widened(actual), widened(expected), strict=True):
+    rows = checked_rows(actual, expected, backend, atol=0.5)
+    for row, a, e in zip(rows, widened(actual), widened(expected), strict=True):
         live = np.isfinite(a) & np.isfinite(e)
         a_centred, e_centred = a[live] - a[live].mean(), e[live] - e[live].mean()
         assert row["covariance"] == pytest.approx(a_centred @ e_centred, rel=1e-5)

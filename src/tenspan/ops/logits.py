@@ -11,7 +11,7 @@ from tenspan.ops.cpu import kernels
 from tenspan.ops.fetching import readable_pieces
 from tenspan.ops.placement import runs_on_gpu
 from tenspan.ops.report import LogitsComparison
-from tenspan.ops.tally import ROW_FIGURES, Tally, merge
+from tenspan.ops.tally import BRIEF_ROW_FIGURES, ROW_FIGURES, Tally, merge
 from tenspan.ops.tolerances import Tolerance, checked_limit, choose_tolerance
 
 
@@ -46,14 +46,21 @@ def compare_logits(
             f"logits of shape {shape} have one token a row, so max_kl would pass any values: "
             "put the vocabulary on the last axis"
         )
-    tally, rows = tally_logits(actual, expected, tolerance, stream)
+    tally, rows = tally_logits(actual, expected, tolerance, stream, BRIEF_ROW_FIGURES)
     return LogitsComparison(tally, shape, tolerance, rows, max_kl)
 
 
 def tally_logits(
-    actual: Handle, expected: Handle, tolerance: Tolerance, stream: object
+    actual: Handle,
+    expected: Handle,
+    tolerance: Tolerance,
+    stream: object,
+    record: np.dtype = ROW_FIGURES,
 ) -> tuple[Tally, np.ndarray]:
-    """The raw figures of two real tensors of one shape, and the ROW_FIGURES of their rows, flat."""
+    """The raw figures of two real tensors of one shape, and those of their rows, flat.
+
+    A row has at least the fields of `record`, which is ROW_FIGURES or a start of it.
+    """
     if actual.size == 0:
         rows = np.zeros(math.prod(actual.shape[:-1]), ROW_FIGURES)
         rows["kl"] = np.nan
@@ -69,7 +76,7 @@ def tally_logits(
     queue = stream_for(stream, actual, expected)
     tallies, runs = [], []
     for piece in readable_pieces(actual, expected, queue, whole_rows=True):
-        tally, rows = gpu.compare_logits(piece.actual, piece.expected, atol, rtol, queue)
+        tally, rows = gpu.compare_logits(piece.actual, piece.expected, atol, rtol, record, queue)
         tallies.append((tally, piece.place))
         runs.append(rows)
     return merge(tallies), runs[0] if len(runs) == 1 else np.concatenate(runs)

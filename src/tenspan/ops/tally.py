@@ -88,14 +88,16 @@ def _merge_norms(whole: Tally, part: Tally) -> None:
 ROW_FIGURES = np.dtype(
     [
         ("kl", "f8"),  # NaN if `invalid`, or if either side masks every token
+        ("actual_top", "i8"),  # the first column that holds the maximum
+        ("expected_top", "i8"),
+        ("masked_one_side", "i8"),  # -inf on exactly one side
         ("actual_max", "f8"),  # NaNs aside
         ("expected_max", "f8"),
         ("covariance", "f8"),  # Σ (a − mean a)(e − mean e) over live tokens
         ("variance", "f8"),  # Σ (e − mean e)² over live tokens
-        ("actual_top", "i8"),  # the first column that holds the maximum
-        ("expected_top", "i8"),
         ("mismatches", "i8"),  # by the elementwise tolerance
-        ("masked_one_side", "i8"),  # -inf on exactly one side
         ("invalid", "i8"),  # NaN or +inf on either side
     ]
 )
+# All that a report needs. Where rows are short, a GPU takes longer to send records than to judge.
+BRIEF_ROW_FIGURES = np.dtype(ROW_FIGURES.descr[:4])

@@ -35,8 +35,10 @@ typedef struct {
 
 /* Laid out as ROW_FIGURES in ops/tally.py. */
 typedef struct {
-    double kl, actual_max, expected_max, covariance, variance;
-    int64_t actual_top, expected_top, mismatches, masked_one_side, invalid;
+    double kl;
+    int64_t actual_top, expected_top, masked_one_side;
+    double actual_max, expected_max, covariance, variance;
+    int64_t mismatches, invalid;
 } ts_row_figures;
 
 void ts_convert(ts_view *dst, ts_view *src, bool saturate);

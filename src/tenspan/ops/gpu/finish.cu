@@ -4,7 +4,8 @@
 
 struct Arguments {
     u64 result, reports, report_count;
-    u64 records, pieces, rows, pieces_per_row;
+    Records records;
+    u64 pieces, rows, pieces_per_row;
 };
 
 // For the whole warp.

@@ -8,9 +8,10 @@
 constexpr int STRETCH = LANES * UNROLL * GROUP;  // the columns that a warp takes in one step
 
 struct Arguments {
-    u64 records, pieces;  // addresses
-    u64 row_starts;       // if not 0, the address of both positions for each row
-    i64 piece_length;     // a multiple of STRETCH, below 2^31
+    Records records;
+    u64 pieces;        // an address
+    u64 row_starts;    // if not 0, the address of both positions for each row
+    i64 piece_length;  // a multiple of STRETCH, below 2^31
     Comparison comparison;
 };
 

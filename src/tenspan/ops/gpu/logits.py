@@ -46,7 +46,8 @@ ROWS_AT_ONCE = 1 << 16  # this bounds the pinned memory
 _WARPS = THREADS // LANES
 _MOST_STEPS = 1 << 20  # in a piece, whose tokens are counted in 32 bits
 _PIECE_BYTES = 128  # a RowPiece of rows.cuh
-_OWN_ARGUMENTS = struct.Struct("<QQQq")
+_FIELD_BYTES = 8  # in a record
+_OWN_ARGUMENTS = struct.Struct("<QQQQq")
 
 
 class _Plan(NamedTuple):
@@ -57,24 +58,24 @@ class _Plan(NamedTuple):
 
 
 def compare_logits(
-    actual: Handle, expected: Handle, atol: float, rtol: float, stream: StreamRef
+    actual: Handle, expected: Handle, atol: float, rtol: float, record: np.dtype, stream: StreamRef
 ) -> tuple[Tally, np.ndarray]:
-    """The tally, and a record of ROW_FIGURES for each row. Waits for this work alone."""
+    """The tally, and a `record` for each row. Waits for this work alone."""
     arithmetic = reduction.arithmetic_for(actual.dtype, expected.dtype, rtol > HUGE_RTOL)
 
     def queue(*sides: Handle) -> tuple[Handle, Handle]:
         plan, at_actual, at_expected = _plans.find(sides[0], sides[1], stream, arithmetic)
-        return _queue(plan, sides, (at_actual, at_expected, 0), atol, rtol, stream)
+        return _queue(plan, sides, (at_actual, at_expected, 0), atol, rtol, record, stream)
 
     *leading, columns = actual.shape
     rows = math.prod(leading)
     if rows <= FEW_ROWS:
         result, _scratch = queue(actual, expected)
-        records = _records(result)
+        records = _records(result, record)
         return reduction.read_tally(memoryview(result)), records
 
     # Pooled pages, and threads to fill them while the GPU works on the next rows.
-    all_records = empty(rows * ROW_FIGURES.itemsize, dtype.uint8)
+    all_records = empty(rows * record.itemsize, dtype.uint8)
     runs = (
         (first, *queue(actual._select(key), expected._select(key)))
         for first, key in pieces(tuple(leading), ROWS_AT_ONCE)
@@ -83,9 +84,9 @@ def compare_logits(
     for first, result, _scratch in one_ahead(runs):
         host_access(result)
         part = result[REPORT.size :]
-        convert_on_cpu(all_records[first * ROW_FIGURES.itemsize :][: part.size], part, False)
+        convert_on_cpu(all_records[first * record.itemsize :][: part.size], part, False)
         tallies.append((reduction.read_tally(memoryview(result)), (first * columns).__add__))
-    return merge(tallies), np.frombuffer(memoryview(all_records), ROW_FIGURES)
+    return merge(tallies), np.frombuffer(memoryview(all_records), record)
 
 
 def queue_rows(
@@ -111,8 +112,8 @@ def queue_rows(
     arithmetic = reduction.arithmetic_for(sides[0].dtype, sides[1].dtype, rtol > HUGE_RTOL)
     plan = _plan_of_table(stream.device.index, (rows, sides[0].shape[1]), *operands, arithmetic)
     reads = [table, *itertools.chain.from_iterable(pairs)]
-    held = *_queue(plan, reads, (0, 0, table.ptr), atol, rtol, stream), table
-    return lambda: _records(held[0])
+    held = *_queue(plan, reads, (0, 0, table.ptr), atol, rtol, ROW_FIGURES, stream), table
+    return lambda: _records(held[0], ROW_FIGURES)
 
 
 def _queue(
@@ -121,6 +122,7 @@ def _queue(
     positions: tuple[int, int, int],
     atol: float,
     rtol: float,
+    record: np.dtype,
     stream: StreamRef,
 ) -> tuple[Handle, Handle]:
     """The result and the scratch, which is cheaper to drop once it is idle.
@@ -133,23 +135,23 @@ def _queue(
     reports_bytes = kernel.blocks * REPORT.size
     scratch_bytes = reports_bytes + split_rows * pieces_per_row * _PIECE_BYTES
     scratch = empty(scratch_bytes, dtype.uint8, device=stream.device, stream=stream)
-    result = empty(REPORT.size + rows * ROW_FIGURES.itemsize, dtype.uint8, device="pinned")
+    result = empty(REPORT.size + rows * record.itemsize, dtype.uint8, device="pinned")
 
-    reports, records = scratch.ptr, result.ptr + REPORT.size
+    reports, records = scratch.ptr, (result.ptr + REPORT.size, record.itemsize // _FIELD_BYTES)
     row_pieces = reports + reports_bytes
-    own = _OWN_ARGUMENTS.pack(records, row_pieces, row_starts, piece_length)
+    own = _OWN_ARGUMENTS.pack(*records, row_pieces, row_starts, piece_length)
     own += COMPARISON.pack(atol, rtol, False, reports)
     with Queued(stream, reads, (scratch, result)):
         kernel.queue(own, at_actual, at_expected, stream)
-        split = records, row_pieces, split_rows, pieces_per_row
+        split = *records, row_pieces, split_rows, pieces_per_row
         reduction.finish(stream, result.ptr, reports, kernel.blocks, split)
     return result, scratch
 
 
-def _records(result: Handle) -> np.ndarray:
+def _records(result: Handle, record: np.dtype) -> np.ndarray:
     """A copy, so that a kept report holds no pinned memory."""
     host_access(result)
-    return np.frombuffer(bytearray(memoryview(result)[REPORT.size :]), ROW_FIGURES)
+    return np.frombuffer(bytearray(memoryview(result)[REPORT.size :]), record)
 
 
 def _plan(

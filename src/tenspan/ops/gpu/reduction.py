@@ -33,7 +33,7 @@ HUGE_RTOL = 1e30  # the float32 screening needs one that float32 can hold
 REPORT = struct.Struct(f"<4Q 3dq di4x di4x di4x d {LISTED_MISMATCHES}q")
 COMPARISON = struct.Struct("<ddQ Q")
 
-_FINISH = struct.Struct("<7Q")
+_FINISH = struct.Struct("<8Q")
 _NO_INDEX = 2**63 - 1
 
 
@@ -113,14 +113,14 @@ def finish(
     result: int,
     reports: int,
     count: int,
-    split_rows: tuple[int, int, int, int] = (0, 0, 0, 0),
+    split_rows: tuple[int, int, int, int, int] = (0, 0, 0, 0, 0),
 ) -> None:
     """Queue merging the `count` Reports at `reports` into one at `result`.
 
-    `split_rows`, for logits whose pieces are still to be joined, has the address of the records and
-    of the pieces, the number of rows, and the pieces in each.
+    `split_rows`, for logits whose pieces are still to be joined, has the records' address and
+    number of fields, the pieces' address, the number of rows, and the pieces in each.
     """
-    blocks = 1 + ceil_div(split_rows[2], FINISH_THREADS // LANES)
+    blocks = 1 + ceil_div(split_rows[3], FINISH_THREADS // LANES)
     arguments = _FINISH.pack(result, reports, count, *split_rows)
     launch(finisher(stream.device.index), blocks, FINISH_THREADS, 0, stream.handle, arguments)
 

@@ -65,6 +65,11 @@ struct RowSums {
     }
 };
 
+// Where each row gets the first `fields` of ROW_FIGURES.
+struct Records {
+    u64 address, fields;
+};
+
 // logits.py knows its size.
 struct RowPiece {
     Peak actual, expected;
@@ -78,23 +83,23 @@ struct RowPiece {
         return fmax(log(softmax.actual / softmax.expected) - softmax.gap / softmax.expected, 0.0);
     }
 
-    // Writes a whole row's record of ROW_FIGURES. For the whole warp, whose lanes take a field
-    // each, so that the record crosses the link in one piece.
-    INLINE void write_record(u64 records, u64 row) const {
+    // Writes a whole row's record. For the whole warp, whose lanes take a field each, so that
+    // the record crosses the link in one piece.
+    INLINE void write_record(const Records &records, u64 row) const {
         const Moments &moments = sums.moments;
         const TokenCounts<u64> &counts = sums.counts;
         const double mean = counts.live ? moments.expected / counts.live : 0;
         const double variance = moments.expected_squared - mean * moments.expected;
         const i64 fields[] = {
             __double_as_longlong(kl()),
+            actual.column == NO_INDEX ? 0 : actual.column,
+            expected.column == NO_INDEX ? 0 : expected.column,
+            (i64)(counts.masked_in_actual + counts.masked_in_expected),
             __double_as_longlong(actual.value),
             __double_as_longlong(expected.value),
             __double_as_longlong(moments.cross - mean * moments.actual),
             __double_as_longlong(variance < 0 ? 0 : variance),
-            actual.column == NO_INDEX ? 0 : actual.column,
-            expected.column == NO_INDEX ? 0 : expected.column,
             (i64)counts.mismatches,
-            (i64)(counts.masked_in_actual + counts.masked_in_expected),
             (i64)counts.invalid,
         };
         constexpr int FIELDS = sizeof(fields) / sizeof(i64);
@@ -102,6 +107,8 @@ struct RowPiece {
         UNROLLED for (int field = 0; field < FIELDS; ++field) {
             if (lane() == field) mine = fields[field];
         }
-        if (lane() < FIELDS) global<i64>(records)[row * FIELDS + lane()] = mine;
+        if (lane() < (int)records.fields) {
+            global<i64>(records.address)[row * records.fields + lane()] = mine;
+        }
     }
 };
