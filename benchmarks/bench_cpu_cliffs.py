@@ -13,6 +13,7 @@ from benchmarks.bench_cpu_kernels import COUNT as USUAL
 from benchmarks.bench_cpu_kernels import TOLERANCE, exact_kl, has_exact_rows
 from benchmarks.harness import Growth, Race
 from benchmarks.peers import logit_figures
+from tenspan.ops.cpu import kernels
 
 SIDE = 2049
 COUNT = SIDE * SIDE
@@ -168,13 +169,6 @@ def growths(a, e):
     def has_every_kl(report):
         return np.allclose(report.kl.reshape(repeats, period), few_kl, 1e-5, 1e-7)
 
-    def is_raised(result):
-        return is_repeated(result.to_torch().nan_to_num_(7), few_powers)
-
-    def raised(x):
-        ts.trim("cpu")  # the pool would keep the smaller result for reuse, but not the larger
-        return ts.pow(x, 2.5)
-
     yield growth(
         "compare",
         lambda *sides: ts.compare(*sides, **TOLERANCE),
@@ -182,7 +176,13 @@ def growths(a, e):
         lambda report: report.ok and report.max_abs_error == error,
     )
     yield growth("compare_logits", ts.compare_logits, (a, e), has_every_kl)
-    yield growth("pow 2.5 into new memory", raised, (a,), is_raised)
+    # `pow` itself would reuse the smaller result's memory, and pay the system for the larger's.
+    yield growth(
+        "pow 2.5, without allocating",
+        lambda x, y: kernels.power(ts.asarray(y), ts.asarray(x), 2.5),
+        (a, e),
+        lambda _: is_repeated(e.nan_to_num_(7), few_powers),
+    )
     halves = torch.zeros(a.shape, dtype=torch.bfloat16)
     yield growth(
         "to bfloat16",

@@ -11,7 +11,7 @@ COUNT, SIDE = 1 << 27, 1 << 13
 
 
 def like(t, dtype=None):
-    return torch.empty(t.shape, dtype=dtype or t.dtype, device="cuda")
+    return torch.zeros(t.shape, dtype=dtype or t.dtype, device="cuda")
 
 
 def copying(job, dst, src):

@@ -64,7 +64,7 @@ def rows():
     yield logits_race("the same, with NaNs too", *masked, compiled, 1)
 
     source = a.reshape(1 << 14, -1).T
-    target = torch.empty(source.shape, device="cuda")
+    target = torch.zeros(source.shape, device="cuda")
     into = ts.asarray(target)
     yield Race(
         "transpose, 2^29 float32",

@@ -88,6 +88,8 @@ def race(job, *shape, passes=True, **options):
 def scratch(job, *shape):
     def measure():
         golden, run = runs(*shape)
+        pool = ts.memory_stats("cpu")
+        _ballast = ts.empty(pool.peak - pool.used, "uint8")  # lest an earlier peak hide this one
         before = ts.memory_stats("cpu").peak
         tracemalloc.start()
         tt.verify(golden, run, "bf16").check()
@@ -115,7 +117,6 @@ def adding(times):
 
 
 def rows():
-    # First, while nothing larger has raised the pool's peak.
     yield scratch("8 × 128 × 32,000", 8, 128, 32_000)
     yield scratch("64 × 128 × 32,000", 64, 128, 32_000)
     yield race("64 requests × 128 steps × 32,000", 64, 128, 32_000)
