@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import run_python
 
 import tenspan as ts
 
@@ -131,3 +132,26 @@ def test_bounds_on_either_side_of_one_digit_slice_as_a_range_does(length):
 def test_a_python_number_fills_as_its_numpy_scalar_does(value, dtype, device):
     filled, expected = (ts.full(3, v, dtype, device=device) for v in (value, np.array(value)))
     assert filled.to_numpy(copy=True).tobytes() == expected.to_numpy(copy=True).tobytes()
+
+
+def test_no_spare_of_the_old_class_is_handed_out_after_a_reload():
+    code = """
+        import importlib, tenspan as ts
+        spares = [ts.empty(1) for _ in range(9)]
+        del spares
+        print(importlib.reload(ts.tensor).Tensor is type(ts.empty(1)))
+    """
+    assert run_python(code) == "True"
+
+
+def test_a_tensor_whose_class_was_changed_is_finalised_as_that_class():
+    finalised = []
+
+    class Mine(ts.Tensor):
+        __slots__ = ()
+
+        def __del__(self):
+            finalised.append(self.tolist())
+
+    ts.full(1, 7).__class__ = Mine
+    assert (finalised, type(ts.empty(1))) == ([[7]], ts.Tensor)

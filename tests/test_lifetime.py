@@ -67,17 +67,76 @@ def test_an_export_keeps_a_cycle_alive():
 
 def test_a_rescued_handle_acts_as_released():
     lender, rescued = Lender(), []
-    Cache(lender, lambda cache: rescued.extend([cache.tensor, cache.tensor[1:]]))
+    cache = Cache(lender, lambda cache: rescued.extend([cache.tensor, cache.view]))
+    cache.view = cache.tensor[1:]
+    del cache
     gc.collect()
     assert lender.freed == [lender.ptr]
     assert [(t.ptr, t.shape, t.to_torch().tolist()) for t in rescued] == [(0, (0,), [])] * 2
 
 
-def test_an_export_made_by_a_finaliser_stays_valid():
-    lender, rescued = Lender(), []
-    Cache(lender, lambda cache: rescued.append(cache.tensor.to_numpy()))
+@pytest.mark.parametrize("make", [ts.Tensor.to_numpy, ts.Tensor.flatten])
+def test_an_export_or_view_made_by_a_finaliser_holds_the_memory(make, no_gc):
+    lender, made = Lender(), []
+    Cache(lender, lambda cache: made.append(make(cache.tensor)))
     gc.collect()
-    assert (rescued[0].size, lender.freed) in [(4, []), (0, [lender.ptr])]
+    assert (made[0].tolist(), lender.freed) == ([0, 1, 2, 3], [])
+    made.clear()
+    assert lender.freed == [lender.ptr]
+
+
+def test_a_call_that_a_finaliser_starts_in_a_thread_keeps_its_memory(no_gc):
+    lender, begun, collected = Lender(), threading.Event(), threading.Event()
+
+    class Late:
+        def __index__(self):
+            begun.set()
+            collected.wait()
+            return 3
+
+    def read_in_a_thread(cache):
+        thread.tensor = cache.tensor
+        thread.start()
+        begun.wait()
+
+    seen = []
+    thread = threading.Thread(target=lambda: seen.append(thread.tensor[Late()].item()))
+    Cache(lender, read_in_a_thread)
+    gc.collect()
+    freed_during_the_call = lender.freed[:]
+    collected.set()
+    thread.join()
+    assert (freed_during_the_call, seen, lender.freed) == ([], [3], [lender.ptr])
+
+
+def test_a_finaliser_may_use_a_view_of_borrowed_memory_that_is_held_elsewhere(no_gc):
+    lender, rescued = Lender(), []
+    t = lender.wrap()
+    for _ in range(3):
+        view = t[1:]
+        Cache(Lender(), lambda cache: rescued.append(cache.view)).view = view
+        del view
+        gc.collect()
+    assert [view.tolist() for view in rescued] == [[1, 2, 3]] * 3
+
+
+def test_cycles_are_collected_however_often_their_handles_are_reused(no_gc):
+    lender = Lender()
+    for _ in range(3):
+        Cache(lender), Cache(lender)
+        gc.collect()
+    assert lender.freed == [lender.ptr] * 6
+
+
+def test_collected_views_of_memory_that_lives_on_leave_nothing_behind(no_gc):
+    t, counts = Lender().wrap(), []
+    for _ in range(3):
+        cycle = [t[1:] for _ in range(100)]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        counts.append(sum(len(x) for x in gc.get_referents(t._storage) if type(x) is list))
+    assert counts == [100] * 3
 
 
 def test_a_finaliser_may_use_an_allocated_tensor():

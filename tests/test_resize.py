@@ -153,6 +153,13 @@ def test_a_torch_view_needs_a_contiguous_torch_tensor():
         ts.TorchView(np.ones(2))
 
 
+def test_a_torch_view_cannot_be_tied_again():
+    t = ts.TorchView(torch.ones(2))
+    with pytest.raises(TypeError, match="make a new one"):
+        t.__init__(torch.ones(9, dtype=torch.float64))
+    assert (t.dtype, t.tolist()) == (ts.float32, [1, 1])
+
+
 @pytest.mark.parametrize(
     "fail",
     [

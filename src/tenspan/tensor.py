@@ -8,8 +8,9 @@ from tenspan._core.dlpack_table import EXCHANGE_TABLE
 from tenspan._core.dtype import as_dtype
 from tenspan._core.failing import drops_views_on_error
 from tenspan._core.geometry import measure_shape
-from tenspan._core.handle import Handle, use_tensor_class
+from tenspan._core.handle import Handle
 from tenspan._core.ordering import record_use
+from tenspan._core.recycling import use_tensor_class
 from tenspan._core.stream import as_stream
 from tenspan.interop import cuda_array, dlpack, values, with_numpy, with_torch
 from tenspan.interop.intake import operand
@@ -204,6 +205,8 @@ class TorchView(Tensor):
     __module__ = "tenspan"
 
     def __init__(self, x: Any) -> None:
+        if hasattr(self, "_source"):  # a call in progress relies on the dtype
+            raise TypeError("this TorchView is tied already; make a new one")
         if not with_torch.is_torch_tensor(x):
             raise TypeError(f"TorchView takes a torch tensor, not a {type(x).__name__}")
         imported = with_torch.from_torch(x)

@@ -6,7 +6,8 @@ from libc.stdint cimport int64_t, uintptr_t
 from tenspan._core.device cimport HOST, as_device
 from tenspan._core.dtype cimport as_dtype
 from tenspan._core.geometry cimport (
-    Geometry, as_tuple, bytes_for, count_elements, read_count, read_shape, set_row_major,
+    Geometry, as_tuple, bytes_for, count_elements, read_capacity, read_count, read_shape,
+    set_row_major,
 )
 from tenspan._core.handle cimport new_handle
 from tenspan._core.pool cimport Block, BlockPool
@@ -129,11 +130,7 @@ cdef Handle make_empty(shape, dtype, device, capacity, max_size, pool, shared, s
     cdef Geometry g
     cdef Handle t
     read_shape(shape, element.bits, &g)
-    cdef int64_t room = g.count
-    if capacity is not None:
-        room = read_count(capacity, g.bits, "capacity")
-        if room < g.count:
-            raise ValueError(f"capacity={room} is below the {g.count} elements of shape {shape}")
+    cdef int64_t room = g.count if capacity is None else read_capacity(capacity, &g)
     cdef BlockPool chosen = choose_pool(device, pool)
     first_use = None
     if stream is not None and chosen.device is not HOST:

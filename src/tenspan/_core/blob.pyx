@@ -8,7 +8,7 @@ from tenspan._core.address cimport as_address, function_address, needs_gil
 from tenspan._core.device cimport CUDA, HOST, PINNED, Allocation, Device, as_device, locate
 from tenspan._core.dtype cimport DType, as_dtype
 from tenspan._core.geometry cimport (
-    Geometry, as_tuple, bytes_for, measure_span, read_count, read_ints, read_shape,
+    Geometry, as_tuple, bytes_for, measure_span, read_capacity, read_ints, read_shape,
     steps_from_bytes,
 )
 from tenspan._core.handle cimport Handle, layout_label, new_handle
@@ -134,11 +134,7 @@ cdef Handle wrap(
     cdef bint strided = strides is not None or byte_strides is not None
     if strided:
         read_strides(&g, strides, byte_strides)
-    cdef int64_t room = g.count
-    if capacity is not None:
-        room = read_count(capacity, g.bits, "capacity")
-        if room < g.count:
-            raise ValueError(f"capacity={room} is below the {g.count} elements of shape {shape}")
+    cdef int64_t room = g.count if capacity is None else read_capacity(capacity, &g)
     cdef Device found = locate(g.data, &known)
     if device is not None:
         found = agreed_device(found, device, &g, stream)

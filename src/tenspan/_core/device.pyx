@@ -3,7 +3,9 @@
 cimport cython
 
 from tenspan._core.address cimport as_address
-from tenspan._core.driver cimport MOST_GPUS, SUCCESS, cu, current_gpu, driver_present, require_gpu
+from tenspan._core.driver cimport (
+    MOST_GPUS, NOT_INITIALIZED, SUCCESS, cu, current_gpu, driver_present, require_gpu,
+)
 
 # cuPointerGetAttributes: memory type, is managed, ordinal, range start, range size.
 cdef int[5] POINTER_ATTRIBUTES = [2, 8, 9, 11, 12]
@@ -11,7 +13,6 @@ cdef bint last_was_known = False
 cdef bint started = False
 cdef enum:
     HOST_MEMORY = 1
-    NOT_INITIALIZED = 3
 
 
 @cython.no_gc

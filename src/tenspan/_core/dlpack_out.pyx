@@ -34,8 +34,6 @@ cpdef int require_aligned(Handle t) except -1:
 
 cdef int describe(Handle t, DLTensor* tensor) except -1:
     """Fills in all but the shape and the strides."""
-    if t.storage.ended:
-        t.release()
     for axis in range(t.rank if t.count else 0):
         if t.steps[axis] < 0 and t.extents[axis] > 1:  # torch would abort the process
             raise BufferError(

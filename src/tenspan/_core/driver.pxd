@@ -6,6 +6,7 @@ cdef enum:
 cdef enum Status:
     SUCCESS = 0
     OUT_OF_MEMORY = 2
+    NOT_INITIALIZED = 3
     NOT_READY = 600
     CAPTURE_IMPLICIT = 906
 

@@ -15,7 +15,6 @@ cdef enum:
     SIGNATURE_VERSION = 12000
     LEGACY_STREAM_ENTRY_POINTS = 1
     RELAXED_CAPTURE = 2
-    NOT_INITIALIZED = 3
 
 cdef str FORKED = "CUDA does not survive a fork (start the process with 'spawn')"
 

@@ -36,6 +36,7 @@ cdef tuple as_tuple(int64_t* values, int length)
 cdef int64_t read_int(object value, str what) except? -1
 cdef int read_ints(object values, int64_t* into, str what) except -1
 cdef int64_t read_count(object value, int bits, str what) except -1
+cdef int64_t read_capacity(object capacity, Geometry* g) except -1
 cdef int read_shape(object shape, int bits, Geometry* g) except -1
 cdef int count_elements(Geometry* g) except -1
 cdef void set_row_major(Geometry* g) noexcept

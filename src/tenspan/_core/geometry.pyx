@@ -60,6 +60,16 @@ cdef int64_t read_count(object value, int bits, str what) except -1:
     return count
 
 
+cdef int64_t read_capacity(object capacity, Geometry* g) except -1:
+    cdef int64_t room = read_count(capacity, g.bits, "capacity")
+    if room < g.count:
+        raise ValueError(
+            f"capacity={room} is below the {g.count} elements of shape "
+            f"{as_tuple(g.extents, g.rank)}"
+        )
+    return room
+
+
 cdef inline bint read_plain_shape(PyObject* shape, Geometry* g) noexcept:
     """The usual shape, a small positive int or a tuple of them, in one pass. False otherwise."""
     cdef int64_t nbytes, count = 1

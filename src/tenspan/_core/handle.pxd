@@ -2,6 +2,7 @@ from libc.stdint cimport int64_t, uint8_t
 
 from tenspan._core.dtype cimport DType
 from tenspan._core.geometry cimport Geometry
+from tenspan._core.objects cimport Spares
 from tenspan._core.storage cimport Storage
 
 cdef enum:
@@ -23,12 +24,16 @@ cdef class Handle:
     cdef uint8_t nibble
     cdef uint8_t frozen
     cdef uint8_t label
+    cdef uint8_t never_reused
     cdef int64_t inline_axes[2 * INLINE_RANK]
     cdef object __weakref__
 
     cdef Storage read(self, Geometry* g)
     cdef int write(self, Geometry* g) except -1
 
+
+cdef object tensor_class
+cdef Spares spare_handles
 
 cdef Handle new_handle(Storage storage, DType element, Geometry* g, bint readonly)
 cdef Handle snapshot(Handle t)

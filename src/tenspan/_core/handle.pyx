@@ -13,11 +13,8 @@ from tenspan._core.dtype cimport as_dtype
 from tenspan._core.geometry cimport (
     advance, as_tuple, bytes_for, is_row_major, measure_span, read_ints, read_shape,
 )
-from tenspan._core.objects cimport (
-    Spares, add_spare, free_as, has_room, has_weak_references, reference_count, revive, take_spare,
-    type_of,
-)
-from tenspan._core.storage cimport Borrowed, new_export, new_storage, spare_if_last
+from tenspan._core.objects cimport is_tracked, reference_count, take_spare, track, untrack
+from tenspan._core.storage cimport Borrowed, new_export, new_storage
 
 
 cdef extern from *:
@@ -25,62 +22,27 @@ cdef extern from *:
     #define instantiate(type, arguments) (type)->tp_new(type, arguments, NULL)
     """
     object instantiate(PyTypeObject* type, tuple arguments)
-    void PyObject_GC_Track(void* container)
-    void PyObject_GC_UnTrack(void* container)
-    bint PyObject_GC_IsTracked(object container)
 
 LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC")
 
-cdef object tensor_class = Handle
+tensor_class = Handle
 cdef Storage NO_STORAGE = new_storage(HOST, None, None)
 cdef DType DEFAULT_DTYPE = as_dtype("float32")
-cdef Spares spares
-
-
-def use_tensor_class(cls):
-    """Makes every new handle an instance of the public class."""
-    global tensor_class
-    if cls.__bases__ != (Handle,) or cls.__slots__:
-        raise TypeError(f"{cls} must be a subclass of Handle with empty __slots__")
-    tensor_class = cls
-    (<PyTypeObject*>cls).tp_dealloc = recycle
-
-
-cdef void recycle(PyObject* dead) noexcept:
-    """Keeps a dropped tensor for the next: Python's own way would be a third of a view's cost."""
-    if (
-        type_of(dead) != <PyTypeObject*>tensor_class
-        or not has_room(&spares)
-        or has_weak_references(dead)
-        or (<Handle>dead).held is not None
-    ):
-        free_as(<PyTypeObject*>Handle, dead)
-        return
-    PyObject_GC_UnTrack(dead)
-    revive(dead)
-    cdef Storage storage = (<Handle>dead).storage
-    _origin = (<Handle>dead).origin
-    (<Handle>dead).storage = NO_STORAGE
-    (<Handle>dead).origin = None
-    (<Handle>dead).label = 0
-    add_spare(&spares, dead)
-    # Letting go of the storage and the origin can run any code, so it comes last.
-    spare_if_last(storage)
 
 
 cdef inline Handle blank_handle():
     """One that the cycle collector does not know of."""
-    if spares.count:
-        return <Handle>take_spare(&spares)
+    if spare_handles.count:
+        return <Handle>take_spare(&spare_handles)
     cdef Handle t = <Handle>instantiate(<PyTypeObject*>tensor_class, ())
-    PyObject_GC_UnTrack(<void*>t)
+    untrack(<void*>t)
     return t
 
 
 cdef inline void attach(Handle t, Storage storage) noexcept:
     """Only a borrowed storage can lead back to its handle, so only then need the collector look."""
-    if type(storage) is Borrowed and not PyObject_GC_IsTracked(t):
-        PyObject_GC_Track(<void*>t)
+    if type(storage) is Borrowed and not is_tracked(t):
+        track(<void*>t)
     t.storage = storage
 
 
@@ -148,23 +110,6 @@ cdef Handle select(Handle t, object key):
     return derive(t, storage, &new, same_axes)
 
 
-cdef inline Handle live(Handle t):
-    """A handle that a finaliser rescued from a collected cycle acts as released."""
-    if t.storage.ended:
-        let_go(t)
-    return t
-
-
-cdef int let_go(Handle t) except -1:
-    cdef Geometry g
-    cdef Storage nothing = new_storage(t.storage.device, None, None)
-    read_shape(0, t.element.bits, &g)
-    t.write(&g)
-    t.room = 0
-    t.storage = nothing  # last: this may run a deleter, which may use the handle
-    return 0
-
-
 cdef int reshape_in_place(Handle t, Geometry* g) except -1:
     cdef int rank = t.rank
     t.write(g)
@@ -193,8 +138,12 @@ cdef class Handle:
     def __init__(self, *arguments, **options):
         raise TypeError("make a tensor with tenspan.empty, zeros, full, asarray or from_blob")
 
+    def __del__(self):
+        self.never_reused = True  # Python finalises an object only once
+        if type(self.storage) is Borrowed:
+            (<Borrowed>self.storage).doom(self)
+
     cdef Storage read(self, Geometry* g):
-        live(self)
         g.data, g.nibble, g.bits = self.data, self.nibble, self.element.bits
         g.rank, g.count = self.rank, self.count
         for axis in range(self.rank):
@@ -236,27 +185,27 @@ cdef class Handle:
     @property
     def ndim(self):
         """The number of axes."""
-        return live(self).rank
+        return self.rank
 
     @property
     def size(self):
         """The number of elements."""
-        return live(self).count
+        return self.count
 
     @property
     def nbytes(self):
         """The bytes that the elements fill."""
-        return bytes_for(live(self).count, self.element.bits)
+        return bytes_for(self.count, self.element.bits)
 
     @property
     def capacity(self):
         """The elements that `resize` can reach without more memory."""
-        return live(self).room
+        return self.room
 
     @property
     def ptr(self):
         """The first element's address; 0 when there is none. See also `tenspan.data_ptr`."""
-        return <uintptr_t>self.data if live(self).count else 0
+        return <uintptr_t>self.data if self.count else 0
 
     @property
     def readonly(self):
@@ -266,7 +215,6 @@ cdef class Handle:
     @property
     def is_contiguous(self):
         """Whether the elements lie in row-major order, with no gaps."""
-        live(self)
         return is_row_major(self.extents, self.steps, self.rank)
 
     @property
@@ -275,7 +223,7 @@ cdef class Handle:
         return LAYOUTS[self.label]
 
     def __len__(self):
-        if live(self).rank == 0:
+        if self.rank == 0:
             raise TypeError("a tensor of rank 0 has no length; item() gives its element")
         return self.extents[0]
 
@@ -366,11 +314,16 @@ cdef class Handle:
 
     def release(self):
         """Lets go of the memory, leaving shape `(0,)`. Views and exports keep it alive."""
-        let_go(self)
+        cdef Geometry g
+        cdef Storage nothing = new_storage(self.storage.device, None, None)
+        read_shape(0, self.element.bits, &g)
+        self.write(&g)
+        self.room = 0
+        self.storage = nothing  # last: this may run a deleter, which may use the handle
 
     @property
     def _storage(self):
-        return live(self).storage
+        return self.storage
 
     @property
     def _origin(self):
@@ -444,5 +397,5 @@ cdef class Handle:
     def _hold_storage(self, Storage storage not None):
         """Counts as an export of `storage` until this handle is collected."""
         if self.held is None:
-            self.held = {}
+            self.held, self.never_reused = {}, True
         self.held[storage] = new_export(storage)

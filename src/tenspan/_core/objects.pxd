@@ -25,3 +25,8 @@ cdef extern from "Python.h":
     PyObject* tuple_item "PyTuple_GET_ITEM"(PyObject*, Py_ssize_t)
     PyTypeObject* type_of "Py_TYPE"(PyObject*)
     Py_ssize_t reference_count "Py_REFCNT"(PyObject*)
+
+    void track "PyObject_GC_Track"(void* container)
+    void untrack "PyObject_GC_UnTrack"(void* container)
+    bint is_tracked "PyObject_GC_IsTracked"(object container)
+    bint is_finalised "PyObject_GC_IsFinalized"(object container)

@@ -12,7 +12,6 @@ cdef class Storage:
     cdef object page_lock
     cdef Usage usage
     cdef Py_ssize_t exports
-    cdef bint ended
     # Where the owner can move the memory: the bytes in use, and a check that raises if it has.
     cdef char* start
     cdef char* stop
@@ -30,6 +29,9 @@ cdef class Borrowed(Storage):
     cdef uintptr_t address
     cdef uintptr_t function
     cdef bint function_needs_gil
+    cdef list doomed_handles  # weak references to those that the collector found first
+
+    cdef int doom(self, object handle) except -1
 
 
 cdef class Export:

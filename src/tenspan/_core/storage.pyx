@@ -4,11 +4,12 @@ cimport cython
 from cpython.exc cimport PyErr_Occurred
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
+from cpython.weakref cimport PyWeakref_NewRef
 
 from tenspan._core.device cimport HOST
 from tenspan._core.driver cimport Scope, enter_gpu, leave_gpu
 from tenspan._core.objects cimport (
-    Spares, add_spare, has_room, has_weak_references, reference_count, take_spare,
+    Spares, add_spare, has_room, has_weak_references, is_finalised, reference_count, take_spare,
 )
 from tenspan._core.retire cimport Retired, retire
 
@@ -49,7 +50,6 @@ cdef class Storage:
 
     cdef int end(self) except -1:
         cdef Resource resource
-        self.ended = True
         if self.page_lock is None and self.owner is None:
             if self.resource is None:
                 return 0
@@ -107,7 +107,7 @@ cdef void spare_if_last(Storage storage) noexcept:
         and PyErr_Occurred() == NULL
     ):
         storage.end()
-        storage.ended, storage.usage, storage.check_unmoved = False, None, NULL
+        storage.usage, storage.check_unmoved = None, NULL
         if has_room(&spares):
             Py_INCREF(storage)
             add_spare(&spares, <PyObject*>storage)
@@ -176,7 +176,9 @@ cdef Deletion spare_deletion = Deletion.__new__(Deletion)
 cdef class Borrowed(Storage):
     """Memory with a lender or a deleter, either of which may refer back to the tensor.
 
-    The collector sees those two, and finalises the storage while the whole cycle is intact.
+    The collector sees those two. When it finds the storage unreachable, they are hidden from it, to
+    keep them intact, and the unreachable handles are released, to break any cycle. What another
+    finaliser has made meanwhile, be it a view, an export or a call in a thread, keeps the memory.
     """
 
     def __del__(self):
@@ -191,9 +193,23 @@ cdef class Borrowed(Storage):
             deletion.address, deletion.function = self.address, self.function
             deletion.function_needs_gil = self.function_needs_gil
             self.resource = deletion
-        self.deleter = deletion = None
-        if self.exports == 0:  # else another finaliser in the cycle has just made an export
-            self.end()
+            self.deleter = None
+        while self.doomed_handles:
+            handle = self.doomed_handles.pop()()
+            if handle is not None:
+                handle.release()
+
+    cdef int doom(self, object handle) except -1:
+        """Releases an unreachable handle if the storage is unreachable too, whichever is first."""
+        if is_finalised(self):
+            handle.release()
+            return 0
+        if self.doomed_handles is None:
+            self.doomed_handles = []
+        while self.doomed_handles and self.doomed_handles[len(self.doomed_handles) - 1]() is None:
+            self.doomed_handles.pop()  # left by an earlier collection
+        self.doomed_handles.append(PyWeakref_NewRef(handle, None))
+        return 0
 
 
 cdef Storage new_borrowed(Device device, object lender):

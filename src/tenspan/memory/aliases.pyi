@@ -1,14 +1,10 @@
 from collections.abc import Sequence
-from typing import final
 
 from tenspan._core.device import Device
 from tenspan._core.dtype import DType
 from tenspan._core.handle import Handle
 from tenspan._core.retire import Resource
 from tenspan._core.storage import Storage
-
-@final
-class Relabelled(Storage): ...
 
 def allow_writes(address: int, size: int) -> None: ...
 def storage_over(resource: Resource | None, device: Device) -> Storage: ...

@@ -1,6 +1,5 @@
 """Second ways to reach memory: mapped from a descriptor, or as another kind of device."""
 
-cimport cython
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport uintptr_t
 from posix.mman cimport PROT_READ, PROT_WRITE, mprotect
@@ -10,7 +9,7 @@ from tenspan._core.dtype cimport DType
 from tenspan._core.geometry cimport Geometry, read_ints, read_shape
 from tenspan._core.handle cimport Handle, new_handle
 from tenspan._core.retire cimport Resource
-from tenspan._core.storage cimport Storage, new_export, new_storage
+from tenspan._core.storage cimport Export, Storage, new_export, new_storage
 
 
 def allow_writes(uintptr_t address, size_t size):
@@ -36,13 +35,8 @@ def view_in(
     return new_handle(storage, element, &g, readonly)
 
 
-@cython.no_gc
-@cython.final
-cdef class Relabelled(Storage):
-    cdef Storage original
-
-    cdef int validate(self) except -1:
-        return self.original.validate()
+cdef int check_original(Storage storage) except -1:
+    return (<Export>storage.owner).storage.validate()
 
 
 def relabel(Handle t not None, Device device not None, Resource resource):
@@ -51,11 +45,10 @@ def relabel(Handle t not None, Device device not None, Resource resource):
     The two keep one record of stream use, so work through either is ordered with the other's.
     """
     cdef Geometry g
-    cdef Relabelled storage = Relabelled.__new__(Relabelled)
-    storage.original = t.read(&g)
-    storage.device, storage.resource, storage.usage = device, resource, storage.original.used()
+    cdef Storage storage = new_storage(device, resource, None), original = t.read(&g)
+    storage.usage = original.used()
     # As an export, so that a use of the original never forgets the view's consumers.
-    storage.owner = new_export(storage.original)
+    storage.owner, storage.check_unmoved = new_export(original), check_original
     cdef Handle view = new_handle(storage, t.element, &g, t.frozen)
     view.label = t.label
     return view

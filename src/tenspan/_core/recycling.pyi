@@ -1,0 +1,3 @@
+from tenspan._core.handle import Handle
+
+def use_tensor_class(cls: type[Handle]) -> None: ...
