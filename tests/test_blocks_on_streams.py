@@ -1,5 +1,7 @@
 """The stream rules for `copy_blocks` and `pin`."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from stream_kit import stall
 from support import needs, run_python
 
 import tenspan as ts
+from tenspan.memory import pinning
 from tenspan.ops.gpu import batch
 from tenspan.ops.gpu.blocks import LONG_RUN_BYTES
 
@@ -168,6 +171,19 @@ def test_what_cannot_be_locked_is_named():
     with pytest.raises(ValueError, match="host memory"):
         ts.pin(half.to("cuda"))
     assert ts.pin(array[:0]).device == "pinned"
+
+
+def test_a_lock_that_a_finaliser_ends_during_the_search_is_not_found(monkeypatch):
+    known = pinning._Pinned(mock.Mock(start=64, stop=128), ts.empty(0))
+    monkeypatch.setattr(pinning, "_pinned", [known])
+    last, use = pinning._Use(known), pinning._Use
+
+    def use_after_a_collection(pinned):
+        last.release()
+        return use(pinned)
+
+    monkeypatch.setattr(pinning, "_Use", use_after_a_collection)
+    assert (pinning._use_of_lock(64, 65), known.lock.end.call_count) == (None, 1)
 
 
 def test_pin_never_falls_back_without_a_gpu():

@@ -2,11 +2,14 @@ import gc
 import inspect
 import sys
 import threading
+import weakref
 
 import pytest
 from memory_kit import resident_bytes
 
 import tenspan as ts
+from tenspan._core.source import Source
+from tenspan.memory import pools
 
 MIB = 1 << 20
 
@@ -162,3 +165,38 @@ def test_a_pool_cannot_be_initialised_again_under_its_tensors():
     with pytest.raises(TypeError, match="new Pool"):
         pool.__init__("cpu")
     assert pool.stats().used == t.nbytes
+
+
+def test_a_pool_in_a_cycle_gives_its_cache_back_before_its_source_ends(monkeypatch, no_gc):
+    events = []
+
+    class Watched(Source):
+        def __init__(self):
+            weakref.finalize(self, events.append, "ended")  # as a GPU's destroys the driver's pool
+
+        def obtain(self, size):
+            return memory.ptr
+
+        def release(self, address, size):
+            events.append("given back")
+            return 0
+
+    memory = ts.empty(64, "uint8")
+    monkeypatch.setattr(pools, "source_for", lambda *options: Watched())
+    cycle = [ts.Pool("cpu")]
+    cycle.append(cycle)
+    block(64, cycle[0])
+    del cycle
+    gc.collect()
+    assert events == ["given back", "ended"]
+
+
+def test_a_pool_with_a_cache_limit_may_be_collected_in_a_cycle(device):
+    cycle = [ts.Pool(device, cache_limit=8 * MIB)]
+    cycle.append(cycle)
+    block(MIB, cycle[0])
+    pool = weakref.ref(cycle[0])
+    del cycle
+    gc.collect()
+    assert pool() is None
+    assert ts.full(MIB, 3, device=device)[-1].item() == 3

@@ -83,7 +83,9 @@ def _use_of_lock(start: int, stop: int) -> _Use | None:
     with _guard.lock:
         for known in _pinned[:]:
             if known.views and known.lock.start <= start and stop <= known.lock.stop:
-                return _Use(known)
+                use = _Use(known)
+                if known in _pinned:  # else a finaliser has just dropped its last view
+                    return use
     return None
 
 

@@ -11,6 +11,7 @@ from tenspan._core.dtype import DType
 from tenspan._core.errors import OutOfMemoryError
 from tenspan._core.pool import BlockPool
 from tenspan._core.retire import collect
+from tenspan._core.source import Source
 from tenspan.cuda.devices import free_memory
 from tenspan.memory.growth import GrowthInPlace
 from tenspan.memory.sizes import in_units
@@ -18,8 +19,9 @@ from tenspan.memory.sources import source_for
 
 _DEFAULT_CACHE_LIMITS = {"cpu": 512 << 20, "pinned": 4 << 30, "managed": 1 << 30, "cuda": None}
 
-# Not a WeakSet, which cannot be read while another thread adds to it.
-_pools: "set[weakref.ref[Pool]]" = set()
+# Not a weak container, which cannot be read while another thread adds to it. Holding each source
+# keeps the cycle collector from finalising it before its pool has given the cache back.
+_pools: "dict[weakref.ref[Pool], Source]" = {}
 
 
 class MemoryStats(NamedTuple):
@@ -46,7 +48,7 @@ class Pool(BlockPool):
         cache_limit = _byte_count(cache_limit, "cache_limit")
         kept = _DEFAULT_CACHE_LIMITS[where.kind] if cache_limit is None else cache_limit
         super().__init__(where, source_for(where, cache_limit), self._limit, kept)
-        _pools.add(weakref.ref(self, _pools.discard))
+        _pools[weakref.ref(self, _pools.pop)] = self._source
 
     def __repr__(self) -> str:
         return f"tenspan.Pool('{self.device}', limit={self._limit})"
