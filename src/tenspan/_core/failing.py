@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
@@ -26,8 +27,12 @@ def drop_views(error: BaseException | None) -> None:
     while error is not None:
         entry = error.__traceback__
         while entry is not None:
-            if entry.tb_frame.f_globals.get("__name__", "").startswith("tenspan."):
+            if is_tenspans(entry.tb_frame):
                 with contextlib.suppress(RuntimeError):  # it is still running
                     entry.tb_frame.clear()
             entry = entry.tb_next
         error = error.__context__
+
+
+def is_tenspans(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("tenspan.")

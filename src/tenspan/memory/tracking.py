@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tenspan._core.allocate import observers
 from tenspan._core.device import Device
+from tenspan._core.failing import is_tenspans
 from tenspan._core.storage import Storage
 from tenspan.memory.sizes import in_units
 
@@ -49,7 +50,7 @@ class AllocationLog:
 
 def _users_line() -> tuple[str, int]:
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("tenspan."):
+    while frame is not None and is_tenspans(frame):
         frame = frame.f_back
     return ("<unknown>", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
