@@ -55,14 +55,23 @@ def test_staging_gathers_casts_and_scatters(monkeypatch, dtype):
 
 
 # Each side of every size at which the route changes.
-SIZES = [1, 1 << 16, (1 << 16) + 1, (128 << 10) + 1, 16 << 20, (40 << 20) + 77]
+SIZES = [
+    1,
+    1 << 16,
+    (1 << 16) + 1,
+    (256 << 10) + 1,
+    (3 << 20) + 5,
+    8 << 20,
+    16 << 20,
+    (40 << 20) + 77,
+]
 
 
 def noise(nbytes, seed=0):
     return np.frombuffer(np.random.default_rng(seed).bytes(nbytes), "uint8").copy()
 
 
-@pytest.mark.parametrize("nbytes", [1, 128 << 10, (128 << 10) + 1, (1 << 20) + 77])
+@pytest.mark.parametrize("nbytes", [1, 256 << 10, (256 << 10) + 1, (1 << 20) + 77])
 @pytest.mark.parametrize("margin", [64, 3])
 @pytest.mark.parametrize(
     "copy",

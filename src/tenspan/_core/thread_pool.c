@@ -86,12 +86,11 @@ static void run_tasks(int own_share) {
 static void *work(void *number) {
     for (;;) {
         wait_until(has_seats, &seats_offered);
+        /* Each worker wakes two more, which spares the owner a system call for every one. It does
+           so before it enters, since the owner waits for all who are inside. */
+        if (seats > 1) wake(&seats_offered, 2);
         inside++;
-        if (seats-- > 0) {
-            /* Each worker wakes two more, which spares the owner a system call for every one. */
-            if (has_seats()) wake(&seats_offered, 2);
-            run_tasks(1 + (intptr_t)number % (job.threads - 1));
-        }
+        if (seats-- > 0) run_tasks(1 + (intptr_t)number % (job.threads - 1));
         if (--inside == 0) wake(&everyone_left, 1);
     }
     return NULL;

@@ -66,7 +66,7 @@ def lone_stage(Handle like not None, DType dtype not None, stream):
 
 
 class Ring:
-    """The stages of a transfer of `nbytes`. Its pieces have room for `least` bytes."""
+    """A transfer's stages, which need hold no more than `nbytes`, and have room for `least`."""
 
     def __init__(self, nbytes, stream, least=0):
         self._pool = pool_with_room(stream)

@@ -20,6 +20,8 @@ from tenspan.ops.pieces import pieces
 
 # So few that nothing is worth planning, and a kernel would cost more than the CPU's cast.
 FEW_ELEMENTS = 1 << 16
+# A download between these sizes goes in quarters, so that draining overlaps the link.
+SHORTEST_PIECE, LONGEST_QUARTERED = 256 << 10, 8 << 20
 
 
 def upload(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None:
@@ -31,7 +33,7 @@ def upload(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None:
     dtype = _carried(dst, src)
     gpu_casts = dtype is not dst.dtype
     sent_at_once = dst.size * dtype.bits // 8 <= staging.RING_LENGTH * staging.PIECE_BYTES
-    for on_gpu, stage, on_host in _in_pieces(dst, src, dtype, stream):
+    for on_gpu, stage, on_host in _in_pieces(dst, src, dtype, staging.PIECE_BYTES, stream):
         fill(stage, on_host, saturate and not gpu_casts, sent_at_once)
         copy_on_gpu(on_gpu, stage, saturate and gpu_casts, stream)
 
@@ -44,8 +46,11 @@ def download(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> Non
         return
     dtype = _carried(src, dst)
     gpu_casts = dtype is not src.dtype
+    nbytes, piece_bytes = src.size * dtype.bits // 8, staging.PIECE_BYTES
+    if nbytes <= LONGEST_QUARTERED:
+        piece_bytes = min(piece_bytes, max(-(-nbytes // 4), SHORTEST_PIECE))
     in_flight: deque[tuple[Handle, Handle]] = deque()
-    for on_gpu, stage, on_host in _in_pieces(src, dst, dtype, stream):
+    for on_gpu, stage, on_host in _in_pieces(src, dst, dtype, piece_bytes, stream):
         copy_on_gpu(stage, on_gpu, saturate and gpu_casts, stream)
         in_flight.append((on_host, stage))
         if len(in_flight) == staging.RING_LENGTH:
@@ -60,14 +65,14 @@ def _carried(on_gpu: Handle, on_host: Handle) -> DType:
 
 
 def _in_pieces(
-    on_gpu: Handle, on_host: Handle, dtype: DType, stream: StreamRef
+    on_gpu: Handle, on_host: Handle, dtype: DType, piece_bytes: int, stream: StreamRef
 ) -> Iterator[tuple[Handle, Handle, Handle]]:
     """The same piece of both, with a stage between them."""
-    most = staging.PIECE_BYTES * 8 // dtype.bits
+    most = piece_bytes * 8 // dtype.bits
     if on_gpu.size <= most:
         yield on_gpu, staging.lone_stage(on_gpu, dtype, stream), on_host
         return
-    ring = staging.Ring(on_gpu.nbytes, stream)
+    ring = staging.Ring(piece_bytes, stream)
     for _, key in pieces(on_gpu.shape, most):
         piece = on_gpu._select(key)
         yield piece, ring.next(piece.shape, dtype), on_host._select(key)

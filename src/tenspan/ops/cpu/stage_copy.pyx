@@ -20,7 +20,7 @@ cdef extern from "stage_copy.h" nogil:
 
 
 cdef enum:
-    ALONE = 128 << 10  # bytes that one thread copies sooner than it could wake another
+    ALONE = 256 << 10  # bytes that one thread copies sooner than it could wake another
     SHORT_TASK = 64 << 10
     LONG_TASK = 256 << 10
     # From here on, the destination may be fresh huge pages, which the general kernel deals out.
