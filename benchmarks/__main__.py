@@ -4,6 +4,7 @@ Each has `rows()`, which yields the rows of `harness.py`, and none where it cann
 """
 
 import argparse
+import contextlib
 import importlib
 import pkgutil
 import sys
@@ -19,16 +20,27 @@ def modules(words):
     names = [name for name in names if name.startswith("bench_")]
     names = [name for name in names if not words or any(word in name for word in words)]
     # The CPU's rows come first: the others may start CUDA, which then stays started.
-    for name in sorted(names, key=lambda name: ("_cpu_" not in name, name)):
+    for name in sorted(names, key=lambda name: ("_cpu_" not in name, "cliffs" in name, name)):
         yield importlib.import_module(f"benchmarks.{name}")
+
+
+@contextlib.contextmanager
+def reporting_failure():
+    """The other figures are still wanted, so a failure only decides the exit status."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        failures.append(str(error))
 
 
 def measure(module):
     print(f"\n{module.__doc__}", flush=True)
     measured = []
     for row in module.rows():
-        measured.append(row.run())
-        print(" ", measured[-1], flush=True)
+        with reporting_failure():
+            measured.append(row.run())
+            print(" ", measured[-1], flush=True)
     if not measured:
         print("  not on this machine")
     return measured
@@ -38,14 +50,10 @@ parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("words", nargs="*")
 parser.add_argument("--save", type=Path, help="a JSON file of results, for benchmarks.publish")
 arguments = parser.parse_args()
-failed = False
+failures = []
 for module in modules(arguments.words):
-    try:
+    with reporting_failure():
         rows = measure(module)
-    except Exception:  # the other modules' figures are still wanted
-        traceback.print_exc()
-        failed = True
-    else:
         if arguments.save:
             results.update(arguments.save, {module.__doc__: rows})
-sys.exit(failed)
+sys.exit("\n".join(failures) if failures else 0)

@@ -1,4 +1,4 @@
-"""Blocks of a paged cache, and what compare_sharded sends"""
+"""Blocks of a paged cache, and ranks"""
 
 import functools
 import json

@@ -10,9 +10,9 @@ import torch
 import tenspan as ts
 from benchmarks import limits
 from benchmarks.bench_cpu_kernels import COUNT as USUAL
-from benchmarks.bench_cpu_kernels import TOLERANCE, exact_kl, has_exact_rows
+from benchmarks.bench_cpu_kernels import TOLERANCE, has_exact_rows
 from benchmarks.harness import Growth, Race
-from benchmarks.peers import logit_figures
+from benchmarks.peers import exact_kl, logit_figures
 from tenspan.ops.cpu import kernels
 
 SIDE = 2049
@@ -150,9 +150,8 @@ def powers(a):
 
 
 def growth(job, function, tensors, check):
-    assert check(function(*tensors)), f"{job}: tenspan's result is wrong"
     usual = [x[: len(x) // 10] for x in tensors]
-    return Growth(f"{job}, 10 × 2²⁵", lambda: function(*usual), lambda: function(*tensors))
+    return Growth(f"{job}, 10 × 2²⁵", lambda: function(*usual), lambda: function(*tensors), check)
 
 
 def growths(a, e):

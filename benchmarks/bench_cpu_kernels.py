@@ -1,4 +1,4 @@
-"""CPU, 2^25 elements"""
+"""CPU, 2²⁵ elements"""
 
 import numpy as np
 import torch
@@ -6,16 +6,10 @@ import torch
 import tenspan as ts
 from benchmarks import limits
 from benchmarks.harness import Race
-from benchmarks.peers import logit_figures
+from benchmarks.peers import exact_kl, logit_figures
 
 COUNT = 1 << 25
 TOLERANCE = {"atol": 1e-2, "rtol": 1e-2}
-
-
-def exact_kl(actual, expected):
-    """In float64, since the peer's rounding errors come near the KL of such close logits."""
-    log_q, log_p = (x.double().log_softmax(-1) for x in (actual, expected))
-    return (log_p.exp() * (log_p - log_q)).nansum(-1).numpy()  # a masked token makes a NaN
 
 
 def has_exact_rows(report, actual, expected):

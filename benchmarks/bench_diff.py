@@ -1,4 +1,4 @@
-"""diff of two dumps in the page cache, against a NumPy script that computes the same figures."""
+"""`diff` of two dumps in the page cache"""
 
 import math
 import subprocess

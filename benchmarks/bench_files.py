@@ -1,4 +1,4 @@
-"""Loading files that are in the page cache, to the CPU and to a GPU."""
+"""Loading files from the page cache"""
 
 import os
 import tempfile

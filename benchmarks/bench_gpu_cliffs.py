@@ -2,12 +2,13 @@
 
 import math
 
+import numpy as np
 import torch
 
 import tenspan as ts
 from benchmarks import limits
 from benchmarks.harness import Growth, Race
-from benchmarks.peers import agrees_on_logits, logit_figures
+from benchmarks.peers import agrees_on_logits, has_exact_samples, logit_figures
 
 COUNT, SIDE = 1 << 26, 1 << 13
 TOLERANCE = {"atol": 1e-2, "rtol": 1e-2}
@@ -64,11 +65,22 @@ def comparing_logits(job, a, e):
     )
 
 
-def growth(function, *shape, dtype):
+def growth(function, check, *shape, dtype):
     large = noisy(10 * shape[0], *shape[1:], dtype=dtype)
     small = [t[: shape[0]] for t in large]
     job = f"{function.__name__}, ten times {' × '.join(f'{n:,}' for n in shape)}"
-    return Growth(job, lambda: function(*small), lambda: function(*large))
+    return Growth(
+        job, lambda: function(*small), lambda: function(*large), lambda got: check(got, *large)
+    )
+
+
+def has_largest_error(report, a, e):
+    pieces = zip(a.split(COUNT), e.split(COUNT), strict=True)
+    return report.max_abs_error == max((x.double() - y).abs().max().item() for x, y in pieces)
+
+
+def has_every_kl(report, a, e):
+    return not np.isnan(report.kl).any() and has_exact_samples(report, a, e)
 
 
 def compare_rows():
@@ -86,13 +98,13 @@ def compare_rows():
     yield comparing("one side transposed", a.view(SIDE, SIDE).T.contiguous().T, square)
     yield comparing("one side broadcast", square, square[0].expand(SIDE, SIDE))
     yield comparing("rows of 3 in 4", a.view(-1, 4)[:, :3], e.view(-1, 4)[:, :3])
-    yield growth(ts.compare, 1 << 27, dtype=torch.float32)
+    yield growth(ts.compare, has_largest_error, 1 << 27, dtype=torch.float32)
 
 
 def logits_rows():
     a, e = noisy(COUNT, dtype=torch.bfloat16, scale=3)
     yield comparing_logits("1,000 elements", a[:1000].view(1, -1), e[:1000].view(1, -1))
-    yield comparing_logits("one row of 2^22", a[: 1 << 22].view(1, -1), e[: 1 << 22].view(1, -1))
+    yield comparing_logits("one row of 2²²", a[: 1 << 22].view(1, -1), e[: 1 << 22].view(1, -1))
     yield comparing_logits("65,536 rows of 1,024", a.view(-1, 1024), e.view(-1, 1024))
     yield comparing_logits("524,288 rows of 128", a.view(-1, 128), e.view(-1, 128))
     odd = [t[1 : 1 + 999 * 50_257].view(999, -1) for t in (a, e)]
@@ -101,7 +113,7 @@ def logits_rows():
     a, e = a.view(512, -1), e.view(512, -1)
     yield comparing_logits("every other column", a[:, ::2], e[:, ::2])
     yield comparing_logits("one side broadcast", a, e[0].expand_as(a))
-    yield growth(ts.compare_logits, 1024, 1 << 17, dtype=torch.bfloat16)
+    yield growth(ts.compare_logits, has_every_kl, 1024, 1 << 17, dtype=torch.bfloat16)
 
 
 def rows():

@@ -1,5 +1,7 @@
 """GPU, casts, fills and powers"""
 
+import functools
+
 import torch
 
 import tenspan as ts
@@ -58,6 +60,10 @@ def raising(job, base, exponent):
     )
 
 
+def is_all(value, t):
+    return bool((t.to_torch() == value).all())
+
+
 def rows():
     if ts.device_count() == 0:
         return
@@ -85,11 +91,11 @@ def rows():
     yield raising("float64 to 1.7", square.double().abs(), 1.7)
 
     large = ts.empty(10 * COUNT, device="cuda")
-    for job, function in (
-        ("cast", lambda t: t.astype("bfloat16")),
-        ("fill", lambda t: t.fill(3)),
-        ("pow", lambda t: t**2.5),
+    for job, function, value in (
+        ("cast", lambda t: t.astype("bfloat16"), 4),
+        ("fill", lambda t: t.fill(3), 3),
+        ("pow", lambda t: t**2.5, 32),
     ):
-        large.fill(3)
+        large.fill(4)
         sides = (finished(lambda t=t, f=function: f(t)) for t in (large[:COUNT], large))
-        yield Growth(f"{job}, ten times 2^27 float32", *sides)
+        yield Growth(f"{job}, ten times 2²⁷ float32", *sides, functools.partial(is_all, value))

@@ -7,7 +7,7 @@ import torch
 import tenspan as ts
 from benchmarks import limits
 from benchmarks.harness import Race
-from benchmarks.peers import finished, logit_figures
+from benchmarks.peers import finished, has_exact_samples, logit_figures
 
 COUNT = 1 << 29
 TOLERANCE = {"atol": 1e-2, "rtol": 1e-2}
@@ -19,6 +19,7 @@ def logits_race(job, actual, expected, compiled, target):
         finite = (x.nan_to_num(math.nan, neginf=-1e4) for x in (actual, expected))
         kl, same_top = (figure.cpu() for figure in logit_figures(*finite))
         is_close = torch.allclose(torch.tensor(report.kl), kl.double(), atol=1e-5, equal_nan=True)
+        is_close = is_close and has_exact_samples(report, actual, expected)
         return is_close and report.top1_equal.tolist() == (same_top & ~kl.isnan()).tolist()
 
     return Race(
@@ -44,7 +45,7 @@ def rows():
     arrays = cupy.from_dlpack(a), cupy.from_dlpack(e)
     error = (a.double() - e.double()).abs().max().item()
     yield Race(
-        "compare, 2^29 float32",
+        "compare, 2²⁹ float32",
         lambda: ts.compare(a, e, **TOLERANCE),
         "cupy.allclose",
         lambda: bool(cupy.allclose(*arrays, **TOLERANCE)),
@@ -67,7 +68,7 @@ def rows():
     target = torch.zeros(source.shape, device="cuda")
     into = ts.asarray(target)
     yield Race(
-        "transpose, 2^29 float32",
+        "transpose, 2²⁹ float32",
         finished(lambda: into.copy_from(source)),
         "torch copy_",
         finished(lambda: target.copy_(source)),

@@ -58,7 +58,11 @@ def growth(way, dst, src):
         into, source = ts.asarray(dst[:count]), ts.asarray(src[:count])
         return finished(lambda: into.copy_from(source))
 
-    return Growth(f"{way}, from 100 MiB to 1,000", job(100 * MIB), job(1000 * MIB))
+    def has_arrived(_):
+        return torch.equal(dst[: 1000 * MIB].cuda(), src[: 1000 * MIB].cuda())
+
+    dst.zero_()
+    return Growth(f"{way}, from 100 MiB to 1,000", job(100 * MIB), job(1000 * MIB), has_arrived)
 
 
 def rows():

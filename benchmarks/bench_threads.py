@@ -1,4 +1,4 @@
-"""CPU, 2^25 elements, by number of threads"""
+"""CPU, 2²⁵ elements, by number of threads"""
 
 import functools
 import timeit

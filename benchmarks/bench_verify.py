@@ -1,4 +1,4 @@
-"""verify against the same statistics in torch, and how verify and add grow with the data."""
+"""`verify`"""
 
 import math
 import tracemalloc
@@ -112,8 +112,13 @@ def adding(times):
         run = tt.Run([PROMPT])
         for _ in range(500 * times):
             run.add(0, [1], log_probs=[-1.0], logits=row)
+        return run
 
     return add
+
+
+def has_every_token(run):
+    return len(run[0].tokens) == len(run[0].logits) == 5000
 
 
 def rows():
@@ -125,5 +130,5 @@ def rows():
     if ts.device_count() and torch.cuda.is_available():
         on_gpu = {"dtype": torch.bfloat16, "device": "cuda"}
         yield race("GPU, bfloat16: 64 × 128 × 32,000", 64, 128, 32_000, **on_gpu)
-    yield Growth("verify, 640 requests against 64", verifying(1), verifying(10))
-    yield Growth("add, 5,000 tokens one by one against 500", adding(1), adding(10))
+    yield Growth("verify, 640 requests against 64", verifying(1), verifying(10), bool)
+    yield Growth("add, 5,000 tokens one by one against 500", adding(1), adding(10), has_every_token)

@@ -49,7 +49,7 @@ def draw(machines: dict[str, results.Sections], path: Path) -> None:
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(labels), -1))
     axes.xaxis.set_major_formatter("{x:g}×")
-    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.set_yticks(range(len(labels)), [label.replace("`", "") for label in labels], fontsize=8)
     for place, text in enumerate(axes.get_yticklabels()):
         text.set_fontweight("normal" if place in places.values() else "bold")
     axes.tick_params(axis="y", length=0)

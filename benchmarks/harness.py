@@ -37,8 +37,7 @@ class Race:
 
     def run(self) -> Result:
         result = eval(self.ours, self.names) if isinstance(self.ours, str) else self.ours()
-        if not self.check(result):
-            raise AssertionError(f"{self.job}: tenspan's result is wrong")
+        _require(self.check(result), self.job)
         del result
         ours, peer = best_times(self.ours, self.peer, names=self.names)
         return Result(
@@ -69,9 +68,11 @@ class Growth:
     job: str
     small: Callable[[], object]
     large: Callable[[], object]
+    check: Callable[[object], object]  # of the large one's result
     factor: float = 10
 
     def run(self) -> Result:
+        _require(self.check(self.large()), self.job)
         small, large = best_times(self.small, self.large)
         most = self.factor * GROWTH_ALLOWANCE
         return Result(
@@ -105,6 +106,11 @@ class Figure:
 
     def run(self) -> Result:
         return Result(self.job, f"{self.measure():,.1f} {self.unit}")
+
+
+def _require(is_right: object, job: str) -> None:
+    if not is_right:
+        raise AssertionError(f"{job}: tenspan's result is wrong")
 
 
 def best_times(*sides: Side, names: dict | None = None) -> list[float]:

@@ -1,5 +1,6 @@
 """What several benchmarks ask of torch."""
 
+import numpy as np
 import torch
 
 
@@ -10,7 +11,22 @@ def logit_figures(actual, expected):
     return kl, actual.argmax(-1) == expected.argmax(-1)
 
 
+def exact_kl(actual, expected):
+    """In float64, since the peer's rounding errors come near the KL of such close logits."""
+    log_q, log_p = (x.double().log_softmax(-1) for x in (actual, expected))
+    return (log_p.exp() * (log_p - log_q)).nansum(-1).cpu().numpy()  # a masked token makes a NaN
+
+
+def has_exact_samples(report, actual, expected):
+    """Whether some dozens of rows, from all over, have the KL that float64 gives."""
+    rows = slice(None, None, -(-len(actual) // 61))
+    kl, exact = report.kl[rows], exact_kl(actual[rows], expected[rows])
+    return np.allclose(kl[~np.isnan(kl)], exact[~np.isnan(kl)], 1e-4, 1e-7)
+
+
 def agrees_on_logits(report, actual, expected):
+    if not has_exact_samples(report, actual, expected):
+        return False
     kl, top1_equal = (figure.cpu() for figure in logit_figures(actual, expected))
     return torch.allclose(torch.from_numpy(report.kl.copy()), kl.double(), atol=1e-5) and (
         report.top1_equal.tolist() == top1_equal.tolist()
