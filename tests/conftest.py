@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 import tenspan as ts
 from tenspan.ops.cpu import kernels
 
+pytest_plugins = ["without_torch"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

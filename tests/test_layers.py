@@ -13,7 +13,7 @@ IMPORT = re.compile(r"^\s*(?:from|c?import) tenspan(?:\.| c?import )(\w+)", re.M
 @pytest.fixture(scope="module")
 def depths():
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
-    (contract,) = settings["tool"]["importlinter"]["contracts"]
+    contract = settings["tool"]["importlinter"]["contracts"][0]
     layers = enumerate(contract["layers"])
     return {name: depth for depth, layer in layers for name in re.findall(r"\w+", layer)}
 

@@ -5,7 +5,7 @@ from cpython.number cimport PyIndex_Check
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
-from libc.stdint cimport INT64_MIN, uintptr_t
+from libc.stdint cimport INT64_MIN, uint64_t, uintptr_t
 
 from tenspan._core.objects cimport is_tuple, read_small_int, tuple_item, tuple_length
 
@@ -112,18 +112,23 @@ def measure_shape(shape, int bits):
 cdef int count_elements(Geometry* g) except -1:
     # Empty axes count as 1 here, since the strides of the other axes must still fit.
     cdef int64_t nbytes, product = 1
-    cdef bint empty = False, overflow = False
+    cdef bint empty = False
     for axis in range(g.rank):
-        if g.extents[axis] < 0:
-            raise ValueError(f"shape {as_tuple(g.extents, g.rank)} has a negative length")
-        empty |= g.extents[axis] == 0
-        overflow |= multiply_overflows(product, max(g.extents[axis], 1), &product)
-    if overflow or multiply_overflows(product, g.bits >> 3, &nbytes):
-        raise ValueError(
-            f"shape {as_tuple(g.extents, g.rank)} of {g.bits}-bit elements overflows 2**63 bytes"
-        )
+        if g.extents[axis] == 0:
+            empty = True
+        elif g.extents[axis] < 0 or multiply_overflows(product, g.extents[axis], &product):
+            return refuse_shape(g)
+    if multiply_overflows(product, g.bits >> 3, &nbytes):
+        return refuse_shape(g)
     g.count = 0 if empty else product
     return 0
+
+
+cdef int refuse_shape(Geometry* g) except -1:
+    shape = as_tuple(g.extents, g.rank)
+    if min(shape) < 0:
+        raise ValueError(f"shape {shape} has a negative length")
+    raise ValueError(f"shape {shape} of {g.bits}-bit elements overflows 2**63 bytes")
 
 
 cdef void set_row_major(Geometry* g) noexcept:
@@ -168,7 +173,10 @@ cdef int measure_span(Geometry* g, char** start, char** stop) except -1:
     cdef int64_t reach, low = 0, high = g.nibble + 1, width = max(g.bits >> 3, 1)
     cdef int axis
     for axis in range(g.rank):
-        if (
+        if <uint64_t>(g.steps[axis] | g.extents[axis] - 1) < 1 << 28:  # the usual axis
+            if add_overflows(high, g.steps[axis] * (g.extents[axis] - 1), &high):
+                return refuse_span(g)
+        elif (
             multiply_overflows(g.steps[axis], width, &reach)
             or reach == INT64_MIN
             or multiply_overflows(g.steps[axis], max(g.extents[axis] - 1, 0), &reach)

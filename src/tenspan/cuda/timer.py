@@ -2,15 +2,19 @@
 
 import time
 import weakref
+from collections import defaultdict
 from typing import Self
 
 from tenspan._core.driver import device_count, on_gpu
 from tenspan._core.mark import Mark, mark_queued
 from tenspan._core.retire import collect
 from tenspan._core.stream import as_stream
-from tenspan.cuda.extra import bindings, call
+from tenspan.cuda.extra import call
 
 _WITH_TIMING = 0
+
+# Pairs of events, by GPU. None is destroyed, since a finaliser may still use a collected timer.
+_spare_events: defaultdict[int, list[list[object]]] = defaultdict(list)
 
 
 class _HostClock:
@@ -27,10 +31,13 @@ class _HostClock:
 class _GpuClock:
     def __init__(self, stream: object) -> None:
         self._stream = as_stream(stream)
-        with on_gpu(self._stream.device.index):
-            self._events = [call("cuEventCreate", _WITH_TIMING) for _ in range(2)]
-        for event in self._events:
-            weakref.finalize(self, bindings().cuEventDestroy, event).atexit = False
+        spares = _spare_events[self._stream.device.index]
+        try:
+            self._events = spares.pop()
+        except IndexError:
+            with on_gpu(self._stream.device.index):
+                self._events = [call("cuEventCreate", _WITH_TIMING) for _ in range(2)]
+        weakref.finalize(self, spares.append, self._events)
         self._stopped = Mark()
         self._record(self._events[0])
 

@@ -129,7 +129,7 @@ cdef Handle from_other(object source, bint may_copy, object stream):
     )
 
 
-cdef Handle share(object source, bint may_copy, object stream):
+cdef inline Handle share(object source, bint may_copy, object stream):
     """None for lists and scalars, which have no memory to share."""
     if type(source) is cnp.ndarray:
         return from_ndarray(source, may_copy)
@@ -165,11 +165,16 @@ cdef Signature ASARRAY
 add_shortcut(asarray, call_asarray, &ASARRAY)
 
 
-cdef Handle take_in(obj, dtype, device, copy, stream):
-    cdef Handle t = share(obj, copy, stream)
-    if t is not None and not copy:
-        if (dtype is None and device is None) or is_unchanged_by(t, device, dtype):
-            return t
+cdef inline Handle take_in(obj, dtype, device, copy, stream):
+    cdef Handle t = share(obj, copy is not None and copy, stream)
+    if t is not None and dtype is None and device is None and copy is None:
+        return t
+    return as_asked(t, obj, dtype, device, copy, stream)
+
+
+cdef Handle as_asked(Handle t, obj, dtype, device, copy, stream):
+    if t is not None and not copy and is_unchanged_by(t, device, dtype):
+        return t
     if copy is not None and not copy:
         source = f"a {type(obj).__name__}" if t is None else f"{t.dtype} on {t.device}"
         raise CopyRefusedError(

@@ -22,6 +22,10 @@ import sys
 from tenspan._core import stream as streams
 from tenspan.interop.handoff import prepare, refusal, writable_obstacle
 
+
+cdef extern from "Python.h":
+    object PyObject_CallOneArg(object function, object argument)
+
 cdef enum:
     DLPACK_COMPLEX = 5
 
@@ -104,7 +108,7 @@ cpdef Handle from_torch(object x, bint may_copy=False):
     storage.check_unmoved = check_unmoved
     try:
         # An export would not hold the memory: set_() and `.data =` free it regardless.
-        storage.owner = untyped_storage(x)
+        storage.owner = PyObject_CallOneArg(untyped_storage, x)
         if table != NULL and table.borrow != NULL:
             table.borrow(x, &tensor)
             element = read_tensor(&tensor, &g)

@@ -17,6 +17,7 @@ from tenspan.ops import tally as records
 
 cdef extern from "Python.h":
     int PyErr_CheckSignals()
+    bint Py_IsInitialized() nogil
     PyThreadState* PyEval_SaveThread()
     void PyEval_RestoreThread(PyThreadState* state) nogil
 
@@ -213,6 +214,8 @@ cdef inline void restore_gil(PyThreadState* state) noexcept nogil:
 
 cdef c_bool is_interrupted() noexcept nogil:
     """Leaves a signal handler's exception set, for `require_done`."""
+    if not Py_IsInitialized():  # a daemon thread at exit: asking for the GIL this way would crash
+        return True
     with gil:
         return PyErr_CheckSignals() != 0
 
