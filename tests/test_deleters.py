@@ -149,6 +149,19 @@ def test_exit_is_quiet_whatever_is_alive_or_running(tmp_path):
     assert run_python(code) in ("1", "")  # a daemon thread's frames may keep the server alive
 
 
+def test_a_daemon_threads_comparison_may_outlast_the_interpreter():
+    code = """
+        import ctypes, threading, time, tenspan as ts
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(700_000), None)  # a slow library's exit
+        ts.compare([1], [1])
+        large = ts.zeros(1 << 22).broadcast_to((1 << 16, 1 << 22))
+        threading.Thread(target=ts.compare, args=[large, large], daemon=True).start()
+        time.sleep(0.1)
+    """
+    assert run_python(code) == ""
+
+
 def test_an_offer_can_be_withdrawn_at_exit():
     code = """
         import os, tenspan as ts
