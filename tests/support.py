@@ -39,5 +39,5 @@ def run_python(code, timeout=120, **environment):
         timeout=timeout,
         env=os.environ | environment,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout.strip()

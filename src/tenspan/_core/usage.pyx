@@ -9,10 +9,9 @@ from tenspan._core.stream cimport (
 )
 
 
-cdef list replacing(list marks, Mark latest):
-    """`marks` with `latest` in place of its stream's earlier one, and without finished ones."""
-    cdef Mark mark
-    cdef list kept = [latest]
+cdef list replacing(list kept, list marks):
+    """Adds to `[latest]` the `marks` that are unfinished, and that it does not stand for."""
+    cdef Mark mark, latest = kept[0]
     for mark in marks:
         if not mark.finished and not (
             same_stream(mark.stream, latest.stream)
@@ -20,6 +19,14 @@ cdef list replacing(list marks, Mark latest):
         ):
             kept.append(mark)
     return kept
+
+
+cdef list marks_of(Usage usage, bint with_reads):
+    cdef list marks = []
+    marks.extend(usage.writes)
+    if with_reads:
+        marks.extend(usage.reads)
+    return marks
 
 
 cdef bint includes(list streams, StreamRef wanted) except -1:
@@ -30,6 +37,8 @@ cdef bint includes(list streams, StreamRef wanted) except -1:
 
 
 # The lists are replaced, never changed in place: waiting releases the GIL in the middle of a loop.
+# Each new list is made before the old one is read: on Python 3.11, making it can run the collector,
+# whose finalisers let other threads in.
 cdef list NONE = []
 
 
@@ -62,15 +71,17 @@ cdef class Usage:
             self.add_write(mark)
             if not (exported or mark.capture_id or includes(self.standing_consumers, stream)):
                 self.consumers = [other for other in self.consumers if other is not stream]
-        cdef list marks = self.writes + self.reads if writing else self.writes
-        return marks if self.arrival is None else marks + [self.arrival]
+        cdef list marks = marks_of(self, writing)
+        if self.arrival is not None:
+            marks.append(self.arrival)
+        return marks
 
     cdef int add_read(self, Mark mark) except -1:
-        self.reads = replacing(self.reads, mark)
+        self.reads = replacing([mark], self.reads)
         return 0
 
     cdef int add_write(self, Mark mark) except -1:
-        self.writes = replacing(self.writes, mark)
+        self.writes = replacing([mark], self.writes)
         return 0
 
     cdef int add_sole_write(self, Mark mark, list awaited) except -1:
@@ -87,14 +98,16 @@ cdef class Usage:
             # Other threads cannot name it, but the legacy stream waits for it.
             stream = wrap_stream(LEGACY_STREAM, stream.device.index)
         if not includes(self.consumers, stream):
-            self.consumers = self.consumers + [stream]
+            self.consumers = [stream, *self.consumers]
         if standing and not includes(self.standing_consumers, stream):
-            self.standing_consumers = self.standing_consumers + [stream]
+            self.standing_consumers = [stream, *self.standing_consumers]
         return 0
 
     cdef int add_graph(self, GraphLife life) except -1:
         if life not in self.graphs:
-            self.graphs = [old for old in self.graphs if not (<GraphLife>old).over()] + [life]
+            graphs = [old for old in self.graphs if not (<GraphLife>old).over()]
+            graphs.append(life)
+            self.graphs = graphs
         return 0
 
     cdef bint idle(self, bint wait) except -1:
@@ -104,7 +117,7 @@ cdef class Usage:
             self.consumers = [
                 stream for stream in self.consumers if not took_leave(self, stream)
             ]
-        for mark in self.writes + self.reads:
+        for mark in marks_of(self, True):
             if wait:
                 mark.wait()
             elif not mark.done():
@@ -117,7 +130,7 @@ cdef class Usage:
     cdef bint only_on(self, StreamRef stream) except -1:
         """Whether all pending work is queued on `stream`."""
         cdef Mark mark
-        for mark in self.writes + self.reads:
+        for mark in marks_of(self, True):
             if not mark.finished and not same_stream(mark.stream, stream):
                 return False
         return not self.consumers and not self.graphs
