@@ -12,7 +12,7 @@ from tenspan._core.geometry cimport (
     steps_from_bytes,
 )
 from tenspan._core.handle cimport Handle, layout_label, new_handle
-from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind
+from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind, has_no_options
 from tenspan._core.storage cimport Borrowed, hold_page_lock, new_borrowed, new_storage
 from tenspan._core.stream cimport any_capture_seen, as_stream
 
@@ -110,6 +110,11 @@ def from_blob(
 
 cdef object call_from_blob(PyObject* function, PyObject** given, size_t count, PyObject* names):
     cdef PyObject* v[MOST_PARAMETERS]
+    if has_no_options(&FROM_BLOB, count, names):
+        return wrap(
+            <object>given[0], <object>given[1], <object>given[2], None, None, None, DEFAULT_LAYOUT,
+            None, None, None, False, None,
+        )
     if not bind(&FROM_BLOB, given, count, names, v):
         return FROM_BLOB.general(function, given, count, names)
     return wrap(

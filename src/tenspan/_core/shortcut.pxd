@@ -23,6 +23,10 @@ cdef extern from "Python.h":
 cdef int add_shortcut(object function, Vectorcall shortcut, Signature* signature) except -1
 
 
+cdef inline bint has_no_options(Signature* signature, size_t count, PyObject* names) noexcept:
+    return names == NULL and PyVectorcall_NARGS(count) == signature.required
+
+
 cdef inline bint bind(
     Signature* signature, PyObject** given, size_t count, PyObject* names, PyObject** values
 ) noexcept:

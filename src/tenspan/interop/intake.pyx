@@ -15,7 +15,7 @@ from tenspan._core.dtype cimport DType, as_dtype
 from tenspan._core.geometry cimport MAX_RANK
 from tenspan._core.handle cimport snapshot
 from tenspan._core.objects cimport read_small_int
-from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind
+from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind, has_no_options
 from tenspan._core.stream cimport wrap_stream
 from tenspan.interop.with_numpy cimport from_ndarray
 from tenspan.interop.with_torch cimport from_torch, is_torch_tensor
@@ -156,6 +156,8 @@ def asarray(obj, dtype=None, *, device=None, copy=None, stream=None):
 
 cdef object call_asarray(PyObject* function, PyObject** given, size_t count, PyObject* names):
     cdef PyObject* v[MOST_PARAMETERS]
+    if has_no_options(&ASARRAY, count, names):
+        return take_in(<object>given[0], None, None, None, None)
     if not bind(&ASARRAY, given, count, names, v):
         return ASARRAY.general(function, given, count, names)
     return take_in(<object>v[0], <object>v[1], <object>v[2], <object>v[3], <object>v[4])

@@ -188,6 +188,10 @@ cdef object build(Versioned* managed):
     return result
 
 
+cdef inline bint is_ready_on_host(Storage storage) noexcept:
+    return storage.device is HOST and storage.usage is None and storage.check_unmoved == NULL
+
+
 def to_torch(Handle self not None, *, copy=False, readonly_ok=False, stream=None):
     """A torch tensor on the same memory, ordered with torch's current stream and with `stream`.
 
@@ -200,7 +204,7 @@ def to_torch(Handle self not None, *, copy=False, readonly_ok=False, stream=None
         load_torch()
     if copy or stream is not None:
         t = prepare(self, copy, stream)
-    elif self.storage.device is not HOST or self.storage.owner is not None or self.frozen:
+    elif self.frozen or not is_ready_on_host(self.storage):
         t = snapshot(self)  # what follows can let other threads in
     reason = obstacle(t, readonly_ok)
     if reason is not None:
