@@ -118,9 +118,11 @@ def report_traffic():
 @functools.cache
 def traffic():
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    # The count is of all that the process writes, so it must write no bytecode.
+    quiet = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
     output = subprocess.check_output(
         [sys.executable, "-m", "torch.distributed.run", *options, "-m", __spec__.name],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        env=os.environ | quiet,
         timeout=300,
     )
     sent = json.loads(output.splitlines()[-1])

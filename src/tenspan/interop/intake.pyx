@@ -73,7 +73,7 @@ cdef Handle from_literal(object value, object target):
     return from_ndarray(array, True)
 
 
-def with_arrays_for_tensors(value, int depth=0):
+cdef object with_arrays_for_tensors(value, int depth=0):
     """NumPy cannot read a list's tensors if they are on a GPU, or of a dtype that it lacks."""
     if depth > MAX_RANK:
         raise ValueError(f"these lists are more than {<int>MAX_RANK} deep, or contain themselves")
