@@ -1,4 +1,4 @@
-"""The public tensor."""
+"""The public tensor. Its rarer methods import their work on first use, to keep start-up quick."""
 
 from typing import TYPE_CHECKING, Any, Self, TextIO, cast
 
@@ -14,13 +14,10 @@ from tenspan._core.recycling import use_tensor_class
 from tenspan._core.stream import as_stream
 from tenspan.interop import cuda_array, dlpack, values, with_numpy, with_torch
 from tenspan.interop.intake import operand
-from tenspan.interop.torch_resize import resize_both
 from tenspan.interop.with_cupy import to_cupy
 from tenspan.interop.with_jax import to_jax
-from tenspan.interop.with_paddle import to_paddle
 from tenspan.methods import converting, writing
 from tenspan.ops.copy import copy_into
-from tenspan.ops.layout import to_layout
 from tenspan.ops.resize import resize
 
 if TYPE_CHECKING:
@@ -98,6 +95,8 @@ class Tensor(Handle):
     @drops_views_on_error
     def to_layout(self, layout: str, *, stream: object = None) -> "Tensor":
         """A contiguous copy with its axes permuted to `layout`, for rank 4 or 5."""
+        from tenspan.ops.layout import to_layout
+
         return cast("Tensor", to_layout(self._snapshot(), layout, stream))
 
     __pow__ = converting.raised
@@ -149,6 +148,8 @@ class Tensor(Handle):
         self, *, copy: bool = False, readonly_ok: bool = False, stream: object = None
     ) -> "paddle.Tensor":
         """A Paddle tensor on the same memory, or a `BufferError`. Options are as for `to_torch`."""
+        from tenspan.interop.with_paddle import to_paddle
+
         return to_paddle(self, copy, readonly_ok, stream)
 
     def __release_buffer__(self, buffer: memoryview, /) -> None:
@@ -226,6 +227,8 @@ class TorchView(Tensor):
         if source is None:
             super().resize(shape, stream=stream)
         else:
+            from tenspan.interop.torch_resize import resize_both
+
             self._offset = resize_both(self, source, self._offset, shape, stream)
 
     def release(self) -> None:

@@ -13,7 +13,6 @@ from tenspan._core.pool import BlockPool
 from tenspan._core.retire import collect
 from tenspan._core.source import Source
 from tenspan.cuda.devices import free_memory
-from tenspan.memory.growth import GrowthInPlace
 from tenspan.memory.sizes import in_units
 from tenspan.memory.sources import source_for
 
@@ -94,7 +93,9 @@ class Pool(BlockPool):
             "(track_allocations() shows what is held)"
         )
 
-    def _growing_in_place(self, dtype: DType, max_size: int) -> GrowthInPlace:
+    def _growing_in_place(self, dtype: DType, max_size: int) -> object:
+        from tenspan.memory.growth import GrowthInPlace  # off the start-up path
+
         return GrowthInPlace(self, dtype, max_size)
 
 
