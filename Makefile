@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # `make test TESTS=test-all` adds JAX, Paddle and the tests that download models.
 TESTS ?= test
-# CI runs `make sanitize check-dist FORM=short`.
+# `short` makes sanitize and check-dist quicker. CI runs `make sanitize FORM=short`.
 FORM ?= full
 # How long `make fuzz` gives each parser, in seconds.
 FUZZ_SECONDS ?= 60
