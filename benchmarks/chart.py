@@ -10,19 +10,23 @@ from matplotlib.figure import Figure
 from benchmarks import results
 
 MARKERS = "oDs^"
-LINE_INCHES = 0.22
+LINE_INCHES = 0.2
+MOST_LISTED = 5
 
 
 def lines_of(machines: dict[str, results.Sections]):
-    """Each line's target, and its ratios by machine. Jobs that need only keep up share a line."""
+    """Each line's target, and its ratios by machine. Many jobs with a target of 1 share one."""
     lines = defaultdict(lambda: defaultdict(list))
     for heading, rows in results.side_by_side(machines).items():
-        for row in rows:
-            first = next(iter(row.values()))
+        firsts = [next(iter(row.values())) for row in rows]
+        keeping_up = sum(first.target_ratio == 1 for first in firsts)
+        for first, row in zip(firsts, rows, strict=True):
             if first.ratio is None:
                 continue
-            label = "jobs that must keep up" if first.target_ratio == 1 else first.job
-            if sum(first.job == next(iter(other.values())).job for other in rows) > 1:
+            label = first.job
+            if first.target_ratio == 1 and keeping_up > MOST_LISTED:
+                label = f"{keeping_up} jobs that must keep up"
+            elif sum(first.job == other.job for other in firsts) > 1:
                 label = f"{first.job}, against {first.peer}"
             for machine, result in row.items():
                 lines[heading, label, first.target_ratio][machine].append(result.ratio)

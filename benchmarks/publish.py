@@ -1,5 +1,6 @@
 """Rewrites the manual's tables and chart from saved results. A file's name names its machine."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from benchmarks import chart, results
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 MARK = "<!-- benchmarks.publish writes the rest of this page. -->\n"
+MARKUP = re.compile(r"\*|\b_")  # what Markdown would take for emphasis
 
 
 def cell(result: results.Result | None) -> str:
@@ -25,7 +27,8 @@ def table(rows: list[dict[str, results.Result]]) -> str:
     for row in rows:
         first = next(iter(row.values()))
         peers = "; ".join(dict.fromkeys(result.peer for result in row.values()))
-        lines.append([first.job, peers, first.target, *(cell(row.get(m)) for m in machines)])
+        names = [MARKUP.sub(r"\\\g<0>", name) for name in (first.job, peers)]
+        lines.append([*names, first.target, *(cell(row.get(m)) for m in machines)])
     used = [column for column in zip(*lines, strict=True) if any(column[1:])]
     head, *body = (f"| {' | '.join(line)} |" for line in zip(*used, strict=True))
     return "\n".join([head, "|---" * len(used) + "|", *body])
