@@ -3,10 +3,12 @@
 With a finding's file as the one argument, it runs that input again.
 """
 
+import gc
 import importlib
 import random
 import re
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -35,12 +37,20 @@ def mutate(data: bytes, most_bytes: int, seed: int) -> bytes:
     return (data[: old.start()] + new + data[old.end() :])[:most_bytes]
 
 
+def instrument_tenspan() -> None:
+    """Function by function, since atheris's import hook misses an editable install."""
+    for thing in gc.get_objects():
+        is_function = type(thing) is types.FunctionType
+        if is_function and thing.__globals__.get("__name__", "").startswith("tenspan."):
+            atheris.instrument_func(thing)
+
+
 def main() -> None:
     program, name, folder, *arguments = sys.argv
-    with atheris.instrument_imports(include=["tenspan"], enable_loader_override=False):
-        target = importlib.import_module(f"fuzz.{name}")
-        for seed in target.seeds():  # tenspan imports a parser on its first use
-            target.check(seed, Path(folder))
+    target = importlib.import_module(f"fuzz.{name}")
+    for seed in target.seeds():  # tenspan imports a parser on its first use
+        target.check(seed, Path(folder))
+    instrument_tenspan()
     warnings.simplefilter("error")
     atheris.Setup(
         [program, *arguments], lambda data: target.check(data, Path(folder)), custom_mutator=mutate
