@@ -1,5 +1,6 @@
 """Scoring with a function, sampling, drafts, and the rest of TensorRT-LLM's test helpers."""
 
+import json
 import math
 from pathlib import Path
 
@@ -49,14 +50,38 @@ def test_a_scored_search_without_log_probs_proves_nothing():
     assert kinds(tt.verify(sample("beam4_bf16.scored"), run, "bf16")) == {"missing"}
 
 
-def test_copies_of_a_greedy_output_are_not_scored_as_a_search():
+def twice(**settings):
     golden = toy_run()
-    for width, failing in ((1, set()), (2, {"sampler"})):
-        run = golden.blank(beam_width=width)
-        for request, _ in golden:
-            for beam in range(2):
-                run.add(request, beam=beam, **parts(golden[request]))
-        assert kinds(tt.verify(tt.score(toy_model, run), run, "fp32", sequences=2)) == failing
+    run = golden.blank(**settings)
+    for request, _ in golden:
+        for beam in range(2):
+            run.add(request, beam=beam, **parts(golden[request]))
+    return run
+
+
+def failures_when_scored(run):
+    return kinds(tt.verify(tt.score(toy_model, run), run, "fp32", sequences=2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "failing"),
+    [({}, set()), ({"beam_width": 2}, {"sampler"}), ({"temperature": 1, "top_k": 1}, set())],
+)
+def test_copies_and_samples_are_not_scored_as_a_search(settings, failing, tmp_path):
+    run = twice(**settings)
+    for _ in range(3):  # in memory, loaded, and loaded after saving that
+        assert (failures_when_scored(run), run.beam_width) == (failing, 2)
+        assert run.meta.keys() <= {"scored"}
+        run.save(tmp_path)
+        run = tt.Run.load(tmp_path)
+
+
+def test_a_folder_that_does_not_say_it_holds_copies_holds_a_search(tmp_path):
+    twice().save(tmp_path)
+    stored = json.loads((meta := tmp_path / "meta.json").read_text())
+    assert stored.pop("beams_are_copies") is True
+    meta.write_text(json.dumps(stored))
+    assert failures_when_scored(tt.Run.load(tmp_path)) == {"sampler"}
 
 
 def test_what_cannot_be_scored():

@@ -234,6 +234,7 @@ def test_a_missing_output_is_still_missing_after_saving(tmp_path):
         ({"output_lengths": [24] * 8}, "one for each beam"),
         ({"temperature": "hot"}, "temperature"),
         ({"scored": "no"}, "scored"),
+        ({"beams_are_copies": 1}, "beams_are_copies must be true or false"),
         ({"temperature": 10**400}, "finite"),
         ({"request_ids": [True, *range(2, 9)]}, "an int or a str"),
         ({"request_ids": [[0] * 5000] * 8}, r"not \[0, .{,200}$"),

@@ -14,3 +14,5 @@ ARRAY_FILES = tuple(f"{name}.npy" for name in (INPUT_TOKENS, OUTPUT_TOKENS, *VAL
 
 # The keys of meta.json that describe the arrays, beside the settings.
 LAYOUT_KEYS = ("format", "beam_width", "request_ids", "input_lengths", "output_lengths")
+# Present only where the beams are copies of a greedy output. Without it, they are a search's.
+COPIES = "beams_are_copies"

@@ -57,7 +57,8 @@ def read_run(
         run = make({request: row[:length].tolist() for request, row, length in cut}, **settings)
     except (TypeError, ValueError) as error:
         raise FormatError(f"{meta_file}: {error}") from None
-    run.beam_width, run.meta = index.beam_width, index.meta
+    run.beam_width = 1 if index.beams_are_copies else index.beam_width
+    run.meta = index.meta
     _fill(run, index, sequences, files)
     return run
 

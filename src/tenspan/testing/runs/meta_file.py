@@ -16,6 +16,8 @@ from tenspan.testing.runs.values import SETTINGS, RequestId, as_request
 if TYPE_CHECKING:
     from tenspan.testing.runs.run import Run
 
+_OWN_KEYS = frozenset([*layout.LAYOUT_KEYS, layout.COPIES, *SETTINGS])
+
 
 class Index(NamedTuple):
     """Where each output lies in the arrays."""
@@ -26,10 +28,11 @@ class Index(NamedTuple):
     beam_width: int
     settings: dict[str, Any]
     meta: dict[str, Any]
+    beams_are_copies: bool = False
 
 
 def meta_text(run: "Run") -> str:
-    if taken := run.meta.keys() & {*layout.LAYOUT_KEYS, *SETTINGS}:
+    if taken := run.meta.keys() & _OWN_KEYS:
         raise ValueError(f"meta.json needs the key {min(taken)!r} for itself: rename it in meta")
     checked = run.blank()  # the settings are attributes, so anything may have been put there
     beams = range(run.beam_width)
@@ -37,6 +40,7 @@ def meta_text(run: "Run") -> str:
         "format": layout.FORMAT,
         **{name: getattr(checked, name) for name in SETTINGS},
         "beam_width": run.beam_width,
+        **({layout.COPIES: True} if run._holds_copies else {}),
         "request_ids": list(checked.prompts),
         "input_lengths": [len(prompt) for prompt in run.prompts.values()],
         "output_lengths": [
@@ -116,10 +120,11 @@ def stated_index(
             ]
             for used, row in zip(inputs, per_request("output_lengths"), strict=True)
         ]
-        if not isinstance(stored.get("scored", False), bool):
-            raise TypeError(f"scored must be true or false, not {quoted(stored['scored'])}")
+        for key in ("scored", layout.COPIES):
+            if not isinstance(stored.get(key, False), bool):
+                raise TypeError(f"{key} must be true or false, not {quoted(stored[key])}")
     except (TypeError, ValueError) as error:
         raise FormatError(f"{path}: {error}") from None
     settings = {key: stored[key] for key in SETTINGS if key in stored}
-    meta = {k: v for k, v in stored.items() if k not in layout.LAYOUT_KEYS and k not in SETTINGS}
-    return Index(requests, inputs, outputs, width, settings, meta)
+    meta = {k: v for k, v in stored.items() if k not in _OWN_KEYS}
+    return Index(requests, inputs, outputs, width, settings, meta, stored.get(layout.COPIES, False))

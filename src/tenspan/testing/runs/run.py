@@ -182,11 +182,15 @@ class Run:
     def _is_search(self) -> bool:
         return self.beam_width > 1 and self.temperature == 0
 
-    def _without_copies(self) -> "Run":
-        """Beam 0 alone, if the other beams are copies of a greedy output and not a search."""
+    @property
+    def _holds_copies(self) -> bool:
+        """Whether the beams past 0 are copies of a greedy output, and not a search."""
         if self._stated_width > 1 or not self._is_search:
-            return self
-        if any(r not in self or self[r, beam].tokens != self[r].tokens for r, beam in self):
+            return False
+        return all(r in self and self[r, beam].tokens == self[r].tokens for r, beam in self)
+
+    def _without_copies(self) -> "Run":
+        if not self._holds_copies:
             return self
         single = self.blank(beam_width=1)
         single.meta = dict(self.meta)

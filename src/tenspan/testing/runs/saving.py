@@ -46,7 +46,7 @@ def _refuse(obstacle: str) -> NoReturn:
 
 def _require_storable(run: "Run") -> None:
     """A fault that the files cannot hold would be gone when they are loaded, and pass."""
-    may_rewrite = run._without_copies()._is_search
+    may_rewrite = run._is_search and not run._holds_copies
     for key in run:
         if key[0] not in run.prompts:
             _refuse(f"{describe(key[0])} has no prompt")
