@@ -14,6 +14,9 @@ cdef extern from *:
     int trailing_zeros "__builtin_ctzll"(unsigned long long)
 
 
+MOST_AXES = <int>MAX_RANK
+
+
 cdef tuple as_tuple(int64_t* values, int length):
     cdef tuple result = PyTuple_New(length)
     for axis in range(length):

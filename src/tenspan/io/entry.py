@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tenspan._core.dtype import DType
+from tenspan._core.geometry import MOST_AXES
 from tenspan.io.opened import OpenFile, quoted
 
-MOST_AXES = 64
 _ONLY_INT = frozenset([int])
 
 # Fills a buffer with a tensor's next bytes.

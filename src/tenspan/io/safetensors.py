@@ -14,7 +14,8 @@ from typing import IO, Any
 from safetensors import SafetensorError, safe_open
 
 from tenspan._core.dtype import as_dtype
-from tenspan.io.entry import MOST_AXES, Contents, Entry, about, byte_count, checked_shape
+from tenspan._core.geometry import MOST_AXES
+from tenspan.io.entry import Contents, Entry, about, byte_count, checked_shape
 from tenspan.io.json_objects import MOST_JSON_BYTES, parse_object
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import format_of, refuse_known_contents
