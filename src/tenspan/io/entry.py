@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tenspan._core.dtype import DType
-from tenspan._core.geometry import MOST_AXES
 from tenspan.io.opened import OpenFile, quoted
-
-_ONLY_INT = frozenset([int])
+from tenspan.io.shapes import shape_fault
 
 # Fills a buffer with a tensor's next bytes.
 Reader = Callable[[memoryview], None]
@@ -27,6 +25,11 @@ class Entry:
     fortran_order: bool = False
     unpacked: bool = False  # each 4-bit element has a byte to itself
     start_reading: Callable[[], Reader] | None = None  # where more than copying is needed
+
+    def plain_offset(self) -> int | None:
+        """None unless the elements are stored just as they lie in memory."""
+        needs_work = self.swapped or self.fortran_order or self.unpacked or self.start_reading
+        return None if needs_work else self.offset
 
     def reader(self) -> Reader:
         if self.start_reading:
@@ -60,16 +63,9 @@ def about(name: str | None, cause: str) -> str:
 
 
 def checked_shape(shape: Any, file: OpenFile, name: str | None) -> tuple[int, ...]:
-    is_whole = isinstance(shape, (tuple, list)) and _ONLY_INT.issuperset(map(type, shape))
-    if not is_whole or (shape and min(shape) < 0):
-        cause = "is not a list of lengths from 0 up"
-    elif len(shape) > MOST_AXES:
-        cause = f"has {len(shape)} axes, over the limit of {MOST_AXES}"
-    elif math.prod(filter(None, shape)) >= 1 << 56:
-        cause = "is larger than any memory"
-    else:
-        return tuple(shape)
-    raise file.bad(about(name, f"the shape {quoted(shape)} {cause}"))
+    if cause := shape_fault(shape):
+        raise file.bad(about(name, f"the shape {quoted(shape)} {cause}"))
+    return tuple(shape)
 
 
 def byte_count(shape: tuple[int, ...], bits: int) -> int:

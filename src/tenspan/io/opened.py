@@ -8,7 +8,8 @@ import stat
 from pathlib import Path
 
 from tenspan._core.errors import FormatError
-from tenspan.io.parallel_read import read_fully
+from tenspan._core.handle import Handle
+from tenspan.io.parallel_read import read_fully, stamp_of
 
 GET_IT_AGAIN = "download or write it again"
 
@@ -36,7 +37,7 @@ class OpenFile:
         # Unlike a bare descriptor, it closes even if Ctrl-C lands before the next line.
         self._file = io.FileIO(path)
         self.descriptor = self._file.fileno()
-        self._opened_as = self._stamp()
+        self._opened_as = stamp_of(self.descriptor)
         self.size = self._opened_as[0]
 
     def __del__(self) -> None:
@@ -51,11 +52,11 @@ class OpenFile:
         count = min(count, self.size - offset)
         return os.pread(self.descriptor, count, offset) if count > 0 and offset >= 0 else b""
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        complete = read_fully(self.descriptor, offset, buffer)
+    def read_into(self, offset: int, target: memoryview | Handle) -> None:
+        complete = read_fully(self.descriptor, offset, target)
         self.require_unchanged()
         if not complete:
-            raise self.bad(f"it is truncated before byte {offset + len(buffer)}; {GET_IT_AGAIN}")
+            raise self.bad(f"it is truncated before byte {offset + target.nbytes}; {GET_IT_AGAIN}")
 
     @functools.cached_property
     def mapped(self) -> mmap.mmap:
@@ -63,9 +64,5 @@ class OpenFile:
         return mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ)
 
     def require_unchanged(self) -> None:
-        if self._stamp() != self._opened_as:
+        if stamp_of(self.descriptor) != self._opened_as:
             raise self.bad("it was overwritten in place after it was opened; load it again")
-
-    def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.descriptor)
-        return status.st_size, status.st_mtime_ns

@@ -13,6 +13,7 @@ from tenspan.interop.intake import operand
 from tenspan.io.entry import Entry, Reader, about
 from tenspan.ops import staging
 from tenspan.ops.copy import copy_into
+from tenspan.ops.direct import is_whole_bytes
 from tenspan.ops.pieces import pieces
 from tenspan.tensor import Tensor
 
@@ -30,20 +31,20 @@ def read_tensor(entry: Entry, device: Device, stream: object) -> Tensor:
     t: Tensor = empty(entry.shape, entry.required_dtype(), device=device, stream=stream)
     if t.size == 0:
         return t
-    read = entry.reader()
     if entry.fortran_order:
-        _read_in_pieces(_reversed_axes(t), entry, read, stream)
+        _read_in_pieces(_reversed_axes(t), entry, stream)
     elif entry.unpacked:
-        _read_in_pieces(t, entry, read, stream)
+        _read_in_pieces(t, entry, stream)
     elif device.kind in HOST_KINDS:
-        _read_native(as_bytes(t), entry, read)
+        _read_whole(t, entry)
     elif t.nbytes <= staging.PIECE_BYTES:
-        raw = as_bytes(t)
-        stage = staging.lone_stage(raw, uint8, stream_for(stream, t))
-        _read_native(stage, entry, read)
-        copy_into(raw, stage, stream=stream)
+        target = t if is_whole_bytes(t) else as_bytes(t)
+        queue = stream_for(stream, t)
+        stage = staging.lone_stage(target, target.dtype, queue)
+        _read_whole(stage, entry)
+        copy_into(target, stage, False, queue)
     else:
-        _read_in_pieces(as_bytes(t), entry, read, stream)
+        _read_in_pieces(as_bytes(t), entry, stream)
     return t
 
 
@@ -74,6 +75,13 @@ def _reversed_axes(t: Tensor) -> Tensor:
     return t.permute(tuple(reversed(range(t.ndim))))
 
 
+def _read_whole(target: Handle, entry: Entry) -> None:
+    if (offset := entry.plain_offset()) is not None:
+        entry.file.read_into(offset, target)
+    else:
+        _read_native(as_bytes(target), entry, entry.reader())
+
+
 def _read_native(raw: Handle, entry: Entry, read: Reader) -> None:
     buffer = memoryview(raw)
     read(buffer)
@@ -83,10 +91,10 @@ def _read_native(raw: Handle, entry: Entry, read: Reader) -> None:
         np.frombuffer(buffer, f"u{width}").byteswap(inplace=True)
 
 
-def _read_in_pieces(target: Handle, entry: Entry, read: Reader, stream: object) -> None:
+def _read_in_pieces(target: Handle, entry: Entry, stream: object) -> None:
     """Fills `target` in row-major order. The link moves one piece while the next is read."""
     width = max(target.dtype.bits // 8, 1)
-    ring = None
+    read, ring = entry.reader(), None
     if target.device.kind not in HOST_KINDS:
         ring = staging.Ring(target.size * width, stream_for(stream, target))
     piece_bytes = ring.piece_bytes if ring else staging.PIECE_BYTES
