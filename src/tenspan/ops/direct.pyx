@@ -4,10 +4,10 @@ from libc.stdint cimport uintptr_t
 
 from tenspan._core.access cimport wait_on_host
 from tenspan._core.geometry cimport bytes_for, is_row_major
+from tenspan.ops.cpu.kernels cimport convert
 
 from tenspan._core.driver import copy_bytes
 from tenspan._core.ordering import Queued
-from tenspan.ops.cpu.kernels import convert
 
 cdef object convert_on_gpu = None
 

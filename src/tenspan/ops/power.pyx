@@ -2,6 +2,7 @@
 
 from tenspan._core.access cimport wait_on_host
 from tenspan._core.allocate cimport allocate_like
+from tenspan.ops.cpu.kernels cimport power as power_on_cpu
 from tenspan.ops.placement cimport gpu_takes, kind_bit
 
 import numbers
@@ -9,7 +10,6 @@ from typing import SupportsFloat
 
 from tenspan._core.failing import drop_views
 from tenspan._core.ordering import stream_for
-from tenspan.ops.cpu.kernels import power as power_on_cpu
 
 
 cpdef Handle power(Handle t, exponent, stream=None):

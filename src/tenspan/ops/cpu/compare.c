@@ -36,7 +36,7 @@ static void merge_task(void *context, int64_t task) {
 }
 
 bool ts_compare(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally) {
-    ts_walk walk = ts_plan_walk(actual, expected, IN_ANY_ORDER, LEAST_TASK);
+    ts_walk walk = ts_plan_walk(actual, expected, IN_ANY_ORDER, LEAST_TASK, LONGEST_TASK);
     if (is_dense(actual) && is_dense(expected)) walk.steps_per_block = DENSE_BLOCK; /* no buffer */
     ts_tally *tallies = malloc(min64(walk.tasks, MOST_TASKS) * sizeof *tallies);
     if (!tallies) return false;

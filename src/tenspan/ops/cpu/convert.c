@@ -13,8 +13,14 @@ static void apply_cast(const ts_mapping *mapping, char *dst, const char *src, in
     self->cast(dst, self->to, src, self->from, n, self->saturate);
 }
 
-void ts_convert(ts_view *dst, ts_view *src, bool saturate) {
+static bool keeps_bits(ts_dtype to, ts_dtype from) {
+    if (to == from) return true;
+    return is_integer(to) && is_integer(from) && bits_of(to) == bits_of(from) && to != BOOL &&
+           from != BOOL;
+}
+
+bool ts_convert(ts_view *dst, ts_view *src, bool saturate) {
     conversion self = {{apply_cast, 2}, ts_simd()->cast, dst->type, src->type, saturate};
-    if (dst->type == src->type && !saturate) self.mapping = (ts_mapping){NULL, 1};
-    ts_map(dst, src, &self.mapping);
+    if (!saturate && keeps_bits(dst->type, src->type)) self.mapping = (ts_mapping){NULL, 1};
+    return ts_map(dst, src, &self.mapping);
 }

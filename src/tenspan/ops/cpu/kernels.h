@@ -41,9 +41,13 @@ typedef struct {
     int64_t mismatches, invalid;
 } ts_row_figures;
 
-void ts_convert(ts_view *dst, ts_view *src, bool saturate);
-void ts_float_power(ts_view *dst, ts_view *src, double exponent);
-void ts_integer_power(ts_view *dst, ts_view *src, uint64_t exponent);
+/* These three return false if they were interrupted, with each element either old or new. */
+bool ts_convert(ts_view *dst, ts_view *src, bool saturate);
+bool ts_float_power(ts_view *dst, ts_view *src, double exponent);
+bool ts_integer_power(ts_view *dst, ts_view *src, uint64_t exponent);
+
+/* memcpy, on this thread, past the caches. */
+void ts_copy_uncached(char *dst, const char *src, int64_t bytes);
 
 /* These two return false if memory ran out or they were interrupted. */
 bool ts_compare(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally);

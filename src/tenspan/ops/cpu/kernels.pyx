@@ -7,7 +7,6 @@ from libc.math cimport sqrtl
 from libc.stdint cimport int64_t, uint64_t
 
 from tenspan._core.handle cimport Handle
-from tenspan._core.storage cimport new_export
 from tenspan._core.threads cimport Task, run_parallel
 
 import numpy as np
@@ -51,9 +50,10 @@ cdef extern from "kernels.h" nogil:
 
     bint is_integer(ts_dtype type)
     bint is_complex(ts_dtype type)
-    void ts_convert(ts_view* dst, ts_view* src, bint saturate)
-    void ts_float_power(ts_view* dst, ts_view* src, double exponent)
-    void ts_integer_power(ts_view* dst, ts_view* src, uint64_t exponent)
+    bint ts_convert(ts_view* dst, ts_view* src, bint saturate)
+    bint ts_float_power(ts_view* dst, ts_view* src, double exponent)
+    bint ts_integer_power(ts_view* dst, ts_view* src, uint64_t exponent)
+    void ts_copy_uncached(char* dst, const char* src, int64_t bytes)
     bint ts_compare(ts_view* actual, ts_view* expected, ts_tolerance tolerance, ts_tally* tally)
     bint ts_compare_logits(
         ts_view* actual, ts_view* expected, ts_tolerance tolerance, ts_tally* tally,
@@ -82,7 +82,7 @@ cnp.import_array()
 ts_use_hooks(run_parallel, is_interrupted)
 
 
-def convert(Handle dst not None, Handle src not None, bint saturate=False):
+cpdef convert(Handle dst, Handle src, bint saturate=False):
     """Copy `src` to `dst`, which it must not overlap, casting if their dtypes differ."""
     cdef Pair pair
     _first, _second = hold(dst), hold(src)
@@ -90,17 +90,22 @@ def convert(Handle dst not None, Handle src not None, bint saturate=False):
     if pair.count == 0:
         return
     cdef PyThreadState* state = release_gil(pair.count)
-    ts_convert(&pair.first, &pair.second, saturate)
+    cdef bint done = ts_convert(&pair.first, &pair.second, saturate)
     restore_gil(state)
+    require_done(done)
 
 
-def power(Handle dst not None, Handle src not None, exponent):
+cdef void copy_uncached(char* dst, const char* src, int64_t nbytes) noexcept nogil:
+    ts_copy_uncached(dst, src, nbytes)
+
+
+cpdef power(Handle dst, Handle src, exponent):
     """Write `src ** exponent` to `dst`. Integers need a whole exponent from 0 to 2⁶⁴ − 1."""
     if dst.element is not src.element:
         raise TypeError(f"a power of {src.element.name} cannot be stored as {dst.element.name}")
     cdef bint exact = is_integer(src.element.onnx)
     cdef uint64_t whole = exponent if exact else 0
-    cdef double real = exponent
+    cdef double real = 0 if exact else exponent
     cdef Pair pair
     _first, _second = hold(dst), hold(src)
     describe_pair(&pair, dst, src)
@@ -108,10 +113,11 @@ def power(Handle dst not None, Handle src not None, exponent):
         return
     cdef PyThreadState* state = release_gil(pair.count)
     if exact:
-        ts_integer_power(&pair.first, &pair.second, whole)
+        done = ts_integer_power(&pair.first, &pair.second, whole)
     else:
-        ts_float_power(&pair.first, &pair.second, real)
+        done = ts_float_power(&pair.first, &pair.second, real)
     restore_gil(state)
+    require_done(done)
 
 
 def compare(
@@ -176,7 +182,7 @@ def use_simd_target(name):
 
 cdef inline object hold(Handle t):
     """The caller keeps the result, lest another thread release the memory."""
-    return new_export(t.storage)
+    return t.storage
 
 
 cdef int describe_pair(Pair* pair, Handle first, Handle second) except -1:

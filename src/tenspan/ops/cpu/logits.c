@@ -227,7 +227,7 @@ static int64_t least_task(const ts_view *view) {
 bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
                        ts_row_figures *rows) {
     const int64_t vocabulary = actual->extents[actual->rank - 1];
-    ts_walk walk = ts_plan_walk(actual, expected, IN_FLAT_ORDER, least_task(actual));
+    ts_walk walk = ts_plan_walk(actual, expected, IN_FLAT_ORDER, least_task(actual), LONGEST_TASK);
     task_result *results = malloc(min64(walk.tasks, MOST_TASKS) * sizeof *results);
     if (!results) return false;
     const ts_target *simd = ts_simd();

@@ -9,6 +9,7 @@ enum {
     /* Work is counted in bytes of a plain copy. */
     LEAST_SHARED_WORK = 512 << 10, /* some tens of microseconds: about what waking a thread costs */
     LEAST_TASK_WORK = 64 << 10,
+    LONGEST_TASK_WORK = 1 << 20,
     STRIDED_COST = 4,
 
     /* Outputs that would not stay in the caches anyway. */
@@ -115,6 +116,12 @@ static void streaming_task(void *context, int64_t task) {
     ts_finish_uncached();
 }
 
+void ts_copy_uncached(char *dst, const char *src, int64_t bytes) {
+    ts_simd()->copy_panel((ts_panel){dst, 0, 0, 1}, (ts_panel){(char *)src, 0, 0, 1}, 1, bytes, 1,
+                          true);
+    ts_finish_uncached();
+}
+
 /* Each row of the source repeats one element, so only that is mapped, for several rows at once. */
 static void repeating_rows_task(void *context, int64_t task) {
     const map_job *job = context;
@@ -201,22 +208,22 @@ static bool is_one_element(const ts_view *view) {
 
 static bool skips_elements(const ts_view *view) { return abs64(view->strides[view->rank - 1]) > 1; }
 
-static int64_t least_task(const ts_view *dst, const ts_view *src, int cost) {
+/* Of one element. */
+static int64_t work_of(const ts_view *dst, const ts_view *src, int cost) {
     if (skips_elements(dst) || skips_elements(src)) cost += STRIDED_COST;
-    const int64_t work = cost * max64(size_of(dst->type), size_of(src->type));
-    const int64_t count = element_count(dst);
-    return count < LEAST_SHARED_WORK / work ? count : LEAST_TASK_WORK / work;
+    return cost * max64(size_of(dst->type), size_of(src->type));
 }
 
-void ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {
-    ts_follow_memory(dst, src);
+static bool map_by_plan(ts_view *dst, ts_view *src, const ts_mapping *mapping, int64_t work,
+                        bool alone) {
     const bool fill = is_one_element(src);
     map_job job = {
         .dst = dst,
         .src = src,
         .mapping = mapping,
         .walk = ts_plan_walk(dst, src, fill ? IN_FLAT_ORDER : IN_ANY_ORDER,
-                             least_task(dst, src, mapping->cost)),
+                             alone ? element_count(dst) : LEAST_TASK_WORK / work,
+                             LONGEST_TASK_WORK / work),
     };
     const bool tiled = job.walk.tile_rows;
     /* Bypassing the caches is not worth a buffer that nothing else needs. */
@@ -228,5 +235,42 @@ void ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {
 
     ts_task task = choose_rows_task(&job);
     if (!task) task = fill ? fill_task : map_task;
-    ts_run_walk(&job.walk, task, &job);
+    return ts_run_walk(&job.walk, task, &job);
+}
+
+/* ---- Without a plan, which a small call would notice ---- */
+
+typedef struct {
+    const ts_view *dst, *src;
+    const ts_mapping *mapping;
+} dense_job;
+
+INLINE char *start_of(const ts_view *view) {
+    return view->data + view->origin * size_of(view->type);
+}
+
+static void dense_task(void *context, int64_t task) {
+    const dense_job *job = context;
+    job->mapping->apply(job->mapping, start_of(job->dst), start_of(job->src), job->dst->extents[0]);
+}
+
+/* Of a view with one or two axes. */
+INLINE ts_panel as_panel(const ts_view *view) {
+    return (ts_panel){view->data, view->origin, view->strides[0], view->strides[view->rank - 1]};
+}
+
+bool ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {
+    ts_follow_memory(dst, src);
+    const int64_t count = element_count(dst), size = size_of(dst->type);
+    const int64_t work = work_of(dst, src, mapping->cost);
+    const bool alone = count < LEAST_SHARED_WORK && count * work < LEAST_SHARED_WORK;
+    if (alone && mapping->apply && is_dense(dst) && is_dense(src)) {
+        ts_run_alone(dense_task, &(dense_job){dst, src, mapping});
+    } else if (alone && !mapping->apply && dst->rank <= 2 && !is_packed(dst->type)) {
+        ts_simd()->copy_panel(as_panel(dst), as_panel(src), dst->rank == 2 ? dst->extents[0] : 1,
+                              dst->extents[dst->rank - 1], size, false);
+    } else {
+        return map_by_plan(dst, src, mapping, work, alone);
+    }
+    return true;
 }

@@ -9,7 +9,8 @@ typedef struct ts_mapping ts_mapping;
 struct ts_mapping {
     /* Maps n dense elements. NULL copies them. */
     void (*apply)(const ts_mapping *self, char *dst, const char *src, int64_t n);
-    int cost; /* of an element, relative to copying it; dearer work is worth threads sooner */
+    int cost; /* of an element, relative to copying it; it sizes tasks and rounds */
 };
 
-void ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping);
+/* False if it was interrupted. */
+bool ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping);

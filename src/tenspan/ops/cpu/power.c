@@ -141,22 +141,16 @@ static bool repays_a_table(const ts_view *view) {
     return element_count(view) >= 2 << bits;
 }
 
-static void fill_with_ones(ts_view *dst) {
+static bool fill_with_ones(ts_view *dst) {
     ts_view ones = {&(char){1}, 0, UINT8, dst->rank};
     memcpy(ones.extents, dst->extents, dst->rank * sizeof *dst->extents);
-    ts_convert(dst, &ones, false);
+    return ts_convert(dst, &ones, false);
 }
 
-static void raise_all(ts_view *dst, ts_view *src, double exponent, uint64_t whole_exponent) {
+static bool raise_all(ts_view *dst, ts_view *src, double exponent, uint64_t whole_exponent) {
     const ts_dtype type = dst->type;
-    if (exponent == 0 && whole_exponent == 0) {
-        fill_with_ones(dst);
-        return;
-    }
-    if (exponent == 1) {
-        ts_convert(dst, src, false);
-        return;
-    }
+    if (exponent == 0 && whole_exponent == 0) return fill_with_ones(dst);
+    if (exponent == 1) return ts_convert(dst, src, false);
     power self = {{raise_widened, 16}, ts_simd(), type, exponent, whole_exponent, NULL};
     char *table = NULL;
     if (is_integer(type) && type != BOOL && !is_packed(type)) {
@@ -167,14 +161,15 @@ static void raise_all(ts_view *dst, ts_view *src, double exponent, uint64_t whol
         self.table = table;
         self.mapping = (ts_mapping){look_up, 4};
     }
-    ts_map(dst, src, &self.mapping);
+    const bool done = ts_map(dst, src, &self.mapping);
     free(table);
+    return done;
 }
 
-void ts_float_power(ts_view *dst, ts_view *src, double exponent) {
-    raise_all(dst, src, exponent, 0);
+bool ts_float_power(ts_view *dst, ts_view *src, double exponent) {
+    return raise_all(dst, src, exponent, 0);
 }
 
-void ts_integer_power(ts_view *dst, ts_view *src, uint64_t exponent) {
-    raise_all(dst, src, 0, exponent);
+bool ts_integer_power(ts_view *dst, ts_view *src, uint64_t exponent) {
+    return raise_all(dst, src, 0, exponent);
 }

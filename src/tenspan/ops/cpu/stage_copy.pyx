@@ -11,12 +11,7 @@ from tenspan._core.access cimport wait_on_host
 from tenspan._core.geometry cimport is_row_major
 from tenspan._core.handle cimport Handle
 from tenspan._core.threads cimport run_parallel
-
-from tenspan.ops.cpu import kernels
-
-
-cdef extern from "stage_copy.h" nogil:
-    void ts_copy_uncached(char* dst, const char* src, size_t n, bint avx512)
+from tenspan.ops.cpu.kernels cimport convert, copy_uncached
 
 
 cdef enum:
@@ -32,8 +27,7 @@ cdef struct Job:
     const char* src
     int64_t nbytes
     int64_t task_bytes
-    bint uncached
-    bint avx512
+    bint uncached  # a GPU reads lines that a core still holds several times slower
 
 
 def fill(Handle stage not None, Handle src not None, bint saturate, bint sent_at_once):
@@ -42,7 +36,7 @@ def fill(Handle stage not None, Handle src not None, bint saturate, bint sent_at
     if nbytes:
         copy(stage, src, nbytes, SHORT_TASK if sent_at_once else LONG_TASK, sent_at_once)
     else:
-        kernels.convert(stage, src, saturate)
+        convert(stage, src, saturate)
 
 
 def drain(Handle dst not None, Handle stage not None, bint saturate):
@@ -50,7 +44,7 @@ def drain(Handle dst not None, Handle stage not None, bint saturate):
     if 0 < nbytes < LARGE_DRAIN:
         copy(dst, stage, nbytes, SHORT_TASK, False)
     else:
-        kernels.convert(dst, stage, saturate)
+        convert(dst, stage, saturate)
 
 
 cdef int64_t plain_bytes(Handle dst, Handle src, bint saturate) except -1:
@@ -73,8 +67,7 @@ cdef int copy(Handle dst, Handle src, int64_t nbytes, int64_t task_bytes, bint u
         memcpy(dst.data, src.data, nbytes)
         return 0
     _held = (dst.storage, src.storage)
-    cdef Job job = Job(dst.data, src.data, nbytes, task_bytes, uncached, False)
-    job.avx512 = uncached and kernels.simd_target() == "avx512"
+    cdef Job job = Job(dst.data, src.data, nbytes, task_bytes, uncached)
     with nogil:
         run_parallel(copy_share, &job, (nbytes - 1) // task_bytes + 1)
     return 0
@@ -84,6 +77,6 @@ cdef void copy_share(void* context, int64_t number) noexcept nogil:
     cdef Job* job = <Job*>context
     cdef int64_t start = number * job.task_bytes, size = min(job.task_bytes, job.nbytes - start)
     if job.uncached:
-        ts_copy_uncached(job.dst + start, job.src + start, size, job.avx512)
+        copy_uncached(job.dst + start, job.src + start, size)
     else:
         memcpy(job.dst + start, job.src + start, size)

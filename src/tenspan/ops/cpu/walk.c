@@ -1,5 +1,7 @@
 #include "walk.h"
 
+#include <time.h>
+
 #ifdef __SSE2__
 #include <xmmintrin.h>
 #else
@@ -10,8 +12,8 @@ enum {
     RANGE_BYTES = 8 << 10, /* a block in flat order: both sides' stay in the L1 cache */
     TILE_ROW_BYTES = 512,
     TILES_DOWN = 8,
-    LEAST_TILE = 64,        /* elements; below it, finding a tile costs more than it saves */
-    LONGEST_TASK = 1 << 20, /* elements: a millisecond or so */
+    LEAST_TILE = 64, /* elements; below it, finding a tile costs more than it saves */
+    ROUND_MICROSECONDS = 100000,
 };
 
 /* The axis along which a view is denser than along its last, or -1. */
@@ -50,7 +52,8 @@ static void size_tasks(ts_walk *walk, int64_t least_steps, int64_t multiple) {
     walk->tasks = divide_up(walk->head_start + walk->steps, walk->steps_per_task);
 }
 
-ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task) {
+ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task,
+                     int64_t longest_task) {
     const int64_t size = max64(size_of(a->type), size_of(b->type));
     ts_merge_axes(a, b);
     ts_walk walk = {.count = element_count(a), .steps_per_block = RANGE_BYTES / size};
@@ -62,7 +65,7 @@ ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task)
         walk.tasks = 1;
     } else {
         int64_t tasks = min64(walk.count / least_task, MOST_TASKS);
-        tasks = max64(tasks, walk.count / LONGEST_TASK);
+        tasks = max64(tasks, walk.count / longest_task);
         size_tasks(&walk, divide_up(walk.steps, tasks), walk.steps_per_block);
     }
     if (a->rank > 1) {
@@ -156,8 +159,30 @@ static void run_in_default_mode(void *context, int64_t index) {
 #endif
 }
 
-void ts_run_walk(const ts_walk *walk, ts_task task, void *context) {
-    run_parallel(run_in_default_mode, &(wrapped_task){task, context, 0}, walk->tasks);
+void ts_run_alone(ts_task task, void *context) {
+    run_in_default_mode(&(wrapped_task){task, context, 0}, 0);
+}
+
+static int64_t microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+/* Each round is sized by the pace of the last. Short ones would cost speed: threads idle at the
+   end of each, and asking for signals may wait milliseconds for the GIL. */
+bool ts_run_walk(const ts_walk *walk, ts_task task, void *context) {
+    wrapped_task round = {task, context, 0};
+    for (int64_t count = MOST_TASKS; walk->tasks - round.first >= 2 * count;) {
+        const int64_t start = microseconds();
+        run_parallel(run_in_default_mode, &round, count);
+        const int64_t took = max64(microseconds() - start, ROUND_MICROSECONDS / 16);
+        if (took > ROUND_MICROSECONDS / 4 && is_interrupted()) return false;
+        round.first += count;
+        count = max64(count * ROUND_MICROSECONDS / took, MOST_TASKS / 4);
+    }
+    run_parallel(run_in_default_mode, &round, walk->tasks - round.first);
+    return true;
 }
 
 bool ts_run_rounds(const ts_walk *walk, ts_task task, ts_task merge, void *context) {

@@ -6,7 +6,8 @@
 
 enum {
     BLOCK_BYTES = 32 << 10,
-    MOST_TASKS = 256, /* in a round: enough to even out the threads' loads */
+    MOST_TASKS = 256,       /* in a round: enough to even out the threads' loads */
+    LONGEST_TASK = 1 << 20, /* elements of a comparison: a millisecond or so */
 };
 
 typedef struct {
@@ -29,17 +30,23 @@ typedef struct {
 
 typedef enum { IN_FLAT_ORDER, IN_ANY_ORDER } ts_order;
 
-/* Also merges the views' axes. No task but the last has much fewer than `least_task` elements. */
-ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task);
+/* Also merges the views' axes. No task but the last has much fewer than `least_task` elements, and
+   none has twice `longest_task`. */
+ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task,
+                     int64_t longest_task);
 
 /* Makes the blocks of a dense `dst` start on cache lines. */
 void ts_align_blocks(ts_walk *walk, const ts_view *dst);
 
-/* Runs every task, in the default floating-point mode. */
-void ts_run_walk(const ts_walk *walk, ts_task task, void *context);
+/* Runs task 0 on this thread, in the default floating-point mode. */
+void ts_run_alone(ts_task task, void *context);
 
-/* Likewise, in rounds of MOST_TASKS, which bound the scratch and the wait for Ctrl-C. After each,
-   this thread calls `merge` for its tasks, in order. False if it was interrupted. */
+/* Runs every task in that mode, in rounds, which bound the wait for Ctrl-C. False if it was
+   interrupted. */
+bool ts_run_walk(const ts_walk *walk, ts_task task, void *context);
+
+/* Likewise, in rounds of MOST_TASKS, which bound the scratch too. After each, this thread calls
+   `merge` for its tasks, in order. */
 bool ts_run_rounds(const ts_walk *walk, ts_task task, ts_task merge, void *context);
 
 ts_cursor ts_start_task(const ts_walk *walk, int64_t task);

@@ -1,0 +1,8 @@
+from libc.stdint cimport int64_t
+
+from tenspan._core.handle cimport Handle
+
+
+cpdef convert(Handle dst, Handle src, bint saturate=*)
+cpdef power(Handle dst, Handle src, exponent)
+cdef void copy_uncached(char* dst, const char* src, int64_t nbytes) noexcept nogil
