@@ -15,9 +15,12 @@ import pytest
 import torch
 from long_runs import is_long
 from memory_kit import libc
+from sharing_kit import Worker
 from support import needs
 
 import tenspan as ts
+
+SHORT_RUN = 2_000
 
 
 class MallocStatistics(ctypes.Structure):
@@ -80,7 +83,7 @@ def assert_flat(cycle, turns, watched):
 
 @pytest.fixture
 def turns(pytestconfig, no_gc):
-    return 1_000_000 if is_long(pytestconfig) else 2_000
+    return 1_000_000 if is_long(pytestconfig) else SHORT_RUN
 
 
 def things_on(device):
@@ -215,13 +218,42 @@ def test_paddle_hand_offs_leave_nothing(turns):
     assert are_steady(before, counts(watched))
 
 
-def test_sharing_leaves_nothing(turns):
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    return request.param
+
+
+@pytest.fixture
+def sharing_turns(place, turns):
+    """The driver takes far longer to map memory than the system does."""
+    return turns if place == "cpu" and turns > SHORT_RUN else turns // 10
+
+
+def test_offers_of_new_memory_leave_nothing(place, sharing_turns):
     def cycle():
-        handle = ts.share(ts.empty(4, shared=True))
+        handle = ts.share(ts.empty(4, device=place, shared=True))
         ts.attach(handle)
         ts.unshare(handle)
 
-    assert_flat(cycle, turns // 10, [ts.Tensor])
+    assert_flat(cycle, sharing_turns, [ts.Tensor])
+
+
+@pytest.fixture
+def other():
+    worker = Worker()
+    yield worker
+    worker.kill()
+
+
+def test_attaching_to_another_process_leaves_nothing_in_either(place, sharing_turns, other):
+    handle = other(f"ts.share(ts.empty(4, device={place!r}, shared=True))")
+    descriptors = "len(os.listdir('/proc/self/fd'))"
+    ts.attach(handle)
+    before = other(f"{descriptors}, sys.getallocatedblocks()")
+    assert_flat(lambda: ts.attach(handle), sharing_turns, [ts.Tensor])
+    after = other(f"{descriptors}, sys.getallocatedblocks()")
+    assert after[0] <= before[0] + 2  # it may still be closing the last connection
+    assert after[1] < before[1] + 150
 
 
 def described(t):
