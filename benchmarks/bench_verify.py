@@ -8,7 +8,7 @@ import torch
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Ceiling, Growth, Race
+from benchmarks.harness import Ceiling, Figure, Growth, Race
 from benchmarks.peers import finished, logit_figures
 from tenspan import testing as tt
 
@@ -85,19 +85,23 @@ def race(job, *shape, passes=True, **options):
     )
 
 
-def scratch(job, *shape):
-    def measure():
-        golden, run = runs(*shape)
-        pool = ts.memory_stats("cpu")
-        _ballast = ts.empty(pool.peak - pool.used, "uint8")  # lest an earlier peak hide this one
-        before = ts.memory_stats("cpu").peak
-        tracemalloc.start()
-        tt.verify(golden, run, "bf16").check()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return (peak + ts.memory_stats("cpu").peak - before) / 2**20
+def memory(*shape, scale=1.0):
+    """The bytes that the report keeps, and those that `verify` needed beyond them at its peak."""
+    golden, run = runs(*shape, scale=scale)
+    tt.verify(golden, run, "bf16")  # what is imported on first use is neither
+    pool = ts.memory_stats("cpu")
+    _ballast = ts.empty(pool.peak - pool.used, "uint8")  # lest an earlier peak hide this one
+    before = ts.memory_stats("cpu").peak
+    tracemalloc.start()
+    report = tt.verify(golden, run, "bf16")
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert report.ok == (scale == 1)
+    return kept, peak - kept + ts.memory_stats("cpu").peak - before
 
-    return Ceiling(f"scratch, {job}", measure, 8, "MiB")
+
+def scratch(job, *shape, **options):
+    return Ceiling(f"scratch, {job}", lambda: memory(*shape, **options)[1] / 2**20, 2, "MiB")
 
 
 def verifying(times):
@@ -122,8 +126,12 @@ def has_every_token(run):
 
 
 def rows():
-    yield scratch("8 × 128 × 32,000", 8, 128, 32_000)
     yield scratch("64 × 128 × 32,000", 64, 128, 32_000)
+    yield scratch("64 × 128 × 100", 64, 128, 100)
+    yield scratch("640 × 128 × 100", 640, 128, 100)
+    yield scratch("640 × 128 × 100, all wrong", 640, 128, 100, scale=1.1)
+    yield scratch("one output of 81,920 × 100", 1, 81_920, 100)
+    yield Figure("the report, for each step", lambda: memory(640, 128, 100)[0] / 81_920, "B")
     yield race("64 requests × 128 steps × 32,000", 64, 128, 32_000)
     wrong = {"dtype": torch.bfloat16, "scale": 1.1, "passes": False}
     yield race("bfloat16, all wrong: 13 × 77 × 50,257", 13, 77, 50_257, **wrong)

@@ -5,11 +5,20 @@ import tracemalloc
 import numpy as np
 import pytest
 from oracles import cast, widened
-from run_kit import edited, kinds, log_softmax, places, put, toy_run
+from run_kit import edited, kinds, log_softmax, places, put, shift, toy_model, toy_run
 
 import tenspan as ts
 from tenspan import testing as tt
-from tenspan.testing.checking import comparing
+from tenspan.testing.checking import comparing, figures, line_fit, series
+
+
+@pytest.fixture
+def batches_of(monkeypatch):
+    def limit(rows):
+        for module in (comparing, figures):
+            monkeypatch.setattr(module, "BATCH_ROWS", rows)
+
+    return limit
 
 
 def runs_of(pairs, device="cpu"):
@@ -28,8 +37,8 @@ def noisy(rows, columns, name, rng):
 
 
 @pytest.mark.parametrize("vocab_size", [None, 1001])
-def test_each_output_gets_its_own_figures(device, vocab_size, monkeypatch):
-    monkeypatch.setattr(comparing, "BATCH_ROWS", 200)
+def test_each_output_gets_its_own_figures(device, vocab_size, batches_of):
+    batches_of(200)
     rng = np.random.default_rng(0)
     outputs = [(rows, 2048, "bfloat16") for rows in (90, 1, 70, 250)]
     outputs += [(80, 2048, "float32"), (60, 2051, "float32"), (100, 2051, "float32")]
@@ -60,17 +69,81 @@ def test_exact_names_the_first_mismatch_of_each_output(device):
     assert [failure.message.split()[1] for failure in report.failures] == ["1200", "1499"]
 
 
-def test_a_report_keeps_a_few_numbers_for_a_row():
-    rows, requests = 1000, 20
-    golden, run = runs_of([(np.eye(4, dtype="f4")[np.zeros(rows, int)],) * 2] * requests)
+def memory(requests, steps, scale):
+    """For each row, the bytes that the report keeps; then all those needed beyond it."""
+    logits = np.random.default_rng(0).normal(0, 3, (steps, 4)).astype("f4")
+    golden = tt.Run([[1, 2]] * requests)
+    run = golden.blank()
+    for request in golden.prompts:
+        for side, rows in ((golden, logits), (run, scale * logits)):
+            side.add(request, logits.argmax(-1), logits=rows, log_probs=log_softmax(rows).max(-1))
+    tt.verify(golden, run, "bf16")  # imports what it needs
     tracemalloc.start()
     try:
         report = tt.verify(golden, run, "bf16")
-        kept = tracemalloc.get_traced_memory()[0]
+        kept, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert report
-    assert kept < 40 * rows * requests  # its token, factor, KL divergence and slope
+    assert report.ok == (scale == 1)
+    return kept / (requests * steps), peak - kept
+
+
+@pytest.mark.parametrize(
+    ("requests", "steps", "scale"), [(400, 500, 1), (400, 500, 1.1), (1, 200_000, 1)]
+)
+def test_scratch_does_not_grow_with_the_rows(requests, steps, scale):
+    kept, scratch = memory(requests, steps, scale)
+    assert kept < 44  # the page's token, factor, KL divergence and two log-probs
+    assert scratch < memory(40, 500, scale)[1] + 2**16 < 2**21
+
+
+@pytest.mark.parametrize("policy", ["exact", "bf16"])
+@pytest.mark.parametrize(
+    ("edit", "failure"),
+    [
+        (put("logits", (7, 0), -np.inf), ("logits", 1, 0, 7)),
+        (put("logits", slice(4, 8), np.nan), ("logits", 1, 0, 4)),
+        (shift("logits", (slice(5, 8), 0), 9), ("logits", 1, 0, 5)),
+        (put("context_logits", (2, 0), np.nan), ("context_logits", 1, 0, -1)),
+        (put("tokens", 5, 49), ("sampler", 1, 0, 5)),
+    ],
+)
+def test_a_fault_in_a_later_piece_keeps_its_step(policy, edit, failure, batches_of):
+    golden = toy_run()
+    run = edited(golden, edit, at=1)
+    cases = [(golden, run), (tt.score(toy_model, run), run), (edited(golden, keep=()), run)]
+    cases.append((golden, edited(run, keep=())))
+    whole = [tt.verify(*case, policy) for case in cases]
+    assert failure in places(whole[0])
+    batches_of(2)
+    for case, expected in zip(cases, whole, strict=True):
+        report = tt.verify(*case, policy)
+        assert places(report) == places(expected)
+        assert [f.message for f in report.failures] == [f.message for f in expected.failures]
+        stats = (np.array(list(each.stats.values()), float) for each in (report, expected))
+        np.testing.assert_allclose(*stats, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("kinds_of_value", [1, 3, 100, 10**9])
+def test_ranks_among_too_many_values_to_sort(kinds_of_value, monkeypatch):
+    monkeypatch.setattr(series, "MOST_SORTED", 10)
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, kinds_of_value, 20_000) / 7
+    values[rng.integers(0, len(values), 150)] = np.inf
+    arrays = np.split(values, np.sort(rng.integers(0, len(values), 30)))
+    ranks = [0, 1, 9_999, 18_000, 19_800, 19_999]
+    found = series.ranked(lambda: series.in_pieces(arrays), len(values), ranks)
+    assert found == np.sort(values)[ranks].tolist()
+
+
+@pytest.mark.parametrize(("plain_rows", "is_named"), [(200, True), (1200, False)])
+def test_a_temperature_is_judged_by_rows_from_the_whole_run(plain_rows, is_named, monkeypatch):
+    monkeypatch.setattr(line_fit, "MOST_SLOPES", 150)
+    expected = np.random.default_rng(0).normal(0, 3, (3000, 20)).astype("f4")
+    pairs = [(expected[:plain_rows],) * 2, (expected[plain_rows:] / 0.8, expected[plain_rows:])]
+    report = tt.verify(*runs_of(pairs), "bf16")
+    assert not report
+    assert ("a temperature of 0.8 " in str(report)) == is_named
 
 
 @pytest.mark.parametrize("mask", [-1e4, -1e9])

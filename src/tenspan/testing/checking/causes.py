@@ -7,15 +7,11 @@ import numpy as np
 
 from tenspan.tensor import Tensor
 from tenspan.testing.checking.failure import Failure
-from tenspan.testing.checking.figures import joined, row_figures
+from tenspan.testing.checking.figures import row_figures
 from tenspan.testing.checking.judging import Verdict
-from tenspan.testing.checking.matching import (
-    LEADING_TOKENS,
-    Match,
-    is_telling,
-    logits_of,
-    usable_logits,
-)
+from tenspan.testing.checking.match import LEADING_TOKENS, Match, is_telling
+from tenspan.testing.checking.matching import logits_of, usable_logits
+from tenspan.testing.checking.series import Sum, joined
 from tenspan.testing.checking.statistics import Totals
 from tenspan.testing.runs.output import FIELDS
 from tenspan.testing.runs.values import Key, RequestId, describe
@@ -67,7 +63,7 @@ def with_causes(
 def _pattern(verdict: Verdict, failed: list[Match], blamed: list[Failure]) -> str | None:
     # A NaN or a one-sided mask is its own explanation.
     totals = verdict.totals
-    if not (np.isfinite(totals.kl).all() and np.isfinite(totals.log_prob_errors).all()):
+    if not (totals.kl.is_within() and totals.log_prob_errors.is_within()):
         return None
     if any((match.log_probs == np.inf).any() for match in failed):
         return None
@@ -159,13 +155,13 @@ def _temperature(verdict: Verdict, blamed: list[Failure], sample: list[Match]) -
 def _temperature_of_logits(totals: Totals) -> float | None:
     """One over the slope that nearly every row has, if there is such a slope."""
     # Engines scale the rows that they sample from, and may leave the prompt's alone.
-    of_prompts = totals.agreement(of_prompts=False) is None
-    slopes = totals.row_slopes(of_prompts)
+    fit = totals.generated if totals.generated.rows else totals.context
+    slopes = fit.slopes[np.isfinite(fit.slopes)].astype(np.float64)
     if len(slopes) < 2 or (slope := float(np.median(slopes))) <= 0:
         return None
     is_common = np.percentile(abs(slopes - slope), 75) < _LEFT_OVER * abs(slope - 1)
     # Noise that is unrelated to the golden also lowers the slope, but moves the best token.
-    keeps_order = (totals.agreement(of_prompts) or 0) > 1 - _LEFT_OVER
+    keeps_order = fit.same_tops / fit.rows > 1 - _LEFT_OVER
     return 1 / slope if is_common and keeps_order else None
 
 
@@ -194,18 +190,26 @@ def _temperature_of_log_probs(verdict: Verdict, sample: list[Match]) -> float | 
     return temperature if abs(errors).sum() < _LEFT_OVER * abs(unexplained).sum() else None
 
 
-def _levels(matches: list[Match]) -> tuple[np.ndarray, np.ndarray]:
+def _levels(matches: list[Match]) -> tuple[Sum, Sum]:
     """The errors of the prompt's pass and of the decode steps, all in units of a log-prob."""
-    generated = [
-        np.sqrt(2 * match.logits.kl) if len(match.logits.kl) else match.log_prob_errors
-        for match in matches
-    ]
-    context = [np.sqrt(2 * errors.kl) for match in matches for errors in match.context]
-    return joined(context + [e[:1] for e in generated]), joined(e[1:] for e in generated)
+    prefill, decode = Sum(), Sum()
+    for match in matches:
+        generated = np.sqrt(2 * match.logits.kl) if len(match.logits.kl) else match.log_prob_errors
+        for errors in match.context:
+            prefill.add(np.sqrt(2 * errors.kl))
+        prefill.add(generated[:1])
+        decode.add(generated[1:])
+    return prefill, decode
 
 
-def _stands_out(errors: np.ndarray, others: np.ndarray) -> bool:
-    return bool(len(errors) and len(others) and errors.mean() > _CONTRAST * others.mean())
+def _level(matches: list[Match]) -> Sum:
+    prefill, decode = _levels(matches)
+    return prefill + decode
+
+
+def _stands_out(errors: Sum, others: Sum) -> bool:
+    ours, theirs = errors.mean, others.mean
+    return ours is not None and theirs is not None and ours > _CONTRAST * theirs
 
 
 def _decode_only(failed: list[Match], blamed: list[Failure]) -> bool:
@@ -226,8 +230,7 @@ def _split_by_padding(verdict: Verdict, failed: list[Match]) -> tuple[list[Match
 def _short_prompts_only(verdict: Verdict, failed: list[Match]) -> bool:
     longest, padded = _split_by_padding(verdict, failed)
     prefill, decode = _levels(longest)
-    clean = joined([prefill, decode])
-    noisy = [match for match in padded if _stands_out(joined(_levels([match])), clean)]
+    noisy = [match for match in padded if _stands_out(_level([match]), prefill + decode)]
     if not noisy or 2 * len(noisy) < len(padded):
         return False
     # Wrong positions also hurt short prompts most, but they spare the prompt's pass, and do not
@@ -241,7 +244,7 @@ def _padding_by_tokens(verdict: Verdict, failed: list[Match]) -> str | None:
     """For a run that holds no values."""
     _, padded = _split_by_padding(verdict, failed)
     is_most = 0 < len(padded) <= 2 * len(failed) and _several_requests(failed)
-    return PADDING if is_most and not len(joined(_levels(verdict.matches))) else None
+    return PADDING if is_most and not _level(verdict.matches).count else None
 
 
 def _several_requests(matches: list[Match]) -> bool:

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -15,9 +14,9 @@ from tenspan.ops.logits import tally_logits
 from tenspan.ops.tally import ROW_FIGURES
 from tenspan.ops.tolerances import Tolerance
 from tenspan.tensor import Tensor
-from tenspan.testing.checking.figures import noise_factors
-
-BATCH_ROWS = 4096  # bounds the scratch; a longer output is a batch of its own
+from tenspan.testing.checking.figures import ANY_LOGITS, BATCH_ROWS, noise_factors
+from tenspan.testing.checking.line_fit import LineFit
+from tenspan.testing.checking.match import RowErrors
 
 # A logit this far below its row's best is a finite mask, such as -1e4 or -1e9. Rows with so much
 # variance a column are searched for one, but only a few of each batch, since the host does it.
@@ -27,78 +26,79 @@ _Owner = TypeVar("_Owner")
 
 
 class Pair(NamedTuple):
-    """The rows of one field of one output, and the golden's. There is at least one."""
+    """Rows of one field of one output, and the golden's. There is at least one."""
 
-    name: str
     actual: Tensor
     expected: Tensor
-    first_step: int
+    errors: RowErrors  # of the whole field, which comparing fills in
     starts_prompt: bool
-
-
-@dataclass(slots=True)
-class RowErrors:
-    """What a report keeps of a Pair."""
-
-    name: str
-    first_step: int
-    kl: np.ndarray  # divided by the factor squared
-    slopes: np.ndarray  # not finite where a row has no variance
-    same_tops: int = 0  # rows whose best token is the golden's
-    covariance: float = 0.0
-    variance: float = 0.0
-    # The rest is None if no row has a mismatch or is without a KL divergence.
-    mismatches: np.ndarray | None = None
-    masked_one_side: np.ndarray | None = None
-    outside_tolerance: np.ndarray | None = None  # a mismatch, or no token left in the run
-    first_mismatch: tuple[int, float, float] | None = None  # its token, expected and actual logit
+    start: int = 0  # the first row's place in the field
 
 
 class Compared(NamedTuple):
-    errors: RowErrors
+    """A pair, or one piece of a long one."""
+
+    start: int
     figures: np.ndarray  # ROW_FIGURES
     factors: np.ndarray
 
 
 def compared_in_batches(
-    jobs: Iterable[tuple[_Owner, Pair | None]], tolerance: Tolerance
+    jobs: Iterable[tuple[_Owner, Pair | int]], tolerance: Tolerance, fit: LineFit
 ) -> Iterator[list[tuple[_Owner, Compared | None]]]:
-    """In order. A GPU works on the next batch while the caller deals with this one."""
-    for finish in one_ahead(_start(batch, tolerance) for batch in _batches(jobs)):
+    """In order. A GPU works on the next batch while the caller deals with this one.
+
+    A job with nothing to compare has, in place of a pair, the number of rows that it counts as.
+    """
+    batches = _batches(_cut(jobs))
+    for finish in one_ahead(_start(batch, tolerance, fit) for batch in batches):
         yield finish()
 
 
+def _cut(jobs: Iterable[tuple[_Owner, Pair | int]]) -> Iterator[tuple[_Owner, Pair | None, int]]:
+    """With the number of rows, and in pieces where they are more than a batch."""
+    for owner, pair in jobs:
+        if isinstance(pair, int):
+            yield owner, None, max(pair, 1)
+        elif (count := len(pair.actual)) <= BATCH_ROWS:
+            yield owner, pair, count
+        else:
+            for start in range(0, count, BATCH_ROWS):
+                actual, expected = (side[start : start + BATCH_ROWS] for side in pair[:2])
+                piece = Pair(actual, expected, pair.errors, pair.starts_prompt and not start, start)
+                yield owner, piece, len(actual)
+
+
 def _batches(
-    jobs: Iterable[tuple[_Owner, Pair | None]],
+    jobs: Iterable[tuple[_Owner, Pair | None, int]],
 ) -> Iterator[list[tuple[_Owner, Pair | None]]]:
     batch: list[tuple[_Owner, Pair | None]] = []
     rows = 0
-    for job in jobs:
-        more = 1 if job[1] is None else len(job[1].actual)
+    for owner, pair, more in jobs:
         if batch and rows + more > BATCH_ROWS:
             yield batch
             batch, rows = [], 0
-        batch.append(job)
+        batch.append((owner, pair))
         rows += more
     if batch:
         yield batch
 
 
 def _start(
-    batch: list[tuple[_Owner, Pair | None]], tolerance: Tolerance
+    batch: list[tuple[_Owner, Pair | None]], tolerance: Tolerance, fit: LineFit
 ) -> Callable[[], list[tuple[_Owner, Compared | None]]]:
     pairs = [pair for _, pair in batch if pair is not None]
     parts = [_start_alike(list(alike), tolerance) for _, alike in itertools.groupby(pairs, _kind)]
 
     def finish() -> list[tuple[_Owner, Compared | None]]:
-        results = _digest(pairs, _joined_figures([part() for part in parts]), tolerance)
+        results = _digest(pairs, _joined_figures([part() for part in parts]), tolerance, fit)
         return [(owner, None if pair is None else next(results)) for owner, pair in batch]
 
     return finish
 
 
 def _kind(pair: Pair) -> tuple[object, ...]:
-    _, a, e, _, _ = pair
+    a, e = pair.actual, pair.expected
     return a.device, e.device, a.dtype, e.dtype, a.strides[1], e.strides[1], a.shape[1]
 
 
@@ -120,7 +120,9 @@ def _joined_figures(parts: list[np.ndarray]) -> np.ndarray:
     return np.frombuffer(b"".join([part.tobytes() for part in parts]), ROW_FIGURES)
 
 
-def _digest(pairs: list[Pair], figures: np.ndarray, tolerance: Tolerance) -> Iterator[Compared]:
+def _digest(
+    pairs: list[Pair], figures: np.ndarray, tolerance: Tolerance, fit: LineFit
+) -> Iterator[Compared]:
     bounds = [0, *itertools.accumulate(len(pair.actual) for pair in pairs)]
     starts = np.array(bounds[:-1])
     factors = noise_factors(figures, starts[[pair.starts_prompt for pair in pairs]])
@@ -128,18 +130,15 @@ def _digest(pairs: list[Pair], figures: np.ndarray, tolerance: Tolerance) -> Ite
     kl[figures["masked_one_side"] > 0] = np.inf
     covariance, variance = figures["covariance"].copy(), figures["variance"].copy()
     _leave_out_finite_masks(pairs, bounds, covariance, variance)
-    with np.errstate(all="ignore"):
-        slopes = (covariance / variance).astype(np.float32)
+    fit.add(figures["actual_top"] == figures["expected_top"], covariance, variance)
 
-    same_tops = figures["actual_top"] == figures["expected_top"]
-    faults = (figures["mismatches"] > 0) | np.isnan(kl)
-    sums = [np.add.reduceat(x, starts).tolist() for x in (faults, same_tops, covariance, variance)]
-    for pair, start, stop, faulty, *own in zip(pairs, bounds, bounds[1:], *sums, strict=False):
-        rows = slice(start, stop)
-        errors = RowErrors(pair.name, pair.first_step, kl[rows], slopes[rows], *own)
-        if faulty:
-            _note_faults(errors, pair, figures[rows], tolerance)
-        yield Compared(errors, figures[rows], factors[rows])
+    faults = np.logical_or.reduceat((figures["mismatches"] > 0) | np.isnan(kl), starts).tolist()
+    for pair, start, stop, is_faulty in zip(pairs, bounds, bounds[1:], faults, strict=False):
+        own = figures[start:stop]
+        pair.errors.kl[pair.start : pair.start + stop - start] = kl[start:stop]
+        if is_faulty:
+            _note_faults(pair, own, tolerance)
+        yield Compared(pair.start, own, factors[start:stop])
 
 
 def _leave_out_finite_masks(
@@ -164,11 +163,20 @@ def _leave_out_finite_masks(
             covariance[row], variance[row] = sums
 
 
-def _note_faults(errors: RowErrors, pair: Pair, figures: np.ndarray, tolerance: Tolerance) -> None:
-    errors.mismatches = figures["mismatches"].copy()
-    errors.masked_one_side = figures["masked_one_side"].copy()
-    errors.outside_tolerance = (errors.mismatches > 0) | (figures["actual_max"] == -np.inf)
-    for row in np.flatnonzero(errors.mismatches)[:1].tolist():
-        actual, expected = pair.actual[row], pair.expected[row]
-        token = tally_logits(actual, expected, tolerance, None)[0].first_mismatches[0]
-        errors.first_mismatch = token, expected[token].item(), actual[token].item()
+def _note_faults(pair: Pair, figures: np.ndarray, tolerance: Tolerance) -> None:
+    errors, masked, mismatches = pair.errors, figures["masked_one_side"], figures["mismatches"]
+    if errors.first_masked is None and len(rows := masked.nonzero()[0]):
+        errors.first_masked = pair.start + rows.item(0), masked.item(rows[0])
+    if tolerance is ANY_LOGITS:
+        return
+    outside = np.flatnonzero((mismatches > 0) | (figures["actual_max"] == -np.inf))
+    if len(outside) and not errors.outside:
+        errors.first_outside = pair.start + outside.item(0)
+    errors.outside += len(outside)
+    for row in mismatches.nonzero()[0][:1].tolist():
+        if errors.mismatches is None:
+            errors.mismatches = np.zeros(len(errors.kl), np.int64)
+            actual, expected = pair.actual[row], pair.expected[row]
+            token = tally_logits(actual, expected, tolerance, None)[0].first_mismatches[0]
+            errors.first_mismatch = token, expected[token].item(), actual[token].item()
+        errors.mismatches[pair.start : pair.start + len(figures)] = mismatches

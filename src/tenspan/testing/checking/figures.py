@@ -1,6 +1,6 @@
 """The kernel's figures for rows of logits, and what is derived from them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,13 +11,10 @@ from tenspan.tensor import Tensor
 # Only `exact` judges single logits, and the kernel is quicker when it has no mismatch to count.
 ANY_LOGITS = Tolerance(1e30, 0.0)
 
+BATCH_ROWS = 4096  # bounds the scratch
+
 FACTOR_WITHOUT_LOGITS = 2.0
 _PLAIN_LOGIT, _MOST_FACTOR, _FIRST_TOKEN_FACTOR = 32.0, 8.0, 4.0
-
-
-def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """In float64."""
-    return np.concatenate([np.empty(0), *parts])
 
 
 def row_figures(actual: Tensor, expected: Tensor) -> np.ndarray:
@@ -25,9 +22,14 @@ def row_figures(actual: Tensor, expected: Tensor) -> np.ndarray:
     return tally_logits(actual, expected, ANY_LOGITS, None)[1]
 
 
-def own_figures(logits: Tensor) -> np.ndarray:
-    """Maxima, top tokens and counts of NaNs, for rows that have nothing to be compared with."""
-    return row_figures(logits, logits)
+def own_figures(logits: Tensor, first_row: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+    """Maxima, top tokens and counts of NaNs, for rows that have nothing to be compared with.
+
+    They come a batch at a time, each after the number of its first row.
+    """
+    for start in range(first_row, len(logits), BATCH_ROWS):
+        rows = logits[start : start + BATCH_ROWS]
+        yield start, row_figures(rows, rows)
 
 
 def noise_factors(figures: np.ndarray, first_tokens: np.ndarray | slice) -> np.ndarray:

@@ -6,24 +6,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.testing.checking.comparing import RowErrors
 from tenspan.testing.checking.failure import UNUSABLE_ROW, Failure, failure_at
-from tenspan.testing.checking.matching import Match, Measurement, is_telling
+from tenspan.testing.checking.match import Match, RowErrors, is_telling
+from tenspan.testing.checking.matching import Measurement
 from tenspan.testing.checking.policy import EXACT_SUM, Policy, allowance
-from tenspan.testing.checking.statistics import Totals
+from tenspan.testing.checking.series import Summary
 from tenspan.testing.runs.output import token_at
 
 
 class Verdict:
-    """The `failures` and tolerated `divergences` of a measurement under one policy."""
+    """A measurement under one policy. Going through `failures()` fills in `divergences`."""
 
     def __init__(self, measured: Measurement, policy: Policy) -> None:
         self.scope, self.matches, self.policy = measured.scope, measured.matches, policy
-        self.divergences: list[Failure] = []
-        self.failures = list(measured.failures)
-        self.totals = Totals.of(self.matches, self._judges_margins())
+        self.totals, self._inexcusable = measured.totals, measured.failures
+        self.divergences: list[Failure] = []  # those that are tolerated
         self.compared_tokens = sum(match.compared + match.drops_end for match in self.matches)
-        self.golden_tokens = self.scope.golden_tokens()
+        self.golden_tokens = self.scope.golden_tokens
         self.coverage = min(self.compared_tokens / max(self.golden_tokens, 1), 1.0)
         golden = self.scope.golden
         self._full_length = (
@@ -32,32 +31,28 @@ class Verdict:
             or max((len(golden[key].tokens) for key in golden), default=0)
         )
 
+    def failures(self) -> Iterator[Failure]:
+        yield from self._inexcusable
         # One look at the whole run spares a look at each output, when nothing is over its limit.
         has_bad_log_probs = self._may_exceed(self.totals.log_prob_errors, "max_log_prob")
         has_bad_rows = self._may_exceed(self.totals.kl, "max_kl")
-        judges_equal_tokens = golden.scored or policy.name == "differs"
+        judges_equal_tokens = self.scope.golden.scored or self.policy.name == "differs"
         for match in self.matches:
             if judges_equal_tokens or match.tokens != match.golden_tokens:
-                self.failures += self._tokens(match)
-                self.failures += self._length(match)
+                yield from self._tokens(match)
+                yield from self._length(match)
             if has_bad_log_probs:
-                self.failures += self._log_probs(match)
-            self.failures += self._sum(match)
+                yield from self._log_probs(match)
+            yield from self._sum(match)
             for errors in match.row_errors if has_bad_rows else ():
-                self.failures += self._rows(match, errors)
-        if policy._is_preset:
-            self.failures += self._means()
-            self.failures += self._scale()
-        self.failures += self._coverage()
+                yield from self._rows(match, errors)
+        if self.policy._is_preset:
+            yield from self._means()
+            yield from self._scale()
+        yield from self._coverage()
 
-    def _may_exceed(self, figures: np.ndarray, limit: str) -> bool:
-        return not self.policy._is_preset or len(_over(figures, self.policy._limit(limit))) > 0
-
-    def _judges_margins(self) -> bool:
-        golden = self.scope.golden
-        has_logits = any(golden[match.golden_key].logits is not None for match in self.matches)
-        is_greedy = not self.scope.is_search and self.scope.run.temperature == 0
-        return has_logits and is_greedy and self.policy.name != "differs"
+    def _may_exceed(self, errors: Summary, limit: str) -> bool:
+        return not self.policy._is_preset or not errors.is_within(self.policy._limit(limit))
 
     def _tokens(self, match: Match) -> Iterator[Failure]:
         if self.policy.name == "differs":
@@ -107,17 +102,23 @@ class Verdict:
             if any(output.log_probs is None for output in outputs):
                 return False, "it leaves every golden beam, with no log_probs to judge it by"
             # With no shared prefix there is nothing to judge, so a swap would go unnoticed.
-            if not match.shared and tuple(match.tokens) in self._telling_outputs:
+            if not match.shared and self._is_telling_output(match.tokens):
                 return False, "it is the golden's output for another request"
             return True, f"it leaves the golden's beam {match.golden_key[1]}, the nearest"
         if match.shared not in match.margins:
             return False, "the golden has no logits to show a near tie"
         return self._judge_margin(match, match.shared)
 
+    def _is_telling_output(self, tokens: list[int]) -> bool:
+        return is_telling(tokens) and tokens in self._by_hash.get(hash(tuple(tokens)), ())
+
     @functools.cached_property
-    def _telling_outputs(self) -> set[tuple[int, ...]]:
-        golden = self.scope.golden
-        return {tuple(golden[key].tokens) for key in golden if is_telling(golden[key].tokens)}
+    def _by_hash(self) -> dict[int, list[list[int]]]:
+        """The golden's outputs. Tuples as keys would copy every token."""
+        found: dict[int, list[list[int]]] = {}
+        for output in self.scope.golden._outputs.values():
+            found.setdefault(hash(tuple(output.tokens)), []).append(output.tokens)
+        return found
 
     def _length(self, match: Match) -> Iterator[Failure]:
         golden, length, expected = self.scope.golden, len(match.tokens), len(match.golden_tokens)
@@ -143,7 +144,7 @@ class Verdict:
             bad = np.flatnonzero(~_within(actual, expected, allowed))
         for step in bad[:1].tolist():
             values = float(expected[step]), float(actual[step])
-            message = _value_message("log-prob", *values, allowed[step]) + _and_later(bad)
+            message = _value_message("log-prob", *values, allowed[step]) + _and_later(len(bad))
             yield failure_at("log_probs", match.key, message, step, *values)
 
     def _sum(self, match: Match) -> Iterator[Failure]:
@@ -161,28 +162,26 @@ class Verdict:
 
     def _rows(self, match: Match, errors: RowErrors) -> Iterator[Failure]:
         limit = self.policy._limit("max_kl")
-        if self.policy._is_preset:
-            bad = _over(errors.kl, limit)
-        elif errors.outside_tolerance is None:
+        row, count = errors.first_outside, errors.outside
+        if self.policy._is_preset and (count := len(bad := _over(errors.kl, limit))):
+            row = bad.item(0)
+        if not count:
             return
+        values: tuple[float | None, float | None] = None, None
+        if errors.first_masked is not None and errors.first_masked[0] == row:
+            message = f"tokens masked (-inf) on one side only: {errors.first_masked[1]}"
+        elif math.isnan(errors.kl[row]):
+            message = f"the run's or the golden's {UNUSABLE_ROW}"
+        elif self.policy._is_preset or errors.first_mismatch is None:
+            values = limit, float(errors.kl[row])
+            message = f"KL divergence {errors.kl[row]:.3g}, where {limit:.3g} is allowed"
         else:
-            bad = np.flatnonzero(errors.outside_tolerance)
-        for row in bad[:1].tolist():
-            values: tuple[float | None, float | None] = None, None
-            if errors.masked_one_side is not None and (count := errors.masked_one_side[row]):
-                message = f"tokens masked (-inf) on one side only: {count}"
-            elif math.isnan(errors.kl[row]):
-                message = f"the run's or the golden's {UNUSABLE_ROW}"
-            elif self.policy._is_preset or errors.first_mismatch is None:
-                values = limit, float(errors.kl[row])
-                message = f"KL divergence {errors.kl[row]:.3g}, where {limit:.3g} is allowed"
-            else:
-                token, expected, actual = errors.first_mismatch
-                allowed = float(allowance(self.policy._logits_tolerance, expected))
-                values = expected, actual
-                message = _value_message(f"logit {token}", expected, actual, allowed)
-            step = errors.first_step + row
-            yield failure_at(errors.name, match.key, message + _and_later(bad), step, *values)
+            token, expected, actual = errors.first_mismatch
+            allowed = float(allowance(self.policy._logits_tolerance, expected))
+            values = expected, actual
+            message = _value_message(f"logit {token}", expected, actual, allowed)
+        step = errors.first_step + row
+        yield failure_at(errors.name, match.key, message + _and_later(count), step, *values)
 
     def _means(self) -> Iterator[Failure]:
         totals = self.totals
@@ -191,13 +190,13 @@ class Verdict:
             yield _run_failure("log_probs", "the mean log-prob error", *excess)
         if excess := self._excess_mean(totals.kl, "mean_kl", "max_kl"):
             generated = sum(match.logits.kl.sum() for match in self.matches)
-            kind = "logits" if 2 * generated >= totals.kl.sum() else "context_logits"
+            kind = "logits" if 2 * generated >= totals.kl.total else "context_logits"
             yield _run_failure(kind, "the mean KL divergence", *excess)
 
-    def _excess_mean(self, values: np.ndarray, mean: str, most: str) -> tuple[float, float] | None:
-        if not len(values) or not math.isfinite(found := float(values.mean())):
+    def _excess_mean(self, errors: Summary, mean: str, most: str) -> tuple[float, float] | None:
+        if (found := errors.mean) is None or not math.isfinite(found):
             return None
-        allowed = self.policy._limit(mean) + self.policy._limit(most) / len(values)
+        allowed = self.policy._limit(mean) + self.policy._limit(most) / errors.count
         return (allowed, found) if found > allowed else None
 
     def _scale(self) -> Iterator[Failure]:
@@ -210,7 +209,7 @@ class Verdict:
         least = self.policy._limit("min_coverage")
         is_low = self.coverage < least or (self.policy.name != "differs" and not self.coverage)
         # With no output to compare, what is missing says it all, unless every one is flaky.
-        if (is_low and self.matches) or (self.scope.paired and not self.matches):
+        if (is_low and self.matches) or (not self.matches and any(self.scope.paired())):
             message = f"only {self.compared_tokens} of {self.golden_tokens} tokens were compared"
             if any(match.diverges for match in self.matches):
                 message += "; verify against score(model, run), which cannot diverge"
@@ -242,8 +241,8 @@ def _value_message(name: str, expected: float, actual: float, allowed: float) ->
     return f"{name} is {actual:.5g} and the golden's {expected:.5g}; ±{allowed:.3g} is allowed"
 
 
-def _and_later(bad: np.ndarray) -> str:
-    later = len(bad) - 1
+def _and_later(bad_steps: int) -> str:
+    later = bad_steps - 1
     return f" (and {later} later step{'s' * (later > 1)})" if later else ""
 
 

@@ -3,80 +3,34 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from tenspan.interop.values import on_host
 from tenspan.tensor import Tensor
-from tenspan.testing.checking.comparing import Compared, Pair, RowErrors, compared_in_batches
+from tenspan.testing.checking.comparing import Compared, Pair, compared_in_batches
 from tenspan.testing.checking.failure import UNKNOWN_TOKEN, UNUSABLE_ROW, Failure, failure_at
 from tenspan.testing.checking.figures import (
     ANY_LOGITS,
     FACTOR_WITHOUT_LOGITS,
-    joined,
     noise_factors,
     own_figures,
     unusable_rows,
 )
+from tenspan.testing.checking.line_fit import LineFit
+from tenspan.testing.checking.match import LEADING_TOKENS, Match, RowErrors
 from tenspan.testing.checking.policy import Policy
+from tenspan.testing.checking.series import in_pieces, joined
+from tenspan.testing.checking.statistics import Totals
 from tenspan.testing.checking.structure import Scope
 from tenspan.testing.runs.holdings import context_logits_of
 from tenspan.testing.runs.output import Output, shared_prefix
-from tenspan.testing.runs.run import Run
 from tenspan.testing.runs.values import Key
 
-LEADING_TOKENS = 8  # by which an output is recognised
-
-_TELLING_VARIETY = 5
-_NO_VALUES = np.empty(0)
-_NO_LOGITS = RowErrors("logits", 0, _NO_VALUES, _NO_VALUES)
-
-
-class Match:
-    """One output beside the golden's. It holds no logits, so a report may keep it."""
-
-    # Until they are measured.
-    factors = _NO_VALUES  # of each compared step
-    log_probs = golden_log_probs = _NO_VALUES  # of the shared tokens
-    log_prob_errors = _NO_VALUES  # absolute, divided by the factors
-    sums: tuple[float, float] | None = None  # the golden's and the run's cum_log_prob
-    logits = _NO_LOGITS
-    context: Sequence[RowErrors] = ()  # several only if beams disagree
-    leading_tops: Sequence[int] = ()  # the first best tokens by the run's own logits
-
-    def __init__(
-        self, key: Key, golden_key: Key, golden: Run, output: Output, golden_output: Output
-    ) -> None:
-        self.key, self.golden_key, self.prompt = key, golden_key, list(golden.prompts[key[0]])
-        self.tokens = self.golden_tokens = tokens = list(output.tokens)
-        self.shared = len(tokens)  # leading tokens that are equal
-        self.diverges = False
-        self.drops_end = False  # the run is the golden but for its last end_id
-        if tokens != (wanted := golden_output.tokens):
-            self.golden_tokens, self.shared = list(wanted), shared_prefix(tokens, wanted)
-            self.diverges = self.shared < min(len(tokens), len(wanted))
-            self.drops_end = [*tokens, golden.end_id] == wanted
-        self.compared = self.shared + self.diverges
-        self.margins: dict[int, tuple[int, float]] = {}  # step: best token, margin
-
-    @property
-    def row_errors(self) -> list[RowErrors]:
-        return [*self.context, self.logits]
-
-    @property
-    def has_values(self) -> bool:
-        return bool(len(self.log_probs) or len(self.logits.kl) or self.sums)
-
-    @property
-    def mean_factor(self) -> float:
-        return float(self.factors.mean()) if len(self.factors) else FACTOR_WITHOUT_LOGITS
-
-
-def is_telling(tokens: Sequence[int]) -> bool:
-    """Whether two requests are unlikely to give these tokens by chance, as they do a loop."""
-    return len(set(tokens)) >= _TELLING_VARIETY
+# A step, the best token of its row, and how far below that the chosen one lies.
+_LesserChoice = tuple[int, int, float]
 
 
 def usable_logits(scope: Scope, logits: Tensor | None, rows: int) -> Tensor | None:
@@ -109,18 +63,21 @@ def margin_of(logits: Tensor, step: int, token: int, best: float) -> float:
     return float(best) - float(logits[step, token].item())
 
 
-class _Started(NamedTuple):
-    """A match whose logits are being compared."""
+@dataclass(slots=True)
+class _Started:
+    """A match whose logits are being looked at."""
 
     match: Match
     output: Output
     golden_output: Output
     actual: Tensor | None
     expected: Tensor | None
+    chose_tops: bool = True  # so far
+    lesser_choice: _LesserChoice | None = None  # the first
 
 
 class Measurement:
-    """Every output's `matches`, and the `failures` found on the way, which no limit excuses."""
+    """Every output's `matches`, their `totals`, and the `failures` that no limit excuses."""
 
     def __init__(self, scope: Scope, policy: Policy) -> None:
         self.scope = scope
@@ -130,29 +87,38 @@ class Measurement:
         self._is_greedy = (
             scope.run.temperature == 0 and not scope.is_search and self._compares_values
         )
+        self._judges_every_margin = self._is_greedy and scope.golden.scored
         self._takes_any_beam = scope.is_search and policy._is_preset
         self.matches: list[Match] = []
-        jobs = (self._start(key) for key in scope.paired if key not in scope.flaky)
-        for batch in compared_in_batches(jobs, self._tolerance):
-            for (match, _, _, actual, expected), compared in batch:
-                self._measure_logits(match, actual, expected, compared)
-                self.matches.append(match)
-            self._measure_log_probs([started for started, _ in batch])
-        if any(scope.run[key].context_logits is not None for key in scope.run):
-            self._measure_contexts()
+        generated, context = LineFit(), LineFit()
+        jobs = (self._start(*each) for each in scope.paired() if each[0] not in scope.flaky)
+        for batch in compared_in_batches(jobs, self._tolerance, generated):
+            self._measure_log_probs([each for each, piece in batch if self._advance(each, piece)])
+        if any("context_logits" in output._fields for output in scope.run._outputs.values()):
+            for _ in compared_in_batches(self._start_contexts(), self._tolerance, context):
+                pass
+        judges_margins = self._is_greedy and any(
+            scope.golden[match.golden_key].logits is not None for match in self.matches
+        )
+        self.totals = Totals(self.matches, generated, context, judges_margins)
 
-    def _start(self, key: Key) -> tuple[_Started, Pair | None]:
+    def _start(
+        self, key: Key, output: Output, golden_key: Key, golden_output: Output
+    ) -> tuple[_Started, Pair | int]:
         scope = self.scope
-        output, golden_key, golden_output = scope.paired[key]
         if self._takes_any_beam:
             golden_key = self._nearest_beam(key)
             golden_output = scope.golden[golden_key]
         match = Match(key, golden_key, scope.golden, output, golden_output)
+        self.matches.append(match)
+        match.factors = np.empty(count := match.compared)
         logits = logits_of(scope, output), logits_of(scope, golden_output)
-        pair = None
-        if (sides := self._pair("logits", key, *logits)) and (count := match.compared):
-            pair = Pair("logits", sides[0][:count], sides[1][:count], 0, len(match.prompt) == 1)
-        return _Started(match, output, golden_output, *logits), pair
+        started = _Started(match, output, golden_output, *logits)
+        if not ((sides := self._pair("logits", key, *logits)) and count):
+            return started, len(match.tokens)
+        match.logits = RowErrors("logits", 0, np.empty(count))
+        pair = Pair(sides[0][:count], sides[1][:count], match.logits, len(match.prompt) == 1)
+        return started, pair
 
     def _nearest_beam(self, key: Key) -> Key:
         """The golden beam with the longest shared prefix; of several, the one of the same rank."""
@@ -166,37 +132,32 @@ class Measurement:
         beams = [(key[0], beam) for beam in range(golden.beam_width) if (key[0], beam) in golden]
         return max(beams, key=nearness)
 
-    def _measure_logits(
-        self,
-        match: Match,
-        actual: Tensor | None,
-        expected: Tensor | None,
-        compared: Compared | None,
-    ) -> None:
-        parts = []  # the figures of the run's rows
-        if expected is None:
-            match.factors = np.full(match.compared, FACTOR_WITHOUT_LOGITS)
+    def _advance(self, started: _Started, piece: Compared | None) -> bool:
+        """Whether the output's logits are now all measured."""
+        match, actual, expected = started.match, started.actual, started.expected
+        if piece is not None:
+            self._see_golden_rows(started, *piece)
+            self._see_run_rows(started, piece.start, piece.figures)
+            if piece.start + len(piece.figures) < match.compared:
+                return False
+        elif expected is None:
+            match.factors.fill(FACTOR_WITHOUT_LOGITS)
         else:
-            if compared is None:
-                figures = own_figures(expected[: match.compared])
-                if self._compares_values:  # the margins and factors come from these rows
-                    self._require_usable("logits", match.key, figures, 0, "golden")
-                match.factors = noise_factors(figures, slice(int(len(match.prompt) == 1)))
-            else:
-                match.logits, figures, match.factors = compared
-                parts.append(figures)
-            self._measure_margins(match, expected, figures)
+            rows = own_figures(expected[: match.compared])
+            if self._compares_values:  # the margins and factors come from these rows
+                rows = self._usable("logits", match.key, rows, 0, "golden")
+            for start, figures in rows:
+                factors = noise_factors(figures, slice(int(len(match.prompt) == 1 and not start)))
+                self._see_golden_rows(started, start, figures, factors)
         if actual is not None:
             if (paired := len(match.logits.kl)) < len(actual):
-                parts.append(own_figures(actual[paired:]))
-                self._require_usable("logits", match.key, parts[-1], paired)
-            figures = np.concatenate(parts) if parts[1:] else parts[0]
-            tops = figures["actual_top"].tolist()
-            match.leading_tops = tops[:LEADING_TOKENS]
-            if tops == match.tokens:
-                return  # each is the best of its row, and so in the vocabulary
-            self._check_choices(match, actual, figures)
+                for rest in self._usable("logits", match.key, own_figures(actual, paired), 0):
+                    self._see_run_rows(started, *rest)
+            if started.chose_tops:
+                return True  # each is the best of its row, and so in the vocabulary
+            self._require_greedy(match, started.lesser_choice)
         self._require_known_tokens(match, expected if actual is None else actual)
+        return True
 
     def _pair(
         self, name: str, key: Key, actual: Tensor | None, expected: Tensor | None
@@ -213,24 +174,41 @@ class Measurement:
             return None
         return (actual, expected) if self._compares_values else None
 
-    def _measure_margins(self, match: Match, expected: Tensor, figures: np.ndarray) -> None:
-        steps = [match.shared] if match.diverges else []
-        if self.scope.golden.scored and self._is_greedy:
-            best = figures["expected_top"][: match.shared].tolist()
-            steps = [step for step, token in enumerate(best) if token != match.tokens[step]] + steps
+    def _see_golden_rows(
+        self, started: _Started, start: int, figures: np.ndarray, factors: np.ndarray
+    ) -> None:
+        match, stop = started.match, start + len(figures)
+        match.factors[start:stop] = factors
+        steps = [match.shared] if match.diverges and stop == match.compared else []
+        if self._judges_every_margin:
+            best = enumerate(figures["expected_top"][: match.shared - start].tolist(), start)
+            steps = [step for step, token in best if token != match.tokens[step]] + steps
         for step in steps:
-            margin = margin_of(expected, step, match.tokens[step], figures["expected_max"][step])
-            match.margins[step] = int(figures["expected_top"][step]), margin
+            assert started.expected is not None
+            row = figures[step - start]
+            margin = margin_of(started.expected, step, match.tokens[step], row["expected_max"])
+            match.margins[step] = int(row["expected_top"]), margin
 
-    def _check_choices(self, match: Match, logits: Tensor, figures: np.ndarray) -> None:
-        if not self._is_greedy:
+    def _see_run_rows(self, started: _Started, start: int, figures: np.ndarray) -> None:
+        match, tops = started.match, figures["actual_top"].tolist()
+        if tops == match.tokens[start : start + len(tops)]:
             return
-        found = _first_lesser_choice(match.tokens, logits, figures)
+        started.chose_tops = False
+        if start < LEADING_TOKENS:
+            leading = list(match.leading_tops or match.tokens[:LEADING_TOKENS])
+            leading[start : start + len(tops)] = tops[: LEADING_TOKENS - start]
+            match.leading_tops = leading
+        if self._is_greedy and started.lesser_choice is None:
+            assert started.actual is not None
+            started.lesser_choice = _lesser_choice(match.tokens, started.actual, start, figures)
+
+    def _require_greedy(self, match: Match, found: _LesserChoice | None) -> None:
         if found and (self.scope.golden.scored or self._golden_is_greedy):
-            step, gap = found
+            step, top, gap = found
             message = f"a greedy token lies {gap:.3g} below the best of the run's own logits"
-            tokens = int(figures["actual_top"][step]), match.tokens[step]
-            self.failures.append(failure_at("sampler", match.key, message, step, *tokens))
+            self.failures.append(
+                failure_at("sampler", match.key, message, step, top, match.tokens[step])
+            )
 
     @functools.cached_property
     def _golden_is_greedy(self) -> bool:
@@ -239,17 +217,25 @@ class Measurement:
         for output in (golden[key] for key in golden if golden[key].tokens):
             if (logits := logits_of(self.scope, output)) is None:
                 return False
-            figures = own_figures(logits)
-            if _first_lesser_choice(output.tokens, logits, figures):
+            if any(_lesser_choice(output.tokens, logits, *rows) for rows in own_figures(logits)):
                 return False
         return True
 
-    def _require_usable(
-        self, name: str, key: Key, figures: np.ndarray, first_step: int, owner: str = "run"
-    ) -> None:
-        for row in unusable_rows(figures)[:1]:
-            message = f"the {owner}'s {UNUSABLE_ROW}"
-            self.failures.append(failure_at(name, key, message, first_step + int(row)))
+    def _usable(
+        self,
+        name: str,
+        key: Key,
+        rows: Iterator[tuple[int, np.ndarray]],
+        first_step: int,
+        owner: str = "run",
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Passes on `own_figures`, and fails the first row among them that is no distribution."""
+        for start, figures in rows:
+            yield start, figures
+            for row in unusable_rows(figures)[:1].tolist():
+                message = f"the {owner}'s {UNUSABLE_ROW}"
+                self.failures.append(failure_at(name, key, message, first_step + start + row))
+                yield from rows
 
     def _require_known_tokens(self, match: Match, logits: Tensor | None) -> None:
         """Nothing else would notice filler, such as −1, past a divergence or on both sides."""
@@ -273,13 +259,14 @@ class Measurement:
             if actual is not None and expected is not None
         ]
         if paired and self._compares_values:
-            _measure_errors(paired)
-        are_finite = np.isfinite(joined(actual for actual, _ in sides if actual is not None)).all()
-        for (match, output, golden, _, _), (actual, expected) in zip(batch, sides, strict=True):
+            _keep_log_probs(paired)
+        held = in_pieces(actual for actual, _ in sides if actual is not None)
+        are_finite = all(np.isfinite(piece).all() for piece in held)
+        for each, (actual, expected) in zip(batch, sides, strict=True):
             if actual is not None and not are_finite:
-                self._require_finite(match, actual)
-            if output.cum_log_prob is not None:
-                self._measure_sum(match, output.cum_log_prob, golden.cum_log_prob, expected)
+                self._require_finite(each.match, actual)
+            if (total := each.output.cum_log_prob) is not None:
+                self._measure_sum(each.match, total, each.golden_output.cum_log_prob, expected)
 
     def _require_finite(self, match: Match, log_probs: np.ndarray) -> None:
         is_bad = ~np.isfinite(log_probs)
@@ -304,48 +291,41 @@ class Measurement:
             message = f"the run's cum_log_prob is {total}"
             self.failures.append(failure_at("log_probs", match.key, message, None, None, total))
 
-    def _measure_contexts(self) -> None:
+    def _start_contexts(self) -> Iterator[tuple[None, Pair]]:
         """A request's context logits count once, with its first beam, however many hold them."""
-        batches = compared_in_batches(self._start_contexts(), self._tolerance)
-        for match, compared in itertools.chain.from_iterable(batches):
-            if compared is not None:
-                match.context = (*match.context, compared.errors)
-
-    def _start_contexts(self) -> Iterator[tuple[Match, Pair]]:
         scope = self.scope
-        first_beams = {match.key[0]: match for match in reversed(self.matches)}
-        for request, match in reversed(first_beams.items()):
+        for request, beams in itertools.groupby(self.matches, lambda match: match.key[0]):
+            match = next(beams)
             length, name = len(match.prompt), "context_logits"
             held = context_logits_of(scope.golden, request)
             expected = usable_logits(scope, held[0][1] if held else None, length)
             for beam, logits in context_logits_of(scope.run, request):
                 actual = usable_logits(scope, logits, length)
                 if pair := self._pair(name, (request, beam), actual, expected):
-                    yield match, Pair(name, *pair, -length, True)
+                    match.context = (*match.context, RowErrors(name, -length, np.empty(length)))
+                    yield None, Pair(*pair, match.context[-1], True)
                 elif actual is not None:
-                    self._require_usable(name, (request, beam), own_figures(actual), -length)
+                    for _ in self._usable(name, (request, beam), own_figures(actual), -length):
+                        pass
 
 
-def _measure_errors(paired: list[tuple[Match, np.ndarray, np.ndarray]]) -> None:
-    """Of the run's and the golden's log-probs, for many outputs at once."""
+def _keep_log_probs(paired: list[tuple[Match, np.ndarray, np.ndarray]]) -> None:
+    """Copies the run's and the golden's, for many outputs at once."""
     actual = joined(values[: match.shared] for match, values, _ in paired)
     expected = joined(values[: match.shared] for match, _, values in paired)
-    errors = np.zeros(len(actual))  # two equal infinities have none
-    np.subtract(actual, expected, out=errors, where=actual != expected)
-    errors = np.abs(errors) / joined(match.factors[: match.shared] for match, _, _ in paired)
     start = 0
     for match, _, _ in paired:
         own = slice(start, start + match.shared)
-        match.log_probs, match.golden_log_probs = actual[own], expected[own]
-        match.log_prob_errors, start = errors[own], own.stop
+        match.log_probs, match.golden_log_probs, start = actual[own], expected[own], own.stop
 
 
-def _first_lesser_choice(
-    tokens: list[int], logits: Tensor, figures: np.ndarray
-) -> tuple[int, float] | None:
-    """The first token that is no maximum of its row, and how far below that it lies."""
-    tops, maxima = figures["actual_top"].tolist(), figures["actual_max"]
-    for step, (token, top) in enumerate(zip(tokens, tops, strict=True)):
-        if token != top and (gap := margin_of(logits, step, token, maxima[step])) > 0:
-            return step, gap
+def _lesser_choice(
+    tokens: list[int], logits: Tensor, start: int, figures: np.ndarray
+) -> _LesserChoice | None:
+    """The first token that is no maximum of its row, among the rows from `start` on."""
+    maxima = figures["actual_max"]
+    for step, top in enumerate(figures["actual_top"].tolist(), start):
+        token = tokens[step]
+        if token != top and (gap := margin_of(logits, step, token, maxima[step - start])) > 0:
+            return step, top, gap
     return None

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.checking.comparing import RowErrors
 from tenspan.testing.checking.failure import Failure
-from tenspan.testing.checking.matching import Match
+from tenspan.testing.checking.match import Match, RowErrors
 from tenspan.testing.checking.report import Report
 from tenspan.testing.pages import render
 

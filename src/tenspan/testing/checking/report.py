@@ -158,10 +158,13 @@ def _more(count: int) -> list[str]:
 def _extent(verdict: Verdict) -> str:
     """How much was compared, so that a pass claims no more than that."""
     scope, matches = verdict.scope, verdict.matches
-    rows = [errors for match in matches for errors in match.row_errors if len(errors.kl)]
-    compared = {errors.name for errors in rows}
-    compared |= {"log_probs" for match in matches if len(match.log_probs)}
-    held = {name for match in matches for name in scope.paired[match.key].output._fields}
+    counts = {
+        "log_probs": verdict.totals.log_prob_errors.count,
+        "logits": verdict.totals.generated.rows,
+        "context_logits": verdict.totals.context.rows,
+    }
+    compared = {name for name, count in counts.items() if count}
+    held = {name for match in matches for name in scope.run[match.key]._fields}
     line = (
         f"compared {verdict.compared_tokens:,} of {counted(verdict.golden_tokens, 'token')} "
         f"({verdict.coverage:.0%}) in {counted(len(matches), 'output')}"
@@ -170,7 +173,7 @@ def _extent(verdict: Verdict) -> str:
         line += f", with {', '.join(name for name in FIELDS if name in compared)}"
     if held - compared:
         line += f"; not compared: {', '.join(name for name in FIELDS if name in held - compared)}"
-    if skipped := len(scope.flaky.intersection(scope.paired)):
+    if skipped := sum(key in scope.flaky for key, *_ in scope.paired()) if scope.flaky else 0:
         line += f"; {counted(skipped, 'flaky output')} skipped"
     if verdict.divergences:
         line += f"; {counted(len(verdict.divergences), 'divergence')} tolerated"

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tenspan.testing.checking.failure import UNKNOWN_TOKEN, UNUSABLE_ROW, Failure, failure_at
-from tenspan.testing.checking.matching import Match, Measurement, logits_of
+from tenspan.testing.checking.match import Match
+from tenspan.testing.checking.matching import Measurement, logits_of
 from tenspan.testing.checking.policy import Policy, allowance
 from tenspan.testing.runs.run import Run
 from tenspan.testing.softmax import host_rows, log_softmax

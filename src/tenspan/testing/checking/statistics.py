@@ -1,53 +1,43 @@
 """The figures of a whole run."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.testing.checking.comparing import RowErrors
-from tenspan.testing.checking.figures import joined
-from tenspan.testing.checking.matching import Match
+from tenspan.testing.checking.line_fit import LineFit
+from tenspan.testing.checking.match import Match, log_prob_errors
+from tenspan.testing.checking.series import Summary, in_pieces, ranked
 
 _PERCENTILES = (50, 90, 99)
 
 
-@dataclass
 class Totals:
-    """Every compared value of a run, divided by its factor."""
+    """Of every compared value of a run, divided by its factor."""
 
-    margins: np.ndarray
-    log_prob_errors: np.ndarray
-    kl: np.ndarray
-    rows: list[RowErrors]
-
-    @classmethod
-    def of(cls, matches: list[Match], judges_margins: bool) -> "Totals":
-        rows = [errors for match in matches for errors in match.row_errors]
-        margins = [
-            margin / match.factors[step]
-            for match in matches
-            for step, (_, margin) in match.margins.items()
-        ]
-        return cls(
-            np.array([0.0, *margins] if judges_margins else []),
-            joined(match.log_prob_errors for match in matches),
-            joined(errors.kl for errors in rows),
-            rows,
+    def __init__(
+        self, matches: list[Match], generated: LineFit, context: LineFit, judges_margins: bool
+    ) -> None:
+        self._matches, self.generated, self.context = matches, generated, context
+        self.margins = Summary(in_pieces(self._margins()) if judges_margins else ())
+        self.log_prob_errors = Summary(
+            map(
+                log_prob_errors,
+                in_pieces(match.log_probs for match in matches),
+                in_pieces(match.golden_log_probs for match in matches),
+                in_pieces(match.factors[: len(match.log_probs)] for match in matches),
+            )
         )
+        self.kl = Summary(self._kl())
 
-    def _parts(self, of_prompts: bool) -> list[RowErrors]:
-        """Every row, or those of new tokens alone."""
-        return self.rows if of_prompts else [part for part in self.rows if part.name == "logits"]
+    def _margins(self) -> Iterator[np.ndarray]:
+        yield np.zeros(1)
+        for match in self._matches:
+            if margins := match.margins.items():
+                yield np.array([margin / match.factors[step] for step, (_, margin) in margins])
 
-    def row_slopes(self, of_prompts: bool) -> np.ndarray:
-        slopes = joined(part.slopes for part in self._parts(of_prompts))
-        return np.asarray(slopes[np.isfinite(slopes)])
-
-    def agreement(self, of_prompts: bool = True) -> float | None:
-        parts = self._parts(of_prompts)
-        rows = sum(len(part.kl) for part in parts)
-        return sum(part.same_tops for part in parts) / rows if rows else None
+    def _kl(self) -> Iterator[np.ndarray]:
+        return in_pieces(errors.kl for match in self._matches for errors in match.row_errors)
 
     @property
     def slope(self) -> float | None:
@@ -56,38 +46,31 @@ class Totals:
         The worse of two fits, since a long prompt would hide a temperature on the new rows alone.
         """
         slopes = [
-            sum(part.covariance for part in parts) / variance
-            for parts in map(self._parts, (True, False))
-            if (variance := sum(part.variance for part in parts)) > 0
+            sum(fit.covariance for fit in fits) / variance
+            for fits in ((self.context, self.generated), (self.generated,))
+            if (variance := sum(fit.variance for fit in fits)) > 0
         ]
         return max(slopes, key=lambda slope: abs(slope - 1), default=None)
 
     def stats(self) -> dict[str, float | None]:
         """None for a figure that nothing was compared for."""
-        slope = self.slope
+        slope, rows = self.slope, self.kl.count
+        same_tops = self.generated.same_tops + self.context.same_tops
         return {
-            "margin": _largest(self.margins),
-            "max_log_prob": _largest(self.log_prob_errors),
-            "mean_log_prob": _mean(self.log_prob_errors),
-            "max_kl": _largest(self.kl),
-            "mean_kl": _mean(self.kl),
+            "margin": self.margins.largest,
+            "max_log_prob": self.log_prob_errors.largest,
+            "mean_log_prob": self.log_prob_errors.mean,
+            "max_kl": self.kl.largest,
+            "mean_kl": self.kl.mean,
             "scale": None if slope is None else abs(slope - 1),
-            "top1_agreement": self.agreement(),
-            **{f"kl_p{q}": kl for q, kl in zip(_PERCENTILES, _percentiles(self.kl), strict=True)},
+            "top1_agreement": same_tops / rows if rows else None,
+            **{f"kl_p{q}": kl for q, kl in zip(_PERCENTILES, self._percentiles(), strict=True)},
         }
 
-
-def _percentiles(values: np.ndarray) -> list[float | None]:
-    """Each is the next higher value. NumPy's own function is far slower."""
-    ordered = np.sort(values)
-    if not len(ordered) or np.isnan(ordered[-1]):
-        return [_largest(values)] * len(_PERCENTILES)
-    return [float(ordered[math.ceil((len(ordered) - 1) * q / 100)]) for q in _PERCENTILES]
-
-
-def _largest(values: np.ndarray) -> float | None:
-    return float(values.max()) if len(values) else None
-
-
-def _mean(values: np.ndarray) -> float | None:
-    return float(values.mean()) if len(values) else None
+    def _percentiles(self) -> list[float | None]:
+        """Each is the next higher value."""
+        largest, count = self.kl.largest, self.kl.count
+        if largest is None or math.isnan(largest):
+            return [largest] * len(_PERCENTILES)
+        ranks = [math.ceil((count - 1) * q / 100) for q in _PERCENTILES]
+        return list(ranked(self._kl, count, ranks))

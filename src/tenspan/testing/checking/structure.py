@@ -1,9 +1,9 @@
 """What must hold under every policy before any value is compared."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tenspan.testing.arguments import as_integer, as_optional_integer
 from tenspan.testing.checking.failure import Failure, failure_at, from_slip
@@ -12,11 +12,8 @@ from tenspan.testing.runs.output import FIELDS, Output
 from tenspan.testing.runs.run import Run, prompt_slip
 from tenspan.testing.runs.values import Key, RequestId, as_request
 
-
-class Paired(NamedTuple):
-    output: Output
-    golden_key: Key
-    golden_output: Output
+# An expected key and the run's output, then the golden's key and output for it.
+Paired = tuple[Key, Output, Key, Output]
 
 
 @dataclass(frozen=True)
@@ -34,27 +31,25 @@ class Scope:
     def is_search(self) -> bool:
         return self.golden._is_search and self.run.temperature == 0
 
-    def expected_keys(self) -> Iterator[Key]:
-        return ((request, beam) for request in self.golden.prompts for beam in range(self.beams))
+    def expected(self) -> Iterator[tuple[Key, Output | None, Key, Output | None]]:
+        """Request by request. A greedy golden's one output stands for every copy of it."""
+        outputs, golden_outputs = self.run._outputs, self.golden._outputs
+        has_beams = self.golden.beam_width > 1
+        for request in self.golden.prompts:
+            for beam in range(self.beams):
+                key = request, beam
+                golden_key = key if has_beams or not beam else (request, 0)
+                yield key, outputs.get(key), golden_key, golden_outputs.get(golden_key)
 
-    def golden_key(self, key: Key) -> Key:
-        """A greedy golden's one output stands for every copy of it."""
-        return key if self.golden.beam_width > 1 else (key[0], 0)
-
-    @functools.cached_property
-    def _golden_outputs(self) -> dict[Key, tuple[Key, Output]]:
-        """For each expected key that the golden has an output for."""
-        keys = ((key, self.golden_key(key)) for key in self.expected_keys())
-        return {key: (own, self.golden[own]) for key, own in keys if own in self.golden}
-
-    @functools.cached_property
-    def paired(self) -> dict[Key, Paired]:
+    def paired(self) -> Iterator[Paired]:
         """The expected outputs that both runs hold."""
-        found = self._golden_outputs.items()
-        return {key: Paired(self.run[key], *golden) for key, golden in found if key in self.run}
+        for key, output, golden_key, golden_output in self.expected():
+            if output is not None and golden_output is not None:
+                yield key, output, golden_key, golden_output
 
+    @functools.cached_property
     def golden_tokens(self) -> int:
-        return sum(len(output.tokens) for _, output in self._golden_outputs.values())
+        return sum(len(output.tokens) for _, _, _, output in self.expected() if output is not None)
 
 
 def scope_of(
@@ -90,13 +85,12 @@ def _flaky_key(golden: Run, pair: object) -> Key:
 
 
 def structural_failures(scope: Scope) -> list[Failure]:
-    paired = list(scope.paired)
     return [
         *_presence(scope),
         *_prompts(scope),
-        *_fields(scope, paired),
-        *_responses(scope, paired),
-        *_equal_beams(scope, paired),
+        *_fields(scope),
+        *_responses(scope),
+        *_equal_beams(scope),
     ]
 
 
@@ -104,14 +98,12 @@ def _presence(scope: Scope) -> Iterator[Failure]:
     golden, run = scope.golden, scope.run
     if not golden.prompts:
         yield Failure("missing", message="the golden has no prompts, so nothing can be checked")
-    for key in scope.expected_keys():
-        if key in scope.paired:
-            continue
-        if key not in run:
+    for key, output, _, golden_output in scope.expected():
+        if output is None:
             is_unreturned = key[1] > 0 and (key[0], 0) in run
             hint = "; if it returns only the best beams, pass sequences" if is_unreturned else ""
             yield failure_at("missing", key, f"the run has no such output{hint}")
-        else:
+        elif golden_output is None:
             yield failure_at("missing", key, "the golden has no such output")
     for request, beam in run:
         if request not in golden.prompts:
@@ -130,16 +122,17 @@ def _prompts(scope: Scope) -> Iterator[Failure]:
             yield Failure("prompt", request, None, *slip[1:], message=slip.message)
 
 
-def _fields(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
+def _fields(scope: Scope) -> Iterator[Failure]:
     named = scope.fields
-    outputs = {key: pair.output for key, pair in scope.paired.items()}
-    golden_outputs = {key: output for _, key, output in scope.paired.values()}
-    for name in VALUES if keys else ():
-        held, without = _lacking(scope.golden, golden_outputs, name)
+    kinds = {(_holdings(output), _holdings(golden)) for _, output, _, golden in scope.paired()}
+    for name in VALUES if kinds else ():
+        keys = (key for _, _, key, _ in scope.paired())
+        held, without = _lacking(scope.golden, keys, name, {name in own for _, own in kinds})
         for key in without if held else ():
             message = f"in the golden, it lacks the {name} of other outputs"
             yield failure_at("missing", key, message, None, name)
-        held, without = _lacking(scope.run, outputs, name)
+        keys = (key for key, _, _, _ in scope.paired())
+        held, without = _lacking(scope.run, keys, name, {name in own for own, _ in kinds})
         if held and named is not None and name not in named and name in FIELDS:
             message = f"the run holds {name}, which fields does not name"
             yield Failure("unexpected", actual=name, message=message)
@@ -152,18 +145,18 @@ def _fields(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
             yield Failure("missing", expected=name, message=f"the run holds no {name}")
 
 
-def _lacking(run: Run, outputs: dict[Key, Output], name: str) -> tuple[bool, list[Key]]:
+def _holdings(output: Output) -> tuple[str, ...]:
+    names = tuple(output._fields)
+    return names if output.cum_log_prob is None else (*names, "cum_log_prob")
+
+
+def _lacking(run: Run, keys: Iterable[Key], name: str, holds: set[bool]) -> tuple[bool, list[Key]]:
     """`lacking`, which is needed only where some hold the value and others do not."""
-    if name in FIELDS:
-        holds = {name in output._fields for output in outputs.values()}
-    else:
-        holds = {getattr(output, name) is not None for output in outputs.values()}
-    return (holds.pop(), []) if len(holds) == 1 else lacking(run, list(outputs), name)
+    return (holds.pop(), []) if len(holds) == 1 else lacking(run, list(dict.fromkeys(keys)), name)
 
 
-def _responses(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
-    for key in keys:
-        output, _, expected = scope.paired[key]
+def _responses(scope: Scope) -> Iterator[Failure]:
+    for key, output, _, expected in scope.paired():
         prompt = scope.golden.prompts[key[0]]
         for kind, slip in output._slips.items():
             if kind != "stream" or not scope.is_search:
@@ -175,11 +168,11 @@ def _responses(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
             yield from_slip("shape", key, slip._replace(message=f"in the golden, {slip.message}"))
 
 
-def _equal_beams(scope: Scope, keys: list[Key]) -> Iterator[Failure]:
-    first_with: dict[tuple[RequestId, tuple[int, ...]], int] = {}
-    for request, beam in keys if scope.is_search else ():
-        if (request, beam) not in scope.flaky:
-            first = first_with.setdefault((request, tuple(scope.run[request, beam].tokens)), beam)
-            if first != beam:
+def _equal_beams(scope: Scope) -> Iterator[Failure]:
+    judged = (each for each in scope.paired() if each[0] not in scope.flaky)
+    for _, beams in itertools.groupby(judged if scope.is_search else (), lambda each: each[0][0]):
+        first_with: dict[tuple[int, ...], int] = {}
+        for key, output, _, _ in beams:
+            if (first := first_with.setdefault(tuple(output.tokens), key[1])) != key[1]:
                 message = f"it equals beam {first}, and a search never gives a sequence twice"
-                yield failure_at("sampler", (request, beam), message)
+                yield failure_at("sampler", key, message)

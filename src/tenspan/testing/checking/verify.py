@@ -39,12 +39,12 @@ def verify(
     require_judgeable(golden, run, policy)
     decode = decoder_for(tokenizer)
 
+    settled = structural_failures(scope)  # no preset would pass these
     measured = Measurement(scope, policy)
     verdict = Verdict(measured, policy)
     draws = Draws(measured, policy) if run.temperature > 0 and policy.name != "differs" else None
-    # No preset would pass these.
-    settled = structural_failures(scope) + (draws.failures if draws else [])
-    failures = settled + verdict.failures
+    settled += draws.failures if draws else []
+    failures = [*settled, *verdict.failures()]
     if failures:
         failures = with_causes(
             failures, verdict, lambda: None if settled else _looser_preset(measured, policy)
@@ -60,4 +60,4 @@ def _looser_preset(measured: Measurement, policy: Policy) -> str | None:
         names = names[names.index(policy.name) + 1 :]
     elif measured.scope.is_search:
         measured = Measurement(measured.scope, Policy(names[0]))  # presets pair beams otherwise
-    return next((name for name in names if not Verdict(measured, Policy(name)).failures), None)
+    return next((n for n in names if not any(Verdict(measured, Policy(n)).failures())), None)

@@ -65,7 +65,7 @@ class Output:
         """The fields that do not have a row for each token."""
         found = []
         for name, rows in self._fields.items():
-            count = len(rows.tensor)
+            count = len(rows)
             needed = prompt_length if name == "context_logits" else len(self.tokens)
             if count != needed:
                 tokens = "prompt tokens" if name == "context_logits" else "new tokens"
@@ -94,7 +94,7 @@ class Output:
                 continue
             if isinstance(rows := _as_rows(name, given), Slip):
                 slips["shape"] = rows
-            elif name not in held or not len(held[name].tensor):
+            elif name not in held or not len(held[name]):
                 held[name] = Rows.copy_of(rows)
             elif not len(rows):
                 continue

@@ -19,6 +19,9 @@ class Rows:
         self._buffer = buffer
         self._count = len(buffer) if count is None else count
 
+    def __len__(self) -> int:
+        return self._count
+
     @property
     def tensor(self) -> Tensor:
         return cast("Tensor", self._buffer[: self._count])
