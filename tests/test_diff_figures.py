@@ -1,5 +1,6 @@
 """diff's figures, limits and hints, against the formulas written out in NumPy."""
 
+import dataclasses
 import itertools
 
 import ml_dtypes
@@ -62,6 +63,36 @@ def test_figures_across_blocks_and_tiles(shape, device):
     actual = expected + 0.01 * normal(*shape, seed=1)
     found = one(ts.asarray(expected, device=device), ts.asarray(actual, device=device))
     assert_figures(found, expected, actual)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_small_pairs_that_are_squared_together_keep_their_own_figures(tmp_path, order):
+    shapes = [(8, 125), (1, 130, 770), (7,), (2, 3, 9001), (), (600, 600), (5, 1, 4)]
+    types = [np.float32, BFLOAT16, np.float32, np.float16, np.float64]
+    expected, actual = {}, {}
+    for n, shape, dtype in zip(range(45), itertools.cycle(shapes), itertools.cycle(types)):
+        expected[f"t{n}"] = values = normal(*shape, seed=n)
+        actual[f"t{n}"] = np.asarray(values + 0.1 * normal(*shape, seed=n + 99)).astype(dtype)
+    actual["t7"][3, 4], actual["t14"] = np.nan, actual["t14"].T
+    paths = tmp_path / "expected.safetensors", tmp_path / "actual.safetensors"
+    ts.save(paths[0], expected)
+    ts.save(paths[1], dict(order(actual.items())))
+    found = {tensor.name: tensor for tensor in diff(*paths).tensors}
+    assert list(found) == list(expected)
+    assert found.pop("t7").nan_count == 1
+    assert found.pop("t14").problem == "shape (125, 8), expected (8, 125)"
+    for name, tensor in found.items():
+        assert_figures(tensor, expected[name], actual[name])
+        assert vars(tensor).keys() == {field.name for field in dataclasses.fields(tensor)}
+
+
+@pytest.mark.parametrize(("dead", "live"), [(4, 4), (4, 3), (5, 4), (5, 1), (0, 2)])
+def test_dead_columns_are_left_out_of_the_median_only_where_they_are_most(dead, live):
+    sizes = np.array([*range(live, 0, -1), *[0] * dead], np.float32)
+    expected = np.array([sizes, 0 * sizes])
+    (actual := expected.copy())[1, -1] = 1
+    floor = np.median(sizes[:live] if dead > live else sizes)
+    assert one(expected, actual).worst_column == pytest.approx(1 / floor)
 
 
 @pytest.mark.parametrize("shape", [(5, 7), (131, 515), (3, 9003), (MOST_ROWS + 3, 6)])

@@ -88,7 +88,7 @@ class Comparison:
     @property
     def first_mismatches(self) -> list[Index]:
         """The indices of the first ten mismatches, in row-major order."""
-        return [_unravel(flat, self._shape) for flat in self._tally.first_mismatches]
+        return [unravel(flat, self._shape) for flat in self._tally.first_mismatches]
 
     @property
     def passing_atol(self) -> float:
@@ -104,7 +104,7 @@ class Comparison:
     def max_abs_index(self) -> Index | None:
         """The first index with the largest error; None if no pair is finite."""
         flat = self._tally.max_abs_index
-        return None if flat < 0 else _unravel(flat, self._shape)
+        return None if flat < 0 else unravel(flat, self._shape)
 
     @property
     def max_rel_error(self) -> float:
@@ -276,7 +276,7 @@ class LogitsComparison(Comparison):
     def _row_lines(self) -> list[str]:
         kl = self.kl
         worst = int(kl.argmax())  # the first NaN, if there is one
-        place = f" in row {_unravel(worst, kl.shape)}" if kl.ndim else ""
+        place = f" in row {unravel(worst, kl.shape)}" if kl.ndim else ""
         lines = [
             f"KL divergence: mean {kl.mean():.3g}, max {kl.flat[worst]:.3g}{place}",
             f"same top token in {np.count_nonzero(self.top1_equal):,} of {kl.size:,} rows",
@@ -288,12 +288,12 @@ class LogitsComparison(Comparison):
         return lines
 
 
-def _unravel(flat: int, shape: tuple[int, ...]) -> Index:
-    index = []
-    for extent in reversed(shape):
-        flat, place = divmod(flat, extent)
-        index.append(place)
-    return tuple(reversed(index))
+def unravel(flat: int, shape: tuple[int, ...]) -> Index:
+    index: Index = ()
+    for extent in shape[::-1]:
+        index = (flat % extent, *index)
+        flat //= extent
+    return index
 
 
 def _rounded_up(value: float) -> str:

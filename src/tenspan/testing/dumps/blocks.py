@@ -33,6 +33,11 @@ def row_count(t: Handle) -> int:
     return math.prod(t.shape[:-1])
 
 
+def is_one_block(t: Handle, most_elements: int) -> bool:
+    size, width = t.size, t.shape[-1]
+    return 0 < size <= most_elements and width <= MOST_COLUMNS and size <= width * MOST_ROWS
+
+
 def stripes(actual: Handle, expected: Handle) -> Iterator[tuple[int, Handle, Handle]]:
     """Runs of columns, few enough to keep a figure for each, after the number of their first."""
     if expected.shape[-1] <= MOST_COLUMNS:
@@ -46,13 +51,11 @@ def stripes(actual: Handle, expected: Handle) -> Iterator[tuple[int, Handle, Han
 def blocks(
     actual: Handle, expected: Handle, dtypes: Sequence[DType], most_elements: int
 ) -> Iterator[tuple[int, Handle, Handle]]:
-    """A stripe as cpu matrices with dense rows, each after the number of its first row.
-
-    A side that has none of `dtypes` is cast to the first.
-    """
+    """A stripe as matrices, each after the number of its first row."""
     shape = expected.shape
     for first, key in pieces(shape[:-1], min(most_elements // shape[-1] or 1, MOST_ROWS)):
-        yield first, _matrix(actual._select(key), dtypes), _matrix(expected._select(key), dtypes)
+        a, e = actual._select(key), expected._select(key)
+        yield first, as_matrix(a, dtypes), as_matrix(e, dtypes)
 
 
 def array_blocks(
@@ -87,7 +90,8 @@ def arrays(actual: Handle, expected: Handle) -> Iterator[tuple[int, NDArray[Any]
         yield first, np.asarray(a), np.asarray(e)
 
 
-def _matrix(piece: Handle, dtypes: Sequence[DType]) -> Handle:
+def as_matrix(piece: Handle, dtypes: Sequence[DType]) -> Handle:
+    """On the cpu, with dense rows. If it has none of `dtypes`, it is cast to the first."""
     dtype = piece.dtype if piece.dtype in dtypes else dtypes[0]
     has_dense_rows = piece.is_contiguous or (piece.ndim == 2 and piece.strides[1] == 1)
     if piece.dtype is dtype and piece.device.kind == "cpu" and has_dense_rows:

@@ -1,17 +1,20 @@
 """`diff`: going through two dumps, a pair of tensors at a time."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tenspan._core.handle import Handle
 from tenspan.testing.dumps import advice, limits
 from tenspan.testing.dumps.judge import judge
 from tenspan.testing.dumps.limits import Figures
-from tenspan.testing.dumps.margins import norms
+from tenspan.testing.dumps.margins import Squared, norms, squared_together
 from tenspan.testing.dumps.names import Renaming, is_selected, likely_order, one_or_several
 from tenspan.testing.dumps.result import Diff, TensorDiff, percent
 from tenspan.testing.dumps.source import Dump
 from tenspan.testing.dumps.standard import Standard, standard_for
+
+MOST_AT_ONCE = 32  # small pairs
 
 
 def diff(
@@ -51,15 +54,19 @@ def diff(
     honest_names = {} if honest is None else _covering(honest, reference, order, renaming, globs)
     tensors: list[TensorDiff] = []
     all_ok = True
+    ready: deque[tuple[Handle, Handle, Squared | None]] = deque()  # this pair and the next few
     for done, name in enumerate(order):
         if progress is not None:
             progress(done, len(order), name)
-        wanted = reference.read(name)
+        wanted = ready[0][1] if ready else reference.read(name)
         if honest is not None:
             figures = _honest_figures(honest, honest_names[name], wanted)
             standard = dataclasses.replace(standard, honest=figures)
         partner = partners[name]
-        found = judge(name, partner, candidate.read(partner), wanted, standard, with_hint=all_ok)
+        if not ready:
+            later = _at_hand(candidate, reference, order[done + 1 : done + MOST_AT_ONCE], partners)
+            ready += _with_squares([(candidate.read(partner), wanted), *later], standard)
+        found = judge(name, partner, *ready.popleft(), standard, with_hint=all_ok)
         del wanted  # before the next is read
         tensors.append(found)
         all_ok = all_ok and found.ok
@@ -83,6 +90,25 @@ def diff(
         notes.append("the baseline is the actual dump itself, so its errors are not being judged")
     words = standard.in_words(None if honest is None else honest.label)
     return Diff(reference.label, candidate.label, words, (*tensors, *unmatched), tuple(notes))
+
+
+def _at_hand(
+    candidate: Dump, reference: Dump, names: Iterable[str], partners: Mapping[str, str]
+) -> Iterator[tuple[Handle, Handle]]:
+    """The leading pairs that take no more reading, and so no more memory."""
+    for name in names:
+        expected = reference.at_hand(name)
+        if expected is None or (actual := candidate.at_hand(partners[name])) is None:
+            return
+        yield actual, expected
+
+
+def _with_squares(
+    pairs: list[tuple[Handle, Handle]], standard: Standard
+) -> list[tuple[Handle, Handle, Squared | None]]:
+    # Under a tolerance, only the pairs that turn out to differ need them.
+    found = [None] * len(pairs) if standard.tolerance else squared_together(pairs)
+    return [(*pair, squared) for pair, squared in zip(pairs, found, strict=True)]
 
 
 def _partners(
@@ -125,7 +151,8 @@ def _covering(
 
 
 def _honest_figures(honest: Dump, name: str, expected: Handle) -> Figures:
-    found = judge(name, name, honest.read(name), expected, Standard(), with_hint=False)
+    pair = honest.read(name), expected
+    found = judge(name, name, *pair, squared_together([pair])[0], Standard(), with_hint=False)
     figures = found._figures
     if figures is None:
         cause = found.problem

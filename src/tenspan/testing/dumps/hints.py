@@ -10,7 +10,8 @@ import numpy as np
 from tenspan._core.handle import Handle
 from tenspan.ops.tally import Tally
 from tenspan.testing.dumps.blocks import array_blocks, row_count, stripes
-from tenspan.testing.dumps.margins import Margins, Worst, norms
+from tenspan.testing.dumps.margins import Margins, norms
+from tenspan.testing.dumps.worst import Worst
 
 MOST_LEFT = 0.2  # of the error's norm; a fit that leaves more is not mentioned
 LARGEST_NORM = 1e150  # of an error whose fits cannot overflow
@@ -75,7 +76,7 @@ def _scaled(tally: Tally) -> Iterator[Fit]:
 
 def _confined(expected: Handle, margins: Margins) -> Iterator[Fit]:
     def left_by(worst: Worst) -> float:
-        return _left(float(worst.loudest_error / margins.tally.error_norm) ** 2)
+        return _left((worst.loudest_error / margins.tally.error_norm) ** 2)
 
     row, column = margins.row, margins.column
     if expected.ndim == 1:

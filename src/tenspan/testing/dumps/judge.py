@@ -1,14 +1,16 @@
 """The verdict on one pair of tensors."""
 
+import operator
+
 from tenspan._core.handle import Handle
 from tenspan.ops.compare import tally_elements
-from tenspan.ops.report import Comparison
+from tenspan.ops.report import Comparison, unravel
 from tenspan.ops.tally import Tally
 from tenspan.ops.tolerances import EXACT
 from tenspan.testing.dumps import hints
 from tenspan.testing.dumps.blocks import without_unit_axes
 from tenspan.testing.dumps.limits import Figures
-from tenspan.testing.dumps.margins import Margins
+from tenspan.testing.dumps.margins import Margins, Squared
 from tenspan.testing.dumps.result import LABELS, Index, TensorDiff, percent
 from tenspan.testing.dumps.standard import Standard
 
@@ -18,64 +20,70 @@ def judge(
     actual_name: str,
     actual: Handle,
     expected: Handle,
+    squared: Squared | None,
     standard: Standard,
     *,
     with_hint: bool,
 ) -> TensorDiff:
     shape, actual_shape = expected.shape, actual.shape
-    described = shape, actual_shape, expected.dtype.name, actual.dtype.name
-    actual, expected = without_unit_axes(actual), without_unit_axes(expected)
-    if actual.shape != expected.shape:
-        hint = hints.for_shapes(actual, expected) if with_hint else None
-        cause = f"shape {actual_shape}, expected {shape}"
-        return TensorDiff(name, actual_name, cause, hint, *described)
-    if expected.size == 0:
+    dtype, actual_dtype = expected.dtype, actual.dtype
+    described = shape, actual_shape, dtype.name, actual_dtype.name
+    if shape != actual_shape or 1 in shape or not shape:
+        actual, expected = without_unit_axes(actual), without_unit_axes(expected)
+        if actual.shape != expected.shape:
+            hint = hints.for_shapes(actual, expected) if with_hint else None
+            cause = f"shape {actual_shape}, expected {shape}"
+            return TensorDiff(name, actual_name, cause, hint, *described)
+    if not (count := expected.size):
         return TensorDiff(name, actual_name, None, None, *described)
 
     tolerance = standard.tolerance
     judged = tolerance and tally_elements(actual, expected, tolerance, False, None)
-    margins = Margins(actual, expected, judged)
-    tally = margins.tally
+    margins = Margins(actual, expected, judged, squared)
+    tally, row, column = margins.tally, margins.row, margins.column
     whole = Comparison(tally, shape, tolerance or EXACT)
     rel_l2 = whole.rel_l2 if tolerance else max(whole.rel_l2, margins.look_beside_masks())
-    figures = Figures(rel_l2, margins.row.ratio, margins.column.ratio)
-    allowed = standard.limits_for(actual.dtype, expected.dtype)
-    problem = _nonfinite_problem(tally) or _problem(whole, figures, allowed)
+    allowed = standard.limits_for(actual_dtype, dtype)
+    problem = _nonfinite_problem(tally) or _problem(
+        whole, (rel_l2, row.ratio, column.ratio), allowed
+    )
     can_hint = with_hint and problem and not tally.nonfinite_mismatches
-    return TensorDiff(
-        name,
-        actual_name,
-        problem,
-        hints.for_values(actual, expected, margins) if can_hint else None,
-        *described,
-        count=whole.count,
-        rel_l2=figures.rel_l2,
-        worst_row=figures.worst_row,
-        worst_row_index=_row_index(margins.row.place, shape),
-        worst_column=figures.worst_column,
-        worst_column_index=margins.column.place,
-        limits=allowed,
-        max_abs_error=whole.max_abs_error,
-        max_abs_index=whole.max_abs_index,
-        cosine=whole.cosine,
-        nan_count=whole.nan_count,
-        nonfinite_mismatches=tally.nonfinite_mismatches,
-        mismatches=None if tolerance is None else whole.mismatches,
-        first_mismatches=tuple(whole.first_mismatches),
-        _expected_norm=tally.expected_norm,
-        _tokens=margins.tokens,
-        _by_token=margins.by_token,
+    return TensorDiff._with(
+        {
+            "name": name,
+            "actual_name": actual_name,
+            "problem": problem,
+            "hint": hints.for_values(actual, expected, margins) if can_hint else None,
+            "expected_shape": shape,
+            "actual_shape": actual_shape,
+            "expected_dtype": dtype.name,
+            "actual_dtype": actual_dtype.name,
+            "count": count,
+            "rel_l2": rel_l2,
+            "worst_row": row.ratio,
+            "worst_row_index": _row_index(row.place, shape),
+            "worst_column": column.ratio,
+            "worst_column_index": column.place,
+            "limits": allowed,
+            "max_abs_error": tally.max_abs_error,
+            "max_abs_index": whole.max_abs_index,
+            "cosine": whole.cosine,
+            "nan_count": tally.nan_pairs,
+            "nonfinite_mismatches": tally.nonfinite_mismatches,
+            "mismatches": None if tolerance is None else tally.mismatches,
+            "first_mismatches": tuple(whole.first_mismatches) if tally.first_mismatches else (),
+            "_expected_norm": tally.expected_norm,
+            "_tokens": row.tokens,
+            "_by_token": row.by_token,
+        }
     )
 
 
 def _row_index(row: int, shape: Index) -> Index:
     """Rows run along the last axis that is longer than 1."""
-    outer = list(shape)
-    while outer and outer.pop() == 1:
-        pass
-    for axis in reversed(range(len(outer))):
-        row, outer[axis] = divmod(row, outer[axis])
-    return tuple(outer)
+    while shape and shape[-1] == 1:
+        shape = shape[:-1]
+    return unravel(row, shape[:-1])
 
 
 def _nonfinite_problem(tally: Tally) -> str | None:
@@ -87,13 +95,15 @@ def _nonfinite_problem(tally: Tally) -> str | None:
     return None
 
 
-def _problem(whole: Comparison, figures: Figures, allowed: Figures | None) -> str | None:
+def _problem(whole: Comparison, figures: tuple[float, ...], allowed: Figures | None) -> str | None:
     if allowed is None:
         outside = f"{whole.mismatches:,} of {whole.count:,} elements are outside the tolerance"
         return outside if whole.mismatches else None
     if not any(allowed):
         return "not exactly equal" if whole.max_abs_error else None
-    for name in figures._beyond(allowed):
-        figure, limit = percent(getattr(figures, name)), percent(getattr(allowed, name))
-        return f"{LABELS[name]} is {figure}, over its limit of {limit}"
-    return None
+    if all(map(operator.le, figures, allowed)):
+        return None
+    found = Figures(*figures)
+    name = found._beyond(allowed)[0]
+    figure, limit = percent(getattr(found, name)), percent(getattr(allowed, name))
+    return f"{LABELS[name]} is {figure}, over its limit of {limit}"

@@ -4,10 +4,12 @@ from tenspan._core.allocate import empty
 from tenspan._core.blob import from_blob
 from tenspan._core.dtype import uint8
 from tenspan._core.handle import Handle
+from tenspan._core.threads import get_num_threads
 from tenspan.io.entry import Entry, byte_count
 from tenspan.io.opened import OpenFile
 
 LARGEST_TENSOR, LARGEST_WINDOW = 1 << 20, 4 << 20
+WINDOW_A_THREAD = 1 << 20  # more would leave the caches before it is used
 
 
 class ReadAhead:
@@ -19,25 +21,26 @@ class ReadAhead:
         self._window_start = 0
         self._window: Handle = empty(0, uint8)
 
-    def view(self, entry: Entry) -> Handle | None:
+    def view(self, entry: Entry, may_read: bool) -> Handle | None:
         """None unless the tensor is small, and stored just as it lies in memory."""
-        start, dtype = entry.offset, entry.dtype
-        needs_work = entry.swapped or entry.fortran_order or entry.unpacked or entry.start_reading
-        if start is None or dtype is None or needs_work:
+        start, dtype = entry.plain_offset(), entry.dtype
+        if start is None or dtype is None:
             return None
         stop = start + byte_count(entry.shape, dtype.bits)
         if not start < stop <= start + LARGEST_TENSOR:
             return None
-        if entry.file is not self._file:
-            self._file, self._run_start, self._window = entry.file, start, empty(0, uint8)
-        elif start != self._run_stop:
+        if entry.file is not self._file or not self._run_start <= start <= self._run_stop:
             self._run_start = start
         self._run_stop = stop
-        if not self._window_start <= start < stop <= self._window_start + self._window.size:
-            ahead = min(2 * (stop - self._run_start), LARGEST_WINDOW, entry.file.size - start)
+        is_near = self._window_start <= start and stop <= self._window_start + self._window.size
+        if entry.file is not self._file or not is_near:
+            if not may_read:
+                return None
+            most = min(LARGEST_WINDOW, WINDOW_A_THREAD * get_num_threads())
+            ahead = min(2 * (stop - self._run_start), most, entry.file.size - start)
             window = empty(max(ahead, stop - start), uint8, capacity=LARGEST_WINDOW)
-            entry.file.read_into(start, memoryview(window))
-            self._window_start, self._window = start, window
+            entry.file.read_into(start, window)
+            self._file, self._window_start, self._window = entry.file, start, window
         address = self._window.ptr + start - self._window_start
         t: Handle = from_blob(address, entry.shape, dtype, owner=self._window)
         return t

@@ -23,7 +23,7 @@ def percent(ratio: float) -> str:
     return f"{100 * ratio:,.0f}%" if 1 <= ratio < 1e4 else f"{100 * ratio:.3g}%"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TensorDiff:
     """One tensor's verdict. Its figures are None if it is unmatched, empty or of another shape.
 
@@ -67,6 +67,13 @@ class TensorDiff:
     _expected_norm: float = field(default=0.0, repr=False)
     _tokens: int = field(default=0, repr=False)
     _by_token: NDArray[np.float64] | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def _with(cls, fields: dict[str, Any]) -> "TensorDiff":
+        """A frozen class sets its fields one by one, which takes as long as a small tensor."""
+        tensor = object.__new__(cls)
+        object.__setattr__(tensor, "__dict__", fields)
+        return tensor
 
     @property
     def ok(self) -> bool:

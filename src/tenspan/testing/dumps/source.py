@@ -32,20 +32,27 @@ class Dump:
             self._tensors = source
         else:
             self._tensors, self.is_lone = {"tensor": operand(source)}, True
+        self._file = self._tensors if isinstance(self._tensors, TensorFile) else None
         self.names = dict.fromkeys(self._tensors).keys()
         for name in self.names:
             if not isinstance(name, str):
                 raise TypeError(f"{role} has the name {name!r}; names must be strings")
 
     def read(self, name: str) -> Handle:
-        if isinstance(self._tensors, TensorFile):
-            entry = self._tensors._entry(name)
-            if (small := self._read_ahead.view(entry)) is not None:
+        if (file := self._file) is not None:
+            entry = file._entry(name)
+            if (small := self._read_ahead.view(entry, may_read=True)) is not None:
                 return small
             self._make_room((entry.shape, entry.dtype))
-            return self._tensors._fetch(entry)
+            return file._fetch(entry)
         t: Handle = operand(self._tensors[name])
         return t
+
+    def at_hand(self, name: str) -> Handle | None:
+        """The tensor, if it has been read along with an earlier one."""
+        if self._file is None:
+            return None
+        return self._read_ahead.view(self._file._entry(name), may_read=False)
 
     def _make_room(self, shape_and_dtype: object) -> None:
         """The last tensor's memory serves one like it. Otherwise it would pile up in the cache."""
@@ -57,8 +64,8 @@ class Dump:
 
     def lost_its_order(self) -> bool:
         """Whether the names were sorted on their way into the file."""
-        file, names = self._tensors, list(self.names)
-        if not isinstance(file, TensorFile) or len(names) < 2:
+        file, names = self._file, list(self.names)
+        if file is None or len(names) < 2:
             return False
         if names == sorted(names):
             # A converted file keeps the order that it was given, but no model runs h.10 before h.2.
