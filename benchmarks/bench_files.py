@@ -14,6 +14,7 @@ from benchmarks.harness import Race
 # A decoder layer's weights, in bytes: tiny norms among matrices of several sizes. 128 MiB in all.
 LAYER = [8 << 10, 8 << 10, (24 << 20) - (16 << 10), 8 << 20, 48 << 20, 48 << 20]
 ODD_LAYER = [4 * (400_009 + 77_003 * n) for n in range(8)]
+TINY = 1000 * [4000]
 
 
 def weights(sizes):
@@ -41,19 +42,29 @@ def load_fresh(path):
 
 
 def cpu_rows(folder):
-    layers, whole = weights(2 * LAYER), weights([256 << 20])
+    layers, whole, tiny = weights(2 * LAYER), weights([256 << 20]), weights(TINY)
     safetensors.numpy.save_file(layers, folder / "a.safetensors")
     np.savez(folder / "a.npz", **layers)
     np.save(folder / "a.npy", whole["w0"])
+    safetensors.numpy.save_file(tiny, folder / "tiny.safetensors")
+    np.savez(folder / "tiny.npz", **tiny)
     os.sync()  # write-back would compete with the rounds
-    for suffix, arrays, peer_name, peer in [
-        ("safetensors", layers, "safetensors.numpy", safetensors.numpy.load_file),
-        ("npz", layers, "np.load", lambda path: dict(np.load(path))),
-        ("npy", whole, "np.load", np.load),
+    peers = {
+        ".safetensors": ("safetensors.numpy", safetensors.numpy.load_file),
+        ".npz": ("np.load", lambda path: dict(np.load(path))),
+        ".npy": ("np.load", np.load),
+    }
+    for name, arrays, size in [
+        ("a.safetensors", layers, "256 MiB"),
+        ("a.npz", layers, "256 MiB"),
+        ("a.npy", whole, "256 MiB"),
+        ("tiny.safetensors", tiny, "1,000 of 1,000 elements"),
+        ("tiny.npz", tiny, "1,000 of 1,000 elements"),
     ]:
-        path = folder / f"a.{suffix}"
+        path = folder / name
+        peer_name, peer = peers[path.suffix]
         yield Race(
-            f".{suffix} → CPU, 256 MiB",
+            f"{path.suffix} → CPU, {size}",
             lambda path=path: load_fresh(path),
             peer_name,
             lambda path=path, peer=peer: peer(path),
@@ -96,4 +107,4 @@ def rows():
             yield gpu_row(path, "1 GiB", 8 * LAYER, 5)
             yield gpu_row(path, "1 GiB in one tensor", [1 << 30], 5)
             yield gpu_row(path, "400 odd sizes", 50 * ODD_LAYER, 3)
-            yield gpu_row(path, "1,000 of 1,000 elements", 1000 * [4000], 1)
+            yield gpu_row(path, "1,000 of 1,000 elements", TINY, 1)

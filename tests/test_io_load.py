@@ -298,6 +298,30 @@ def test_no_descriptor_is_left_open(tmp_path, name, no_gc):
         tensors["x"]
 
 
+@pytest.mark.parametrize("step", [1, -1, 7])
+def test_many_small_tensors_load_in_any_order(tmp_path, step, device):
+    sizes = [(), (1000,), (3, 7), (0,), (2047,), (2049,), (5, 200), (1,)]
+    arrays = {f"t{n}": noise(sizes[n % 8], "int32") ^ n for n in range(120)}
+    arrays["wide"] = noise(9, "int16").view(ml_dtypes.bfloat16)
+    safetensors.numpy.save_file({n: np.asarray(a) for n, a in arrays.items()}, tmp_path / "a.st")
+    tensors = ts.load(tmp_path / "a.st", device=device)
+    names = list(tensors)
+    loaded = {name: tensors[name] for name in [names[n * step % 121] for n in range(121)]}
+    for name, expected in arrays.items():
+        assert_same(loaded[name], np.asarray(expected))
+
+
+def test_an_overwrite_is_noticed_though_the_tensor_was_read_ahead(tmp_path):
+    ts.save(path := tmp_path / "a.safetensors", {f"t{n}": MATRIX for n in range(9)})
+    os.utime(path, (0, 0))
+    tensors = ts.load(path)
+    for name in ("t0", "t1", "t2"):
+        assert_same(tensors[name], MATRIX)
+    path.write_bytes(path.read_bytes())
+    with pytest.raises(ts.FormatError, match="overwritten in place"):
+        tensors["t3"]
+
+
 def read_all(tensors, arrays):
     for name, expected in list(arrays.items()) * 5:
         assert_same(tensors[name], expected)

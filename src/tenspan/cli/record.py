@@ -9,7 +9,8 @@ import typer
 from tenspan import testing
 from tenspan.cli import options
 from tenspan.cli.failures import bad_input_exits
-from tenspan.io.json_objects import RepeatedNameError, without_repeats
+from tenspan.io.header_checks import RepeatedNameError, without_repeats
+from tenspan.io.opened import quoted
 from tenspan.testing.runs.folders import replaces, require_replaceable
 from tenspan.testing.text import printable
 
@@ -102,7 +103,8 @@ def read_prompts(path: Path) -> Any:
         try:
             prompts = json.loads(text, object_pairs_hook=without_repeats)
         except RepeatedNameError as error:
-            raise ValueError(f"{path} {error}: give each prompt its own id") from None
+            repeated = f"names {quoted(error.args[0])} twice"
+            raise ValueError(f"{path} {repeated}: give each prompt its own id") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not prompts or not isinstance(prompts, list | dict):

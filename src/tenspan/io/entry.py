@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tenspan._core.dtype import DType
+from tenspan.io.header_checks import shape_fault
 from tenspan.io.opened import OpenFile, quoted
-from tenspan.io.shapes import shape_fault
 
 # Fills a buffer with a tensor's next bytes.
 Reader = Callable[[memoryview], None]
@@ -35,14 +35,7 @@ class Entry:
         if self.start_reading:
             return self.start_reading()
         assert self.offset is not None
-        position = self.offset
-
-        def read(buffer: memoryview) -> None:
-            nonlocal position
-            self.file.read_into(position, buffer)
-            position += len(buffer)
-
-        return read
+        return reader_at(self.file, self.offset)
 
     def required_dtype(self) -> DType:
         if self.dtype is None:
@@ -56,6 +49,15 @@ class Contents(NamedTuple):
     entries: dict[str, Callable[[], Entry]]
     metadata: dict[str, Any]
     writer_may_sort: bool = False  # if so, names in alphabetical order say nothing of the saved one
+
+
+def reader_at(file: OpenFile, position: int) -> Reader:
+    def read(buffer: memoryview) -> None:
+        nonlocal position
+        file.read_into(position, buffer)
+        position += len(buffer)
+
+    return read
 
 
 def about(name: str | None, cause: str) -> str:

@@ -1,32 +1,20 @@
 """JSON from files. A name may not repeat in an object, as it would be unclear which one counts."""
 
-import collections
 import json
 from typing import Any
 
+from tenspan.io.header_checks import RepeatedNameError, without_repeats
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import refuse_known_contents
 
 MOST_JSON_BYTES = 100_000_000  # safetensors' limit on a header
 
 
-class RepeatedNameError(ValueError):
-    pass
-
-
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """An `object_pairs_hook`."""
-    if len(found := dict(pairs)) < len(pairs):
-        name = collections.Counter(name for name, _ in pairs).most_common(1)[0][0]
-        raise RepeatedNameError(f"names {quoted(name)} twice")
-    return found
-
-
 def parse_object(file: OpenFile, raw: bytes, what: str) -> dict[str, Any]:
     try:
         found = json.loads(raw, object_pairs_hook=without_repeats)
     except RepeatedNameError as error:
-        raise file.bad(f"its {what} {error}") from None
+        raise file.bad(f"its {what} names {quoted(error.args[0])} twice") from None
     except (ValueError, RecursionError) as error:
         raise file.bad(f"its {what} is not JSON ({error}); {GET_IT_AGAIN}") from error
     if not isinstance(found, dict):

@@ -1,5 +1,6 @@
 """Choosing the format of a file to load, and what to do with each tensor."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def load_as_mapping(name: str, dtype: object, shape: object) -> TensorFile:
 def _fetcher(device: object, mmap: bool, stream: object) -> Callable[[Entry], Tensor]:
     where = as_device(device)
     if not mmap:
-        return lambda entry: read_tensor(entry, where, stream)
+        return functools.partial(read_tensor, where, stream)
     if where.kind != "cpu":
         raise ValueError(f"a mapped file is cpu memory; leave out mmap=True to load to {where}")
     return map_tensor

@@ -33,7 +33,7 @@ class TensorFile(Mapping[str, Tensor]):
         self._fetch = fetch
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._fetch(self._entry(name))
+        return self._fetch(self._entries[name]())
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

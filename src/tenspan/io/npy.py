@@ -1,6 +1,7 @@
 """NumPy's `.npy`. NumPy's own header reader refuses what ml_dtypes and TensorRT-LLM write."""
 
 import ast
+import functools
 import math
 import re
 import sys
@@ -86,8 +87,13 @@ def _read_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int
     raw = read(start, length)
     if len(raw) < length:
         raise _BadHeader(f"it is truncated inside its header; {GET_IT_AGAIN}")
+    return _parse_header(raw, is_utf8=lead[6] == 3), start + length
+
+
+@functools.lru_cache(32)  # the members of an archive have few shapes between them
+def _parse_header(raw: bytes, is_utf8: bool) -> dict[str, Any]:
     try:
-        text = raw.decode() if lead[6] == 3 else _PYTHON_2_LONG.sub("", raw.decode("latin-1"))
+        text = raw.decode() if is_utf8 else _PYTHON_2_LONG.sub("", raw.decode("latin-1"))
         header = ast.literal_eval(text)
     except (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
         header = None
@@ -100,7 +106,7 @@ def _read_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int
         raise _BadHeader(
             f"its header is not a dict of descr, fortran_order and shape: {quoted(raw.rstrip())}"
         )
-    return header, start + length
+    return header
 
 
 def _read_type(descr: object) -> tuple[int, DType | None, str]:

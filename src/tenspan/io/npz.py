@@ -1,7 +1,6 @@
 """NumPy's `.npz`: a zip of `.npy` members. Metadata is JSON in the zip's comment."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import os
@@ -14,7 +13,7 @@ from typing import IO, Any
 
 from tenspan._core.dtype import DType
 from tenspan.io import npy
-from tenspan.io.entry import Contents, Entry, Reader, about
+from tenspan.io.entry import Contents, Entry, Reader, about, reader_at
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import NEVER_UNPICKLED, NPY_MAGIC, refuse_known_contents
 from tenspan.io.writing import Outgoing
@@ -99,6 +98,7 @@ def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
         archive = zipfile.ZipFile(_Cursor(file))
         _require_all_members(file, archive)
     contents = Contents({}, _metadata(archive.comment))
+    describe = functools.cache(functools.partial(_entry, file, archive, dtype))
     for member in archive.infolist():
         if member.filename.endswith("/data.pkl"):
             raise file.bad(f"it is a PyTorch checkpoint, which is a pickle: {NEVER_UNPICKLED}")
@@ -107,8 +107,7 @@ def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
         if name in contents.entries:
             raise file.bad(f"it holds two tensors named {quoted(name)}")
         _check_member(file, name, member)
-        describe = functools.partial(_entry, file, name, archive, member, dtype)
-        contents.entries[name] = functools.cache(describe)
+        contents.entries[name] = functools.partial(describe, name, member)
     if archive.infolist() and not contents.entries:
         raise file.bad("it is a zip archive with no .npy file in it")
     return contents
@@ -177,10 +176,10 @@ def _check_member(file: OpenFile, name: str, member: zipfile.ZipInfo) -> None:
 
 def _entry(
     file: OpenFile,
-    name: str,
     archive: zipfile.ZipFile,
-    member: zipfile.ZipInfo,
     dtype: DType | None,
+    name: str,
+    member: zipfile.ZipInfo,
 ) -> Entry:
     file.require_unchanged()
     with _zip_errors(file, name), archive.open(member) as source:
@@ -195,18 +194,21 @@ def _entry(
         lengths = _LOCAL_HEADER.unpack(file.read(member.header_offset, _LOCAL_HEADER.size))
     if member.compress_type == zipfile.ZIP_DEFLATED:
         inflate = functools.partial(_inflating_reader, file, name, archive, member, len(head))
-        return dataclasses.replace(entry, offset=None, start_reading=inflate)
+        entry.offset, entry.start_reading = None, inflate
+        return entry
     start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
     if start + member.file_size > file.size:
         raise file.bad(about(name, f"it runs past the end of the file; {GET_IT_AGAIN}"))
-    entry = dataclasses.replace(entry, offset=start + len(head))
-    checked = functools.partial(_checking_reader, entry, member, bytes(head))
-    return dataclasses.replace(entry, start_reading=checked)
+    entry.offset = offset = start + len(head)
+    entry.start_reading = functools.partial(_checking_reader, file, name, offset, member, head)
+    return entry
 
 
-def _checking_reader(entry: Entry, member: zipfile.ZipInfo, header: bytes) -> Reader:
+def _checking_reader(
+    file: OpenFile, name: str, offset: int, member: zipfile.ZipInfo, header: bytearray
+) -> Reader:
     """Reads a stored member straight into place, where `zipfile` would copy it twice."""
-    read_unchecked = entry.reader()
+    read_unchecked = reader_at(file, offset)
     checksum, left = zlib.crc32(header), member.file_size - len(header)
 
     def read(buffer: memoryview) -> None:
@@ -214,7 +216,7 @@ def _checking_reader(entry: Entry, member: zipfile.ZipInfo, header: bytes) -> Re
         read_unchecked(buffer)
         checksum, left = zlib.crc32(buffer, checksum), left - len(buffer)
         if left == 0 and checksum != member.CRC:
-            raise entry.file.bad(about(entry.name, f"it is damaged (bad CRC-32); {GET_IT_AGAIN}"))
+            raise file.bad(about(name, f"it is damaged (bad CRC-32); {GET_IT_AGAIN}"))
 
     return read
 

@@ -8,8 +8,7 @@ import stat
 from pathlib import Path
 
 from tenspan._core.errors import FormatError
-from tenspan._core.handle import Handle
-from tenspan.io.parallel_read import read_fully, stamp_of
+from tenspan.io.descriptor import Descriptor
 
 GET_IT_AGAIN = "download or write it again"
 
@@ -27,7 +26,7 @@ def bad_file(path: Path, cause: str) -> FormatError:
     return FormatError(f"{path}: {cause}")
 
 
-class OpenFile:
+class OpenFile(Descriptor):
     """Open while anything refers to it. Reads name their offset, so threads and forks can share."""
 
     def __init__(self, path: Path) -> None:
@@ -36,9 +35,7 @@ class OpenFile:
             raise self.bad("it is not a regular file; write the data to one first")
         # Unlike a bare descriptor, it closes even if Ctrl-C lands before the next line.
         self._file = io.FileIO(path)
-        self.descriptor = self._file.fileno()
-        self._opened_as = stamp_of(self.descriptor)
-        self.size = self._opened_as[0]
+        super().__init__(self._file.fileno())
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
@@ -52,17 +49,13 @@ class OpenFile:
         count = min(count, self.size - offset)
         return os.pread(self.descriptor, count, offset) if count > 0 and offset >= 0 else b""
 
-    def read_into(self, offset: int, target: memoryview | Handle) -> None:
-        complete = read_fully(self.descriptor, offset, target)
-        self.require_unchanged()
-        if not complete:
-            raise self.bad(f"it is truncated before byte {offset + target.nbytes}; {GET_IT_AGAIN}")
-
     @functools.cached_property
     def mapped(self) -> mmap.mmap:
         """All of the file, read-only. It outlives the descriptor."""
         return mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ)
 
-    def require_unchanged(self) -> None:
-        if stamp_of(self.descriptor) != self._opened_as:
-            raise self.bad("it was overwritten in place after it was opened; load it again")
+    def _overwritten(self) -> FormatError:
+        return self.bad("it was overwritten in place after it was opened; load it again")
+
+    def _truncated(self, stop: int) -> FormatError:
+        return self.bad(f"it is truncated before byte {stop}; {GET_IT_AGAIN}")

@@ -1,16 +1,10 @@
 """Reading a range of a file on several threads: one cannot copy as fast as the page cache gives."""
 
-from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EINTR, errno
 from libc.stdint cimport int64_t, uintptr_t
-from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport pread
 
-from tenspan._core.access cimport wait_on_host
-from tenspan._core.device cimport CPU, PINNED
-from tenspan._core.geometry cimport bytes_for, is_row_major
-from tenspan._core.handle cimport Handle
 from tenspan._core.threads cimport run_parallel
 
 import os
@@ -53,39 +47,8 @@ cdef void read_share(void* context, int64_t number) noexcept nogil:
             return
 
 
-def stamp_of(int descriptor):
-    """The size and the time of the last change. `os.fstat` takes longer than a short read."""
-    cdef struct_stat status
-    cdef int failure
-    with nogil:
-        failure = errno if fstat(descriptor, &status) else 0
-    if failure:
-        raise OSError(failure, os.strerror(failure))
-    return status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec
-
-
-def read_fully(int descriptor, int64_t offset, target):
-    """Fills a buffer, or a tensor of any dtype, from `offset` on. False if the file ends first."""
-    cdef Py_buffer view
-    if isinstance(target, Handle):
-        return read_to_tensor(descriptor, offset, target)
-    PyObject_GetBuffer(target, &view, PyBUF_WRITABLE)
-    try:
-        return read_in_rounds(descriptor, offset, <uintptr_t>view.buf, view.len)
-    finally:
-        PyBuffer_Release(&view)
-
-
-cdef bint read_to_tensor(int descriptor, int64_t offset, Handle t) except -1:
-    """`t` is the caller's private handle."""
-    is_one_run = is_row_major(t.extents, t.steps, t.rank) and not t.nibble
-    if t.frozen or not is_one_run or t.storage.device.code not in (CPU, PINNED):
-        raise ValueError("a file is read only into writable, contiguous cpu or pinned memory")
-    wait_on_host(t.storage, True)
-    return read_in_rounds(descriptor, offset, <uintptr_t>t.data, bytes_for(t.count, t.element.bits))
-
-
-cdef bint read_in_rounds(int descriptor, int64_t offset, uintptr_t start, int64_t nbytes) except -1:
+cdef bint read_fully(int descriptor, int64_t offset, uintptr_t start, int64_t nbytes) except -1:
+    """Fills the memory from `offset` on. False if the file ends first."""
     cdef int64_t done
     for done in range(0, nbytes, ROUND_BYTES):
         PyErr_CheckSignals()

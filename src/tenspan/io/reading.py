@@ -26,7 +26,7 @@ def as_bytes(t: Handle) -> Handle:
     return t._restride((t.nbytes * 8 // t.dtype.bits,), (1,)).view(uint8)
 
 
-def read_tensor(entry: Entry, device: Device, stream: object) -> Tensor:
+def read_tensor(device: Device, stream: object, entry: Entry) -> Tensor:
     """A new contiguous tensor. On a GPU, its last pieces may still be on their way."""
     t: Tensor = empty(entry.shape, entry.required_dtype(), device=device, stream=stream)
     if t.size == 0:

@@ -1,10 +1,24 @@
-"""The shapes that files claim. In Python, checking one took as long as reading a small tensor."""
+"""What a header needs checked for each tensor. In Python it takes as long as a short read."""
 
 from libc.stdint cimport int64_t
 
 from tenspan._core.geometry cimport MAX_RANK, multiply_overflows
 
 cdef int64_t TOO_MANY = <int64_t>1 << 56
+
+
+class RepeatedNameError(ValueError):
+    """Its argument is the name."""
+
+
+def without_repeats(list pairs not None):
+    """An `object_pairs_hook`."""
+    cdef dict found = {}
+    for name, value in pairs:
+        if name in found:
+            raise RepeatedNameError(name)
+        found[name] = value
+    return found
 
 
 def shape_fault(shape):
