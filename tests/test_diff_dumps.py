@@ -244,3 +244,14 @@ def test_small_tensors_are_read_ahead_in_any_order(tmp_path, monkeypatch, order)
     found = diff(expected, tmp_path / "a.safetensors", atol=0)
     assert found.ok
     assert sum(tensor.count for tensor in found.tensors) == sum(x.size for x in stored.values())
+
+
+def test_plain_rules_and_those_with_placeholders_apply_in_their_order():
+    expected, actual = dump("a", "b", "a#2", "b#2"), dump("x1", "x1#2")
+    for rules, joined in [(["x1=a", "x{n}=y{n}", "x1=b"], "a"), (["x1=b", "x1=a"], "b")]:
+        found = diff(expected, actual, map=rules, only=["x1"])
+        paired = [tensor.name for tensor in found.tensors if tensor.actual_name]
+        assert paired == [joined, f"{joined}#2"]
+    expected = dump("a", "y1")
+    for rules, joined in [(["x{n}=y{n}", "x1=a"], "y1"), (["x1=a", "x{n}=y{n}"], "a")]:
+        assert diff(expected, dump("x1"), map=rules).tensor(joined).actual_name == "x1"

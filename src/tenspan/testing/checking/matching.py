@@ -123,6 +123,8 @@ class Measurement:
     def _nearest_beam(self, key: Key) -> Key:
         """The golden beam with the longest shared prefix; of several, the one of the same rank."""
         golden, tokens = self.scope.golden, self.scope.run[key].tokens
+        if golden[key].tokens == tokens:
+            return key
 
         def nearness(other: Key) -> tuple[int, bool, bool]:
             expected = golden[other].tokens

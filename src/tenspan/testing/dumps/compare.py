@@ -9,7 +9,7 @@ from tenspan.testing.dumps import advice, limits
 from tenspan.testing.dumps.judge import judge
 from tenspan.testing.dumps.limits import Figures
 from tenspan.testing.dumps.margins import Squared, norms, squared_together
-from tenspan.testing.dumps.names import Renaming, is_selected, likely_order, one_or_several
+from tenspan.testing.dumps.names import Globs, Renaming, likely_order, one_or_several
 from tenspan.testing.dumps.result import Diff, TensorDiff, percent
 from tenspan.testing.dumps.source import Dump
 from tenspan.testing.dumps.standard import Standard, standard_for
@@ -44,7 +44,7 @@ def diff(
     `progress(done, total, name)` is called before each pair.
     """
     standard = standard_for(atol, rtol, precision, slack, baseline is not None)
-    renaming, globs = Renaming(map), one_or_several(only)
+    renaming, globs = Renaming(map), Globs(one_or_several(only))
     reference = Dump(expected, "expected", dtype, shape)
     candidate = Dump(actual, "actual", dtype, shape)
     honest = None if baseline is None else Dump(baseline, "baseline", dtype, shape)
@@ -111,16 +111,14 @@ def _with_squares(
     return [(*pair, squared) for pair, squared in zip(pairs, found, strict=True)]
 
 
-def _partners(
-    reference: Dump, other: Dump, renaming: Renaming, globs: Sequence[str]
-) -> dict[str, str]:
+def _partners(reference: Dump, other: Dump, renaming: Renaming, globs: Globs) -> dict[str, str]:
     if reference.is_lone or other.is_lone:
         # A file's name need not be its tensor's, so it pairs with whatever one tensor is left.
         ours, theirs = (
-            [name for name in dump.names if dump.is_lone or is_selected([name], globs)]
+            [name for name in dump.names if dump.is_lone or globs.select([name])]
             for dump in (reference, other)
         )
-        if len(ours) == len(theirs) == 1 and is_selected(ours + theirs, globs):
+        if len(ours) == len(theirs) == 1 and globs.select(ours + theirs):
             return {ours[0]: theirs[0]}
     return renaming.partners(reference.names, other.names, globs)
 
@@ -138,7 +136,7 @@ def _execution_order(
 
 
 def _covering(
-    honest: Dump, reference: Dump, needed: Iterable[str], renaming: Renaming, globs: Sequence[str]
+    honest: Dump, reference: Dump, needed: Iterable[str], renaming: Renaming, globs: Globs
 ) -> dict[str, str]:
     partners = _partners(reference, honest, renaming, globs)
     for name in needed:
@@ -175,21 +173,18 @@ def _unmatched(
     candidate: Dump,
     partners: Mapping[str, str],
     renaming: Renaming,
-    globs: Sequence[str],
+    globs: Globs,
 ) -> Iterator[TensorDiff]:
     paired = set(partners.values())
     for name in reference.names:
-        if name not in partners and is_selected(renaming.aliases(name), globs):
+        if name not in partners and globs.select(renaming.aliases(name)):
             yield TensorDiff(name, problem="missing from the actual dump")
     for name in candidate.names:
-        if name not in paired and is_selected(renaming.aliases(name), globs):
+        if name not in paired and globs.select(renaming.aliases(name)):
             yield TensorDiff(name, name, problem="missing from the expected dump")
 
 
-def _idle_globs(
-    globs: Sequence[str], names: Sequence[str], renaming: Renaming
-) -> Iterator[TensorDiff]:
+def _idle_globs(globs: Globs, names: Sequence[str], renaming: Renaming) -> Iterator[TensorDiff]:
     """A mistyped glob among good ones would leave its tensors unchecked."""
-    for glob in dict.fromkeys(globs):
-        if not any(is_selected(renaming.aliases(name), [glob]) for name in names):
-            yield TensorDiff(glob, problem="missing from both dumps, though --only asks for it")
+    for glob in globs.idle(alias for name in names for alias in renaming.aliases(name)):
+        yield TensorDiff(glob, problem="missing from both dumps, though --only asks for it")

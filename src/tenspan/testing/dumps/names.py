@@ -1,10 +1,12 @@
 """Which tensor of one dump goes with which of another."""
 
 import fnmatch
+import functools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
+_WILDCARD = re.compile(r"[*?[]")
 _REPEAT = re.compile(r"#\d+\Z")
 
 
@@ -32,14 +34,35 @@ def one_or_several(texts: str | Iterable[str] | None) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts or ())
 
 
-def is_selected(names: Iterable[str], globs: Sequence[str]) -> bool:
-    """Whether there is no glob, or one matches any of `names`. A name brings its repeats along."""
-    return not globs or any(
-        form == glob or fnmatch.fnmatchcase(form, glob)
-        for name in names
-        for form in (name, _REPEAT.sub("", name))
-        for glob in globs
-    )
+class Globs(tuple[str, ...]):
+    """Those of `only`. Plain names among them are looked up, since there may be one a tensor."""
+
+    def select(self, names: Iterable[str]) -> bool:
+        """Whether there is no glob, or one matches any of `names`."""
+        return not self or any(
+            form in self._as_names or any(fnmatch.fnmatchcase(form, glob) for glob in self._wild)
+            for form in _forms(names)
+        )
+
+    def idle(self, names: Iterable[str]) -> Iterator[str]:
+        """Those that match none of `names`."""
+        forms = set(_forms(names)) if self else set()
+        for glob in self._as_names:
+            if glob not in forms and not (glob in self._wild and fnmatch.filter(forms, glob)):
+                yield glob
+
+    @functools.cached_property
+    def _as_names(self) -> Collection[str]:
+        return dict.fromkeys(self)
+
+    @functools.cached_property
+    def _wild(self) -> Collection[str]:
+        return dict.fromkeys(filter(_WILDCARD.search, self))
+
+
+def _forms(names: Iterable[str]) -> Iterator[str]:
+    """A name brings its repeats along."""
+    return (form for name in names for form in (name, _REPEAT.sub("", name)))
 
 
 class Renaming:
@@ -58,23 +81,24 @@ class Renaming:
                 raise ValueError(
                     f"the map rule {f'{left}={right}'!r} needs the same placeholders on both sides"
                 )
-        self._forward = [(_pattern(left), right) for left, right in pairs]
-        self._backward = [(_pattern(right), left) for left, right in pairs]
+        self._has_rules = bool(pairs)
+        self._forward = _OneWay(pairs)
+        self._backward = _OneWay([(right, left) for left, right in pairs])
 
     def aliases(self, name: str) -> list[str]:
         """What the other dump may call `name`, likeliest first."""
-        if not self._forward:
+        if not self._has_rules:
             return [name]
-        return [*_renamed(name, self._forward), name, *_renamed(name, self._backward)]
+        return [*self._forward.renamed(name), name, *self._backward.renamed(name)]
 
     def partners(
-        self, expected: Collection[str], others: Iterable[str], globs: Sequence[str]
+        self, expected: Collection[str], others: Iterable[str], globs: Globs
     ) -> dict[str, str]:
         """For each selected name of `expected` that has one, its name among `others`."""
         found: dict[str, str] = {}
         for other in others:
             name = next(filter(expected.__contains__, self.aliases(other)), None)
-            if name is None or (globs and not is_selected([other, *self.aliases(name)], globs)):
+            if name is None or (globs and not globs.select([other, *self.aliases(name)])):
                 continue
             if found.setdefault(name, other) != other:
                 raise ValueError(
@@ -82,6 +106,26 @@ class Renaming:
                     "narrow a rule, or add one that renames the other"
                 )
         return found
+
+
+class _OneWay:
+    """Rules without placeholders are looked up, since there may be one a tensor."""
+
+    def __init__(self, pairs: Sequence[tuple[str, str]]) -> None:
+        self._rules = [(_pattern(source), template) for source, template in pairs]
+        self._numbers: dict[str | None, list[int]] = {}  # under None, those with placeholders
+        for number, (source, _) in enumerate(pairs):
+            key = None if _PLACEHOLDER.search(source) else source
+            self._numbers.setdefault(key, []).append(number)
+
+    def renamed(self, name: str) -> Iterator[str]:
+        first_use = _REPEAT.sub("", name)
+        numbers = [n for key in {None, name, first_use} for n in self._numbers.get(key, ())]
+        for pattern, template in map(self._rules.__getitem__, sorted(numbers)):
+            if found := pattern.fullmatch(name):
+                yield _filled(template, found)
+            elif found := pattern.fullmatch(first_use):
+                yield _filled(template, found) + name.removeprefix(first_use)
 
 
 def _sides(rule: str) -> tuple[str, str]:
@@ -101,15 +145,6 @@ def _pattern(template: str) -> re.Pattern[str]:
         pattern += group + re.escape(text)
         seen.add(key)
     return re.compile(pattern, re.DOTALL)
-
-
-def _renamed(name: str, rules: Iterable[tuple[re.Pattern[str], str]]) -> Iterable[str]:
-    first_use = _REPEAT.sub("", name)
-    for pattern, template in rules:
-        if found := pattern.fullmatch(name):
-            yield _filled(template, found)
-        elif found := pattern.fullmatch(first_use):
-            yield _filled(template, found) + name.removeprefix(first_use)
 
 
 def _filled(template: str, found: re.Match[str]) -> str:

@@ -1,6 +1,7 @@
 """What `diff` found."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -100,7 +101,7 @@ def first_failure(tensors: Iterable[TensorDiff]) -> TensorDiff | None:
     return next((tensor for tensor in tensors if not tensor.ok), None)
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, repr=False)
 class Diff:
     """What `diff` found. It is truthy when it passes, and prints as a report.
 
@@ -152,10 +153,11 @@ class Diff:
 
     def tensor(self, name: str) -> TensorDiff:
         """The entry of `tensors` that has this name."""
-        for tensor in self.tensors:
-            if tensor.name == name:
-                return tensor
-        raise KeyError(name)
+        return self._by_name[name]
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, TensorDiff]:
+        return {tensor.name: tensor for tensor in reversed(self.tensors)}
 
     def __bool__(self) -> bool:
         return self.ok

@@ -11,7 +11,7 @@ from tenspan.interop.intake import asarray
 from tenspan.interop.with_torch import is_torch_tensor
 from tenspan.io.save import save
 from tenspan.tensor import Tensor
-from tenspan.testing.dumps.names import is_selected, numbered, one_or_several
+from tenspan.testing.dumps.names import Globs, numbered, one_or_several
 
 
 class Trace(Mapping[str, Tensor]):
@@ -50,10 +50,12 @@ class Trace(Mapping[str, Tensor]):
         if not hasattr(torch_module, "named_modules"):
             raise TypeError(f"watch takes a torch module, not a {kind}; use add")
         parts = list(torch_module.named_modules())[1:] or [(kind, torch_module)]
-        globs = one_or_several(only)
-        wanted = [(name, part) for name, part in parts if is_selected([name], globs)]
+        globs = Globs(one_or_several(only))
+        wanted = [(name, part) for name, part in parts if globs.select([name])]
         if not wanted:
-            raise ValueError(f"only={globs} matches no submodule; one is named {parts[0][0]!r}")
+            raise ValueError(
+                f"only={list(globs)} matches no submodule; one is named {parts[0][0]!r}"
+            )
         with contextlib.ExitStack() as hooks:
             for name, part in wanted:
                 hook = part.register_forward_hook(functools.partial(self._add_output, name))
