@@ -1,4 +1,5 @@
-from typing import Any
+from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,9 +7,7 @@ from numpy.typing import NDArray
 from tenspan._core.handle import Handle
 from tenspan.ops.tally import Tally
 
-def squares(
-    actual: Handle, expected: Handle
-) -> tuple[NDArray[np.float64], NDArray[np.float64], Tally | None]: ...
-def relative_errors(
-    sums: NDArray[np.floating[Any]], floor: Any = 0.0
-) -> tuple[NDArray[np.float64], int, int]: ...
+_Squares: TypeAlias = tuple[NDArray[np.float64], NDArray[np.float64], Tally | None]
+
+def squares(actual: Handle, expected: Handle) -> _Squares: ...
+def squares_of_each(pairs: Iterable[tuple[Handle, Handle]]) -> list[_Squares]: ...

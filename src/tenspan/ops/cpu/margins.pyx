@@ -1,9 +1,9 @@
 """The squared error and the squared size of every row and column of a pair of matrices."""
 
 cimport numpy as cnp
-from libc.math cimport sqrt, sqrtl
+from libc.math cimport sqrt
 from libc.stdint cimport int64_t
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport calloc, free, malloc
 
 from tenspan._core.device cimport HOST
 from tenspan._core.handle cimport Handle
@@ -56,14 +56,10 @@ cdef struct Job:
     double* rows  # (tiles across, 2, height)
     double* columns  # (tiles down, 2, width)
     ts_totals* totals  # (tiles down, tiles across)
+    int64_t tiles_end  # counting on from those of the jobs before it
 
 
-ctypedef long double extended
-
-ctypedef fused real:
-    double
-    extended
-
+cdef str NO_MEMORY = "no memory is left for the sums of rows and columns"
 
 cnp.import_array()
 
@@ -74,14 +70,50 @@ def squares(Handle actual not None, Handle expected not None):
     Both are cpu matrices with dense rows: of float32 or bfloat16, or both of float64 whose squares
     do not overflow. Last comes a tally with their norms and worst error, if every pair is finite.
     """
-    _held = (actual.storage, expected.storage)
-    cdef Job job
+    return squares_of_each([(actual, expected)])[0]
+
+
+def squares_of_each(pairs):
+    """`squares` of each pair. One alone may be too little work for the threads."""
+    pairs = tuple(pairs)
+    cdef list held = []
+    cdef Py_ssize_t count = len(pairs), number
+    cdef int64_t tiles = 0, elements = 0, tile
+    cdef bint avx2 = simd_target().startswith("avx")
+    cdef Handle actual, expected
+    cdef Job* jobs = <Job*>calloc(count + 1, sizeof(Job))
+    if jobs == NULL:
+        raise MemoryError(NO_MEMORY)
+    try:
+        for number in range(count):
+            actual, expected = pairs[number]
+            if actual is None or expected is None:
+                raise TypeError("squares takes tensors")
+            plan(&jobs[number], actual, expected)
+            held.append(actual.storage)
+            held.append(expected.storage)
+            tiles += jobs[number].tiles_down * jobs[number].tiles_across
+            elements += expected.count
+            jobs[number].tiles_end, jobs[number].avx2 = tiles, avx2
+        with nogil:
+            if elements > LEAST_TILE:
+                run_parallel(square_tile, jobs, tiles)
+            else:
+                for tile in range(tiles):
+                    square_tile(jobs, tile)
+        return [results_of(&jobs[number]) for number in range(count)]
+    finally:
+        for number in range(count):
+            free(jobs[number].rows)
+        free(jobs)
+
+
+cdef int plan(Job* job, Handle actual, Handle expected) except -1:
     job.actual, job.expected = as_matrix(actual), as_matrix(expected)
     job.height, job.width = expected.extents[0], expected.extents[1]
     is_like = actual.extents[0] == job.height and actual.extents[1] == job.width
     if not is_like or (job.actual.type == FLOAT64) != (job.expected.type == FLOAT64):
         raise ValueError("squares takes two matrices of one shape, both of float64 or neither")
-    job.avx2 = simd_target().startswith("avx")
     job.tile_width = min(job.width, TILE_COLUMNS)
     job.tiles_across = divide_up(job.width, job.tile_width)
     job.tiles_down = max(job.height // max(LEAST_TILE // job.tile_width, LEAST_TILE_HEIGHT), 1)
@@ -91,17 +123,16 @@ def squares(Handle actual not None, Handle expected not None):
     cdef int64_t sums = 2 * (job.tiles_across * job.height + job.tiles_down * job.width)
     job.rows = <double*>malloc(sums * sizeof(double) + tiles * sizeof(ts_totals))
     if job.rows == NULL:
-        raise MemoryError("no memory is left for the sums of rows and columns")
+        raise MemoryError(NO_MEMORY)
     job.columns = job.rows + 2 * job.tiles_across * job.height
     job.totals = <ts_totals*>(job.rows + sums)
-    try:
-        with nogil:
-            run_parallel(square_tile, &job, tiles)
-        rows = added_up(job.rows, job.tiles_across, job.height)
-        columns = added_up(job.columns, job.tiles_down, job.width)
-        return rows, columns, tally_of(&job, <double*>cnp.PyArray_DATA(rows))
-    finally:
-        free(job.rows)
+    return 0
+
+
+cdef tuple results_of(Job* job):
+    rows = added_up(job.rows, job.tiles_across, job.height)
+    columns = added_up(job.columns, job.tiles_down, job.width)
+    return rows, columns, tally_of(job, <double*>cnp.PyArray_DATA(rows))
 
 
 cdef ts_matrix as_matrix(Handle t) except *:
@@ -114,6 +145,9 @@ cdef ts_matrix as_matrix(Handle t) except *:
 
 cdef void square_tile(void* context, int64_t number) noexcept nogil:
     cdef Job* job = <Job*>context
+    while number >= job.tiles_end:
+        job += 1
+    number -= job.tiles_end - job.tiles_down * job.tiles_across
     cdef int64_t down = number // job.tiles_across, across = number % job.tiles_across
     cdef int64_t top = down * job.tile_height, left = across * job.tile_width
     cdef ts_matrix actual = job.actual, expected = job.expected
@@ -170,37 +204,3 @@ cdef object tally_of(Job* job, const double* rows):
     tally.expected_norm = sqrt(sizes)
     tally.cosine = products / sqrt(actuals) / sqrt(sizes) if actuals and sizes else 0.0
     return tally
-
-
-def relative_errors(cnp.ndarray sums not None, floor=0.0):
-    """For squares of shape (2, n), in which no size counts as less than `floor`: the n relative
-    errors, the place of the first largest, and that of the first largest absolute error.
-    """
-    cdef int type = cnp.PyArray_TYPE(sums)
-    if sums.ndim != 2 or len(sums) != 2 or type not in (cnp.NPY_DOUBLE, cnp.NPY_LONGDOUBLE):
-        raise ValueError("relative_errors takes two rows of doubles or long doubles")
-    sums = cnp.PyArray_GETCONTIGUOUS(sums)
-    cdef cnp.ndarray least = cnp.PyArray_FROM_OTF(floor, type, cnp.NPY_ARRAY_FORCECAST)
-    cdef void* data = cnp.PyArray_DATA(sums)
-    if type == cnp.NPY_DOUBLE:
-        return divide(<double*>data, sums.shape[1], (<double*>cnp.PyArray_DATA(least))[0])
-    return divide(<extended*>data, sums.shape[1], (<extended*>cnp.PyArray_DATA(least))[0])
-
-
-cdef tuple divide(real* errors, cnp.npy_intp count, real floor):
-    cdef cnp.ndarray result = cnp.PyArray_EMPTY(1, &count, cnp.NPY_DOUBLE, 0)
-    cdef double* ratios = <double*>cnp.PyArray_DATA(result)
-    cdef int64_t place, worst = 0, loudest = 0
-    cdef real size, square
-    for place in range(count):
-        size = max(errors[count + place], floor)
-        square = errors[place] / size if errors[place] else 0  # 0 / 0 is no error
-        if 1e-300 < square < 1e300 or not errors[place]:
-            ratios[place] = sqrt(<double>square)
-        else:
-            ratios[place] = <double>(sqrtl(errors[place]) / sqrtl(size))
-        if ratios[place] > ratios[worst]:
-            worst = place
-        if errors[place] > errors[loudest]:
-            loudest = place
-    return result, worst, loudest

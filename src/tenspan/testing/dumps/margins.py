@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tenspan._core.dtype import bfloat16, float32, float64
 from tenspan._core.handle import Handle
 from tenspan.ops.compare import tally_elements
-from tenspan.ops.cpu.margins import squares
+from tenspan.ops.cpu.margins import squares, squares_of_each
 from tenspan.ops.tally import Tally, merge
 from tenspan.ops.tolerances import Tolerance
 from tenspan.testing.dumps import masks
@@ -48,7 +48,7 @@ def norms(actual: Handle, expected: Handle) -> Tally:
 def squared_together(pairs: Sequence[tuple[Handle, Handle]]) -> list[Squared | None]:
     """Squares the small pairs in one go, which keeps the threads busy. The others get None."""
     matrices = [_as_one_block(*pair) for pair in pairs]
-    found = (squares(*both) for both in matrices if both)
+    found = iter(squares_of_each(filter(None, matrices)))
     return [both and next(found) for both in matrices]
 
 

@@ -1,4 +1,4 @@
-from typing import Any, final
+from typing import Any, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ class Worst:
 
 @final
 class WorstRow(Worst):
-    def __init__(self, tokens: int) -> None: ...
+    def __new__(cls, tokens: int) -> Self: ...
     @property
     def tokens(self) -> int: ...
     @property
