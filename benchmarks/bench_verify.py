@@ -130,7 +130,7 @@ def rows():
     yield scratch("64 × 128 × 100", 64, 128, 100)
     yield scratch("640 × 128 × 100", 640, 128, 100)
     yield scratch("640 × 128 × 100, all wrong", 640, 128, 100, scale=1.1)
-    yield scratch("one output of 81,920 × 100", 1, 81_920, 100)
+    yield scratch("one output of 819,200 × 10", 1, 819_200, 10)
     yield Figure("the report, for each step", lambda: memory(640, 128, 100)[0] / 81_920, "B")
     yield race("64 requests × 128 steps × 32,000", 64, 128, 32_000)
     wrong = {"dtype": torch.bfloat16, "scale": 1.1, "passes": False}

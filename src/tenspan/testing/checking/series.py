@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 PIECE_LENGTH = 4096
-MOST_SORTED = 1 << 15
+MOST_SORTED = 1 << 17  # they take less memory than a batch of rows
 _PIVOTS = 128
 
 
@@ -22,7 +22,7 @@ def in_pieces(arrays: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     room = PIECE_LENGTH
     for array in arrays:
         while (length := len(array)) >= room:
-            yield joined([*held, array[:room]])
+            yield joined([*held, array[:room]]) if held else array[:room]
             array, held, room = array[room:], [], PIECE_LENGTH
         if length:
             held.append(array)
@@ -72,7 +72,10 @@ def ranked(
     Too many to sort are counted against a sample of them, which leaves few that could be each.
     """
     if count <= MOST_SORTED:
-        ordered = joined(pieces())
+        ordered, start = np.empty(count), 0
+        for piece in pieces():
+            ordered[start : start + len(piece)] = piece
+            start += len(piece)
         ordered.sort()
         return [ordered.item(rank) for rank in ranks]
     sample = next(in_pieces(piece[:: count // _PIVOTS + 1].copy() for piece in pieces()))
