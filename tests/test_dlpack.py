@@ -91,6 +91,11 @@ def test_an_import_takes_null_strides_an_offset_and_the_read_only_flag():
         {"data": None},
         {"shape": int64s(2, -3)},
         {"strides": int64s(2**62, 1)},
+        {"shape": int64s(2, -(2**63)), "strides": int64s(1, 1)},
+        {"ndim": 3, "shape": int64s(2**21, 2**21, 2**20), "strides": int64s(0, 0, 0)},
+        {"ndim": 64, "shape": int64s(*[2] * 64), "strides": int64s(*[0] * 64)},
+        {"data": None, "strides": int64s(3, 1)},
+        {"data": 2**64 - 16, "strides": int64s(3, 1)},
         {"bits": 4, "flags": 4},
     ],
 )
@@ -100,6 +105,13 @@ def test_a_refused_import_calls_the_deleter_once(fault):
         ts.asarray(producer)
     gc.collect()
     assert len(producer.deletions) == 1
+
+
+@pytest.mark.parametrize("extent", [0, 1, 2, 2**23, 2**23 + 1, 2**36])
+def test_an_import_counts_its_elements_at_any_size(extent):
+    t = ts.asarray(Producer(shape=int64s(extent, 3), strides=int64s(0, 2)))
+    assert (t.shape, t.strides, t.size) == ((extent, 3), (0, 2), 3 * extent)
+    assert t[-1:].tolist() == [[1, 3, 5]][:extent]
 
 
 def test_a_producers_copy_is_not_taken_for_sharing():

@@ -167,3 +167,14 @@ def test_a_torch_without_the_c_table_works_too():
         print(y.data_ptr() == x.data_ptr(), y.stride())
     """
     assert run_python(code) == "True (1, 3)"
+
+
+@pytest.mark.parametrize("stride", [1, 5, 2**23 - 1, 2**23])
+def test_a_storage_shrunk_by_one_byte_is_noticed(stride):
+    x = torch.zeros(2 * stride + 4, dtype=torch.uint8).as_strided((3, 2), (stride, 3))
+    t = ts.asarray(x)
+    assert t.tolist() == [[0, 0]] * 3
+    assert t._span == (x.data_ptr(), x.data_ptr() + x.untyped_storage().nbytes())
+    x.untyped_storage().resize_(2 * stride + 3)
+    with pytest.raises(BufferError, match="moved or freed"):
+        t.tolist()

@@ -5,7 +5,7 @@ from tenspan._core.geometry cimport Geometry
 from tenspan._core.handle cimport Handle
 
 
-cdef DType read_tensor(DLTensor* tensor, Geometry* g)
+cdef DType read_tensor(DLTensor* tensor, Geometry* g, char** start, char** stop)
 cdef Device read_device(DLTensor* tensor, char* start, char* stop)
 cdef Handle import_versioned(Versioned* managed, object owner)
 cpdef Handle from_capsule(object capsule, object owner=*)

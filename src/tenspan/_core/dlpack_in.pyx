@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
+from libc.stdint cimport int64_t, intptr_t, uint64_t
 
 from tenspan._core.device cimport HOST, from_code, locate_host
 from tenspan._core.dlpack_abi cimport (
@@ -40,7 +41,22 @@ cdef class Imported(Resource):
         return 0
 
 
-cdef DType read_tensor(DLTensor* tensor, Geometry* g):
+cdef inline bint read_usual_axes(DLTensor* tensor, Geometry* g, char** stop) noexcept:
+    """Counts and measures in one pass. False unless all is positive, and far from overflowing."""
+    cdef int64_t extent, step, count = 1, last = 0
+    cdef int axis
+    for axis in range(g.rank):
+        extent, step = tensor.shape[axis], tensor.strides[axis]
+        if (<uint64_t>(step | count >> 12) | <uint64_t>extent - 1) >= 1 << 23:
+            return False
+        g.extents[axis], g.steps[axis] = extent, step
+        count, last = count * extent, last + step * (extent - 1)
+    g.count, stop[0] = count, g.data + (last + 1) * (g.bits >> 3)
+    return <intptr_t>g.data > 0
+
+
+cdef DType read_tensor(DLTensor* tensor, Geometry* g, char** start, char** stop):
+    """Also gives the bytes that the elements touch."""
     cdef DType element = from_dlpack_code(tensor.code, tensor.bits)
     cdef bint paired = tensor.bits == 4 and tensor.lanes == 2  # its shape counts bytes
     if element is None or not (tensor.lanes == 1 or paired):
@@ -52,6 +68,10 @@ cdef DType read_tensor(DLTensor* tensor, Geometry* g):
         raise BufferError(f"cannot import rank {tensor.ndim}: it is at most {<int>MAX_RANK}")
     g.data, g.nibble = <char*>tensor.data + tensor.byte_offset, 0
     g.rank, g.bits = tensor.ndim, 8 if paired else tensor.bits
+    if tensor.bits >= 8 and tensor.strides != NULL and tensor.data != NULL:
+        start[0] = g.data
+        if read_usual_axes(tensor, g, stop):
+            return element
     for axis in range(g.rank):
         g.extents[axis] = tensor.shape[axis]
     count_elements(g)
@@ -74,6 +94,7 @@ cdef DType read_tensor(DLTensor* tensor, Geometry* g):
             raise BufferError(
                 "pairs of 4-bit elements need a contiguous last axis; make it contiguous first"
             ) from None
+    measure_span(g, start, stop)
     return element
 
 
@@ -91,8 +112,7 @@ cdef Handle import_tensor(DLTensor* tensor, Imported imported, bint readonly, ob
     cdef Geometry g
     cdef char* start
     cdef char* stop
-    cdef DType element = read_tensor(tensor, &g)
-    measure_span(&g, &start, &stop)
+    cdef DType element = read_tensor(tensor, &g, &start, &stop)
     cdef Storage storage = new_storage(read_device(tensor, start, stop), imported, owner)
     hold_page_lock(storage, g.data)
     return new_handle(storage, element, &g, readonly)

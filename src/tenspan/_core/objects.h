@@ -20,6 +20,17 @@ static inline vectorcallfunc *vectorcall_slot(PyObject *function) {
     return (vectorcallfunc *)((char *)function + Py_TYPE(function)->tp_vectorcall_offset);
 }
 
+/* method(self), straight into its C function where it has one that takes nothing more. */
+static inline PyObject *call_method(PyObject *method, PyObject *self) {
+    if (Py_IS_TYPE(method, &PyMethodDescr_Type)) {
+        PyMethodDef *function = ((PyMethodDescrObject *)method)->d_method;
+        PyTypeObject *type = Py_TYPE(self), *owner = PyDescr_TYPE(method);
+        if (function->ml_flags == METH_NOARGS && (type == owner || type->tp_base == owner))
+            return function->ml_meth(self, NULL);
+    }
+    return PyObject_CallOneArg(method, self);
+}
+
 static inline int has_weak_references(PyObject *object) {
     return *(PyObject **)((char *)object + Py_TYPE(object)->tp_weaklistoffset) != NULL;
 }

@@ -6,6 +6,7 @@ ctypedef object (*Vectorcall)(PyObject* function, PyObject** given, size_t count
 cdef extern from "objects.h":
     bint read_small_int(PyObject* number, Py_ssize_t* value)
     void* vectorcall_slot(PyObject* function)
+    object call_method(object method, object instance)
     bint has_weak_references(PyObject* candidate)
     void free_as(PyTypeObject* base, PyObject* dead)
     void revive(PyObject* dead)

@@ -17,6 +17,7 @@ from tenspan._core.handle cimport snapshot
 from tenspan._core.objects cimport read_small_int
 from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind, has_no_options
 from tenspan._core.stream cimport wrap_stream
+from tenspan.interop cimport with_torch
 from tenspan.interop.with_numpy cimport from_ndarray
 from tenspan.interop.with_torch cimport from_torch, is_torch_tensor
 from tenspan.ops.copy cimport converted, is_unchanged_by
@@ -133,6 +134,8 @@ cdef inline Handle share(object source, bint may_copy, object stream):
     """None for lists and scalars, which have no memory to share."""
     if type(source) is cnp.ndarray:
         return from_ndarray(source, may_copy)
+    if type(source) is with_torch.tensor_type:
+        return from_torch(source, may_copy)
     if isinstance(source, Handle):
         return snapshot(<Handle>source)
     if is_torch_tensor(source):

@@ -13,6 +13,7 @@ from tenspan._core.driver cimport current_gpu
 from tenspan._core.dtype cimport DType
 from tenspan._core.geometry cimport Geometry, measure_span
 from tenspan._core.handle cimport new_handle, snapshot
+from tenspan._core.objects cimport call_method
 from tenspan._core.storage cimport Storage, hold_page_lock, new_storage
 from tenspan._core.stream cimport StreamRef, wrap_stream
 from tenspan.interop.torch_negation cimport is_negated
@@ -23,15 +24,12 @@ from tenspan._core import stream as streams
 from tenspan.interop.handoff import prepare, refusal, writable_obstacle
 
 
-cdef extern from "Python.h":
-    object PyObject_CallOneArg(object function, object argument)
-
 cdef enum:
     DLPACK_COMPLEX = 5
 
 cdef dict modules = sys.modules
 cdef object torch = None
-cdef object tensor_type = None
+tensor_type = None
 cdef object untyped_storage = None  # the method, looked up once
 cdef ExchangeTable* table = NULL
 cdef bint cuda_started = False
@@ -108,11 +106,10 @@ cpdef Handle from_torch(object x, bint may_copy=False):
     storage.check_unmoved = check_unmoved
     try:
         # An export would not hold the memory: set_() and `.data =` free it regardless.
-        storage.owner = PyObject_CallOneArg(untyped_storage, x)
+        storage.owner = call_method(untyped_storage, x)
         if table != NULL and table.borrow != NULL:
             table.borrow(x, &tensor)
-            element = read_tensor(&tensor, &g)
-            measure_span(&g, &storage.start, &storage.stop)
+            element = read_tensor(&tensor, &g, &storage.start, &storage.stop)
             storage.device = read_device(&tensor, storage.start, storage.stop)
         else:
             described = from_capsule(torch.utils.dlpack.to_dlpack(x.detach()))
