@@ -182,7 +182,7 @@ def test_a_pool_in_a_cycle_gives_its_cache_back_before_its_source_ends(monkeypat
             return 0
 
     memory = ts.empty(64, "uint8")
-    monkeypatch.setattr(pools, "source_for", lambda *options: Watched())
+    monkeypatch.setattr(pools, "_source_for", lambda *options: Watched())
     cycle = [ts.Pool("cpu")]
     cycle.append(cycle)
     block(64, cycle[0])

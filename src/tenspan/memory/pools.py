@@ -11,10 +11,8 @@ from tenspan._core.dtype import DType
 from tenspan._core.errors import OutOfMemoryError
 from tenspan._core.pool import BlockPool
 from tenspan._core.retire import collect
-from tenspan._core.source import Source
-from tenspan.cuda.devices import free_memory
+from tenspan._core.source import HostSource, Source
 from tenspan.memory.sizes import in_units
-from tenspan.memory.sources import source_for
 
 _DEFAULT_CACHE_LIMITS = {"cpu": 512 << 20, "pinned": 4 << 30, "managed": 1 << 30, "cuda": None}
 
@@ -46,7 +44,7 @@ class Pool(BlockPool):
         self._limit = _byte_count(limit, "limit")
         cache_limit = _byte_count(cache_limit, "cache_limit")
         kept = _DEFAULT_CACHE_LIMITS[where.kind] if cache_limit is None else cache_limit
-        super().__init__(where, source_for(where, cache_limit), self._limit, kept)
+        super().__init__(where, _source_for(where, cache_limit), self._limit, kept)
         _pools[weakref.ref(self, _pools.pop)] = self._source
 
     def __repr__(self) -> str:
@@ -87,6 +85,8 @@ class Pool(BlockPool):
             usage += f", under a limit of {in_units(self._limit)}"
             remedy = "drop or release() tensors, or raise the limit"
         if self.device.kind == "cuda":
+            from tenspan.cuda.devices import free_memory
+
             usage += f"; the GPU has {in_units(free_memory(self.device.index))} free"
         return OutOfMemoryError(
             f"cannot allocate {in_units(nbytes)} on {self.device}: {usage}; {remedy} "
@@ -97,6 +97,14 @@ class Pool(BlockPool):
         from tenspan.memory.growth import GrowthInPlace  # off the start-up path
 
         return GrowthInPlace(self, dtype, max_size)
+
+
+def _source_for(device: Device, cache_limit: int | None) -> Source:
+    if device.kind == "cpu":
+        return HostSource()
+    from tenspan.memory.sources import source_for  # off the start-up path
+
+    return source_for(device, cache_limit)
 
 
 def _byte_count(value: int | None, name: str) -> int | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tenspan._core.device import Device
 from tenspan._core.driver import current_gpu, device_count, on_gpu
-from tenspan._core.source import DriverPoolSource, HostSource, Source, map_pages, unmap_pages
+from tenspan._core.source import DriverPoolSource, Source, map_pages, unmap_pages
 from tenspan._core.threads import touch_pages
 from tenspan.cuda.devices import attribute, location
 from tenspan.cuda.extra import FOR_EVERY_GPU, bindings, call, call_for_memory
@@ -129,6 +129,4 @@ def _destroy_pool(gpu: int, pool: object) -> None:
 def source_for(device: Device, cache_limit: int | None) -> Source:
     if device.kind == "cuda":
         return GpuSource(device, keeps_freed=cache_limit is None)
-    sources = {"cpu": HostSource, "pinned": PinnedSource, "managed": ManagedSource}
-    source: Source = sources[device.kind]()
-    return source
+    return PinnedSource() if device.kind == "pinned" else ManagedSource()
