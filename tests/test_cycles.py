@@ -226,7 +226,9 @@ def place(request):
 @pytest.fixture
 def sharing_turns(place, turns):
     """The driver takes far longer to map memory than the system does."""
-    return turns if place == "cpu" and turns > SHORT_RUN else turns // 10
+    if turns == SHORT_RUN:
+        return turns // 10
+    return turns if place == "cpu" else turns // 100
 
 
 def test_offers_of_new_memory_leave_nothing(place, sharing_turns):

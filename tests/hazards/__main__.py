@@ -51,14 +51,12 @@ def assert_nothing_left(scene):
     assert was_called, "a wrong number of deletions"
 
 
-def may_leak_arguments(result):
+def release_leaked_arguments(result):
     """Python 3.11 leaks the arguments of a function whose closure it cannot allocate."""
     entries = traceback.walk_tb(result.__traceback__) if isinstance(result, MemoryError) else ()
     files = [frame.f_code.co_filename for frame, _ in entries]
-    return bool(files) and files[-1].endswith(".py")
-
-
-def release_leaked_arguments():
+    if not (files and files[-1].endswith(".py")):
+        return
     for leaked in gc.get_objects():
         if isinstance(leaked, ts.Tensor):
             leaked.release()
@@ -91,8 +89,7 @@ def failing_call(inject, errors, storage, call):
             assert state(scene) in (before, after if errors is KeyboardInterrupt else before)
         if errors is KeyboardInterrupt and scene.lent and call in READS.values():
             assert_error_holds_no_view(scene, result)
-        if may_leak_arguments(result):
-            release_leaked_arguments()
+        release_leaked_arguments(result)
         del result
         assert_nothing_left(scene)
         return reached
@@ -123,8 +120,7 @@ def failing_life(inject, errors, storage):
         scene = Scene()
         result, reached = inject(step, functools.partial(live, scene))
         assert result is None or is_caused_by(result, errors), repr(result)
-        if may_leak_arguments(result):
-            release_leaked_arguments()
+        release_leaked_arguments(result)
         del result
         assert_nothing_left(scene)
         return reached
