@@ -1,7 +1,7 @@
 """The fast path of making a tensor."""
 
 from cpython.object cimport PyObject
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport uintptr_t
 
 from tenspan._core.device cimport HOST, as_device
 from tenspan._core.dtype cimport as_dtype
@@ -10,7 +10,7 @@ from tenspan._core.geometry cimport (
     set_row_major,
 )
 from tenspan._core.handle cimport new_handle
-from tenspan._core.pool cimport Block, BlockPool
+from tenspan._core.pool cimport Block
 from tenspan._core.retire cimport Resource
 from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind
 from tenspan._core.storage cimport Storage, new_storage
@@ -83,13 +83,25 @@ cdef inline Handle allocate(
     return t
 
 
+cdef inline int read_contiguous(Handle model, DType element, Geometry* g) except -1:
+    model.read(g)
+    g.data, g.nibble, g.bits = NULL, 0, element.bits
+    count_elements(g)
+    set_row_major(g)
+    return 0
+
+
+cdef Handle allocate_roomy(Handle model, BlockPool pool, DType element, int64_t room):
+    """Idle memory with the shape of `model`, and a capacity of `room` if that is more."""
+    cdef Geometry g
+    read_contiguous(model, element, &g)
+    return allocate(pool, element, &g, max(room, g.count), 0, None)
+
+
 cdef Handle allocate_like(Handle model, Device device, DType element, object stream):
     """A contiguous tensor with the shape and layout of `model`, to be written on `stream`."""
     cdef Geometry g
-    model.read(&g)
-    g.data, g.nibble, g.bits = NULL, 0, element.bits
-    count_elements(&g)
-    set_row_major(&g)
+    read_contiguous(model, element, &g)
     first_use = None if device is HOST else as_stream(stream, device.index)
     cdef Handle t = allocate(default_pool(device), element, &g, g.count, 0, first_use)
     t.label = model.label

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint64_t, uintptr_t
 
 cdef enum:
     MOST_GPUS = 64
@@ -51,6 +51,12 @@ cdef struct Scope:
     bint pushed
     int capture_mode
 
+cdef struct Launch:
+    void* function
+    unsigned grid[3]
+    unsigned block
+    unsigned shared_bytes
+
 cdef Table cu
 
 cdef bint driver_present() noexcept
@@ -60,3 +66,5 @@ cpdef int require_gpu(int gpu) except -1
 cdef int gpu_of_context(void* context) except -1
 cdef int enter_gpu(int gpu, Scope* scope) except -1
 cdef void leave_gpu(Scope* scope) noexcept
+cdef int queue_kernel(Launch* shape, void* stream, void* argument) except -1
+cpdef int copy_bytes(uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream_handle) except -1

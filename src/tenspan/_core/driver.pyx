@@ -1,7 +1,6 @@
 """The CUDA driver: a table of its hot calls, contexts, and statuses as exceptions."""
 
 cimport cython
-from libc.stdint cimport uintptr_t
 from posix.dlfcn cimport RTLD_NOW, dlopen, dlsym
 
 import os
@@ -92,6 +91,15 @@ def driver_version():
     """Such as 13000 for CUDA 13.0; None without a driver."""
     cdef int version
     return version if driver_present() and cu.DriverGetVersion(&version) == SUCCESS else None
+
+
+def newer_call(bytes name not None, int version):
+    """The address of a call as CUDA `version` declares it; 0 if the driver is older."""
+    cdef void* function = NULL
+    cdef int found
+    if (driver_version() or 0) >= version:
+        get_proc_address(name, &function, version, LEGACY_STREAM_ENTRY_POINTS, &found)
+    return <uintptr_t>function
 
 
 def device_count():
@@ -193,26 +201,33 @@ cdef class on_gpu:
         leave_gpu(&self.scope)
 
 
+cdef int queue_kernel(Launch* shape, void* stream, void* argument) except -1:
+    cdef int status
+    with nogil:  # blocks when the stream's queue is full
+        status = cu.LaunchKernel(
+            shape.function, shape.grid[0], shape.grid[1], shape.grid[2], shape.block, 1, 1,
+            shape.shared_bytes, stream, &argument, NULL,
+        )
+    return check(status, "cuLaunchKernel")
+
+
 def launch(
     uintptr_t function, grid, unsigned block, unsigned shared_bytes, uintptr_t stream_handle,
     bytes arguments not None,
 ):
     """Queues a kernel whose only parameter is the struct packed in `arguments`."""
-    cdef unsigned x, y, z
-    cdef void* parameter = <char*>arguments
-    cdef int status
+    cdef Launch shape
+    shape.function, shape.block, shape.shared_bytes = <void*>function, block, shared_bytes
     x, y, z = grid if isinstance(grid, tuple) else (grid, 1, 1)
-    with nogil:  # blocks when the stream's queue is full
-        status = cu.LaunchKernel(
-            <void*>function, x, y, z, block, 1, 1, shared_bytes, <void*>stream_handle,
-            &parameter, NULL,
-        )
-    check(status, "cuLaunchKernel")
+    shape.grid = [x, y, z]
+    queue_kernel(&shape, <void*>stream_handle, <char*>arguments)
 
 
-def copy_bytes(uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream_handle):
+cpdef int copy_bytes(
+    uintptr_t dst, uintptr_t src, size_t nbytes, uintptr_t stream_handle
+) except -1:
     """Queues a copy between addresses that the driver knows."""
     cdef int status
     with nogil:
         status = cu.MemcpyAsync(<void*>dst, <void*>src, nbytes, <void*>stream_handle)
-    check(status, "cuMemcpyAsync")
+    return check(status, "cuMemcpyAsync")

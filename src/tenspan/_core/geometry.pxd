@@ -1,7 +1,8 @@
 from libc.stdint cimport int64_t
 
-cdef enum:
-    MAX_RANK = 64
+
+cdef extern from "rank.h":
+    enum: MAX_RANK
 
 # Where a tensor's elements lie. `steps` are strides, in elements.
 cdef struct Geometry:

@@ -4,11 +4,10 @@ cimport cython
 
 from tenspan._core.access cimport hand_to_stream, note_arrival, note_write, wait_on_host
 from tenspan._core.device cimport CUDA
-from tenspan._core.driver cimport Scope, enter_gpu, leave_gpu
-from tenspan._core.handle cimport Handle
-from tenspan._core.mark cimport GraphLife, Mark, life_of_graph, record
+from tenspan._core.driver cimport enter_gpu, leave_gpu
+from tenspan._core.mark cimport GraphLife, life_of_graph, record
 from tenspan._core.storage cimport Storage
-from tenspan._core.stream cimport Capture, StreamRef, as_stream
+from tenspan._core.stream cimport as_stream
 
 from tenspan._core.errors import DeviceError
 
@@ -42,45 +41,71 @@ def record_arrival(Handle t not None, StreamRef stream not None):
     note_arrival(storage, stream)
 
 
+cdef StreamRef stream_on_gpu_of(object spec, Handle t):
+    cdef StreamRef stream = as_stream(spec, t.storage.device.index)
+    if stream.device is not t.storage.device:
+        raise ValueError(
+            f"the stream is on {stream.device} but the tensor is on {t.storage.device}; "
+            "pass a stream of the tensor's GPU"
+        )
+    return stream
+
+
+cdef StreamRef stream_of(object spec, Handle first, Handle second):
+    """`stream_for`, of two tensors."""
+    cdef Handle t = first if first.storage.device.code == CUDA else second
+    return stream_on_gpu_of(spec, t) if t.storage.device.code == CUDA else as_stream(spec)
+
+
 def stream_for(spec, *tensors):
     """The stream that `stream=spec` means, for work on the GPU of the first tensor on one."""
     cdef Handle t
-    cdef StreamRef stream
     for t in tensors:
         if t.storage.device.code == CUDA:
-            stream = as_stream(spec, t.storage.device.index)
-            if stream.device is not t.storage.device:
-                raise ValueError(
-                    f"the stream is on {stream.device} but the tensor is on {t.storage.device}; "
-                    "pass a stream of the tensor's GPU"
-                )
-            return stream
+            return stream_on_gpu_of(spec, t)
     return as_stream(spec)
 
 
+cdef int queue_write(Handle dst, Handle src, StreamRef stream, Submit submit, void* work) except -1:
+    """Calls `submit` inside `Queued`, at a fraction of the cost of `with`. `src` may be None."""
+    cdef Queued queued = Queued.__new__(Queued)
+    cdef bint failing = True
+    queued.stream, queued.ordered = stream, True
+    queued.reads, queued.writes = () if src is None else (src.storage,), (dst.storage,)
+    queued.open()
+    try:
+        submit(work, stream)
+        failing = False
+    finally:
+        queued.close(failing)
+    return 0
+
+
+# It holds storages only from its making to its `close`, so no cycle through it lasts.
+@cython.no_gc
 @cython.final
+@cython.freelist(4)
 cdef class Queued:
     """Work queued on `stream` inside `with` follows earlier conflicting work, and is remembered.
 
     Work that is not `ordered` follows only the memory's arrival.
     """
 
-    cdef StreamRef stream
-    cdef list reads
-    cdef list writes
-    cdef list awaited
-    cdef bint ordered
-    cdef Scope scope
-    cdef Capture capture
-    cdef readonly Mark mark
-
     def __init__(self, StreamRef stream not None, reads=(), writes=(), bint ordered=True):
         self.stream, self.ordered = stream, ordered
-        self.reads = [(<Handle?>t).storage for t in reads]
-        self.writes = [(<Handle?>t).storage for t in writes]
-        self.awaited = []
+        self.reads = tuple([(<Handle?>t).storage for t in reads])
+        self.writes = tuple([(<Handle?>t).storage for t in writes])
 
     def __enter__(self):
+        self.open()
+        return self
+
+    def __exit__(self, *exception):
+        self.close(exception[0] is not None)
+
+    cdef int open(self) except -1:
+        cdef bint opened = False
+        self.awaited = []
         enter_gpu(self.stream.device.index, &self.scope)
         try:
             self.stream.capture(&self.capture)
@@ -91,12 +116,13 @@ cdef class Queued:
                 )
             self.follow(self.reads, False)
             self.follow(self.writes, True)
-        except BaseException:
-            leave_gpu(&self.scope)
-            raise
-        return self
+            opened = True
+        finally:
+            if not opened:
+                leave_gpu(&self.scope)
+        return 0
 
-    cdef int follow(self, list storages, bint writing) except -1:
+    cdef int follow(self, tuple storages, bint writing) except -1:
         cdef Storage storage
         cdef Mark mark
         for storage in storages:
@@ -112,15 +138,16 @@ cdef class Queued:
                 mark.precede(self.stream, &self.capture)
         return 0
 
-    def __exit__(self, *exception):
+    cdef int close(self, bint failing) except -1:
         try:
             self.remember()  # after an error too: part of the work may be queued
         except DeviceError:
-            if exception[0] is None:
+            if not failing:
                 raise
         finally:
             leave_gpu(&self.scope)
             self.reads = self.writes = self.awaited = None
+        return 0
 
     cdef int remember(self) except -1:
         cdef Storage storage

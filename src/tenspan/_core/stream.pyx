@@ -32,6 +32,7 @@ class _ThreadState(threading.local):
 
 
 cdef object thread_state = _ThreadState()
+cdef Py_ssize_t entered_in_all = 0  # by all threads: reading a thread's own state is slow
 
 
 cdef class StreamRef:
@@ -127,7 +128,7 @@ cpdef StreamRef as_stream(object spec, int gpu=-1):
         return spec
     if spec is current:
         spec = None
-    if spec is None:
+    if spec is None and entered_in_all:
         for stream in <tuple>thread_state.entered:
             if gpu < 0 or stream.device.index == gpu:
                 return stream
@@ -141,11 +142,16 @@ cpdef StreamRef as_stream(object spec, int gpu=-1):
 
 def enter_stream(stream):
     """Makes `stream` the thread's current one, until `leave_stream`."""
+    global entered_in_all
     thread_state.entered = (as_stream(stream), *thread_state.entered)
+    entered_in_all += 1
 
 
 def leave_stream():
-    thread_state.entered = thread_state.entered[1:]
+    global entered_in_all
+    if thread_state.entered:
+        thread_state.entered = thread_state.entered[1:]
+        entered_in_all -= 1
 
 
 cdef bint any_capture_seen(object spec) except -1:

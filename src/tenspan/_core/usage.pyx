@@ -22,11 +22,17 @@ cdef list replacing(list kept, list marks):
 
 
 cdef list marks_of(Usage usage, bint with_reads):
-    cdef list marks = []
-    marks.extend(usage.writes)
-    if with_reads:
+    cdef list marks = [mark for mark in usage.writes]
+    if with_reads and usage.reads:
         marks.extend(usage.reads)
     return marks
+
+
+cdef bint is_among(object mark, list marks) noexcept:
+    for other in marks:
+        if other is mark:
+            return True
+    return False
 
 
 cdef bint includes(list streams, StreamRef wanted) except -1:
@@ -86,9 +92,11 @@ cdef class Usage:
 
     cdef int add_sole_write(self, Mark mark, list awaited) except -1:
         """Adds a write that follows `awaited`, and so stands for them from now on."""
-        self.reads = [read for read in self.reads if read not in awaited]
-        self.writes = [write for write in self.writes if write not in awaited]
-        if self.arrival in awaited:
+        if self.reads:
+            self.reads = [read for read in self.reads if not is_among(read, awaited)]
+        if self.writes:
+            self.writes = [write for write in self.writes if not is_among(write, awaited)]
+        if is_among(self.arrival, awaited):
             self.arrival = None
         return self.add_write(mark)
 

@@ -4,11 +4,11 @@ from tenspan._core.allocate cimport allocate_like
 from tenspan._core.device cimport CUDA, HOST, Device, as_device
 from tenspan._core.dtype cimport DType, as_dtype
 from tenspan._core.geometry cimport Geometry, measure_span
+from tenspan._core.ordering cimport stream_of
 from tenspan.ops.direct cimport copy_on_cpu, copy_on_gpu
 from tenspan.ops.placement cimport gpu_takes, kind_bit
 
 from tenspan._core.failing import drop_views
-from tenspan._core.ordering import stream_for
 from tenspan._core.stream import CURRENT
 
 cdef object transfer = None
@@ -83,13 +83,13 @@ cdef copy_apart(Handle dst, Handle src, bint saturate, spec):
     cdef Device source = src.storage.device, destination = dst.storage.device
     try:
         if source is HOST:
-            transfer.upload(dst, src, saturate, stream_for(spec, dst))
+            transfer.upload(dst, src, saturate, stream_of(spec, dst, src))
         elif destination is HOST:
-            transfer.download(dst, src, saturate, stream_for(spec, src))
+            transfer.download(dst, src, saturate, stream_of(spec, dst, src))
         elif source.code == destination.code == CUDA and source is not destination:
             transfer.between_gpus(dst, src, saturate, spec)
         else:
-            copy_on_gpu(dst, src, saturate, stream_for(spec, dst, src))
+            copy_on_gpu(dst, src, saturate, stream_of(spec, dst, src))
     except BaseException as error:
         drop_views(error)
         raise

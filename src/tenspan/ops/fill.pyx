@@ -6,13 +6,13 @@ from libc.string cimport memset
 from tenspan._core.device cimport HOST
 from tenspan._core.geometry cimport Geometry, bytes_for
 from tenspan._core.handle cimport new_handle
+from tenspan._core.ordering cimport stream_of
 from tenspan._core.storage cimport new_storage
 from tenspan.ops.copy cimport copy_into, require_writable
 from tenspan.ops.direct cimport copy_on_cpu
 from tenspan.ops.placement cimport gpu_takes, kind_bit
 
 from tenspan._core.failing import drop_views
-from tenspan._core.ordering import stream_for
 
 cdef enum:
     WIDEST_ELEMENT = 16
@@ -66,7 +66,8 @@ cdef repeat(Handle dst, Handle element, stream):
     if fill_on_gpu is None:  # off the start-up path
         from tenspan.ops.gpu.fill import fill as fill_on_gpu
     try:
-        fill_on_gpu(dst, element.data[:bytes_for(1, dst.element.bits)], stream_for(stream, dst))
+        pattern = element.data[:bytes_for(1, dst.element.bits)]
+        fill_on_gpu(dst, pattern, stream_of(stream, dst, dst))
     except BaseException as error:
         drop_views(error)
         raise

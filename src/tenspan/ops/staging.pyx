@@ -6,9 +6,8 @@ stream rules say when each may be touched, and their pool lends one again only w
 
 from libc.stdint cimport int64_t
 
-from tenspan._core.dtype cimport DType
+from tenspan._core.allocate cimport allocate_roomy
 from tenspan._core.geometry cimport bytes_for
-from tenspan._core.handle cimport Handle
 from tenspan._core.pool cimport BlockPool
 
 import functools
@@ -59,10 +58,10 @@ cdef int64_t block_bytes(int64_t nbytes) noexcept:
     return size
 
 
-def lone_stage(Handle like not None, DType dtype not None, stream):
+cpdef Handle lone_stage(Handle like, DType dtype, stream):
     """The stage of a transfer that is one piece, in the shape of `like`."""
-    room = block_bytes(bytes_for(like.count, dtype.bits)) * 8 // dtype.bits
-    return empty(like.shape, dtype, capacity=room, pool=pool_with_room(stream))
+    cdef int64_t room = block_bytes(bytes_for(like.count, dtype.bits)) * 8 // dtype.bits
+    return allocate_roomy(like, pool_with_room(stream), dtype, room)
 
 
 class Ring:

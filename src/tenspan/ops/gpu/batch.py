@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tenspan._core.driver import check, copy_bytes
+from tenspan._core.driver import check, copy_bytes, newer_call
 from tenspan._core.mark import mark_queued
 from tenspan._core.stream import StreamRef, as_stream
 
@@ -21,11 +21,10 @@ _FROM_THE_FIRST = (ctypes.c_size_t * 1)(0)
 @functools.cache
 def _batch_call() -> Callable[..., int] | None:
     """None before CUDA 13."""
-    function = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync_v2", None)
-    if function is not None:
-        pointer, count = ctypes.c_void_p, ctypes.c_size_t
-        function.argtypes = [pointer, pointer, pointer, count, pointer, pointer, count, pointer]
-    return function
+    address = newer_call(b"cuMemcpyBatchAsync", 13000)
+    pointer, count = ctypes.c_void_p, ctypes.c_size_t
+    parameters = pointer, pointer, pointer, count, pointer, pointer, count, pointer
+    return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(address) if address else None
 
 
 def copy_runs(runs: list[tuple[int, int, int]], stream: StreamRef) -> None:

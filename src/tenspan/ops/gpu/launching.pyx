@@ -2,15 +2,16 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
+from tenspan._core.driver cimport Launch, queue_kernel
 from tenspan._core.geometry cimport MAX_RANK
 from tenspan._core.handle cimport Handle
+from tenspan._core.ordering cimport queue_write
 from tenspan._core.stream cimport StreamRef
 
-from tenspan._core.driver import launch
-from tenspan._core.ordering import Queued
 from tenspan.ops.gpu.kernels import PLANS_KEPT
 from tenspan.ops.gpu.layout import Operand
 
@@ -41,17 +42,22 @@ cdef class Kernel:
     The origin is the Positions of the two tensors' first elements, moved by `offsets`.
     """
 
-    cdef object function
-    cdef readonly object blocks
-    cdef object threads
+    cdef Launch shape
     cdef bytes description
     cdef int64_t first_offset
     cdef int64_t second_offset
 
-    def __init__(self, function, blocks, threads, bytes description not None, offsets=(0, 0)):
-        self.function, self.blocks, self.threads = function, blocks, threads
+    def __init__(
+        self, uintptr_t function, unsigned blocks, unsigned threads, bytes description not None,
+        offsets=(0, 0),
+    ):
+        self.shape = Launch(<void*>function, [blocks, 1, 1], threads, 0)
         self.description = description
         self.first_offset, self.second_offset = offsets
+
+    @property
+    def blocks(self):
+        return self.shape.grid[0]
 
     cpdef queue(self, bytes own, int64_t first, int64_t second, StreamRef stream):
         """Call it inside `Queued`."""
@@ -62,7 +68,20 @@ cdef class Kernel:
         memcpy(packed, PyBytes_AS_STRING(own), head)
         memcpy(packed + head, origin, sizeof(origin))
         memcpy(packed + head + sizeof(origin), PyBytes_AS_STRING(self.description), tail)
-        launch(self.function, self.blocks, self.threads, 0, <uintptr_t>stream.raw, arguments)
+        queue_kernel(&self.shape, stream.raw, packed)
+
+
+cdef struct Write:
+    PyObject* kernel
+    PyObject* own
+    int64_t to
+    int64_t origin
+
+
+cdef int submit(void* work, StreamRef stream) except -1:
+    cdef Write* write = <Write*>work
+    (<Kernel>write.kernel).queue(<bytes>write.own, write.to, write.origin, stream)
+    return 0
 
 
 @cython.final
@@ -84,13 +103,12 @@ cdef class Plans:
     def write(self, Handle dst not None, Handle src, StreamRef stream not None, int variant,
               bytes own not None):
         """Queues the planned Kernel, which writes `dst` and reads `src` unless that is None."""
-        queued = Queued(stream, () if src is None else (src,), (dst,))
-        if src is None:
-            src = dst
-        cdef int64_t to = position_of(dst), origin = position_of(src)
-        cdef Kernel kernel = self.plan_for(dst, src, stream, variant)
-        with queued:
-            kernel.queue(own, to, origin, stream)
+        cdef Handle second = dst if src is None else src
+        cdef Kernel kernel = self.plan_for(dst, second, stream, variant)
+        cdef Write write = Write(
+            <PyObject*>kernel, <PyObject*>own, position_of(dst), position_of(second)
+        )
+        queue_write(dst, src, stream, submit, &write)
 
     cdef object plan_for(self, Handle first, Handle second, StreamRef stream, int variant):
         cdef int64_t facts[AXES + 3 * MAX_RANK]

@@ -3,19 +3,21 @@
 Each processor gathers or scatters its own side, straight to or from the stage.
 """
 
+from tenspan._core.dtype cimport DType
+from tenspan._core.handle cimport Handle
+from tenspan._core.stream cimport StreamRef, as_stream
+from tenspan.ops.direct cimport copy_on_gpu
+from tenspan.ops.staging cimport lone_stage
+
 from collections import deque
-from collections.abc import Iterator
 
 from tenspan._core.allocate import empty
-from tenspan._core.dtype import DType
-from tenspan._core.handle import Handle
 from tenspan._core.ordering import Queued, stream_for
-from tenspan._core.stream import StreamRef, as_stream
 from tenspan.cuda.devices import primary_context
 from tenspan.cuda.extra import call
 from tenspan.ops import staging
 from tenspan.ops.cpu.stage_copy import drain, fill
-from tenspan.ops.direct import copy_on_gpu, is_whole_bytes
+from tenspan.ops.direct import is_whole_bytes
 from tenspan.ops.pieces import pieces
 
 # So few that nothing is worth planning, and a kernel would cost more than the CPU's cast.
@@ -24,13 +26,13 @@ FEW_ELEMENTS = 1 << 16
 SHORTEST_PIECE, LONGEST_QUARTERED = 256 << 10, 8 << 20
 
 
-def upload(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None:
-    if dst.size <= FEW_ELEMENTS:
-        stage = staging.lone_stage(dst, dst.dtype, stream)
+def upload(Handle dst not None, Handle src not None, bint saturate, StreamRef stream not None):
+    if dst.count <= FEW_ELEMENTS:
+        stage = lone_stage(dst, dst.element, stream)
         fill(stage, src, saturate, True)
         copy_on_gpu(dst, stage, False, stream)
         return
-    dtype = _carried(dst, src)
+    dtype = carried(dst, src)
     gpu_casts = dtype is not dst.dtype
     sent_at_once = dst.size * dtype.bits // 8 <= staging.RING_LENGTH * staging.PIECE_BYTES
     for on_gpu, stage, on_host in _in_pieces(dst, src, dtype, staging.PIECE_BYTES, stream):
@@ -38,18 +40,18 @@ def upload(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None:
         copy_on_gpu(on_gpu, stage, saturate and gpu_casts, stream)
 
 
-def download(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None:
-    if src.size <= FEW_ELEMENTS:
-        stage = staging.lone_stage(src, src.dtype, stream)
+def download(Handle dst not None, Handle src not None, bint saturate, StreamRef stream not None):
+    if src.count <= FEW_ELEMENTS:
+        stage = lone_stage(src, src.element, stream)
         copy_on_gpu(stage, src, False, stream)
         drain(dst, stage, saturate)
         return
-    dtype = _carried(src, dst)
+    dtype = carried(src, dst)
     gpu_casts = dtype is not src.dtype
     nbytes, piece_bytes = src.size * dtype.bits // 8, staging.PIECE_BYTES
     if nbytes <= LONGEST_QUARTERED:
         piece_bytes = min(piece_bytes, max(-(-nbytes // 4), SHORTEST_PIECE))
-    in_flight: deque[tuple[Handle, Handle]] = deque()
+    in_flight = deque()
     for on_gpu, stage, on_host in _in_pieces(src, dst, dtype, piece_bytes, stream):
         copy_on_gpu(stage, on_gpu, saturate and gpu_casts, stream)
         in_flight.append((on_host, stage))
@@ -59,18 +61,16 @@ def download(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> Non
         drain(on_host, stage, saturate and not gpu_casts)
 
 
-def _carried(on_gpu: Handle, on_host: Handle) -> DType:
+cdef DType carried(Handle on_gpu, Handle on_host):
     """The link carries the narrower dtype. Either processor casts to the same bits."""
     return on_host.dtype if 8 <= on_host.dtype.bits < on_gpu.dtype.bits else on_gpu.dtype
 
 
-def _in_pieces(
-    on_gpu: Handle, on_host: Handle, dtype: DType, piece_bytes: int, stream: StreamRef
-) -> Iterator[tuple[Handle, Handle, Handle]]:
+def _in_pieces(on_gpu, on_host, dtype, piece_bytes, stream):
     """The same piece of both, with a stage between them."""
     most = piece_bytes * 8 // dtype.bits
     if on_gpu.size <= most:
-        yield on_gpu, staging.lone_stage(on_gpu, dtype, stream), on_host
+        yield on_gpu, lone_stage(on_gpu, dtype, stream), on_host
         return
     ring = staging.Ring(piece_bytes, stream)
     for _, key in pieces(on_gpu.shape, most):
@@ -78,7 +78,7 @@ def _in_pieces(
         yield piece, ring.next(piece.shape, dtype), on_host._select(key)
 
 
-def between_gpus(dst: Handle, src: Handle, saturate: bool, spec: object) -> None:
+def between_gpus(dst, src, saturate, spec):
     """A peer copy of whole bytes, gathered before and scattered after as needed.
 
     Kernels cannot count on reaching another GPU's memory, but the driver's copy always can.
@@ -104,5 +104,5 @@ def between_gpus(dst: Handle, src: Handle, saturate: bool, spec: object) -> None
         copy_on_gpu(dst, received, saturate, on_gpu_of(dst, stream))
 
 
-def on_gpu_of(t: Handle, stream: StreamRef) -> StreamRef:
+def on_gpu_of(t, stream):
     return stream if stream.device == t.device else stream_for(None, t)

@@ -1,0 +1,29 @@
+cimport cython
+
+from tenspan._core.driver cimport Scope
+from tenspan._core.handle cimport Handle
+from tenspan._core.mark cimport Mark
+from tenspan._core.stream cimport Capture, StreamRef
+
+
+@cython.final
+cdef class Queued:
+    cdef StreamRef stream
+    cdef tuple reads
+    cdef tuple writes
+    cdef list awaited
+    cdef bint ordered
+    cdef Scope scope
+    cdef Capture capture
+    cdef readonly Mark mark
+
+    cdef int open(self) except -1
+    cdef int close(self, bint failing) except -1
+    cdef int follow(self, tuple storages, bint writing) except -1
+    cdef int remember(self) except -1
+
+
+ctypedef int (*Submit)(void* work, StreamRef stream) except -1
+
+cdef int queue_write(Handle dst, Handle src, StreamRef stream, Submit submit, void* work) except -1
+cdef StreamRef stream_of(object spec, Handle first, Handle second)
