@@ -30,49 +30,67 @@ static struct job {
     } shares[MOST_THREADS];
 } job;
 
-/* A worker counts itself `inside` before it claims a seat. So once the owner has withdrawn the
-   seats and seen nobody inside, nobody can reach the job, and late sleepers are not waited for. */
-static _Alignas(64) atomic_int seats;
+/* An offer is a job's number times MOST_THREADS, plus how many workers it wants: the first ones,
+   so that each gets the same share every time. A worker counts itself `inside` before it looks
+   again. So once the owner has withdrawn the offer and seen nobody inside, nobody can reach the
+   job, and late sleepers are not waited for. */
+static _Alignas(64) _Atomic uint64_t offer;
 static _Alignas(64) atomic_int inside;
 
-static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+/* Where one thread sleeps. */
 typedef struct {
+    _Alignas(64) pthread_mutex_t lock;
     pthread_cond_t changed;
-    atomic_int sleepers;
-} event;
-static _Alignas(64) event seats_offered = {PTHREAD_COND_INITIALIZER};
-static event everyone_left = {PTHREAD_COND_INITIALIZER};
+    atomic_bool asleep;
+} bed;
+static bed worker_beds[MOST_THREADS], owner_bed;
 
 static atomic_int thread_limit = MOST_THREADS;
 
 static int smaller(int64_t a, int b) { return a < b ? (int)a : b; }
 
-static bool has_seats(void) { return seats > 0; }
+typedef struct {
+    int number;
+    uint64_t last_offer;
+} worker;
 
-static bool is_empty(void) { return inside == 0; }
+static bool takes_offer(worker *self) {
+    const uint64_t now = offer;
+    if (now == self->last_offer || self->number >= (int)(now % MOST_THREADS)) return false;
+    self->last_offer = now;
+    return true;
+}
 
-static void wait_until(bool (*ready)(void), event *news) {
+static bool is_empty(worker *nobody) { return inside == 0; }
+
+static void wait_until(bool (*ready)(worker *), worker *self, bed *own) {
     for (int spin = 0; spin < SPINS; spin++) {
-        if (ready()) return;
+        if (ready(self)) return;
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #elif defined(__aarch64__)
         __asm__ volatile("isb");
 #endif
     }
-    pthread_mutex_lock(&sleep_lock);
-    news->sleepers++;
-    while (!ready()) pthread_cond_wait(&news->changed, &sleep_lock);
-    news->sleepers--;
-    pthread_mutex_unlock(&sleep_lock);
+    pthread_mutex_lock(&own->lock);
+    own->asleep = true;
+    while (!ready(self)) pthread_cond_wait(&own->changed, &own->lock);
+    own->asleep = false;
+    pthread_mutex_unlock(&own->lock);
 }
 
-static void wake(event *news, int count) {
-    if (news->sleepers == 0) return;
+static void wake(bed *other) {
+    if (!other->asleep) return;
     /* Passing through the lock stops a waiter from missing the change between test and sleep. */
-    pthread_mutex_lock(&sleep_lock);
-    pthread_mutex_unlock(&sleep_lock);
-    while (count-- > 0) pthread_cond_signal(&news->changed);
+    pthread_mutex_lock(&other->lock);
+    pthread_mutex_unlock(&other->lock);
+    pthread_cond_signal(&other->changed);
+}
+
+/* Each thread wakes two more, which spares the owner a system call for every one. */
+static void wake_two(int first, int wanted) {
+    for (int number = first; number < smaller(first + 2, wanted); number++)
+        wake(&worker_beds[number]);
 }
 
 static void run_tasks(int own_share) {
@@ -84,14 +102,13 @@ static void run_tasks(int own_share) {
 }
 
 static void *work(void *number) {
-    for (;;) {
-        wait_until(has_seats, &seats_offered);
-        /* Each worker wakes two more, which spares the owner a system call for every one. It does
-           so before it enters, since the owner waits for all who are inside. */
-        if (seats > 1) wake(&seats_offered, 2);
+    for (worker self = {(intptr_t)number};;) {
+        wait_until(takes_offer, &self, &worker_beds[self.number]);
+        /* Before it enters, since the owner waits for all who are inside. */
+        wake_two(2 * self.number + 2, self.last_offer % MOST_THREADS);
         inside++;
-        if (seats-- > 0) run_tasks(1 + (intptr_t)number % (job.threads - 1));
-        if (--inside == 0) wake(&everyone_left, 1);
+        if (offer == self.last_offer) run_tasks(1 + self.number);
+        if (--inside == 0) wake(&owner_bed);
     }
     return NULL;
 }
@@ -131,11 +148,12 @@ static void share_job(ts_task task, void *context, int64_t first, int64_t count,
         atomic_init(&job.shares[i].next, first + (count - first) * i / threads);
         job.shares[i].end = first + (count - first) * (i + 1) / threads;
     }
-    seats = helpers;
-    wake(&seats_offered, smaller(helpers, 2));
+    const uint64_t withdrawn = offer + MOST_THREADS;
+    offer = withdrawn + helpers;
+    wake_two(0, helpers);
     run_tasks(0);
-    seats = 0;
-    wait_until(is_empty, &everyone_left);
+    offer = withdrawn;
+    wait_until(is_empty, NULL, &owner_bed);
 }
 
 /* Leaves `allowed` empty on a machine with more CPUs than it can hold. */
@@ -166,19 +184,23 @@ int ts_thread_count(void) { return count_threads(&(cpu_set_t){0}); }
 
 void ts_limit_threads(int limit) { thread_limit = smaller(limit, MOST_THREADS); }
 
-/* A forked child has none of the workers, and they may have held the lock. */
+static void make_bed(bed *new) {
+    pthread_mutex_init(&new->lock, NULL);
+    pthread_cond_init(&new->changed, NULL);
+    new->asleep = false;
+}
+
+/* A forked child has none of the workers, and they may have held locks. */
 static void forget_workers(void) {
-    pthread_mutex_init(&sleep_lock, NULL);
-    pthread_cond_init(&seats_offered.changed, NULL);
-    pthread_cond_init(&everyone_left.changed, NULL);
+    for (int number = 0; number < MOST_THREADS; number++) make_bed(&worker_beds[number]);
+    make_bed(&owner_bed);
     workers = 0;
-    seats = 0;
+    offer = 0;
     inside = 0;
-    seats_offered.sleepers = 0;
-    everyone_left.sleepers = 0;
     taken = false;
 }
 
 __attribute__((constructor)) static void set_up(void) {
+    forget_workers();
     pthread_atfork(NULL, NULL, forget_workers);
 }
