@@ -94,14 +94,23 @@ def test_one_hard_value_among_ordinary_ones(backend, source):
             assert np.array_equal(bits(result), bits(cast(values, target)[order])), target
 
 
-@pytest.mark.parametrize("source", ["int32", "int64", "bfloat16", "float32", "float64"])
-def test_values_of_either_sign_that_fit_the_target(backend, source):
+@pytest.mark.parametrize("source", ["int32", "int64", *FLOATS[-4:], *COMPLEXES])
+def test_values_of_either_sign_that_fit_int32(backend, source):
     rng = np.random.default_rng(2)
     for reach in (127, 32000, 2**24, 2**30):
         values = cast(rng.uniform(-reach, reach, 301), source)
-        for target in ("int8", "int16", "int32", "int64", "float16", "bfloat16", "complex64"):
+        if source in COMPLEXES:
+            values.imag = values.real[::-1]
+        for target in ("uint8", "int8", "int16", "int32", "int64", *FLOATS[-4:], *COMPLEXES):
             if target != source:
                 assert_same_bits(get(put(values, backend).astype(target)), cast(values, target))
+
+
+@pytest.mark.parametrize("source", [name for name in DTYPES if width(name) >= 16])
+def test_any_one_bit_but_a_floats_sign_makes_a_true_bool(backend, source):
+    single_bits = np.packbits(np.eye(width(source), dtype=bool), axis=1)
+    values = np.tile(single_bits.view(numpy_type(source)).ravel(), 5)
+    assert_same_bits(get(put(values, backend).astype("bool")), widened(values) != 0)
 
 
 @pytest.mark.parametrize("source", [name for name in FLOATS if width(name) <= 32])

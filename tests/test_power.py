@@ -1,5 +1,6 @@
 """Powers keep the dtype: floats are rounded once from float64, and integers wrap."""
 
+import functools
 from fractions import Fraction
 
 import numpy as np
@@ -13,6 +14,7 @@ from oracles import (
     every_pattern,
     from_integers,
     get,
+    numpy_type,
     put,
     random_patterns,
     scattered,
@@ -20,8 +22,9 @@ from oracles import (
 )
 
 import tenspan as ts
+from tenspan.ops.cpu import kernels
 
-EXPONENTS = [0, 1, 2, 3, 4, 5, -1, -2, 0.5, -0.5, 2.5, np.inf, np.nan]
+EXPONENTS = [0, 1, 2, 3, 4, 5, 7, -1, -2, -3, 0.5, -0.5, 2.5, 1.7, np.inf, np.nan]
 SPECIAL = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan]
 
 
@@ -64,13 +67,70 @@ def test_float32(backend, exponent):
     assert_rounded_once(get(ts.pow(put(values, backend), exponent)), float64_pow(values, exponent))
 
 
-def test_the_inverse_root_of_every_float32_mantissa(backend):
-    values = np.arange(*np.float32([1, 4]).view("u4"), dtype="u4").view("f4")
-    expected = (1 / np.sqrt(values, dtype=float)).astype("f4")
-    assert np.array_equal(get(put(values, backend) ** -0.5), expected)
+SIMPLE_POWERS = {
+    3: lambda x: x * x * x,
+    -2: lambda x: 1 / (x * x),
+    0.5: np.sqrt,
+    -0.5: lambda x: 1 / np.sqrt(x),
+}
 
 
-@pytest.mark.parametrize("exponent", [2.5, 1 / 3, -7, 1e-3, 40.1, -1e6, 1e300])
+@functools.lru_cache(1)
+def every_mantissa(exponent):
+    """Float32 bases and their powers. A root's digits repeat only every second doubling."""
+    values = np.arange(*np.float32([1, 4 if exponent % 1 else 2]).view("u4"), dtype="u4").view("f4")
+    return values, SIMPLE_POWERS[exponent](values.astype(float)).astype("f4")
+
+
+@pytest.mark.parametrize("exponent", SIMPLE_POWERS, scope="module")
+def test_simple_powers_of_every_float32_mantissa(backend, exponent):
+    values, expected = every_mantissa(exponent)
+    assert np.array_equal(get(put(values, backend) ** exponent), expected)
+
+
+def test_the_inverse_root_of_every_float32_mantissa_beside_zeros(backend):
+    """A zero makes the quick loop give way."""
+    values, expected = (x.reshape(-1, 16) for x in every_mantissa(-0.5))
+    t = ts.zeros((len(values), 17), device=backend)
+    t[:, 1:] = values
+    assert np.array_equal(get(t**-0.5)[:, 1:], expected)
+
+
+@pytest.mark.parametrize("exponent", SIMPLE_POWERS)
+@pytest.mark.parametrize("name", ["float32", "float64"])
+def test_simple_powers_in_each_octave(backend, name, exponent):
+    """Whole runs of one size, so that each end of a quick loop's range is met from both sides."""
+    rng, info = np.random.default_rng(8), np.finfo(name)
+    octaves = np.arange(info.minexp - info.nmant, info.maxexp)[:, None]
+    values = np.ldexp(rng.uniform(1, 1.99, (len(octaves), 64)), octaves).astype(name)
+    lone = rng.uniform(1, 2, (len(SPECIAL), 64)).astype(name)
+    lone[range(len(SPECIAL)), rng.integers(0, 64, len(SPECIAL))] = SPECIAL
+    values = np.concatenate([values, -values[::5], lone])
+    result = get(put(values, backend) ** exponent)
+    if name == "float32":
+        assert_rounded_once(result, float64_pow(values, exponent))
+        return
+    with np.errstate(all="ignore"):
+        exact = np.power(values.astype(np.longdouble), np.longdouble(exponent)).astype(float)
+    exact[values == -np.inf] = float64_pow(np.array([-np.inf]), exponent)
+    numbers = ~np.isnan(exact)
+    assert np.array_equal(np.isnan(result), ~numbers)
+    assert np.array_equal(np.signbit(result[numbers]), np.signbit(exact[numbers]))
+    np.testing.assert_array_max_ulp(result[numbers], exact[numbers], 1)
+    assert (result[numbers] == exact[numbers]).mean() > 0.98
+
+
+def test_float64_roots_round_correctly_even_beside_a_tie(backend):
+    rng = np.random.default_rng(9)
+    # √(4ⁿ + k·2ⁿ) falls just short of 2ⁿ + k/2, which for an odd k is a tie.
+    hard = [float(2**104 + k * 2**52) for k in range(64)]
+    hard += [float(2**106 - k * 2**53) for k in range(64)]
+    values = rng.uniform(1, 4, (len(hard), 257))
+    values[:, 100] = np.array(hard) / 2.0**104
+    assert_same_bits(get(put(values, backend) ** 0.5), np.sqrt(values))
+
+
+@pytest.mark.parametrize("exponent", [2.5, -5.5, 6, -6, 1 / 3, -7, 1e-3, 40.1, -1e6, 1e300])
 def test_float32_over_its_whole_range(backend, exponent):
     reach = min(110 / abs(exponent), 88)
     values = np.exp(np.random.default_rng(6).uniform(-reach, reach, 30_001)).astype("f4")
@@ -86,7 +146,7 @@ def test_float32_powers_that_are_exact_ties(backend, scale, root, exponent):
     assert_rounded_once(get(put(np.float32(wholes**root * scale), backend) ** exponent), exact)
 
 
-@pytest.mark.parametrize("exponent", [2.5, 1 / 3, -7, 40.1, -1e6, 3, -2, -0.5])
+@pytest.mark.parametrize("exponent", [2.5, -1.5, 6, -5, 1 / 3, -7, 40.1, -1e6, 3, -2, -0.5])
 def test_float64_over_its_whole_range(backend, exponent):
     reach = min(750 / abs(exponent), 744)
     with np.errstate(all="ignore"):
@@ -153,6 +213,58 @@ def test_complex(backend, name):
         tolerance = max(np.finfo(name).eps, 1e-14)
         np.testing.assert_allclose(get(t**exponent), expected, rtol=tolerance)
     assert (put(np.array([1 + 1j, 0], name), backend) ** 2).tolist() == [2j, 0]
+
+
+@pytest.mark.parametrize("name", COMPLEXES)
+@pytest.mark.parametrize("exponent", [2, 3, 4, 7, -1, -2, -6, 0.5, -0.5])
+def test_complex_over_its_whole_range(backend, name, exponent):
+    rng, info = np.random.default_rng(10), np.finfo(name)
+    reach = (info.maxexp - 8) // max(abs(exponent), 1)
+    scales = 2.0 ** np.linspace(-reach, reach, 101).round()[:, None]
+    turns = np.exp(1j * rng.uniform(-4, 4, (101, 67)))
+    turns[:, :4] = [1, -1, 1j, -1j]
+    values = (scales * turns).astype(name)
+    values[::3, 40] = 0
+    with np.errstate(all="ignore"):
+        exact = values.astype(np.clongdouble) ** np.longdouble(exponent)
+    result = get(put(values, backend) ** exponent)
+    nonzero = values != 0
+    error = np.abs(result[nonzero] - exact[nonzero]) / np.abs(exact[nonzero])
+    assert error.max() <= max(info.eps / 2, 1e-13 if exponent % 1 else 2e-15)
+    of_zero = result[~nonzero].view(info.dtype)
+    np.testing.assert_array_equal(of_zero, 0 if exponent > 0 else np.nan)
+
+
+def test_each_part_of_a_complex64_square_is_rounded_once(backend):
+    rng = np.random.default_rng(11)
+    parts = rng.normal(size=(150, 128, 2)) * 2.0 ** np.arange(-80, 70)[:, None, None]
+    parts[:, ::2, 1] = parts[:, ::2, 0] * (1 + rng.normal(size=(150, 64)) * 1e-6)  # they cancel
+    parts = parts.astype("f4")
+    a, b = parts[..., 0].astype(float), parts[..., 1].astype(float)
+    result = get(put(parts.view("c8")[..., 0], backend) ** 2)
+    np.testing.assert_array_equal(result.real, cast(a * a - b * b, "float32"))
+    np.testing.assert_array_equal(result.imag, cast(2 * a * b, "float32"))
+
+
+@pytest.mark.parametrize("name", COMPLEXES)
+@pytest.mark.parametrize("backend", kernels.simd_targets(), indirect=True)
+def test_complex_roots_and_inverses_on_the_axes_and_at_infinity(backend, name):
+    values = np.array([complex(-4, 0.0), complex(-4, -0.0), 9, 2j, complex(np.inf, 1)], name)
+    assert (put(values, backend) ** 0.5).tolist() == [2j, -2j, 3, 1 + 1j, np.inf]
+    values = np.array([4, 2j, 1 + 1j, complex(np.inf, 1), complex(np.inf, -np.inf)], name)
+    assert (put(values, backend) ** -1).tolist() == [0.25, -0.5j, 0.5 - 0.5j, 0, 0]
+
+
+@pytest.mark.parametrize("backend", kernels.simd_targets(), indirect=True)
+@pytest.mark.parametrize("count", [255, 2**19])
+@pytest.mark.parametrize("exponent", [9, 20.3, -11, -1000, 1e300])
+def test_a_tiny_power_is_the_smallest_e8m0_and_not_its_nan(backend, count, exponent):
+    """The format has no zero, but no finite power of a positive number is zero."""
+    codes = np.resize(np.arange(255, dtype="u1"), count)
+    result = get(put(codes.view(numpy_type("float8_e8m0fnu")), backend) ** exponent).view("u1")
+    tiny = (codes - 127.0) * exponent <= -127
+    assert tiny.any()
+    assert not result[tiny].any()
 
 
 def test_any_layout_gives_a_new_tensor_on_the_same_device(backend):

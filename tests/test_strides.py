@@ -49,6 +49,14 @@ def test_any_strides_to_any_strides(backend, name):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
+def test_small_copies_of_up_to_three_axes(backend, name):
+    rng = np.random.default_rng(4)
+    for rank in [1, 2, 3] * 15:
+        values = random_patterns(name, tuple(rng.integers(1, 20, rank)), rng)
+        check_copy(scattered(values, backend, rng), values, name, backend, rng)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
 def test_broadcast_sources(backend, name):
     rng = np.random.default_rng(1)
     for small in [(1, 1, 1), (5, 1, 1), (1, 1, 301), (5, 1, 301)]:
@@ -121,6 +129,13 @@ def test_outputs_larger_than_the_caches(backend, start):
     check(values)
     window.reshape(columns, rows).copy_from(source.reshape(rows, columns).permute(1, 0))
     check(values.reshape(rows, columns).T)
+
+
+def test_a_write_of_several_rounds_reaches_every_element():
+    row = np.arange(1, 4100).astype("i2")
+    result = ts.asarray(row).broadcast_to((1 << 13, row.size)) ** (2**61 + 1)  # a dear power
+    expected = np.array([pow(int(x), 2**61 + 1, 2**16) for x in row], "u2").view("i2")
+    assert (result.to_numpy() == expected).all()
 
 
 # Each takes a different loop. They apply to a tensor of shape (9, 30, 270).

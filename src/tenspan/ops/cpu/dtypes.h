@@ -51,6 +51,11 @@ INLINE int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t abs64(int64_t a) { return a < 0 ? -a : a; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+/* CMPLX, which glibc defines only for GCC. */
+INLINE double _Complex complex_of(double real, double imaginary) {
+    return __builtin_complex(real, imaginary);
+}
+
 /* The larger of two numbers; `known` if `candidate` is NaN. */
 INLINE double larger(double candidate, double known) {
     return candidate > known ? candidate : known;

@@ -10,7 +10,7 @@ enum {
     LEAST_SHARED_WORK = 512 << 10, /* some tens of microseconds: about what waking a thread costs */
     LEAST_TASK_WORK = 64 << 10,
     LONGEST_TASK_WORK = 1 << 20,
-    STRIDED_COST = 4,
+    STRIDED_WORK = 16, /* for each element, whatever its size */
 
     /* Outputs that would not stay in the caches anyway. */
     LARGE_BYTES = 32 << 20,
@@ -18,6 +18,7 @@ enum {
 
     LONG_ROW = 128, /* elements that repay a call of the mapping */
     BATCH = 64,
+    FEW_PLANES = 8,
     WHOLE_TASK = 1 << 30,
 };
 
@@ -167,6 +168,8 @@ static void map_task(void *context, int64_t task) {
     ts_block_buffer input, output;
     ts_cursor cursor = ts_start_task(&job->walk, task);
     for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
+        if (!job->mapping->apply && !job->uncached && ts_copy_tile(job->dst, job->src, &block))
+            continue;
         char *in_place = job->uncached ? NULL : ts_dense_block(job->dst, &block);
         char *staging = in_place ? in_place : output.bytes;
         const char *result = staging;
@@ -210,8 +213,8 @@ static bool skips_elements(const ts_view *view) { return abs64(view->strides[vie
 
 /* Of one element. */
 static int64_t work_of(const ts_view *dst, const ts_view *src, int cost) {
-    if (skips_elements(dst) || skips_elements(src)) cost += STRIDED_COST;
-    return cost * max64(size_of(dst->type), size_of(src->type));
+    const bool strided = skips_elements(dst) || skips_elements(src);
+    return cost * max64(size_of(dst->type), size_of(src->type)) + (strided ? STRIDED_WORK : 0);
 }
 
 static bool map_by_plan(ts_view *dst, ts_view *src, const ts_mapping *mapping, int64_t work,
@@ -254,21 +257,34 @@ static void dense_task(void *context, int64_t task) {
     job->mapping->apply(job->mapping, start_of(job->dst), start_of(job->src), job->dst->extents[0]);
 }
 
-/* Of a view with one or two axes. */
-INLINE ts_panel as_panel(const ts_view *view) {
-    return (ts_panel){view->data, view->origin, view->strides[0], view->strides[view->rank - 1]};
+/* One place along the first of three axes, or the whole of one or two. */
+INLINE ts_panel plane_of(const ts_view *view, int64_t plane) {
+    return (ts_panel){view->data, view->origin + plane * view->strides[0],
+                      view->strides[view->rank == 3], view->strides[view->rank - 1]};
+}
+
+static void copy_planes(const ts_view *dst, const ts_view *src) {
+    const int rank = dst->rank;
+    const int64_t rows = rank > 1 ? dst->extents[rank - 2] : 1, columns = dst->extents[rank - 1];
+    for (int64_t plane = 0; plane < (rank == 3 ? dst->extents[0] : 1); plane++)
+        ts_simd()->copy_panel(plane_of(dst, plane), plane_of(src, plane), rows, columns,
+                              size_of(dst->type), false);
+}
+
+static bool has_few_planes(const ts_view *view) {
+    return view->rank < 3 || (view->rank == 3 && view->extents[0] <= FEW_PLANES);
 }
 
 bool ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {
     ts_follow_memory(dst, src);
-    const int64_t count = element_count(dst), size = size_of(dst->type);
+    const int64_t count = element_count(dst);
     const int64_t work = work_of(dst, src, mapping->cost);
     const bool alone = count < LEAST_SHARED_WORK && count * work < LEAST_SHARED_WORK;
     if (alone && mapping->apply && is_dense(dst) && is_dense(src)) {
         ts_run_alone(dense_task, &(dense_job){dst, src, mapping});
-    } else if (alone && !mapping->apply && dst->rank <= 2 && !is_packed(dst->type)) {
-        ts_simd()->copy_panel(as_panel(dst), as_panel(src), dst->rank == 2 ? dst->extents[0] : 1,
-                              dst->extents[dst->rank - 1], size, false);
+    } else if (alone && !mapping->apply && has_few_planes(dst) && !is_packed(dst->type) &&
+               count * size_of(dst->type) <= BLOCK_BYTES) {
+        copy_planes(dst, src);
     } else {
         return map_by_plan(dst, src, mapping, work, alone);
     }

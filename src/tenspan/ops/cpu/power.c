@@ -7,72 +7,26 @@
 #include "map.h"
 #include "view.h"
 
-/* CMPLX, which glibc defines only for GCC. */
-INLINE double complex complex_of(double real, double imaginary) {
-    return __builtin_complex(real, imaginary);
-}
-
 typedef struct {
     ts_mapping mapping;
     const ts_target *simd;
+    ts_raise_simply *simply;
     ts_dtype type;
     double exponent;
     uint64_t whole_exponent; /* for integer tensors */
     const char *table;       /* the result for each bit pattern, if it has been worked out */
 } power;
 
-/* ---- Complex numbers ---- */
-
-typedef struct {
-    double real[CHUNK], imaginary[CHUNK];
-} complex_chunk;
-
-INLINE void multiply(complex_chunk *x, const complex_chunk *y, int n) {
-    for (int i = 0; i < n; i++) {
-        const double real = x->real[i] * y->real[i] - x->imaginary[i] * y->imaginary[i];
-        x->imaginary[i] = x->real[i] * y->imaginary[i] + x->imaginary[i] * y->real[i];
-        x->real[i] = real;
-    }
-}
-
-/* As in NumPy, small whole exponents multiply, which keeps (1 + i)² exactly 2i. */
-static void multiply_out(double complex *x, int n, int exponent) {
-    complex_chunk base, result;
-    for (int i = 0; i < n; i++) base.real[i] = creal(x[i]), base.imaginary[i] = cimag(x[i]);
-    int rest = abs(exponent);
-    for (; !(rest & 1); rest >>= 1) multiply(&base, &base, n);
-    memcpy(result.real, base.real, n * sizeof(double));
-    memcpy(result.imaginary, base.imaginary, n * sizeof(double));
-    while (rest >>= 1) {
-        multiply(&base, &base, n);
-        if (rest & 1) multiply(&result, &base, n);
-    }
-    for (int i = 0; i < n; i++) {
-        const double complex product = complex_of(result.real[i], result.imaginary[i]);
-        if (exponent < 0)
-            x[i] = x[i] == 0 ? complex_of(NAN, NAN) : 1 / product;
-        else
-            x[i] = x[i] == 0 ? 0 : product;
-    }
-}
-
 static void raise_complexes(double complex *x, int n, double exponent) {
-    if (fabs(exponent) < 100 && exponent == (int)exponent) {
-        multiply_out(x, n, exponent);
-        return;
-    }
     for (int i = 0; i < n; i++)
-        if (x[i] == 0)
-            x[i] = exponent > 0 ? 0 : complex_of(NAN, NAN);
-        else
-            x[i] = exponent == 0.5 ? csqrt(x[i]) : cpow(x[i], exponent);
+        x[i] = x[i] != 0 ? cpow(x[i], exponent) : exponent > 0 ? 0 : complex_of(NAN, NAN);
 }
 
 /* ---- Mappings ---- */
 
 static void raise_simply(const ts_mapping *mapping, char *dst, const char *src, int64_t n) {
     const power *self = (const power *)mapping;
-    self->simd->raise_simply(dst, src, self->type, n, self->exponent);
+    self->simply(dst, src, self->type, n, self->exponent);
 }
 
 static void raise_words(const ts_mapping *mapping, char *dst, const char *src, int64_t n) {
@@ -151,12 +105,15 @@ static bool raise_all(ts_view *dst, ts_view *src, double exponent, uint64_t whol
     const ts_dtype type = dst->type;
     if (exponent == 0 && whole_exponent == 0) return fill_with_ones(dst);
     if (exponent == 1) return ts_convert(dst, src, false);
-    power self = {{raise_widened, 16}, ts_simd(), type, exponent, whole_exponent, NULL};
+    const ts_target *simd = ts_simd();
+    ts_raise_simply *simply = is_complex(type) ? simd->raise_complexes : simd->raise_simply;
+    const ts_mapping widened = {raise_widened, is_complex(type) ? 128 : 16};
+    power self = {widened, simd, simply, type, exponent, whole_exponent, NULL};
     char *table = NULL;
     if (is_integer(type) && type != BOOL && !is_packed(type)) {
-        self.mapping = (ts_mapping){raise_words, 2};
-    } else if (self.simd->raise_simply(NULL, NULL, type, 0, exponent)) {
-        self.mapping = (ts_mapping){raise_simply, 3};
+        self.mapping = (ts_mapping){raise_words, 64 - __builtin_clzll(whole_exponent)};
+    } else if (simply(NULL, NULL, type, 0, exponent)) {
+        self.mapping = (ts_mapping){raise_simply, exponent == 2 ? 2 : 4};
     } else if (repays_a_table(dst) && (table = tabulate(&self))) {
         self.table = table;
         self.mapping = (ts_mapping){look_up, 4};

@@ -110,7 +110,7 @@ typedef struct {
     ts_copy_panel *copy_panel;
     ts_repeat *repeat;
     ts_raise *raise;
-    ts_raise_simply *raise_simply;
+    ts_raise_simply *raise_simply, *raise_complexes;
     ts_raise_integers *raise_integers;
     ts_scan_pairs *scan_pairs;
     ts_skim_pairs *skim_pairs;
@@ -128,6 +128,7 @@ const ts_target *ts_simd(void);
     ts_repeat ts_repeat_##target;                 \
     ts_raise ts_raise_##target;                   \
     ts_raise_simply ts_raise_simply_##target;     \
+    ts_raise_simply ts_raise_complexes_##target;  \
     ts_raise_integers ts_raise_integers_##target; \
     ts_scan_pairs ts_scan_pairs_##target;         \
     ts_skim_pairs ts_skim_pairs_##target;         \

@@ -83,7 +83,11 @@ char *ts_dense_block(const ts_view *view, const ts_block *block) {
 
 /* ---- Moving blocks ---- */
 
-enum { SMALL_PLANE = 64, CACHED_ELEMENTS = 2048 };
+enum {
+    SMALL_PLANE = 64,
+    CACHED_ELEMENTS = 2048,
+    ALIASING_BYTES = 512, /* rows a multiple of this apart compete for a few places in the cache */
+};
 
 typedef enum { READ, WRITE, WRITE_UNCACHED } direction;
 
@@ -173,6 +177,15 @@ const char *ts_read_block(const ts_view *view, const ts_block *block, char *buff
     if (dense) return dense;
     move_block(view, block, buffer, READ);
     return buffer;
+}
+
+bool ts_copy_tile(const ts_view *dst, const ts_view *src, const ts_block *block) {
+    const int64_t size = size_of(dst->type);
+    if (block->rows == 1 || size < 4) return false;
+    const ts_panel to = tile_panel(dst, block);
+    if (to.row_stride * size % ALIASING_BYTES == 0) return false;
+    ts_simd()->copy_panel(to, tile_panel(src, block), block->rows, block->columns, size, false);
+    return true;
 }
 
 void ts_write_block(const ts_view *view, const ts_block *block, const char *elements,

@@ -44,6 +44,9 @@ char *ts_dense_block(const ts_view *view, const ts_block *block);
 /* The block's elements, dense: where they are if possible, else gathered into `buffer`. */
 const char *ts_read_block(const ts_view *view, const ts_block *block, char *buffer);
 
+/* Copies a tile with no buffer between. False, with nothing done, if a buffer would be quicker. */
+bool ts_copy_tile(const ts_view *dst, const ts_view *src, const ts_block *block);
+
 /* For `uncached`, see panel.h. */
 void ts_write_block(const ts_view *view, const ts_block *block, const char *elements,
                     bool uncached);

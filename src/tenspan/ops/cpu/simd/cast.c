@@ -93,8 +93,9 @@ static void clamp_integers(void *dst, ts_dtype to, const void *src, ts_dtype fro
 /* ---- Floats ---- */
 
 /* Rounding twice to nearest can miss the nearest value. So a step that another will follow rounds
-   to odd: it truncates, and sets the last bit if anything was lost. */
-typedef enum { TO_NEAREST, TO_ODD } rounding;
+   to odd: it truncates, and sets the last bit if anything was lost. SHORTENED does so sooner, but
+   may turn the tiniest numbers into zero. */
+typedef enum { TO_NEAREST, TO_ODD, SHORTENED } rounding;
 
 static const void *as_float32(void *out, const void *src, ts_dtype from, int n, rounding mode);
 
@@ -162,6 +163,8 @@ static const void *as_float32(void *out, const void *src, ts_dtype from, int n, 
     src = as_float64(&work, src, from, n, TO_ODD);
     if (mode == TO_ODD)
         EACH64(i, n) STORE(out, i, round_to_odd(FETCH(f64v, src, i)));
+    else if (mode == SHORTENED)
+        EACH64(i, n) STORE(out, i, shortened(FETCH(f64v, src, i)));
     else
         EACH64(i, n)
             STORE(out, i, canonical_nan_half(__builtin_convertvector(FETCH(f64v, src, i), f32h)));
@@ -195,7 +198,10 @@ static void to_float32(void *dst, const void *src, ts_dtype from, int n, bool sa
 static void to_narrow_float(void *dst, ts_dtype to, const void *src, ts_dtype from, int n,
                             bool saturate) {
     buffer work;
-    src = as_float32(&work, src, from, n, TO_ODD);
+    /* An integer that float32 would round is past the end of most of these types. */
+    const bool rounds_once = is_integer(from) && largest_finite(to) < 0x1p24f;
+    const rounding mode = rounds_once ? TO_NEAREST : to == E8M0FNU ? TO_ODD : SHORTENED;
+    src = as_float32(&work, src, from, n, mode);
     if (saturate) src = clamp_float32(&work, src, to, n);
     switch (to) {
 #define ENCODE(type)                                                        \

@@ -1,213 +1,239 @@
 /* One loop for each common pair of types, where cast.c would take several passes.
 
-   They are C's own casts, which the compiler vectorises. Those follow the contract for ordinary
-   values only, so each group of elements is inspected first. */
+   Each joins a reader of its source to a writer of its target, which hand over four vectors of
+   32-bit lanes, or eight of doubles. It stops at values for which that is not enough. */
 #include "direct_casts.h"
 
 #include "narrow_floats.h"
+#include "shuffles.h"
+#include "steps.h"
 
-/* ---- Reading and writing one element ---- */
+enum { STEP = WAYS * LANES32 };
 
-#define UNALIGNED(name, type) typedef type __attribute__((aligned(1), may_alias)) name
-UNALIGNED(any_i16, int16_t);
-UNALIGNED(any_u16, uint16_t);
-UNALIGNED(any_i32, int32_t);
-UNALIGNED(any_u32, uint32_t);
-UNALIGNED(any_i64, int64_t);
-UNALIGNED(any_u64, uint64_t);
-UNALIGNED(any_f32, float);
-UNALIGNED(any_f64, double);
+#define EACH_WIDE_WAY(i) _Pragma("GCC unroll 8") for (int i = 0; i < 2 * WAYS; i++)
+#define AT(type, src, i) LOAD(type, (src) + (i) * sizeof(type), 0) /* the i-th vector */
+#define PUT(dst, i, vector) STORE((dst) + (i) * sizeof(vector), 0, vector)
 
-#define GET_BOOL(src, i) (((const uint8_t *)src)[i] != 0)
-#define GET_UINT8(src, i) ((const uint8_t *)src)[i]
-#define GET_INT8(src, i) ((const int8_t *)src)[i]
-#define GET_UINT16(src, i) ((const any_u16 *)src)[i]
-#define GET_INT16(src, i) ((const any_i16 *)src)[i]
-#define GET_UINT32(src, i) ((const any_u32 *)src)[i]
-#define GET_INT32(src, i) ((const any_i32 *)src)[i]
-#define GET_UINT64(src, i) ((const any_u64 *)src)[i]
-#define GET_INT64(src, i) ((const any_i64 *)src)[i]
-#define GET_BFLOAT16(src, i) BITS_AS(float, uint32_t, (uint32_t)GET_UINT16(src, i) << 16)
-#define GET_FLOAT32(src, i) ((const any_f32 *)src)[i]
-#define GET_FLOAT64(src, i) ((const any_f64 *)src)[i]
-#define GET_COMPLEX64(src, i) GET_FLOAT32(src, 2 * i)
+/* ---- Reading the i-th vector ---- */
 
-#define PUT_BOOL(dst, i, x) ((uint8_t *)dst)[i] = (x) != 0
-#define PUT_UINT8(dst, i, x) ((uint8_t *)dst)[i] = (x)
-#define PUT_UINT16(dst, i, x) ((any_u16 *)dst)[i] = (x)
-#define PUT_UINT32(dst, i, x) ((any_u32 *)dst)[i] = (x)
-#define PUT_UINT64(dst, i, x) ((any_u64 *)dst)[i] = (x)
-#define PUT_INT8 PUT_UINT8
-#define PUT_INT16 PUT_UINT16
-#define PUT_INT32 PUT_UINT32
-#define PUT_INT64 PUT_UINT64
-#define PUT_FLOAT32(dst, i, x) ((any_f32 *)dst)[i] = (x)
-#define PUT_FLOAT64(dst, i, x) ((any_f64 *)dst)[i] = (x)
-#define PUT_COMPLEX64(dst, i, x) PUT_FLOAT32(dst, 2 * i, x), PUT_FLOAT32(dst, 2 * i + 1, 0)
-
-/* ---- Inspecting a group ---- */
-
-/* Whether no word is above `limit`, or is negative unless that is allowed. */
-#define ALL_WITHIN(vector, word, src, bytes, limit, sign_allowed)                             \
-    ({                                                                                        \
-        const word sign = (word)1 << (8 * sizeof(word) - 1);                                  \
-        vector beyond = {0};                                                                  \
-        for (int at = 0; at < (bytes); at += VECTOR_BYTES) {                                  \
-            vector x = LOAD(vector, (src) + at, 0);                                           \
-            beyond |=                                                                         \
-                (sign_allowed) ? (word)(limit) - (x & (word)~sign) : ((word)(limit) - x) | x; \
-        }                                                                                     \
-        !any_bit((u64v)(beyond & sign));                                                      \
-    })
-
-INLINE bool floats_are_within(const char *src, ts_dtype type, double limit, bool sign_allowed) {
-    const int bytes = GROUP * size_of(type);
-    const uint32_t single = BITS_AS(uint32_t, float, limit);
-    if (type == BFLOAT16) return ALL_WITHIN(u16w, uint16_t, src, bytes, single >> 16, sign_allowed);
-    if (type == FLOAT64)
-        return ALL_WITHIN(u64v, uint64_t, src, bytes, BITS_AS(uint64_t, double, limit),
-                          sign_allowed);
-    return ALL_WITHIN(u32v, uint32_t, src, bytes, single, sign_allowed);
+/* The first and the second 32 bits of 64-bit elements. */
+INLINE i32v firsts(const char *src, int i) {
+    return (i32v)evens_f32(AT(f32v, src, 2 * i), AT(f32v, src, 2 * i + 1));
 }
 
-INLINE bool has_nan(const char *src, ts_dtype type) {
-    const int bytes = GROUP * size_of(type);
-    if (type == FLOAT16) return !ALL_WITHIN(u16w, uint16_t, src, bytes, 0x7C00, true);
-    if (type == BFLOAT16) return !floats_are_within(src, type, INFINITY, true);
-    u64v found = {0};
-    for (int at = 0; at < bytes; at += 2 * VECTOR_BYTES)
-        found |= type == FLOAT64
-                     ? (u64v)either_nan_f64(LOAD(f64v, src + at, 0), LOAD(f64v, src + at, LANES64))
-                     : (u64v)either_nan_f32(LOAD(f32v, src + at, 0), LOAD(f32v, src + at, LANES32));
-    return any_bit(found);
+INLINE i32v seconds(const char *src, int i) {
+    return (i32v)odds_f32(AT(f32v, src, 2 * i), AT(f32v, src, 2 * i + 1));
 }
 
-INLINE const char *with_canonical_nans(char *copy, const char *src, ts_dtype type) {
-    const uint16_t infinity = type == FLOAT16 ? 0x7C00 : 0x7F80, quiet = infinity | infinity >> 1;
-    for (int at = 0; at < GROUP * size_of(type); at += VECTOR_BYTES)
-        if (type == FLOAT64) {
-            STORE(copy + at, 0, canonical_nan64(LOAD(f64v, src + at, 0)));
-        } else if (bits_of(type) == 16) {
-            u16w x = LOAD(u16w, src + at, 0);
-            STORE(copy + at, 0, SELECT((x & 0x7FFF) > infinity, (x & 0x8000) | quiet, x));
-        } else {
-            STORE(copy + at, 0, canonical_nan(LOAD(f32v, src + at, 0)));
+INLINE i32v read_words(const char *src, int i, ts_dtype from) {
+    switch (from) {
+    case BOOL: return min_i32((i32v)widen_u8(AT(u8v, src, i)), SPLAT(i32v, 1));
+    case UINT8: return (i32v)widen_u8(AT(u8v, src, i));
+    case INT8: return widen_i8(AT(i8v, src, i));
+    case INT16: return widen_i16(AT(i16v, src, i));
+    case INT32: return AT(i32v, src, i);
+    default: return in_order(firsts(src, i));
+    }
+}
+
+INLINE bool has_doubles(ts_dtype type) { return type == FLOAT64 || type == COMPLEX128; }
+
+INLINE f64v read_doubles(const char *src, int i, ts_dtype from) {
+    if (from == FLOAT64) return AT(f64v, src, i);
+    return in_order(evens_f64(AT(f64v, src, 2 * i), AT(f64v, src, 2 * i + 1)));
+}
+
+/* Doubles are rounded to suit the type `to`. */
+INLINE f32v read_singles(const char *src, int i, ts_dtype to, ts_dtype from) {
+    if (is_integer(from)) return __builtin_convertvector(read_words(src, i, from), f32v);
+    switch (from) {
+    case FLOAT16: return decode_f16(AT(u16v, src, i));
+    case BFLOAT16: return (f32v)(widen_u16(AT(u16v, src, i)) << 16);
+    case FLOAT32: return AT(f32v, src, i);
+    case COMPLEX64: return (f32v)in_order(firsts(src, i));
+    default: break;
+    }
+    const f64v low = read_doubles(src, 2 * i, from), high = read_doubles(src, 2 * i + 1, from);
+    return bits_of(to) == 16 ? join_halves(shortened(low), shortened(high))
+                             : join_halves(narrow_to_f32(low), narrow_to_f32(high));
+}
+
+INLINE i32v read_truncated(const char *src, int i, ts_dtype from) {
+    if (!has_doubles(from)) return truncate_f32(read_singles(src, i, FLOAT32, from));
+    return (i32v)join_halves((f32h)truncate_f64(read_doubles(src, 2 * i, from)),
+                             (f32h)truncate_f64(read_doubles(src, 2 * i + 1, from)));
+}
+
+/* Words that are zero where the elements are. */
+INLINE i32v read_magnitudes(const char *src, int i, ts_dtype from) {
+    const int32_t kept = is_integer(from) ? -1 : INT32_MAX;
+    if (bits_of(from) == 32) return AT(i32v, src, i) & kept;
+    f64v parts[2];
+    if (from == COMPLEX128) {
+        for (int half = 0; half < 2; half++) {
+            const f64v a = AT(f64v, src, 4 * i + 2 * half), b = AT(f64v, src, 4 * i + 2 * half + 1);
+            parts[half] = (f64v)in_order((i64v)evens_f64(a, b) | (i64v)odds_f64(a, b));
         }
-    return copy;
+        src = (const char *)parts, i = 0;
+    }
+    return in_order((firsts(src, i) & (from == COMPLEX64 ? kept : -1)) | (seconds(src, i) & kept));
 }
 
 INLINE bool integers_fit(const char *src, ts_dtype type, int bits) {
     const uint32_t half = 1u << (bits - 1);
-    u64v beyond = {0};
-    for (int at = 0; at < GROUP * size_of(type); at += VECTOR_BYTES)
-        beyond |= type == INT64 ? (LOAD(u64v, src + at, 0) + half) >> bits
-                                : (u64v)((LOAD(u32v, src + at, 0) + half) >> bits);
-    return !any_bit(beyond);
+    u64v all = {0};
+#pragma GCC unroll 8
+    for (int i = 0; i < STEP * size_of(type) / VECTOR_BYTES; i++)
+        all |= type == INT64 ? AT(u64v, src, i) + half : (u64v)(AT(u32v, src, i) + half);
+    return !any_bit(type == INT64 ? all >> bits : (u64v)((u32v)all >> bits));
 }
 
-/* The group, or a mended copy of it, if C's casts are right for that; else NULL. */
-INLINE const char *inspect(char *copy, const char *src, ts_dtype to, ts_dtype from) {
-    if (to == BOOL) return src;
-    if (is_integer(from)) {
-        if (is_integer(to) || fits_float32(from)) return src;
-        if (bits_of(to) == 16) return integers_fit(src, from, 25) ? src : NULL; /* in float32 */
-        return from != INT64 || integers_fit(src, from, 31) ? src : NULL;
+/* ---- Writing ---- */
+
+/* Clamps them. */
+INLINE void write_words(char *dst, ts_dtype to, const i32v *x) {
+    if (to == INT64) {
+        EACH_WIDE_WAY(i) PUT(dst, i, widen_i32((i32h)half_of((f32v)x[i / 2], i % 2)));
+        return;
     }
-    if (!is_integer(to)) return has_nan(src, from) ? with_canonical_nans(copy, src, from) : src;
-    const double limit =
-        fits_float32(to) ? (1 << (bits_of(to) - is_signed(to))) - 1 : 0x1.FFFFFEp30;
-    return floats_are_within(src, from, limit, is_signed(to)) ? src : NULL;
+    const i16w low = in_order(pack_to_i16(x[0], x[1])), high = in_order(pack_to_i16(x[2], x[3]));
+    const u8w bytes = in_order(pack_to_bytes(low, high, to != UINT8));
+    if (to == INT32)
+        EACH_WAY(i) PUT(dst, i, x[i]);
+    else if (to == INT16)
+        PUT(dst, 0, low), PUT(dst, 1, high);
+    else
+        PUT(dst, 0, to == BOOL ? (u8w)(bytes != 0) & 1 : bytes);
 }
 
-/* ---- Casting a group ---- */
-
-#define EACH(i) for (int i = 0; i < GROUP; i++)
-
-/* Rounds to odd at 13 bits: two more than float16 has, and few enough that float32 keeps them all
-   even among bfloat16's subnormals. A later rounding then gives what a single one would. */
-INLINE f32h shortened(u64v bits) {
-    const uint64_t lost = (1ull << 40) - 1;
-    return narrow_to_f32((f64v)((bits | ((bits & lost) + lost)) & ~lost));
+INLINE void write_doubles(char *dst, int i, ts_dtype to, f64v x) {
+    if (to == FLOAT64)
+        PUT(dst, i, x);
+    else
+        for (int half = 0; half < 2; half++)
+            PUT(dst, 2 * i + half, zip_f64(in_turns(x), (f64v){0}, half));
 }
 
-INLINE f32v load_for_rounding(const char *src, int i, ts_dtype type) {
-    if (type == FLOAT32) return LOAD(f32v, src, i);
-    return join_halves(shortened(LOAD(u64v, src, i)), shortened(LOAD(u64v, src, i + LANES64)));
+INLINE void write_singles(char *dst, ts_dtype to, const f32v *x) {
+    if (to == BFLOAT16)
+        for (int i = 0; i < WAYS; i += 2)
+            PUT(dst, i / 2, pack_to_u16(round_off((u32v)x[i], 16), round_off((u32v)x[i + 1], 16)));
+    else if (to == FLOAT16)
+        EACH_WAY(i) PUT(dst, i, encode_f16(x[i]));
+    else if (to == FLOAT32)
+        EACH_WAY(i) PUT(dst, i, x[i]);
+    else if (to == COMPLEX64)
+        EACH_WIDE_WAY(i) PUT(dst, i, zip_f32(in_turns(x[i / 2]), (f32v){0}, i % 2));
+    else
+        EACH_WIDE_WAY(i) write_doubles(dst, i, to, widen_half(x[i / 2], i % 2));
 }
 
-INLINE void round_group(char *dst, ts_dtype to, const char *src, ts_dtype from) {
-    for (int i = 0; i < GROUP; i += 2 * LANES32) {
-        f32v first = load_for_rounding(src, i, from);
-        f32v second = load_for_rounding(src, i + LANES32, from);
-        if (to == BFLOAT16) {
-            STORE(dst, i, pack_to_u16(round_off((u32v)first, 16), round_off((u32v)second, 16)));
-        } else {
-            STORE(dst, i, encode_f16(first));
-            STORE(dst, i + LANES32, encode_f16(second));
+/* ---- Casting STEP elements. False leaves them to cast.c. ---- */
+
+INLINE bool to_integers(char *dst, ts_dtype to, const char *src, ts_dtype from) {
+    i32v x[WAYS];
+    EACH_WAY(i) x[i] = to == BOOL ? read_magnitudes(src, i, from) : read_truncated(src, i, from);
+    const i32v least = min_i32(min_i32(x[0], x[1]), min_i32(x[2], x[3]));
+    if (to != BOOL && any_set(least == INT32_MIN)) return false;
+    write_words(dst, to, x);
+    return true;
+}
+
+INLINE bool to_floats(char *dst, ts_dtype to, const char *src, ts_dtype from) {
+    /* Integers pass through int32, and on their way to bfloat16 through float32. */
+    const int bits = to == BFLOAT16 ? 25 : from == INT64 ? 32 : 0;
+    if (is_integer(from) && bits_of(from) >= 32 && bits && !integers_fit(src, from, bits))
+        return false;
+    if (has_doubles(to) && is_integer(from)) {
+        EACH_WAY(i) {
+            const f32v words = (f32v)read_words(src, i, from);
+            write_doubles(dst, 2 * i, to, i32_to_f64((i32h)half_of(words, 0)));
+            write_doubles(dst, 2 * i + 1, to, i32_to_f64((i32h)half_of(words, 1)));
         }
+    } else if (has_doubles(to) && has_doubles(from)) {
+        f64v x[2 * WAYS];
+        EACH_WIDE_WAY(i) x[i] = read_doubles(src, i, from);
+        if (any_nan_f64(x) || any_nan_f64(x + WAYS)) EACH_WIDE_WAY(i) x[i] = canonical_nan64(x[i]);
+        EACH_WIDE_WAY(i) write_doubles(dst, i, to, x[i]);
+    } else {
+        f32v x[WAYS];
+        EACH_WAY(i) x[i] = read_singles(src, i, to, from);
+        if (!is_integer(from) && any_nan_f32(x)) EACH_WAY(i) x[i] = canonical_nan(x[i]);
+        write_singles(dst, to, x);
     }
+    return true;
 }
 
-#define PLAIN(to, from) EACH(i) PUT_##to(out, i, GET_##from(in, i))
-/* Only AVX-512 converts vectors between floats and anything wider than int32. */
-#define VIA_INT32(to, from) EACH(i) PUT_##to(out, i, (int32_t)GET_##from(in, i))
-#define ROUND(to, from) round_group(out, to, in, from)
-#define VIA_FLOAT32(to, from)                                             \
-    float floats[GROUP];                                                  \
-    EACH(i) floats[i] = from == INT64 ? (float)(int32_t)GET_##from(in, i) \
-                                      : (float)GET_##from(in, i);         \
-    round_group(out, to, (const char *)floats, FLOAT32)
-#define DECODE_HALF(to, from) \
-    for (int i = 0; i < GROUP; i += LANES32) STORE(out, i, decode_f16(LOAD(u16v, in, i)))
+/* ---- Between integers, where C's own casts are right and the compiler vectorises them ---- */
 
-/* The last group overlaps the one before, so that no element is left over. */
+typedef uint8_t any_BOOL, any_UINT8;
+typedef int8_t any_INT8;
+#define ANY(name, type) typedef type __attribute__((aligned(1), may_alias)) any_##name
+ANY(INT16, int16_t);
+ANY(UINT16, uint16_t);
+ANY(INT32, int32_t);
+ANY(UINT32, uint32_t);
+ANY(INT64, int64_t);
+ANY(UINT64, uint64_t);
+ANY(FLOAT16, uint16_t); /* only their magnitudes are read, to make bools */
+ANY(BFLOAT16, uint16_t);
+
+#define WRAP(to, from)                                                      \
+    ({                                                                      \
+        for (int i = 0; i < GROUP; i++) {                                   \
+            any_##from x = ((const any_##from *)in)[i];                     \
+            if (!is_integer(from)) x &= (any_##from)INT16_MAX;              \
+            ((any_##to *)out)[i] = to == BOOL || from == BOOL ? x != 0 : x; \
+        }                                                                   \
+        true;                                                               \
+    })
+#define JOINED(to, from) \
+    (is_integer(to) ? to_integers(out, to, in, from) : to_floats(out, to, in, from))
+enum { WRAP_COUNT = GROUP, JOINED_COUNT = STEP };
+
+/* ---- The pairs ---- */
+
+/* The last step overlaps the one before, so that no element is left over. */
 #define DEFINE(HOW, to, from)                                                                  \
     static int64_t to##_from_##from(char *restrict dst, const char *restrict src, int64_t n) { \
-        _Alignas(64) char copy[GROUP * 8];                                                     \
-        for (int64_t next = 0; next < n; next += GROUP) {                                      \
-            const int64_t first = min64(next, n - GROUP);                                      \
-            const char *group = src + first * size_of(from);                                   \
-            prefetch_lines_ahead(group, GROUP * size_of(from));                                \
-            const char *restrict in = inspect(copy, group, to, from);                          \
-            if (!in) return next;                                                              \
+        for (int64_t next = 0; next < n; next += HOW##_COUNT) {                                \
+            const int64_t first = min64(next, n - HOW##_COUNT);                                \
+            const char *restrict in = src + first * size_of(from);                             \
             char *restrict out = dst + first * size_of(to);                                    \
-            HOW(to, from);                                                                     \
+            prefetch_lines_ahead(in, HOW##_COUNT * size_of(from));                             \
+            if (!HOW(to, from)) return next;                                                   \
         }                                                                                      \
         return n;                                                                              \
     }
-
-/* ---- The pairs ---- */
 
 #define FROM_SHORT_INTEGERS(X, HOW, to) \
     X(HOW, to, BOOL) X(HOW, to, UINT8) X(HOW, to, INT8) X(HOW, to, INT16)
 #define FROM_INTEGERS(X, HOW, to) \
     FROM_SHORT_INTEGERS(X, HOW, to) X(HOW, to, INT32) X(HOW, to, INT64)
 #define FROM_ANY_INTEGER(X, to) \
-    FROM_INTEGERS(X, PLAIN, to) X(PLAIN, to, UINT16) X(PLAIN, to, UINT32) X(PLAIN, to, UINT64)
-#define FROM_FLOATS(X, HOW, to) \
-    X(HOW, to, BFLOAT16) X(HOW, to, FLOAT32) X(HOW, to, FLOAT64) X(HOW, to, COMPLEX64)
-#define TO_16_BITS(X, to)                                                         \
-    FROM_INTEGERS(X, VIA_FLOAT32, to) X(ROUND, to, FLOAT32) X(ROUND, to, FLOAT64) \
-    X(VIA_FLOAT32, to, BFLOAT16) X(VIA_FLOAT32, to, COMPLEX64)
+    FROM_INTEGERS(X, WRAP, to) X(WRAP, to, UINT16) X(WRAP, to, UINT32) X(WRAP, to, UINT64)
+#define FROM_WIDE_FLOATS(X, to) \
+    X(JOINED, to, FLOAT32) X(JOINED, to, FLOAT64) X(JOINED, to, COMPLEX64) X(JOINED, to, COMPLEX128)
+#define FROM_FLOATS(X, to) X(JOINED, to, FLOAT16) X(JOINED, to, BFLOAT16) FROM_WIDE_FLOATS(X, to)
+#define FROM_ALL(X, to) FROM_INTEGERS(X, JOINED, to) FROM_FLOATS(X, to)
 
 /* Wrapping gives the same bits with or without a sign, so those pairs are listed as unsigned. */
-#define PAIRS(X)                                                                     \
-    FROM_ANY_INTEGER(X, BOOL) FROM_ANY_INTEGER(X, UINT8) FROM_ANY_INTEGER(X, UINT16) \
-    FROM_ANY_INTEGER(X, UINT32) FROM_ANY_INTEGER(X, UINT64)                          \
-    FROM_INTEGERS(X, VIA_INT32, FLOAT32) FROM_INTEGERS(X, VIA_INT32, COMPLEX64)      \
-    FROM_SHORT_INTEGERS(X, PLAIN, FLOAT64) X(PLAIN, FLOAT64, INT32)                  \
-    TO_16_BITS(X, BFLOAT16) TO_16_BITS(X, FLOAT16)                                   \
-    FROM_FLOATS(X, VIA_INT32, UINT8) FROM_FLOATS(X, VIA_INT32, INT8)                 \
-    FROM_FLOATS(X, VIA_INT32, INT16) FROM_FLOATS(X, VIA_INT32, INT32)                \
-    FROM_FLOATS(X, VIA_INT32, INT64)                                                 \
-    FROM_FLOATS(X, PLAIN, FLOAT32) FROM_FLOATS(X, PLAIN, FLOAT64)                    \
-    FROM_FLOATS(X, PLAIN, COMPLEX64) X(DECODE_HALF, FLOAT32, FLOAT16)                \
-    X(PLAIN, BOOL, BFLOAT16) X(PLAIN, BOOL, FLOAT32) X(PLAIN, BOOL, FLOAT64)
+#define PAIRS(X)                                                                         \
+    FROM_SHORT_INTEGERS(X, WRAP, BOOL) X(WRAP, BOOL, UINT16) X(WRAP, BOOL, FLOAT16)      \
+    X(WRAP, BOOL, BFLOAT16) X(JOINED, BOOL, INT32) X(JOINED, BOOL, UINT32)               \
+    X(JOINED, BOOL, INT64) X(JOINED, BOOL, UINT64) FROM_WIDE_FLOATS(X, BOOL)             \
+    FROM_ANY_INTEGER(X, UINT8) FROM_ANY_INTEGER(X, UINT16) FROM_ANY_INTEGER(X, UINT32)   \
+    FROM_ANY_INTEGER(X, UINT64) FROM_FLOATS(X, UINT8) FROM_FLOATS(X, INT8)               \
+    FROM_FLOATS(X, INT16) FROM_FLOATS(X, INT32) FROM_FLOATS(X, INT64)                    \
+    FROM_ALL(X, FLOAT16) FROM_ALL(X, BFLOAT16) FROM_ALL(X, FLOAT32) FROM_ALL(X, FLOAT64) \
+    FROM_ALL(X, COMPLEX64) FROM_ALL(X, COMPLEX128)
 
 PAIRS(DEFINE)
 
-/* Leaving out a type's cast to itself lets the compiler drop that loop. */
-#define LIST(HOW, to, from) [to][from] = to == from ? NULL : to##_from_##from,
+/* Leaving out the casts that cast.c does not ask for lets the compiler drop those loops. */
+#define IS_COMPLEX(type) (type == COMPLEX64 || type == COMPLEX128)
+#define LIST(HOW, to, from) \
+    [to][from] = to == from || (IS_COMPLEX(to) && IS_COMPLEX(from)) ? NULL : to##_from_##from,
 static direct_cast *const CASTS[E8M0FNU + 1][E8M0FNU + 1] = {PAIRS(LIST)};
 
 direct_cast *FOR_TARGET(ts_direct_cast)(ts_dtype to, ts_dtype from) {

@@ -68,6 +68,14 @@ INLINE f64v canonical_nan64(f64v x) {
     return (f64v)(((u64v)x & ~(nan >> 13)) | (nan & 0x7FF8000000000000));
 }
 
+/* Rounds to odd at 13 bits: two more than float16 has, and few enough that float32 keeps them all
+   even among bfloat16's subnormals. A later rounding then gives what a single one would, unless it
+   tells the tiniest numbers from zero. */
+INLINE f32h shortened(f64v x) {
+    const uint64_t lost = (1ull << 40) - 1;
+    return narrow_to_f32((f64v)(((u64v)x | (((u64v)x & lost) + lost)) & ~lost));
+}
+
 /* x / 2^shift, to the nearest even. */
 INLINE u32v round_off(u32v x, int shift) {
     return (x + ((1u << (shift - 1)) - 1) + ((x >> shift) & 1)) >> shift;

@@ -22,6 +22,7 @@ INLINE void copy_uncached(char *dst, const char *src, int64_t bytes) {
 
 /* At least one vector. The last may overlap the one before. */
 INLINE void copy_vectors(char *dst, const char *src, int64_t bytes) {
+#pragma GCC unroll 4
     for (int64_t at = 0; at < bytes - VECTOR_BYTES; at += VECTOR_BYTES) {
         memcpy(dst + at, src + at, VECTOR_BYTES);
         __asm__(""); /* or the loop becomes a call to memcpy */
@@ -99,13 +100,15 @@ INLINE void pick(char *dst, const char *src, int stride, int64_t n, int size) {
 
 INLINE void repeat(char *dst, const char *element, int64_t n, int size) {
     const int64_t bytes = n * size;
-    if (size > 8 || bytes < VECTOR_BYTES) {
+    if (bytes < VECTOR_BYTES) {
         for (int64_t at = 0; at < bytes; at += size) memcpy(dst + at, element, size);
         return;
     }
-    uint64_t word = 0;
-    memcpy(&word, element, size);
-    const u64v words = SPLAT(u64v, word * (UINT64_MAX / (UINT64_MAX >> (64 - 8 * size))));
+    uint64_t halves[2] = {0};
+    memcpy(halves, element, size);
+    if (size < 16) halves[1] = halves[0] *= UINT64_MAX / (UINT64_MAX >> (64 - 8 * size));
+    u64v words;
+    for (int lane = 0; lane < LANES64; lane++) words[lane] = halves[lane % 2];
     STORE(dst, 0, words);
     /* Aligned stores are quicker, if they still start on an element. */
     int64_t at = (uintptr_t)dst % size ? 0 : -(uintptr_t)dst % VECTOR_BYTES;
@@ -148,7 +151,7 @@ INLINE void copy_sized_elements(ts_panel dst, ts_panel src, int64_t rows, int64_
         char *to = element(dst, row, 0, size);
         const char *from = element(src, row, 0, size);
         /* Spelt out, the common strides are vectorised. */
-        if (dst.column_stride != 1 || size == 16)
+        if (dst.column_stride != 1 || (size == 16 && src.column_stride != 0))
             copy_run(to, dst.column_stride, from, src.column_stride, columns, size);
         else if (src.column_stride == 0)
             repeat(to, from, columns, size);
@@ -156,7 +159,7 @@ INLINE void copy_sized_elements(ts_panel dst, ts_panel src, int64_t rows, int64_
             copy_run(to, 1, from, -1, columns, size);
         else if (src.column_stride == 2)
             pick(to, from, 2, columns, size);
-        else if (src.column_stride == 3 && size == 1)
+        else if (src.column_stride == 3 && size <= 4)
             pick(to, from, 3, columns, size);
         else if (src.column_stride == 4 && size == 1)
             pick(to, from, 4, columns, size);
@@ -224,7 +227,7 @@ INLINE void transpose_square(char *dst, int64_t dst_step, const char *src, int64
 }
 
 /* The columns that are transposed together. */
-INLINE int band(int size) { return max64(SQUARE_BYTES / size, 4); }
+INLINE int band(int size) { return size == 8 ? LINE / size : SQUARE_BYTES / size; }
 
 /* dst has dense rows and src dense columns, in whole squares and bands. */
 INLINE void transpose(ts_panel dst, ts_panel src, int64_t rows, int64_t columns, int size) {
@@ -246,7 +249,7 @@ INLINE void copy_sized(ts_panel dst, ts_panel src, int64_t rows, int64_t columns
     const int side = SQUARE_BYTES / size;
     const bool is_transpose =
         dst.column_stride == 1 && src.row_stride == 1 && src.column_stride != 0;
-    if (is_transpose && side > 1 && rows >= band(size)) {
+    if (is_transpose && side > 1 && rows >= max64(side, 4)) {
         int64_t whole_rows = rows - rows % side, whole_columns = columns - columns % band(size);
         transpose(dst, src, whole_rows, whole_columns, size);
         copy_elements(starting_at(dst, whole_rows, 0), starting_at(src, whole_rows, 0),

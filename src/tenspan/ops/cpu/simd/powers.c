@@ -64,12 +64,15 @@ INLINE void raise_roughly(stage *powers, const double *x, int n, double exponent
 
 enum { TIE_WINDOW = 1 << 14 }; /* units in the last place: at least 2⁻³⁹ of the value */
 
-/* Rounding to a normal float32 changes at values that end in one set bit and 28 zeros. For all
-   narrower results they end in more zeros. This is below twice the window near any of them. */
-INLINE u64v past_tie(f64v power) { return ((u64v)power + TIE_WINDOW) & ((1 << 28) - 1); }
+/* Rounding to a normal float32 changes at values that end in one set bit and 28 zeros. For its
+   subnormals they end in more zeros, and for narrower types in 41 at least. This is below twice the
+   window near any of them. */
+INLINE u64v past_tie(f64v power, ts_dtype type) {
+    return ((u64v)power + TIE_WINDOW) & ((1ull << (type == FLOAT32 ? 28 : 41)) - 1);
+}
 
 INLINE i64v is_near_a_tie(f64v power, ts_dtype type) {
-    i64v near = -(i64v)((past_tie(power) - 2 * TIE_WINDOW) >> 63);
+    i64v near = -(i64v)((past_tie(power, type) - 2 * TIE_WINDOW) >> 63);
     if (type != FLOAT32) return near;
     return near & ((i64v)(power < FLT_MIN) | -(i64v)(((u64v)power + TIE_WINDOW) >> 28 & 1));
 }
@@ -166,6 +169,42 @@ INLINE void raise_finely(stage *powers, const double *x, int n, double exponent)
     }
 }
 
+/* ---- Small multiples of a half, for which products are quicker and at least as exact ---- */
+
+/* No power of a float32 up to this one leaves float64's range. */
+enum { MOST_FACTORS = 6 };
+
+/* To 2⁻⁵⁰. */
+INLINE f64v close_root(f64v x) {
+    if (!SLOW_ROOTS) return sqrt_f64(x);
+    f64v y = rough_inverse_root_f64(x);
+    for (int step = 0; step < 2; step++)
+        y = multiply_add(0.5 * y, multiply_add(-(x * y), y, ALL(1)), y);
+    return x * y;
+}
+
+/* `finely` needs fused operations, and gives NaN where the low parts would underflow. */
+INLINE void multiply_out(stage *powers, const double *x, int n, double exponent, bool finely) {
+    const int factors = fabs(exponent);
+    const bool has_root = factors != fabs(exponent);
+    EACH(i) {
+        const f64v size = abs_f64(LOAD(f64v, x, i));
+        extended power = {has_root ? close_root(size) : size};
+        if (has_root && finely)
+            power.low = multiply_add(-power.high, power.high, size) / (2 * power.high);
+        for (int k = !has_root; k < factors; k++) {
+            const extended product = exact_product(power.high, size);
+            power = (extended){product.high, multiply_add(power.low, size, product.low)};
+        }
+        const i64v in_range = (i64v)(power.high > 0x1p-900) & (i64v)(power.high < 0x1p900);
+        if (exponent < 0) {
+            const f64v y = 1 / power.high, r = multiply_add(-power.high, y, ALL(1));
+            power = (extended){y, y * multiply_add(-power.low, y, r)};
+        }
+        STORE(powers, i, finely ? SELECT(in_range, power.high + power.low, ALL(NAN)) : power.high);
+    }
+}
+
 /* ---- Signs, and the bases that have no logarithm ---- */
 
 /* A NaN has the sign of a NaN base, and is otherwise negative, as x86 makes it. */
@@ -184,7 +223,8 @@ INLINE void finish(double *x, const stage *powers, ts_dtype type, int n, double 
         u64v base = LOAD(u64v, x, start), power = LOAD(u64v, powers, start);
         u64v kept = is_whole ? base & INT64_MAX : base;
         u64v irregular = kept | (kept - 1) | (kept + (1ull << 52));
-        if (any_negative((i64v)(irregular | (past_tie((f64v)power) - 2 * TIE_WINDOW)))) break;
+        u64v near_a_tie = past_tie((f64v)power, type) - 2 * TIE_WINDOW;
+        if (any_negative((i64v)(irregular | near_a_tie))) break;
         STORE(x, start, power | (base & odd_sign));
     }
     for (int64_t i = start; i < n; i += LANES64) {
@@ -214,11 +254,18 @@ void FOR_TARGET(ts_raise)(double *x, ts_dtype type, int n, double exponent) {
     }
     STORE(x, n, ALL(3)); /* spare lanes get an ordinary base, which needs no mending */
     stage powers;
+    const bool multiplies = fabs(exponent) <= MOST_FACTORS && 2 * exponent == (int)(2 * exponent);
     if (type == FLOAT64) {
-        raise_finely(&powers, x, n, exponent);
+        if (multiplies)
+            multiply_out(&powers, x, n, exponent, true);
+        else
+            raise_finely(&powers, x, n, exponent);
         finish(x, &powers, FLOAT64, n, exponent);
     } else {
-        raise_roughly(&powers, x, n, exponent);
+        if (multiplies)
+            multiply_out(&powers, x, n, exponent, false);
+        else
+            raise_roughly(&powers, x, n, exponent);
         finish(x, &powers, type == FLOAT32 ? FLOAT32 : FLOAT16, n, exponent);
     }
 }

@@ -1,5 +1,5 @@
 /* Vector types as wide as the target's registers, and the few operations for which compilers need
-   an intrinsic to find the right instruction. Nothing else in simd/ knows which target it is. */
+   an intrinsic to find the right instruction. Only shuffles.h also knows which target it is. */
 #pragma once
 
 #include <math.h>
@@ -67,6 +67,8 @@ INLINE void prefetch_lines_ahead(const char *start, int bytes) {
         LOAD(type, base, i);                                               \
     })
 
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
 #define BITS_AS(to, from, x) ((union { from given; to wanted; }){x}.wanted)
 
 #define STORE(base, i, vector)                                                      \
@@ -91,13 +93,23 @@ INLINE f32v keep_f32(i32v mask, f32v x) { return (f32v)(mask & (i32v)x); }
 INLINE f64v abs_f64(f64v x) { return (f64v)((i64v)x & INT64_MAX); }
 INLINE f32v abs_f32(f32v x) { return (f32v)((i32v)x & INT32_MAX); }
 
-#if VECTOR_BYTES == 32
-INLINE i32v either_nan_f32(f32v a, f32v b) { return (i32v)_mm256_cmp_ps(a, b, _CMP_UNORD_Q); }
-INLINE i64v either_nan_f64(f64v a, f64v b) { return (i64v)_mm256_cmp_pd(a, b, _CMP_UNORD_Q); }
+/* Whether any of four vectors holds a NaN. */
+#if VECTOR_BYTES == 64
+#define ANY_NAN(kind, a, b, c, d) \
+    (_mm512_cmp_##kind##_mask(a, b, _CMP_UNORD_Q) | _mm512_cmp_##kind##_mask(c, d, _CMP_UNORD_Q))
+#elif VECTOR_BYTES == 32
+#define ANY_NAN(kind, a, b, c, d)                                                  \
+    _mm256_movemask_##kind(_mm256_or_##kind(_mm256_cmp_##kind(a, b, _CMP_UNORD_Q), \
+                                            _mm256_cmp_##kind(c, d, _CMP_UNORD_Q)))
 #else
-INLINE i32v either_nan_f32(f32v a, f32v b) { return (a != a) | (b != b); }
-INLINE i64v either_nan_f64(f64v a, f64v b) { return (i64v)(a != a) | (i64v)(b != b); }
+#define ANY_NAN(kind, a, b, c, d)                                                             \
+    ({                                                                                        \
+        const u64v found = (u64v)(a != a) | (u64v)(b != b) | (u64v)(c != c) | (u64v)(d != d); \
+        (found[0] | found[1]) != 0;                                                           \
+    })
 #endif
+INLINE bool any_nan_f32(const f32v *x) { return RARELY(ANY_NAN(ps, x[0], x[1], x[2], x[3])); }
+INLINE bool any_nan_f64(const f64v *x) { return RARELY(ANY_NAN(pd, x[0], x[1], x[2], x[3])); }
 
 /* To an aligned place, past the caches if the target can. */
 INLINE void store_uncached(char *dst, f32v x) {
@@ -114,6 +126,23 @@ INLINE f64v sqrt_f64(f64v x) { return X86(sqrt_pd)(x); }
 #else
 INLINE f32v sqrt_f32(f32v x) { return (f32v){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
 INLINE f64v sqrt_f64(f64v x) { return (f64v){sqrt(x[0]), sqrt(x[1])}; }
+#endif
+
+/* The divider takes as long for each lane of AVX-512 as of AVX2, unlike all other arithmetic. */
+enum { SLOW_ROOTS = VECTOR_BYTES == 64 };
+
+/* 1 / √x, to 11 bits at least, where x is a normal float32. Its errors differ between CPUs. */
+#if VECTOR_BYTES == 64
+INLINE f32v rough_inverse_root_f32(f32v x) { return _mm512_rsqrt14_ps(x); }
+INLINE f64v rough_inverse_root_f64(f64v x) { return _mm512_rsqrt14_pd(x); }
+#elif VECTOR_BYTES == 32
+INLINE f32v rough_inverse_root_f32(f32v x) { return _mm256_rsqrt_ps(x); }
+INLINE f64v rough_inverse_root_f64(f64v x) {
+    return _mm256_cvtps_pd(_mm_rsqrt_ps(_mm256_cvtpd_ps(x)));
+}
+#else
+INLINE f32v rough_inverse_root_f32(f32v x) { return 1 / sqrt_f32(x); }
+INLINE f64v rough_inverse_root_f64(f64v x) { return 1 / sqrt_f64(x); }
 #endif
 
 /* SSE2 cannot compare 64-bit integers, so masks of doubles are made by comparing doubles. */
@@ -261,7 +290,17 @@ INLINE f64v i32_to_f64(i32h x) { return CONVERT(x, f64v); }
 
 #endif
 
-INLINE f64v widen_half(f32v x, int half) { return widen_f32(LOAD(f32h, &x, half * LANES64)); }
+INLINE f32h half_of(f32v x, int half) {
+#if VECTOR_BYTES == 64
+    return half ? _mm512_extractf32x8_ps(x, 1) : _mm512_castps512_ps256(x);
+#elif VECTOR_BYTES == 32
+    return half ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x);
+#else
+    return LOAD(f32h, &x, half * LANES64);
+#endif
+}
+
+INLINE f64v widen_half(f32v x, int half) { return widen_f32(half_of(x, half)); }
 INLINE f64v sum_of_halves(f32v x) { return widen_half(x, 0) + widen_half(x, 1); }
 INLINE f32h narrow_to_f32(f64v x) { return __builtin_convertvector(x, f32h); }
 
@@ -272,13 +311,5 @@ INLINE f32v join_halves(f32h low, f32h high) {
     return _mm256_set_m128(high, low);
 #else
     return (f32v){low[0], low[1], high[0], high[1]};
-#endif
-}
-
-INLINE f64v swap_pairs(f64v x) {
-#ifdef X86
-    return X86(shuffle_pd)(x, x, 0x55 >> (8 - LANES64));
-#else
-    return (f64v){x[1], x[0]};
 #endif
 }
