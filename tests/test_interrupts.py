@@ -38,6 +38,50 @@ def test_endless_work_stops_and_leaves_nothing(tmp_path, threads):
     assert run_python(code, timeout=60, TENSPAN_NUM_THREADS=threads).split() == ["stopped"] * 3
 
 
+@pytest.mark.parametrize("threads", ["1", "4"])
+def test_an_endless_write_stops_with_each_element_old_or_new(threads):
+    code = """
+        import signal, numpy as np, tenspan as ts
+        from tenspan.ops.cpu import kernels
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        side = 1 << 21
+        memory = np.empty(2 * side)
+        endless = ts.asarray(np.lib.stride_tricks.as_strided(memory, (side, side), (8, 8)))
+        row = ts.full(side, 4, "float64")
+        rows, narrow_rows = (t.broadcast_to(endless.shape) for t in (row, row.astype("int8")))
+        for work, new in (
+            (lambda: endless.fill(3), 3),
+            (lambda: endless.copy_from(rows), 4),
+            (lambda: endless.copy_from(narrow_rows), 4),
+            (lambda: kernels.power(endless, rows, 1.5), 8),
+        ):
+            memory[:] = -1
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.02)
+                work()
+            except KeyboardInterrupt:
+                print(np.unique(memory[:-1]).tolist() == [-1, new])
+    """
+    assert run_python(code, timeout=60, TENSPAN_NUM_THREADS=threads).split() == ["True"] * 4
+
+
+def test_an_interrupted_power_is_dropped_unfinished():
+    code = """
+        import resource, signal, tenspan as ts
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        bases = ts.full(64, 1.5 + 2j, "complex64").broadcast_to((1 << 22, 64))  # 2 GiB of powers
+        used = ts.memory_stats("cpu").used
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            bases**1.7
+        except KeyboardInterrupt:
+            grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak
+            print(ts.memory_stats("cpu").used == used, grown < 1 << 20)
+    """
+    assert run_python(code, TENSPAN_NUM_THREADS="2").split() == ["True", "True"]
+
+
 @pytest.mark.parametrize("work", ['ts.load("large.npy")', 'ts.save("saved.npy", large)'])
 def test_a_large_file_is_not_finished_first(tmp_path, work):
     code = f"""
