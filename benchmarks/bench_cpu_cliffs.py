@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import timeit
+import warnings
 
 import numpy as np
 import torch
@@ -18,11 +20,13 @@ from tenspan.ops.cpu import kernels
 SIDE = 2049
 COUNT = SIDE * SIDE
 SMALL = 1000
+CACHED_SIDE = 127
+CACHED = CACHED_SIDE * CACHED_SIDE
 
 
 def race(job, ours, peers, check, moved, limit):
     """Against whichever of `peers` is the fastest here."""
-    calls = 100 if moved[0].numel() <= SMALL else 1
+    calls = 100 if moved[0].numel() <= CACHED else 1
     name = min(peers, key=lambda name: min(timeit.repeat(peers[name], number=calls, repeat=3)))
     if calls > 1:
         return Race(job, ours, name, peers[name], 1, check)
@@ -70,7 +74,8 @@ def logits(job, actual, expected):
     )
 
 
-def copy(job, source, dtype):
+def copy(job, source, dtype, expected=None):
+    expected = source.to(dtype) if expected is None else expected
     ours, theirs = (torch.zeros(source.shape, dtype=dtype) for _ in range(2))
     into, out_of = ts.asarray(ours), ts.asarray(source)
     peers = {"torch copy_": lambda: theirs.copy_(source)}
@@ -79,7 +84,7 @@ def copy(job, source, dtype):
         job,
         lambda: into.copy_from(out_of),
         peers,
-        lambda _: torch.equal(ours.nan_to_num_(7), source.to(dtype).nan_to_num(7)),
+        lambda _: torch.equal(ours.nan_to_num_(7), expected.nan_to_num(7)),
         (source, ours),
         limits.HOST_COPY,
     )
@@ -90,12 +95,13 @@ def power(job, base, exponent):
     peers = with_numpy(
         {"torch.pow": lambda: base.pow(exponent)}, "NumPy **", lambda x: x**exponent, base
     )
-    exact = (base.double() ** exponent).to(base.dtype)
+    exact = (base.to(torch.promote_types(base.dtype, torch.double)) ** exponent).to(base.dtype)
+    rtol = 2**-23 if base.dtype == torch.cfloat else 1e-15
     return race(
         f"pow {exponent:g}, {job}",
         lambda: t**exponent,
         peers,
-        lambda result: torch.allclose(result.to_torch(), exact, rtol=1e-15, atol=0),
+        lambda result: torch.allclose(result.to_torch(), exact, rtol=rtol, atol=0),
         (base, exact),
         limits.HOST_COPY,
     )
@@ -147,11 +153,42 @@ def powers(a):
     yield power("float64", a.double(), 5)
     yield power("1,000 elements", a[:SMALL], 2)
     yield power("1,000 elements", positive[:SMALL], 2.5)
+    yield power("1,000 elements", positive[:SMALL], 1.7)
+    yield power("1,000 of float64", positive[:SMALL].double(), 1.7)
+
+
+def in_the_cache(a):
+    """Where arithmetic and shuffles count, since memory does not hide them."""
+    singles, doubles = a[:CACHED].abs(), a[:CACHED].double() / 3
+    complexes = torch.view_as_complex(30 * a[: 2 * CACHED].view(-1, 2))
+    for base, exponents in [
+        (singles, (3, 0.5, -2)),
+        (doubles.abs(), (3, 0.5, -2)),
+        (complexes, (2, 3, -1)),
+        ((1000 * singles).long(), (2,)),
+    ]:
+        name = str(base.dtype).removeprefix("torch.")
+        yield from (power(f"{name}, in the cache", base, exponent) for exponent in exponents)
+    # torch rounds twice on the way to float16, so NumPy gives the expected result.
+    halves = torch.from_numpy(doubles.numpy().astype("f2"))
+    yield copy("float64 to float16, in the cache", doubles, torch.float16, halves)
+    yield copy("float64 to int8, in the cache", 60 * doubles, torch.int8)
+    yield copy("complex64 to int16, in the cache", complexes, torch.int16)
+    yield copy("complex128 to bool, in the cache", complexes.cdouble(), torch.bool)
+    yield copy("float32 to complex128, in the cache", singles, torch.cdouble)
+    yield copy("transpose, float64, in the cache", doubles.view(CACHED_SIDE, -1).T, torch.double)
+    yield copy("every third float64, in the cache", doubles[::3], torch.double)
+    yield copy("every third float64, 1,000 elements", doubles[: 3 * SMALL : 3], torch.double)
+    rows_of_17 = a[: 20 << 14].half().view(-1, 20)[:, :17]
+    yield copy("float16, rows of 17, half a MiB", rows_of_17, torch.float16)
 
 
 def growth(job, function, tensors, check):
-    usual = [x[: len(x) // 10] for x in tensors]
-    return Growth(f"{job}, 10 × 2²⁵", lambda: function(*usual), lambda: function(*tensors), check)
+    """The small job takes each tenth in turn, or its data alone would stay in a large cache."""
+    tenths = itertools.cycle(zip(*(x.chunk(10) for x in tensors), strict=True))
+    return Growth(
+        f"{job}, 10 × 2²⁵", lambda: function(*next(tenths)), lambda: function(*tensors), check
+    )
 
 
 def growths(a, e):
@@ -206,4 +243,7 @@ def rows():
     yield from logit_comparisons(a, e, holes)
     yield from copies(a, holes)
     yield from powers(a)
+    with warnings.catch_warnings():  # the peers', on dropping imaginary parts
+        warnings.filterwarnings("ignore", "Casting complex values to real")
+        yield from in_the_cache(a)
     yield from growths(a, e)
