@@ -60,7 +60,9 @@ INLINE Bits raise(int type, Bits bits, const Arguments &arguments) {
     if (!is_complex(type)) {
         const double x = base.real;
         const bool squares = SHORT_CUT == SQUARE || exponent == 2;
-        const double result = squares ? x * x : real_pow(x, exponent, type != FLOAT64);
+        double result = squares ? x * x : real_pow(x, exponent, type != FLOAT64);
+        // This format's zero would be NaN, but a power that underflows is still positive.
+        if (type == E8M0FNU && result == 0 && isfinite(exponent)) result = 0x1p-1022;
         return {rounded(type, result, bits.low, exponent), 0};
     }
     const Complex result = complex_pow(base, exponent);
