@@ -57,6 +57,8 @@ def test_staging_gathers_casts_and_scatters(monkeypatch, dtype):
 # Each side of every size at which the route changes.
 SIZES = [
     1,
+    16 << 10,
+    (16 << 10) + 1,
     1 << 16,
     (1 << 16) + 1,
     (256 << 10) + 1,
@@ -153,6 +155,30 @@ def test_every_route_follows_its_stream_and_is_done_with_the_host(nbytes, locked
     assert np.array_equal(memory, expected)
     del lock
     ts.trim()
+
+
+@pytest.mark.gpu
+def test_small_uploads_to_a_stalled_stream_keep_their_own_bytes():
+    rows, slow = noise(100 * 4000).reshape(100, -1), ts.Stream()
+    on_gpu = [ts.asarray(0 * row, device="cuda", stream=slow) for row in rows]
+    busy = stall(slow)
+    for t, row in zip(on_gpu, rows, strict=True):
+        t.copy_from(row, stream=slow)
+    assert not busy.query()
+    assert np.array_equal([t.to_torch().cpu().numpy() for t in on_gpu], rows)
+
+
+@pytest.mark.gpu
+def test_small_transfers_of_many_threads_keep_their_own_bytes():
+    def round_trips(seed):
+        stream, rows = ts.Stream(), noise(200 * 4000, seed).reshape(200, -1)
+        back = [
+            ts.asarray(row, device="cuda", stream=stream).to("cpu", stream=stream) for row in rows
+        ]
+        return np.array_equal(back, rows)
+
+    with ThreadPoolExecutor(24) as threads:
+        assert all(threads.map(round_trips, range(24)))
 
 
 @pytest.mark.gpu

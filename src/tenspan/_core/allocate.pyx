@@ -1,16 +1,15 @@
 """The fast path of making a tensor."""
 
 from cpython.object cimport PyObject
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 
 from tenspan._core.device cimport HOST, as_device
 from tenspan._core.dtype cimport as_dtype
 from tenspan._core.geometry cimport (
-    Geometry, as_tuple, bytes_for, count_elements, read_capacity, read_count, read_shape,
-    set_row_major,
+    as_tuple, bytes_for, count_elements, read_capacity, read_count, read_shape, set_row_major,
 )
 from tenspan._core.handle cimport new_handle
-from tenspan._core.pool cimport Block
+from tenspan._core.pool cimport Block, BlockPool
 from tenspan._core.retire cimport Resource
 from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind
 from tenspan._core.storage cimport Storage, new_storage
@@ -83,19 +82,12 @@ cdef inline Handle allocate(
     return t
 
 
-cdef inline int read_contiguous(Handle model, DType element, Geometry* g) except -1:
+cdef int read_contiguous(Handle model, DType element, Geometry* g) except -1:
     model.read(g)
     g.data, g.nibble, g.bits = NULL, 0, element.bits
     count_elements(g)
     set_row_major(g)
     return 0
-
-
-cdef Handle allocate_roomy(Handle model, BlockPool pool, DType element, int64_t room):
-    """Idle memory with the shape of `model`, and a capacity of `room` if that is more."""
-    cdef Geometry g
-    read_contiguous(model, element, &g)
-    return allocate(pool, element, &g, max(room, g.count), 0, None)
 
 
 cdef Handle allocate_like(Handle model, Device device, DType element, object stream):

@@ -6,9 +6,9 @@ stream rules say when each may be touched, and their pool lends one again only w
 
 from libc.stdint cimport int64_t
 
-from tenspan._core.allocate cimport allocate_roomy
 from tenspan._core.geometry cimport bytes_for
 from tenspan._core.pool cimport BlockPool
+from tenspan.ops.slots cimport free_slot
 
 import functools
 import math
@@ -60,8 +60,12 @@ cdef int64_t block_bytes(int64_t nbytes) noexcept:
 
 cpdef Handle lone_stage(Handle like, DType dtype, stream):
     """The stage of a transfer that is one piece, in the shape of `like`."""
-    cdef int64_t room = block_bytes(bytes_for(like.count, dtype.bits)) * 8 // dtype.bits
-    return allocate_roomy(like, pool_with_room(stream), dtype, room)
+    cdef BlockPool stages = pool_with_room(stream)
+    cdef Handle slot = free_slot(like, dtype, stages)
+    if slot is not None:
+        return slot
+    room = block_bytes(bytes_for(like.count, dtype.bits)) * 8 // dtype.bits
+    return empty(like.shape, dtype, capacity=room, pool=stages)
 
 
 class Ring:
