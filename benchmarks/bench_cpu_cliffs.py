@@ -179,6 +179,8 @@ def in_the_cache(a):
     yield copy("transpose, float64, in the cache", doubles.view(CACHED_SIDE, -1).T, torch.double)
     yield copy("every third float64, in the cache", doubles[::3], torch.double)
     yield copy("every third float64, 1,000 elements", doubles[: 3 * SMALL : 3], torch.double)
+    yield copy("a plain copy, 16 KiB", a[:4096], torch.float32)
+    yield copy("a plain copy, 384 KiB", a[: 96 << 10], torch.float32)
     rows_of_17 = a[: 20 << 14].half().view(-1, 20)[:, :17]
     yield copy("float16, rows of 17, half a MiB", rows_of_17, torch.float16)
 

@@ -20,4 +20,5 @@ def rows():
     yield race("astype", "our_x.astype(ts.bfloat16)", "torch to", "x.to(torch.bfloat16)", cast)
     yield race("transpose", "our_turned.copy_from(our_xt)", "torch copy_", "turned.copy_(xt)", x.T)
     filled = torch.full((40, 25), 1.5)
-    yield race("fill", "our_turned.fill(1.5)", "torch fill_", "turned.fill_(1.5)", filled)
+    names["array"] = turned.numpy()
+    yield race("fill", "our_turned.fill(1.5)", "NumPy fill", "array.fill(1.5)", filled)

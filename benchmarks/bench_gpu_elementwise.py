@@ -81,6 +81,7 @@ def rows():
     yield copying("transpose, 9,999 × 7,777 bfloat16", like(odd), odd)
 
     yield filling("1,000 elements", like(few))
+    yield filling("2²⁷ float32", like(x))
     yield filling("odd size, unaligned", like(half)[1:-2])
     yield filling("every other element", like(x)[::2])
 

@@ -33,6 +33,7 @@ def warm():
     """Loading a kernel and growing a pool wait for every stream, which would hide a race."""
     for device in ("cuda", "pinned", "managed"):
         held = [ts.full(COUNT, 1, device=device) for _ in range(4)]
+        held[0][::2].fill(1)
         held[0].copy_from(held[1].to("cpu"))
         held[0][::2].copy_from(held[1].to("cuda")[::2])
         assert ts.compare(held[0], held[1])

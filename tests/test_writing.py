@@ -92,6 +92,44 @@ def test_fill_casts_by_the_same_rules(device):
         assert ts.full(3, value, dtype, device=device).tolist() == [expected] * 3
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("uint8", 0xA7),
+        ("int16", 0x1234),
+        ("float32", -1.1),
+        ("int64", -1),
+        ("int64", 7),
+        ("int64", 0x0102030401020304),
+        ("complex64", 1.5 + 1.5j),
+        ("complex128", 0),
+        ("complex128", 2j),
+    ],
+)
+def test_fill_writes_any_run_and_spares_its_neighbours(device, dtype, value):
+    """A GPU writes whole, aligned words that repeat in one way, and the rest in another."""
+    for start, stop in itertools.product((0, 1, 2, 4), (8, 9, 10, 1028)):
+        expected = np.arange(1030).astype(dtype)
+        t = ts.asarray(expected, device=device, copy=True)
+        t[start:stop].fill(value)
+        expected[start:stop] = value
+        assert np.array_equal(t.to_numpy(copy=True), expected)
+
+
+@pytest.mark.parametrize("count", [8, 1 << 21])
+def test_a_fill_may_take_its_value_from_its_own_memory(device, count):
+    t = ts.full(count, 0x0102, "int16", device=device)
+    t.fill(t.view("uint8")[1])
+    assert (t.to_numpy(copy=True) == 1).all()
+
+
+def test_a_fill_takes_and_writes_half_bytes(device):
+    nibbles = ts.asarray([-3, 5, 0, 0, 0], "int4", device=device)
+    assert ts.full(3, nibbles[0], "float32", device=device).tolist() == [-3] * 3
+    nibbles[1:4] = 6.5
+    assert nibbles.tolist() == [-3, 6, 6, 6, 0]
+
+
 @pytest.mark.parametrize("count", [5, 3 << 20])
 def test_zeros_clears_reused_memory(device, count):
     for _ in range(2):

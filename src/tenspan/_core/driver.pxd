@@ -26,6 +26,7 @@ cdef struct Table:
     int (*MemAllocFromPoolAsync)(void** p, size_t n, void* pool, void* stream) noexcept nogil
     int (*MemFreeAsync)(void* p, void* stream) noexcept nogil
     int (*MemcpyAsync)(void* dst, void* src, size_t n, void* stream) noexcept nogil
+    int (*MemsetD32Async)(void* dst, unsigned word, size_t n, void* stream) noexcept nogil
     int (*EventCreate)(void** event, unsigned flags) noexcept nogil
     int (*EventDestroy)(void* event) noexcept nogil
     int (*EventRecord)(void* event, void* stream) noexcept nogil

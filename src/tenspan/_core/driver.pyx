@@ -56,6 +56,7 @@ cdef bint driver_present() noexcept:
         and bind(b"cuMemAllocFromPoolAsync", &cu.MemAllocFromPoolAsync)
         and bind(b"cuMemFreeAsync", &cu.MemFreeAsync)
         and bind(b"cuMemcpyAsync", &cu.MemcpyAsync)
+        and bind(b"cuMemsetD32Async", &cu.MemsetD32Async)
         and bind(b"cuEventCreate", &cu.EventCreate)
         and bind(b"cuEventDestroy", &cu.EventDestroy)
         and bind(b"cuEventRecord", &cu.EventRecord)

@@ -57,7 +57,8 @@ cdef class Storage:
                 resource, self.resource = self.resource, None
                 return resource.release()
         elif self.page_lock is None and self.resource is None and self.usage is None:
-            if reference_count(<PyObject*>self.owner) > 1:  # dropping it starts no chain
+            # Dropping these starts no chain.
+            if reference_count(<PyObject*>self.owner) > 1 or type(self.owner) is bytes:
                 self.owner = None
                 return 0
         cdef Retired retired = Retired.__new__(Retired)

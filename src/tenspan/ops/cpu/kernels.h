@@ -5,9 +5,10 @@
 #pragma once
 
 #include "dtypes.h"
+#include "rank.h"
 #include "thread_pool.h"
 
-enum { MOST_AXES = 64, LISTED_MISMATCHES = 10, LINE = 64 /* bytes, in a cache */ };
+enum { LISTED_MISMATCHES = 10, LINE = 64 /* bytes, in a cache */ };
 
 /* A tensor with at least one element. The kernels rearrange the views that they are given. */
 typedef struct {
@@ -15,7 +16,7 @@ typedef struct {
     int64_t origin; /* elements from `data` to the first one: a 4-bit view may start in a byte */
     ts_dtype type;
     int rank;
-    int64_t extents[MOST_AXES], strides[MOST_AXES];
+    int64_t extents[MAX_RANK], strides[MAX_RANK];
 } ts_view;
 
 typedef struct {

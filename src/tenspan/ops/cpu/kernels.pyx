@@ -5,8 +5,10 @@ from cpython.exc cimport PyErr_Occurred
 from cpython.pystate cimport PyThreadState
 from libc.math cimport sqrtl
 from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
 
 from tenspan._core.handle cimport Handle
+from tenspan._core.geometry cimport bytes_for
 from tenspan._core.threads cimport Task, run_parallel
 
 import numpy as np
@@ -87,12 +89,30 @@ cpdef convert(Handle dst, Handle src, bint saturate=False):
     cdef Pair pair
     _first, _second = hold(dst), hold(src)
     describe_pair(&pair, dst, src)
+    convert_pair(&pair, saturate)
+
+
+cdef fill(Handle dst, Handle value):
+    """Cast the only element of `value`, which may lie in `dst`, to every element of `dst`."""
+    cdef Pair pair
+    cdef char[WIDEST_ELEMENT] element
+    memcpy(element, value.data, bytes_for(1, value.element.bits))
+    _first = hold(dst)
+    describe_pair(&pair, dst, dst)
+    pair.second.data, pair.second.origin = element, value.nibble
+    pair.second.type = value.element.onnx
+    for axis in range(dst.rank):
+        pair.second.strides[axis] = 0
+    convert_pair(&pair, False)
+
+
+cdef inline int convert_pair(Pair* pair, bint saturate) except -1:
     if pair.count == 0:
-        return
+        return 0
     cdef PyThreadState* state = release_gil(pair.count)
     cdef bint done = ts_convert(&pair.first, &pair.second, saturate)
     restore_gil(state)
-    require_done(done)
+    return require_done(done)
 
 
 cdef void copy_uncached(char* dst, const char* src, int64_t nbytes) noexcept nogil:
@@ -220,8 +240,9 @@ cdef inline void restore_gil(PyThreadState* state) noexcept nogil:
 
 cdef c_bool is_interrupted() noexcept nogil:
     """Leaves a signal handler's exception set, for `require_done`."""
-    if not Py_IsInitialized():  # a daemon thread at exit: asking for the GIL this way would crash
-        return True
+    # At exit, asking for the GIL this way would crash a daemon thread. A finaliser's work goes on.
+    if not Py_IsInitialized():
+        return False
     with gil:
         return PyErr_CheckSignals() != 0
 

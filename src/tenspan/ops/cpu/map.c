@@ -34,7 +34,7 @@ typedef struct {
 /* Where the rows of a view's last axis start, from some element on. */
 typedef struct {
     const ts_view *view;
-    int64_t offset, index[MOST_AXES];
+    int64_t offset, index[MAX_RANK];
 } row_cursor;
 
 INLINE int64_t rest_of_row(const row_cursor *at) {
@@ -257,6 +257,13 @@ static void dense_task(void *context, int64_t task) {
     job->mapping->apply(job->mapping, start_of(job->dst), start_of(job->src), job->dst->extents[0]);
 }
 
+static void dense_fill_task(void *context, int64_t task) {
+    const dense_job *job = context;
+    char value[16];
+    job->mapping->apply(job->mapping, value, start_of(job->src), 1);
+    ts_simd()->repeat(start_of(job->dst), value, job->dst->extents[0], size_of(job->dst->type));
+}
+
 /* One place along the first of three axes, or the whole of one or two. */
 INLINE ts_panel plane_of(const ts_view *view, int64_t plane) {
     return (ts_panel){view->data, view->origin + plane * view->strides[0],
@@ -282,6 +289,9 @@ bool ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {
     const bool alone = count < LEAST_SHARED_WORK && count * work < LEAST_SHARED_WORK;
     if (alone && mapping->apply && is_dense(dst) && is_dense(src)) {
         ts_run_alone(dense_task, &(dense_job){dst, src, mapping});
+    } else if (alone && mapping->apply && is_dense(dst) && is_one_element(src) &&
+               !is_packed(src->type)) {
+        ts_run_alone(dense_fill_task, &(dense_job){dst, src, mapping});
     } else if (alone && !mapping->apply && has_few_planes(dst) && !is_packed(dst->type) &&
                count * size_of(dst->type) <= BLOCK_BYTES) {
         copy_planes(dst, src);

@@ -67,7 +67,7 @@ int64_t ts_locate(const ts_view *view, int64_t flat, int64_t *index) {
 }
 
 static ts_panel tile_panel(const ts_view *view, const ts_block *tile) {
-    int64_t index[MOST_AXES], offset = ts_locate(view, tile->first, index);
+    int64_t index[MAX_RANK], offset = ts_locate(view, tile->first, index);
     int64_t row_stride = ts_locate(view, tile->first + tile->row_step, index) - offset;
     return (ts_panel){view->data, offset, row_stride, view->strides[view->rank - 1]};
 }
@@ -75,7 +75,7 @@ static ts_panel tile_panel(const ts_view *view, const ts_block *tile) {
 char *ts_dense_block(const ts_view *view, const ts_block *block) {
     const int last = view->rank - 1;
     if (view->strides[last] != 1 || is_packed(view->type)) return NULL;
-    int64_t index[MOST_AXES], offset = ts_locate(view, block->first, index);
+    int64_t index[MAX_RANK], offset = ts_locate(view, block->first, index);
     bool dense = block->rows == 1 ? index[last] + block->columns <= view->extents[last]
                                   : tile_panel(view, block).row_stride == block->columns;
     return dense ? view->data + offset * size_of(view->type) : NULL;
@@ -135,7 +135,7 @@ static void move_range(const ts_view *view, int64_t first, int64_t count, char *
                        direction way) {
     const int64_t *extents = view->extents, *strides = view->strides;
     const int last = view->rank - 1;
-    int64_t index[MOST_AXES];
+    int64_t index[MAX_RANK];
     ts_panel panel = {view->data, ts_locate(view, first, index), last > 0 ? strides[last - 1] : 0,
                       strides[last]};
     for (;;) {
