@@ -65,6 +65,23 @@ def test_an_endless_write_stops_with_each_element_old_or_new(threads):
     assert run_python(code, timeout=60, TENSPAN_NUM_THREADS=threads).split() == ["True"] * 4
 
 
+def test_long_work_in_a_finaliser_at_exit_is_not_interrupted():
+    code = """
+        import os, tenspan as ts
+
+        class Late:
+            def __del__(self, compare=ts.compare, write=os.write):
+                write(1, b"%d" % compare(self.actual, self.expected).mismatches)
+
+        late, row = Late(), ts.zeros(1 << 16)
+        other = row.copy()
+        other[-1] = 1
+        ts.compare(row, other)  # nothing can be imported at exit
+        late.actual, late.expected = (t.broadcast_to((1 << 13, t.size)) for t in (row, other))
+    """
+    assert int(run_python(code)) == 1 << 13
+
+
 def test_an_interrupted_power_is_dropped_unfinished():
     code = """
         import resource, signal, tenspan as ts

@@ -255,6 +255,15 @@ def test_complex_roots_and_inverses_on_the_axes_and_at_infinity(backend, name):
     assert (put(values, backend) ** -1).tolist() == [0.25, -0.5j, 0.5 - 0.5j, 0, 0]
 
 
+@pytest.mark.parametrize("part", [0, 1])
+@pytest.mark.parametrize("backend", kernels.simd_targets(), indirect=True)
+def test_a_complex64_square_drops_a_lone_nans_payload(backend, part):
+    parts = np.ones((64, 2), "f4")
+    parts.view("u4")[5, part] = 0x7FC01234
+    result = get(put(parts.view("c8")[:, 0], backend) ** 2)
+    assert (result[5:6].view("u4") & 0x7FFFFFFF).tolist() == [0x7FC00000] * 2
+
+
 @pytest.mark.parametrize("backend", kernels.simd_targets(), indirect=True)
 @pytest.mark.parametrize("count", [255, 2**19])
 @pytest.mark.parametrize("exponent", [9, 20.3, -11, -1000, 1e300])

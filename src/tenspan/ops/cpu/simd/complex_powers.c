@@ -99,7 +99,7 @@ INLINE bool square_complex64(char *dst, const char *src) {
     }
     BOTH(i) aa[i] = a[i] * a[i], bb[i] = b[i] * b[i];
     BOTH(i) top[i] = max_f32(aa[i], bb[i]), rough[i] = aa[i] - bb[i];
-    BOTH(i) outside |= (u32v)top[i] - (u32v)power_of_two(-64);
+    BOTH(i) outside |= (u32v)(aa[i] + bb[i]) - (u32v)power_of_two(-64); /* `top` may hide a NaN */
     if (RARELY(any_bit((u64v)(outside >> 30)))) return false;
     BOTH(i) lost[i] = (top[i] - abs_f32(rough[i])) - min_f32(aa[i], bb[i]);
     BOTH(i) lost[i] = (f32v)((u32v)lost[i] ^ ((u32v)rough[i] & SIGN32));
