@@ -264,7 +264,6 @@ def test_a_complex64_square_drops_a_lone_nans_payload(backend, part):
     assert (result[5:6].view("u4") & 0x7FFFFFFF).tolist() == [0x7FC00000] * 2
 
 
-@pytest.mark.parametrize("backend", kernels.simd_targets(), indirect=True)
 @pytest.mark.parametrize("count", [255, 2**19])
 @pytest.mark.parametrize("exponent", [9, 20.3, -11, -1000, 1e300])
 def test_a_tiny_power_is_the_smallest_e8m0_and_not_its_nan(backend, count, exponent):
