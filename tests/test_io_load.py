@@ -2,9 +2,11 @@
 
 import gc
 import json
+import mmap
 import multiprocessing
 import os
 import pickle
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -339,6 +341,34 @@ def test_threads_and_forked_children_share_a_mapping(tmp_path, name):
         list(threads.map(read_all, [tensors] * 3, [arrays] * 3))
     child.join()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "mapped"), [((os, "pread"), False), ((mmap, "mmap"), True)], ids=["read", "mapped"]
+)
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_while_a_thread_reads_can_read_too(tmp_path, monkeypatch, call, mapped):
+    ts.save(path := tmp_path / "a.npz", arrays := {"x": MATRIX})
+    tensors = ts.load(path, mmap=mapped)
+    real, inside, forked = getattr(*call), threading.Event(), threading.Event()
+
+    def paused(*arguments, **options):
+        monkeypatch.undo()
+        inside.set()
+        forked.wait()
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(*call, paused)
+    child = multiprocessing.get_context("fork").Process(target=read_all, args=(tensors, arrays))
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(read_all, tensors, arrays)
+        was_inside = inside.wait(20)
+        child.start()
+        forked.set()
+        reading.result()
+    child.join(20)
+    child.kill()
+    assert (was_inside, child.exitcode) == (True, 0)
 
 
 @pytest.mark.parametrize("name", ["stored.npz", "a.safetensors"])

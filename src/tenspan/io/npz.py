@@ -96,6 +96,8 @@ def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
         refuse_known_contents(file)
     with _zip_errors(file, None):
         archive = zipfile.ZipFile(_Cursor(file))
+        # The cursor needs no lock, and one that is held at a fork would stay held in the child.
+        vars(archive)["_lock"] = contextlib.nullcontext()
         _require_all_members(file, archive)
     contents = Contents({}, _metadata(archive.comment))
     describe = functools.cache(functools.partial(_entry, file, archive, dtype))

@@ -1,6 +1,5 @@
 """A file held open, so that renaming, replacing or deleting it changes nothing."""
 
-import functools
 import io
 import mmap
 import os
@@ -31,6 +30,7 @@ class OpenFile(Descriptor):
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._mapped: mmap.mmap | None = None
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for a writer
             raise self.bad("it is not a regular file; write the data to one first")
         # Unlike a bare descriptor, it closes even if Ctrl-C lands before the next line.
@@ -49,10 +49,12 @@ class OpenFile(Descriptor):
         count = min(count, self.size - offset)
         return os.pread(self.descriptor, count, offset) if count > 0 and offset >= 0 else b""
 
-    @functools.cached_property
+    @property  # not cached_property, whose lock on Python 3.11 can stay held in a forked child
     def mapped(self) -> mmap.mmap:
         """All of the file, read-only. It outlives the descriptor."""
-        return mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ)
+        if self._mapped is None:
+            self._mapped = mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ)
+        return self._mapped
 
     def _overwritten(self) -> FormatError:
         return self.bad("it was overwritten in place after it was opened; load it again")
