@@ -365,6 +365,12 @@ class TestCauses:
         run = edited(golden, lambda f: f.update({name: np.roll(f[name], by, 0)}), keep=[name])
         assert "one step off" in self.causes(golden, run)
 
+    @pytest.mark.filterwarnings("error")
+    def test_equal_infinite_log_probs_raise_no_warning(self):
+        golden = edited(toy_run(), put("log_probs", 2, -np.inf), keep=["log_probs", "logits"])
+        run = edited(golden, shift("log_probs", 4, -3), at=1)
+        assert ("log_probs", 1, 0, 4) in places(tt.verify(golden, run, "bf16"))
+
     def test_a_temperature_in_the_log_probs(self, golden):
         def heat(found):
             found["log_probs"] = log_softmax(found.pop("logits") / 0.7).max(1)

@@ -42,7 +42,8 @@ def with_causes(
     if blamed and verdict.policy.name != "differs":
         others = [match for match in failed if match.key not in own]
         is_all_swaps = own and not others
-        common = next(iter(own.values())) if is_all_swaps else _pattern(verdict, others, blamed)
+        with np.errstate(invalid="ignore"):  # both sides may have a log-prob of -inf
+            common = next(iter(own.values())) if is_all_swaps else _pattern(verdict, others, blamed)
         if common is None and not chooses_badly:
             common = _rounding(looser_preset()) or _padding_by_tokens(verdict, failed)
     penalised = {(failure.request, failure.beam) for failure in chooses_badly}
