@@ -2,6 +2,7 @@
 #include "vectors.h"
 
 enum { SQUARE_BYTES = 16, RUNS_AHEAD = 8, SHORT_RUN = 1024, CACHED_ROWS = 256 };
+enum { FOLLOWED_STEP = 2048, CROWDING_STEP = 512 }; /* in bytes */
 
 /* The CPU's own prefetcher does not follow short runs that lie far apart. */
 INLINE void prefetch_run(const char *start, int64_t bytes) {
@@ -127,20 +128,25 @@ void FOR_TARGET(ts_repeat)(char *dst, const char *element, int64_t n, int64_t si
     }
 }
 
-/* Elements of 2 or 4 bytes, several to a store, since a CPU makes fewer stores than loads. */
+/* Elements of 2 to 8 bytes, several to a store, since a CPU makes fewer stores than loads. */
 INLINE void gather(char *restrict dst, const char *restrict src, int64_t stride, int64_t n,
                    int size) {
     const int lanes = SQUARE_BYTES / size;
+#pragma GCC unroll 2
     for (; n >= lanes; n -= lanes, dst += SQUARE_BYTES, src += lanes * stride * size) {
         VECTOR(uint16_t, 8) shorts = {0};
         VECTOR(uint32_t, 4) words = {0};
+        VECTOR(uint64_t, 2) longs = {0};
 #pragma GCC unroll 8
         for (int i = 0; i < lanes; i++)
             if (size == 2)
                 shorts[i] = LOAD(VECTOR(uint16_t, 1), src, i * stride)[0];
-            else
+            else if (size == 4)
                 words[i] = LOAD(VECTOR(uint32_t, 1), src, i * stride)[0];
-        memcpy(dst, size == 2 ? (void *)&shorts : (void *)&words, SQUARE_BYTES);
+            else
+                longs[i] = LOAD(VECTOR(uint64_t, 1), src, i * stride)[0];
+        const void *gathered = size == 2 ? &shorts : size == 4 ? &words : (void *)&longs;
+        memcpy(dst, gathered, SQUARE_BYTES);
     }
     copy_run(dst, 1, src, stride, n, size);
 }
@@ -163,7 +169,7 @@ INLINE void copy_sized_elements(ts_panel dst, ts_panel src, int64_t rows, int64_
             pick(to, from, 3, columns, size);
         else if (src.column_stride == 4 && size == 1)
             pick(to, from, 4, columns, size);
-        else if (size == 1 || size == 8 || abs64(src.column_stride) * size >= LINE)
+        else if (size == 1 || (size < 8 && abs64(src.column_stride) * size >= LINE))
             copy_run(to, 1, from, src.column_stride, columns, size);
         else
             gather(to, from, src.column_stride, columns, size);
@@ -245,11 +251,18 @@ INLINE void transpose(ts_panel dst, ts_panel src, int64_t rows, int64_t columns,
     }
 }
 
+/* Squares of two elements save little, and scatter the stores that a gather keeps in order. But a
+   gather needs steps that the CPU's prefetcher follows, and that spread over the cache's sets. */
+INLINE bool suits_gather(int64_t step, int size) {
+    return size == 8 && abs64(step) < FOLLOWED_STEP && step % CROWDING_STEP != 0;
+}
+
 INLINE void copy_sized(ts_panel dst, ts_panel src, int64_t rows, int64_t columns, int size) {
     const int side = SQUARE_BYTES / size;
     const bool is_transpose =
         dst.column_stride == 1 && src.row_stride == 1 && src.column_stride != 0;
-    if (is_transpose && side > 1 && rows >= max64(side, 4)) {
+    if (is_transpose && side > 1 && rows >= max64(side, 4) &&
+        !suits_gather(src.column_stride * size, size)) {
         int64_t whole_rows = rows - rows % side, whole_columns = columns - columns % band(size);
         transpose(dst, src, whole_rows, whole_columns, size);
         copy_elements(starting_at(dst, whole_rows, 0), starting_at(src, whole_rows, 0),
