@@ -7,10 +7,14 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uintptr_t
 
 from tenspan._core.allocate cimport read_contiguous
+from tenspan._core.device cimport as_device
 from tenspan._core.geometry cimport Geometry, bytes_for
 from tenspan._core.handle cimport new_handle
 from tenspan._core.objects cimport reference_count
+from tenspan._core.pool cimport BlockPool
 from tenspan._core.storage cimport Storage, new_storage
+
+from tenspan._core.allocate import default_pool
 
 cdef enum:
     SLOTS = 16
@@ -20,7 +24,8 @@ cdef list storages = []
 cdef int turn = 0
 
 
-cdef int make_slots(BlockPool pool) except -1:
+cdef int make_slots() except -1:
+    cdef BlockPool pool = default_pool(as_device("pinned"))
     cdef list made = [new_storage(pool.device, None, None) for _ in range(SLOTS)]
     cdef uintptr_t address = pool._source.obtain(SLOTS * SLOT_BYTES)
     cdef Storage storage
@@ -32,15 +37,15 @@ cdef int make_slots(BlockPool pool) except -1:
     return 0
 
 
-cdef Handle free_slot(Handle like, DType dtype, BlockPool pool):
-    """An idle stage in the shape of `like`, from `pool`'s source; None if none fits or is free."""
+cdef Handle free_slot(Handle like, DType dtype):
+    """An idle stage in the shape of `like`; None if none fits or is free."""
     global turn
     cdef Geometry g
     read_contiguous(like, dtype, &g)
     if bytes_for(g.count, g.bits) > SLOT_BYTES:
         return None
     if not storages:
-        make_slots(pool)
+        make_slots()
         if not storages:
             return None
     cdef Storage storage = storages[turn]

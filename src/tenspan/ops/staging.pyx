@@ -35,12 +35,16 @@ def pool():
     return Pool("pinned", cache_limit=2 * BACKLOG_BYTES)
 
 
-cdef BlockPool pool_with_room(stream):
+cdef int refuse_capture(stream) except -1:
     if stream._capturing:
         raise DeviceError(
             "a copy to or from pageable memory or a file cannot be captured in a graph; "
             "use a pinned tensor"
         )
+    return 0
+
+
+cdef BlockPool pool_with_room(stream):
     cdef BlockPool stages = pool()
     cdef int64_t most = BACKLOG_BYTES
     if stages._used > most:
@@ -60,18 +64,19 @@ cdef int64_t block_bytes(int64_t nbytes) noexcept:
 
 cpdef Handle lone_stage(Handle like, DType dtype, stream):
     """The stage of a transfer that is one piece, in the shape of `like`."""
-    cdef BlockPool stages = pool_with_room(stream)
-    cdef Handle slot = free_slot(like, dtype, stages)
+    refuse_capture(stream)
+    cdef Handle slot = free_slot(like, dtype)
     if slot is not None:
         return slot
     room = block_bytes(bytes_for(like.count, dtype.bits)) * 8 // dtype.bits
-    return empty(like.shape, dtype, capacity=room, pool=stages)
+    return empty(like.shape, dtype, capacity=room, pool=pool_with_room(stream))
 
 
 class Ring:
     """A transfer's stages, which need hold no more than `nbytes`, and have room for `least`."""
 
     def __init__(self, nbytes, stream, least=0):
+        refuse_capture(stream)
         self._pool = pool_with_room(stream)
         self._buffers = []
         self.piece_bytes = min(max(PIECE_BYTES, least), block_bytes(nbytes))

@@ -6,7 +6,8 @@ Each processor gathers or scatters its own side, straight to or from the stage.
 from tenspan._core.dtype cimport DType
 from tenspan._core.handle cimport Handle
 from tenspan._core.stream cimport StreamRef, as_stream
-from tenspan.ops.direct cimport copy_on_gpu
+from tenspan.ops.cpu.stage_copy cimport drain, fill
+from tenspan.ops.direct cimport copy_on_gpu, is_whole_bytes
 from tenspan.ops.staging cimport lone_stage
 
 from collections import deque
@@ -16,8 +17,6 @@ from tenspan._core.ordering import Queued, stream_for
 from tenspan.cuda.devices import primary_context
 from tenspan.cuda.extra import call
 from tenspan.ops import staging
-from tenspan.ops.cpu.stage_copy import drain, fill
-from tenspan.ops.direct import is_whole_bytes
 from tenspan.ops.pieces import pieces
 
 # So few that nothing is worth planning, and a kernel would cost more than the CPU's cast.
@@ -56,7 +55,8 @@ def download(Handle dst not None, Handle src not None, bint saturate, StreamRef 
         copy_on_gpu(stage, on_gpu, saturate and gpu_casts, stream)
         in_flight.append((on_host, stage))
         if len(in_flight) == staging.RING_LENGTH:
-            drain(*in_flight.popleft(), saturate and not gpu_casts)
+            on_host, stage = in_flight.popleft()
+            drain(on_host, stage, saturate and not gpu_casts)
     for on_host, stage in in_flight:
         drain(on_host, stage, saturate and not gpu_casts)
 

@@ -9,7 +9,6 @@ from libc.string cimport memcpy
 
 from tenspan._core.access cimport wait_on_host
 from tenspan._core.geometry cimport is_row_major
-from tenspan._core.handle cimport Handle
 from tenspan._core.threads cimport run_parallel
 from tenspan.ops.cpu.kernels cimport convert, copy_uncached
 
@@ -30,7 +29,7 @@ cdef struct Job:
     bint uncached  # a GPU reads lines that a core still holds several times slower
 
 
-def fill(Handle stage not None, Handle src not None, bint saturate, bint sent_at_once):
+cpdef fill(Handle stage, Handle src, bint saturate, bint sent_at_once):
     """A stage that is not `sent_at_once` has left the cores' caches by the time its turn comes."""
     cdef int64_t nbytes = plain_bytes(stage, src, saturate)
     if nbytes:
@@ -39,7 +38,7 @@ def fill(Handle stage not None, Handle src not None, bint saturate, bint sent_at
         convert(stage, src, saturate)
 
 
-def drain(Handle dst not None, Handle stage not None, bint saturate):
+cpdef drain(Handle dst, Handle stage, bint saturate):
     cdef int64_t nbytes = plain_bytes(dst, stage, saturate)
     if 0 < nbytes < LARGE_DRAIN:
         copy(dst, stage, nbytes, SHORT_TASK, False)
