@@ -11,6 +11,7 @@
 enum {
     MOST_THREADS = 64, /* the work is bound by memory well before this */
     SPINS = 2000,      /* some tens of microseconds: about what sleeping and waking would cost */
+    LONG_JOB = 4,      /* tasks for each thread */
 };
 
 /* The pool runs one job at a time. Whoever sets `taken` owns the variables of this paragraph. */
@@ -87,10 +88,8 @@ static void wake(bed *other) {
     pthread_cond_signal(&other->changed);
 }
 
-/* Each thread wakes two more, which spares the owner a system call for every one. */
-static void wake_two(int first, int wanted) {
-    for (int number = first; number < smaller(first + 2, wanted); number++)
-        wake(&worker_beds[number]);
+static void wake_workers(int first, int end) {
+    for (int number = first; number < end; number++) wake(&worker_beds[number]);
 }
 
 static void run_tasks(int own_share) {
@@ -104,8 +103,9 @@ static void run_tasks(int own_share) {
 static void *work(void *number) {
     for (worker self = {(intptr_t)number};;) {
         wait_until(takes_offer, &self, &worker_beds[self.number]);
-        /* Before it enters, since the owner waits for all who are inside. */
-        wake_two(2 * self.number + 2, self.last_offer % MOST_THREADS);
+        /* Each wakes two more, before it enters: the owner waits for all who are inside. */
+        const int first = 2 * self.number + 2;
+        wake_workers(first, smaller(first + 2, self.last_offer % MOST_THREADS));
         inside++;
         if (offer == self.last_offer) run_tasks(1 + self.number);
         if (--inside == 0) wake(&owner_bed);
@@ -150,7 +150,9 @@ static void share_job(ts_task task, void *context, int64_t first, int64_t count,
     }
     const uint64_t withdrawn = offer + MOST_THREADS;
     offer = withdrawn + helpers;
-    wake_two(0, helpers);
+    /* A short job cannot repay a system call for each sleeper. A long one would lose more by
+       waiting for them to wake one another. */
+    wake_workers(0, count - first >= LONG_JOB * threads ? helpers : smaller(2, helpers));
     run_tasks(0);
     offer = withdrawn;
     wait_until(is_empty, NULL, &owner_bed);
