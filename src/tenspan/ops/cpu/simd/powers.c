@@ -68,7 +68,7 @@ enum { TIE_WINDOW = 1 << 14 }; /* units in the last place: at least 2⁻³⁹ of
    subnormals they end in more zeros, and for narrower types in 41 at least. This is below twice the
    window near any of them. */
 INLINE u64v past_tie(f64v power, ts_dtype type) {
-    return ((u64v)power + TIE_WINDOW) & ((1ull << (type == FLOAT32 ? 28 : 41)) - 1);
+    return ((u64v)power + TIE_WINDOW) & (((uint64_t)1 << (type == FLOAT32 ? 28 : 41)) - 1);
 }
 
 INLINE i64v is_near_a_tie(f64v power, ts_dtype type) {
