@@ -51,8 +51,10 @@ cdef inline bint read_usual_axes(DLTensor* tensor, Geometry* g, char** stop) noe
             return False
         g.extents[axis], g.steps[axis] = extent, step
         count, last = count * extent, last + step * (extent - 1)
+    if <intptr_t>g.data <= 0:
+        return False
     g.count, stop[0] = count, g.data + (last + 1) * (g.bits >> 3)
-    return <intptr_t>g.data > 0
+    return True
 
 
 cdef DType read_tensor(DLTensor* tensor, Geometry* g, char** start, char** stop):
