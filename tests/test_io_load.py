@@ -103,8 +103,18 @@ def test_the_staged_path_of_gpu_loads_is_right_on_host_memory(tmp_path, small_pi
     for t in ts.load(tmp_path / "a.npz").values():
         assert_same(t, x)
     assert (stages.stats().peak, stages.stats().used) == (staging.RING_LENGTH * 128, 0)
-    np.save(tmp_path / "one_piece.npy", x[0, :5].astype(">c8"))
-    assert_same(ts.load(tmp_path / "one_piece.npy"), x[0, :5])
+    monkeypatch.setattr(staging, "PIECE_BYTES", 1 << 15)
+    x = noise(2049, "complex64")  # too large for a slot, which is always pinned
+    np.save(tmp_path / "one_piece.npy", x.astype(">c8"))
+    assert_same(ts.load(tmp_path / "one_piece.npy"), x)
+    assert (stages.stats().peak, stages.stats().used) == (1 << 15, 0)
+
+
+@pytest.mark.parametrize("count", [5, 2048, 2049])  # 2,048 fill a slot
+def test_swapped_bytes_load_in_one_piece(tmp_path, device, count):
+    x = noise(count, "complex64")
+    np.save(tmp_path / "a.npy", x.astype(">c8"))
+    assert_same(ts.load(tmp_path / "a.npy", device=device), x)
 
 
 @pytest.mark.gpu
