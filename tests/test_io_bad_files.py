@@ -93,6 +93,7 @@ def test_other_formats_are_named(tmp_path, name):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [(b"GGUF\x03\0\0\0", "GGUF"), (gzip.compress(GOOD["a.npy"]), "gzip"), (b"<html>", "web page")],
+    ids=["GGUF", "gzip", "html"],  # gzip's bytes hold the time, and xdist needs stable ids
 )
 def test_other_formats_are_not_raw_just_because_a_dtype_is_named(tmp_path, data, cause):
     refused(tmp_path / "a.bin", cause, data, dtype="uint8")
