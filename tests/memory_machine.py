@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from support import assert_refused
 
 import tenspan as ts
 
@@ -100,15 +101,6 @@ class Holder:
 
 class Owner:
     pass
-
-
-def assert_refused(error, call, *arguments, **options):
-    """Unlike `pytest.raises`, it keeps no traceback, which would hold the arguments."""
-    try:
-        call(*arguments, **options)
-    except error:
-        return
-    raise AssertionError(f"{call} did not raise {error}")
 
 
 def assert_same(actual, model):

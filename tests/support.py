@@ -41,3 +41,12 @@ def run_python(code, timeout=120, **environment):
     )
     assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout.strip()
+
+
+def assert_refused(error, call, *arguments, **options):
+    """Unlike `pytest.raises`, it keeps no traceback, which would hold the arguments."""
+    try:
+        call(*arguments, **options)
+    except error:
+        return
+    raise AssertionError(f"{call} did not raise {error}")

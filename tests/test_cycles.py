@@ -16,7 +16,7 @@ import torch
 from long_runs import is_long
 from memory_kit import libc
 from sharing_kit import Worker
-from support import needs
+from support import assert_refused, needs
 
 import tenspan as ts
 
@@ -108,14 +108,6 @@ def things_on(device):
     )
 
 
-def refused(error, call, *arguments, **options):
-    try:
-        call(*arguments, **options)
-    except error:
-        return
-    raise AssertionError(f"{call} did not raise {error}")
-
-
 def blob(s, **options):
     return ts.from_blob(s.t.ptr, 4, "float32", owner=s.a, deleter=s.deleter, **options)
 
@@ -158,19 +150,19 @@ CYCLES = {
     "many axes": lambda s: s.t.reshape((1,) * 12 + (-1,)).to_numpy(),
     "growth": lambda s: regrown(ts.empty(4)),
     "growth in place": lambda s: regrown(ts.empty(4, max_size=4096)),
-    "refused: swapped bytes": lambda s: refused(BufferError, ts.asarray, s.swapped),
-    "refused: a copy": lambda s: refused(BufferError, ts.asarray, s.a, "int8", copy=False),
-    "refused: lazy sign": lambda s: refused(BufferError, ts.asarray, s.x._neg_view()),
-    "refused: no array": lambda s: refused(TypeError, ts.asarray, s.deleter),
-    "refused: pointer": lambda s: refused(ValueError, blob, s, layout="?"),
-    "refused: torch": lambda s: refused(BufferError, s.t[::-1].to_torch),
-    "refused: read-only torch": lambda s: refused(BufferError, s.t.as_readonly().to_torch),
-    "refused: capsule": lambda s: refused(BufferError, s.t[::-1].__dlpack__),
-    "refused: legacy capsule": lambda s: refused(BufferError, s.t.as_readonly().__dlpack__),
-    "refused: numpy": lambda s: refused(BufferError, s.t.view("int4").to_numpy),
-    "refused: buffer": lambda s: refused(BufferError, np.frombuffer, s.t[::2]),
-    "refused: address": lambda s: refused(ValueError, ts.data_ptr, s.t[::2]),
-    "refused: growth": lambda s: refused(ts.CapacityError, s.t[1].resize, 99),
+    "refused: swapped bytes": lambda s: assert_refused(BufferError, ts.asarray, s.swapped),
+    "refused: a copy": lambda s: assert_refused(BufferError, ts.asarray, s.a, "int8", copy=False),
+    "refused: lazy sign": lambda s: assert_refused(BufferError, ts.asarray, s.x._neg_view()),
+    "refused: no array": lambda s: assert_refused(TypeError, ts.asarray, s.deleter),
+    "refused: pointer": lambda s: assert_refused(ValueError, blob, s, layout="?"),
+    "refused: torch": lambda s: assert_refused(BufferError, s.t[::-1].to_torch),
+    "refused: read-only torch": lambda s: assert_refused(BufferError, s.t.as_readonly().to_torch),
+    "refused: capsule": lambda s: assert_refused(BufferError, s.t[::-1].__dlpack__),
+    "refused: legacy capsule": lambda s: assert_refused(BufferError, s.t.as_readonly().__dlpack__),
+    "refused: numpy": lambda s: assert_refused(BufferError, s.t.view("int4").to_numpy),
+    "refused: buffer": lambda s: assert_refused(BufferError, np.frombuffer, s.t[::2]),
+    "refused: address": lambda s: assert_refused(ValueError, ts.data_ptr, s.t[::2]),
+    "refused: growth": lambda s: assert_refused(ts.CapacityError, s.t[1].resize, 99),
 }
 
 
