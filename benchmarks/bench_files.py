@@ -106,5 +106,6 @@ def rows():
             path = Path(name) / "gpu.safetensors"
             yield gpu_row(path, "1 GiB", 8 * LAYER, 5)
             yield gpu_row(path, "1 GiB in one tensor", [1 << 30], 5)
+            yield gpu_row(path, "16 MiB in one tensor", [16 << 20], 1)
             yield gpu_row(path, "400 odd sizes", 50 * ODD_LAYER, 3)
             yield gpu_row(path, "1,000 of 1,000 elements", TINY, 1)

@@ -9,7 +9,7 @@ from benchmarks.peers import finished
 
 MIB = 1 << 18  # float32 elements
 GIB = 1024 * MIB
-SIZES = {"1,000 elements": 1000, "1 MiB": MIB, "16 MiB": 16 * MIB}
+SIZES = {"1,000 elements": 1000, "1 MiB": MIB, "4 MiB": 4 * MIB, "16 MiB": 16 * MIB}
 
 
 def copy_race(job, dst, src, target=1):

@@ -92,12 +92,18 @@ def test_threads_read_every_byte(tmp_path, device, name, nbytes):
     assert_same(ts.load(tmp_path / name, device=device)["x"], expected)
 
 
-def test_the_staged_path_of_gpu_loads_is_right_on_host_memory(tmp_path, small_pieces, monkeypatch):
+@pytest.fixture
+def stages(monkeypatch):
+    """Sends loads to the CPU by the GPU's path, through stages of this pool."""
     stages = ts.Pool("cpu")
     monkeypatch.setattr(reading, "HOST_KINDS", ())
     monkeypatch.setattr(reading, "stream_for", lambda *_: SimpleNamespace(_capturing=False))
     monkeypatch.setattr(staging, "pool", lambda: stages)
-    monkeypatch.setattr(staging, "BACKLOG_BYTES", 1 << 20)
+    return stages
+
+
+def test_the_staged_path_of_gpu_loads_is_right_on_host_memory(tmp_path, stages, monkeypatch):
+    monkeypatch.setattr(staging, "PIECE_BYTES", 128)
     x = noise((9, 31), "complex64")
     np.savez(tmp_path / "a.npz", plain=x, swapped=x.astype(">c8"), fortran=np.asfortranarray(x))
     for t in ts.load(tmp_path / "a.npz").values():
@@ -108,6 +114,14 @@ def test_the_staged_path_of_gpu_loads_is_right_on_host_memory(tmp_path, small_pi
     np.save(tmp_path / "one_piece.npy", x.astype(">c8"))
     assert_same(ts.load(tmp_path / "one_piece.npy"), x)
     assert (stages.stats().peak, stages.stats().used) == (1 << 15, 0)
+
+
+@pytest.mark.parametrize("nbytes", [(256 << 10) + 1, 1 << 20, (5 << 20) + 300_007])
+def test_stages_are_read_past_the_caches(tmp_path, stages, monkeypatch, nbytes):
+    monkeypatch.setattr(staging, "PIECE_BYTES", 1 << 20)
+    x = noise(nbytes, "uint8")
+    np.save(tmp_path / "a.npy", x)
+    assert_same(ts.load(tmp_path / "a.npy"), x)
 
 
 @pytest.mark.parametrize("count", [5, 2048, 2049])  # 2,048 fill a slot

@@ -20,7 +20,7 @@ from oracles import (
 )
 
 import tenspan as ts
-from tenspan.ops.cpu import kernels
+from tenspan.ops.cpu import kernels, stage_copy
 
 SHAPES = [(1,), (37,), (9001,), (3, 700), (700, 3), (67, 131), (2, 3, 5, 7), (19, 2, 33), (2,) * 5]
 ONE_OF_EACH_WIDTH = ["int4", "uint8", "bfloat16", "float32", "int64", "complex128"]
@@ -129,6 +129,27 @@ def test_outputs_larger_than_the_caches(backend, start):
     check(values)
     window.reshape(columns, rows).copy_from(source.reshape(rows, columns).permute(1, 0))
     check(values.reshape(rows, columns).T)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_WIDTH)
+def test_a_stage_is_filled_past_the_caches_from_any_layout(backend, name):
+    rng, shape = np.random.default_rng(5), (601, 901)
+    values = random_patterns(name, shape, rng)
+    sources = [
+        (scattered(values, "cpu", rng), values),
+        (put(values.T, "cpu").permute(1, 0), values),
+    ]
+    for part in (values, values[:1], values[:, :1], values[:1, :1]):
+        sources.append((put(part, "cpu").broadcast_to(shape), np.broadcast_to(part, shape)))
+    for target in (name, "int16"):
+        margin = np.zeros(6, numpy_type(target))
+        for source, held in sources:
+            whole = ts.zeros(
+                values.size + 12, target, device="cpu" if backend == "cpu" else "pinned"
+            )
+            stage_copy.fill(whole[6:-6].reshape(shape), source, False, uncached=True)
+            expected = np.concatenate([margin, converted(held, target).ravel(), margin])
+            assert_same_bits(get(whole), expected, f"{source.strides} to {target}")
 
 
 def test_a_write_of_several_rounds_reaches_every_element():

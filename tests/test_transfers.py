@@ -2,6 +2,7 @@ import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -62,9 +63,12 @@ SIZES = [
     1 << 16,
     (1 << 16) + 1,
     (256 << 10) + 1,
+    1 << 20,
+    (1 << 20) + 1,
     (3 << 20) + 5,
     8 << 20,
     16 << 20,
+    32 << 20,
     (40 << 20) + 77,
 ]
 
@@ -77,7 +81,7 @@ def noise(nbytes, seed=0):
 @pytest.mark.parametrize("margin", [64, 3])
 @pytest.mark.parametrize(
     "copy",
-    [partial(stage_copy.fill, sent_at_once=way) for way in (False, True)] + [stage_copy.drain],
+    [partial(stage_copy.fill, uncached=way) for way in (False, True)] + [stage_copy.drain],
     ids=["cached", "uncached", "drain"],
 )
 def test_the_cpu_copies_a_stage_and_spares_its_neighbours(nbytes, margin, copy, backend):
@@ -85,6 +89,45 @@ def test_the_cpu_copies_a_stage_and_spares_its_neighbours(nbytes, margin, copy, 
     whole = ts.zeros(nbytes + 2 * margin, "uint8", device="cpu" if backend == "cpu" else "pinned")
     copy(whole[margin:-margin], ts.asarray(source), False)
     assert_holds(whole, np.pad(source, margin))
+
+
+@pytest.fixture
+def download_ring(monkeypatch):
+    """Makes rings whose stages are ordinary host memory."""
+    stages = ts.Pool("cpu")
+    monkeypatch.setattr(staging, "pool", lambda: stages)
+    return lambda nbytes: staging.DownloadRing(nbytes, SimpleNamespace(_capturing=False))
+
+
+def test_downloads_cross_a_whole_buffer_before_using_any_of_it_again(download_ring):
+    starts = [download_ring(1 << 20).next((1 << 21,), ts.int4).ptr for _ in range(40)]
+    assert np.diff(np.unique(starts)).tolist() == [1 << 20] * 31
+    assert starts[32:] == starts[:8]
+
+
+@pytest.mark.parametrize("nbytes", [1000, (5 << 20) + 4, 127 << 20, 1 << 30])
+def test_a_downloads_stages_in_flight_lie_apart(download_ring, nbytes):
+    ring = download_ring(nbytes)
+    stages = [ring.next((ring.piece_bytes // 2,), ts.int16) for _ in range(100)]
+    for first in range(len(stages)):
+        starts = sorted(stage.ptr for stage in stages[first : first + staging.RING_LENGTH])
+        assert (np.diff(starts) >= stages[0].nbytes).all()
+
+
+def test_one_download_at_a_time_takes_whole_buffers(download_ring):
+    rings = [download_ring(1 << 20) for _ in range(10)]
+    for ring in rings:
+        ring.next((1 << 20,), ts.uint8)
+    assert staging.pool().stats().used == (32 + 9) << 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["int4", "complex128"])
+def test_downloads_stay_right_as_their_stages_wrap_around(dtype):
+    source = np.random.default_rng(0).integers(-8, 8, 5_000_011, "int8")
+    on_gpu = ts.asarray(source, device="cuda").astype(dtype)
+    for count in range(source.size, 70_000, -170_003):
+        assert np.array_equal(on_gpu[:count].to("cpu").astype("int8"), source[:count])
 
 
 @pytest.mark.gpu

@@ -66,11 +66,11 @@ static void *call_kernels(void *unused) {
         ts_row_figures rows[ROWS];
         for (int index = 0; index < ROWS * COLUMNS; index++) values[index] = index % 3;
 
-        ts_convert(ODD_ROWS(other, INT4), BY_ROWS(values, FLOAT32), false);
+        ts_convert(ODD_ROWS(other, INT4), BY_ROWS(values, FLOAT32), false, false);
         CHECK(ts_compare(ODD_ROWS(other, INT4), BY_ROWS(values, FLOAT32), exact, &tally));
         CHECK(tally.mismatches == 0);
 
-        ts_convert(BY_COLUMNS(other, BFLOAT16), BY_ROWS(values, FLOAT32), false);
+        ts_convert(BY_COLUMNS(other, BFLOAT16), BY_ROWS(values, FLOAT32), false, false);
         ts_float_power(BY_ROWS(values, FLOAT32), BY_ROWS(values, FLOAT32), 2);
         tally = (ts_tally){0};
         CHECK(ts_compare_logits(BY_COLUMNS(other, BFLOAT16), BY_ROWS(values, FLOAT32), exact,

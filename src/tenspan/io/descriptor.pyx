@@ -32,8 +32,8 @@ cdef class Descriptor:
         self.descriptor, self.size = descriptor, status.st_size
         self.seconds, self.nanoseconds = status.st_mtim.tv_sec, status.st_mtim.tv_nsec
 
-    cpdef read_into(self, int64_t offset, target):
-        """Fills a buffer, or the caller's private tensor of any dtype."""
+    cpdef read_into(self, int64_t offset, target, bint uncached=False):
+        """Fills a buffer, or the caller's private tensor of any dtype, past the caches if asked."""
         cdef Py_buffer view
         cdef Handle t
         if isinstance(target, Handle):
@@ -42,11 +42,11 @@ cdef class Descriptor:
             if t.frozen or not is_one_run or t.storage.device.code not in (CPU, PINNED):
                 raise ValueError("a file is read only into writable, contiguous host memory")
             wait_on_host(t.storage, True)
-            self.read_to(offset, t.data, bytes_for(t.count, t.element.bits))
+            self.read_to(offset, t.data, bytes_for(t.count, t.element.bits), uncached)
             return
         PyObject_GetBuffer(target, &view, PyBUF_WRITABLE)
         try:
-            self.read_to(offset, <char*>view.buf, view.len)
+            self.read_to(offset, <char*>view.buf, view.len, uncached)
         finally:
             PyBuffer_Release(&view)
 
@@ -59,10 +59,10 @@ cdef class Descriptor:
         ):
             raise self._overwritten()
 
-    cdef int read_to(self, int64_t offset, char* address, int64_t nbytes) except -1:
+    cdef int read_to(self, int64_t offset, char* address, int64_t nbytes, bint uncached) except -1:
         cdef bint is_complete = (
             nbytes <= SHORT_READ and self.copy_from_ahead(offset, address, nbytes)
-        ) or read_fully(self.descriptor, offset, <uintptr_t>address, nbytes)
+        ) or read_fully(self.descriptor, offset, <uintptr_t>address, nbytes, uncached)
         self.last_stop = offset + nbytes
         self.require_unchanged()
         if not is_complete:

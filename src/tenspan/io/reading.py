@@ -41,7 +41,7 @@ def read_tensor(device: Device, stream: object, entry: Entry) -> Tensor:
         target = t if is_whole_bytes(t) else as_bytes(t)
         queue = stream_for(stream, t)
         stage = staging.lone_stage(target, target.dtype, queue)
-        _read_whole(stage, entry)
+        _read_whole(stage, entry, uncached=True)
         copy_into(target, stage, False, queue)
     else:
         _read_in_pieces(as_bytes(t), entry, stream)
@@ -75,9 +75,9 @@ def _reversed_axes(t: Tensor) -> Tensor:
     return t.permute(tuple(reversed(range(t.ndim))))
 
 
-def _read_whole(target: Handle, entry: Entry) -> None:
+def _read_whole(target: Handle, entry: Entry, uncached: bool = False) -> None:
     if (offset := entry.plain_offset()) is not None:
-        entry.file.read_into(offset, target)
+        entry.file.read_into(offset, target, uncached)
     else:
         _read_native(as_bytes(target), entry, entry.reader())
 
@@ -98,11 +98,16 @@ def _read_in_pieces(target: Handle, entry: Entry, stream: object) -> None:
     if target.device.kind not in HOST_KINDS:
         ring = staging.Ring(target.size * width, stream_for(stream, target))
     piece_bytes = ring.piece_bytes if ring else staging.PIECE_BYTES
-    for _, key in pieces(target.shape, piece_bytes // width):
+    offset = entry.plain_offset()
+    for start, key in pieces(target.shape, piece_bytes // width):
         piece = target._select(key)
         shape = (piece.size * width,)
         stage = ring.next(shape, uint8) if ring else empty(shape, uint8)
-        _read_native(stage, entry, read)
+        if offset is None:
+            _read_native(stage, entry, read)
+        else:
+            uncached = staging.ends_soon((target.size - start) * width)
+            entry.file.read_into(offset + start * width, stage, uncached)
         elements: Handle
         if entry.unpacked:
             elements = operand(np.frombuffer(memoryview(stage), target.dtype._numpy))

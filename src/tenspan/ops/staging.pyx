@@ -2,6 +2,9 @@
 
 The CPU fills or drains one piece while the link moves another. Stages are ordinary tensors, so the
 stream rules say when each may be touched, and their pool lends one again only when it is idle.
+
+The link is several times slower on lines that a core still holds in its cache. `ends_soon` keeps
+uploads clear of that, and `DownloadRing` downloads.
 """
 
 from libc.stdint cimport int64_t
@@ -12,6 +15,7 @@ from tenspan.ops.slots cimport free_slot
 
 import functools
 import math
+import weakref
 
 from tenspan._core.allocate import empty
 from tenspan._core.errors import DeviceError
@@ -28,6 +32,11 @@ BACKLOG_BYTES = 256 << 20
 
 cdef enum:
     SMALLEST_BLOCK = 4096
+    SHORTEST_QUARTER = 1 << 20  # a shorter piece's calls cost more than the overlap saves
+    LONGEST_FIXED = 256 << 10  # a download that loses too little to deserve whole buffers
+
+cdef object mover = None  # a weak reference to the last DownloadRing whose stages moved
+cdef int64_t next_start = 0
 
 
 @functools.cache
@@ -72,6 +81,11 @@ cpdef Handle lone_stage(Handle like, DType dtype, stream):
     return empty(like.shape, dtype, capacity=room, pool=pool_with_room(stream))
 
 
+cpdef bint ends_soon(int64_t bytes_left) except -1:
+    """Whether to write an upload's next stage past the caches, as no later piece will evict it."""
+    return bytes_left <= RING_LENGTH * PIECE_BYTES
+
+
 class Ring:
     """A transfer's stages, which need hold no more than `nbytes`, and have room for `least`."""
 
@@ -79,13 +93,45 @@ class Ring:
         refuse_capture(stream)
         self._pool = pool_with_room(stream)
         self._buffers = []
-        self.piece_bytes = min(max(PIECE_BYTES, least), block_bytes(nbytes))
+        self.piece_bytes = self._buffer_bytes = min(max(PIECE_BYTES, least), block_bytes(nbytes))
 
     def next(self, shape, dtype):
-        """A stage of at most `piece_bytes`, in the memory of the one `RING_LENGTH` before it."""
+        """A stage of at most `piece_bytes`, in the buffer of the one `RING_LENGTH` before it."""
         if len(self._buffers) < RING_LENGTH:
-            buffer = empty(self.piece_bytes, "uint8", pool=self._pool)
+            buffer = empty(self._buffer_bytes, "uint8", pool=self._pool)
         else:
             buffer = self._buffers.pop(0)
         self._buffers.append(buffer)
-        return buffer.view(dtype)[: math.prod(shape)].reshape(shape)
+        count = math.prod(shape)
+        start = self._place(bytes_for(count, dtype.bits)) * 8 // dtype.bits
+        return buffer.view(dtype)[start : start + count].reshape(shape)
+
+    def _place(self, nbytes):
+        return 0
+
+
+class DownloadRing(Ring):
+    """Cuts a download in quarters, so that draining overlaps the link.
+
+    Its stages move on through whole buffers, from one download to the next too, so the cores have
+    dropped a line by the time it is written again. One ring at a time does so, lest each of many
+    threads pin whole buffers.
+    """
+
+    def __init__(self, nbytes, stream, least=0):
+        global mover
+        quarter = max(-(-nbytes // 4), SHORTEST_QUARTER, least)
+        super().__init__(min(quarter, nbytes), stream, least)
+        self.piece_bytes = min(self.piece_bytes, quarter)
+        self._moves = nbytes > LONGEST_FIXED and (mover is None or mover() is None)
+        if self._moves:
+            mover = weakref.ref(self)
+            self._buffer_bytes = max(self._buffer_bytes, PIECE_BYTES)
+
+    def _place(self, nbytes):
+        global next_start
+        if not self._moves:
+            return 0
+        start = next_start if next_start + nbytes <= self._buffer_bytes else 0
+        next_start = (start + nbytes + SMALLEST_BLOCK - 1) & -SMALLEST_BLOCK
+        return start

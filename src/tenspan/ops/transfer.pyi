@@ -2,8 +2,6 @@ from tenspan._core.handle import Handle
 from tenspan._core.stream import StreamRef
 
 FEW_ELEMENTS: int
-SHORTEST_PIECE: int
-LONGEST_QUARTERED: int
 
 def upload(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None: ...
 def download(dst: Handle, src: Handle, saturate: bool, stream: StreamRef) -> None: ...

@@ -8,7 +8,7 @@ from tenspan._core.handle cimport Handle
 from tenspan._core.stream cimport StreamRef, as_stream
 from tenspan.ops.cpu.stage_copy cimport drain, fill
 from tenspan.ops.direct cimport copy_on_gpu, is_whole_bytes
-from tenspan.ops.staging cimport lone_stage
+from tenspan.ops.staging cimport ends_soon, lone_stage
 
 from collections import deque
 
@@ -21,8 +21,6 @@ from tenspan.ops.pieces import pieces
 
 # So few that nothing is worth planning, and a kernel would cost more than the CPU's cast.
 FEW_ELEMENTS = 1 << 16
-# A download between these sizes goes in quarters, so that draining overlaps the link.
-SHORTEST_PIECE, LONGEST_QUARTERED = 256 << 10, 8 << 20
 
 
 def upload(Handle dst not None, Handle src not None, bint saturate, StreamRef stream not None):
@@ -33,10 +31,15 @@ def upload(Handle dst not None, Handle src not None, bint saturate, StreamRef st
         return
     dtype = carried(dst, src)
     gpu_casts = dtype is not dst.dtype
-    sent_at_once = dst.size * dtype.bits // 8 <= staging.RING_LENGTH * staging.PIECE_BYTES
-    for on_gpu, stage, on_host in _in_pieces(dst, src, dtype, staging.PIECE_BYTES, stream):
-        fill(stage, on_host, saturate and not gpu_casts, sent_at_once)
+    bytes_left = dst.size * dtype.bits // 8
+    if bytes_left < staging.PIECE_BYTES:
+        parts = [(dst, lone_stage(dst, dtype, stream), src)]
+    else:
+        parts = _in_pieces(dst, src, dtype, staging.Ring(bytes_left, stream))
+    for on_gpu, stage, on_host in parts:
+        fill(stage, on_host, saturate and not gpu_casts, ends_soon(bytes_left))
         copy_on_gpu(on_gpu, stage, saturate and gpu_casts, stream)
+        bytes_left -= stage.nbytes
 
 
 def download(Handle dst not None, Handle src not None, bint saturate, StreamRef stream not None):
@@ -47,11 +50,9 @@ def download(Handle dst not None, Handle src not None, bint saturate, StreamRef 
         return
     dtype = carried(src, dst)
     gpu_casts = dtype is not src.dtype
-    nbytes, piece_bytes = src.size * dtype.bits // 8, staging.PIECE_BYTES
-    if nbytes <= LONGEST_QUARTERED:
-        piece_bytes = min(piece_bytes, max(-(-nbytes // 4), SHORTEST_PIECE))
+    ring = staging.DownloadRing(src.size * dtype.bits // 8, stream)
     in_flight = deque()
-    for on_gpu, stage, on_host in _in_pieces(src, dst, dtype, piece_bytes, stream):
+    for on_gpu, stage, on_host in _in_pieces(src, dst, dtype, ring):
         copy_on_gpu(stage, on_gpu, saturate and gpu_casts, stream)
         in_flight.append((on_host, stage))
         if len(in_flight) == staging.RING_LENGTH:
@@ -66,14 +67,9 @@ cdef DType carried(Handle on_gpu, Handle on_host):
     return on_host.dtype if 8 <= on_host.dtype.bits < on_gpu.dtype.bits else on_gpu.dtype
 
 
-def _in_pieces(on_gpu, on_host, dtype, piece_bytes, stream):
+def _in_pieces(on_gpu, on_host, dtype, ring):
     """The same piece of both, with a stage between them."""
-    most = piece_bytes * 8 // dtype.bits
-    if on_gpu.size <= most:
-        yield on_gpu, lone_stage(on_gpu, dtype, stream), on_host
-        return
-    ring = staging.Ring(piece_bytes, stream)
-    for _, key in pieces(on_gpu.shape, most):
+    for _, key in pieces(on_gpu.shape, ring.piece_bytes * 8 // dtype.bits):
         piece = on_gpu._select(key)
         yield piece, ring.next(piece.shape, dtype), on_host._select(key)
 

@@ -116,7 +116,7 @@ def _through_pinned(group: list[Layer], to: Indices, origin: Indices, stream: St
         _copy([step], step_to, step_origin, queue if runs_on_gpu(far) else None, ordered=True)
 
     # The CPU drains a piece only after the next ones are queued, so that the link stays busy.
-    lag = staging.RING_LENGTH - 1 if group[0].dst.device.kind == "cpu" else 0
+    lag = staging.RING_LENGTH - 1 if _is_download(group) else 0
     gathered: deque[tuple[Layer, Indices, Indices]] = deque()
     for layer, stage, part in _stages(group, len(to), stream):
         slots = np.arange(len(to[part]))
@@ -128,12 +128,17 @@ def _through_pinned(group: list[Layer], to: Indices, origin: Indices, stream: St
         hop(*step)
 
 
+def _is_download(group: list[Layer]) -> bool:
+    return group[0].dst.device.kind == "cpu"
+
+
 def _stages(
     group: list[Layer], count: int, stream: StreamRef
 ) -> Iterator[tuple[Layer, Handle, slice]]:
     """Each part of each layer's indices, with the ring's next piece in that layer's shape."""
     block_bytes = group[0].dst[:1].nbytes
-    ring = staging.Ring(len(group) * count * block_bytes, stream, least=block_bytes)
+    make_ring = staging.DownloadRing if _is_download(group) else staging.Ring
+    ring = make_ring(len(group) * count * block_bytes, stream, least=block_bytes)
     most = min(ring.piece_bytes // block_bytes, count)
     for layer, first in itertools.product(group, range(0, count, most)):
         stage = ring.next((most, *layer.dst.shape[1:]), layer.dst.dtype)

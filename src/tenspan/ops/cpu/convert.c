@@ -19,8 +19,9 @@ static bool keeps_bits(ts_dtype to, ts_dtype from) {
            from != BOOL;
 }
 
-bool ts_convert(ts_view *dst, ts_view *src, bool saturate) {
+bool ts_convert(ts_view *dst, ts_view *src, bool saturate, bool uncached) {
     conversion self = {{apply_cast, 2}, ts_simd()->cast, dst->type, src->type, saturate};
     if (!saturate && keeps_bits(dst->type, src->type)) self.mapping = (ts_mapping){NULL, 1};
+    self.mapping.uncached = uncached;
     return ts_map(dst, src, &self.mapping);
 }

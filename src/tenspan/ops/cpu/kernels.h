@@ -42,8 +42,9 @@ typedef struct {
     int64_t mismatches, invalid;
 } ts_row_figures;
 
-/* These three return false if they were interrupted, with each element either old or new. */
-bool ts_convert(ts_view *dst, ts_view *src, bool saturate);
+/* These three return false if they were interrupted, with each element either old or new. For
+   `uncached`, see map.h. */
+bool ts_convert(ts_view *dst, ts_view *src, bool saturate, bool uncached);
 bool ts_float_power(ts_view *dst, ts_view *src, double exponent);
 bool ts_integer_power(ts_view *dst, ts_view *src, uint64_t exponent);
 

@@ -52,7 +52,7 @@ cdef extern from "kernels.h" nogil:
 
     bint is_integer(ts_dtype type)
     bint is_complex(ts_dtype type)
-    bint ts_convert(ts_view* dst, ts_view* src, bint saturate)
+    bint ts_convert(ts_view* dst, ts_view* src, bint saturate, bint uncached)
     bint ts_float_power(ts_view* dst, ts_view* src, double exponent)
     bint ts_integer_power(ts_view* dst, ts_view* src, uint64_t exponent)
     void ts_copy_uncached(char* dst, const char* src, int64_t bytes)
@@ -84,12 +84,12 @@ cnp.import_array()
 ts_use_hooks(run_parallel, is_interrupted)
 
 
-cpdef convert(Handle dst, Handle src, bint saturate=False):
+cpdef convert(Handle dst, Handle src, bint saturate=False, bint uncached=False):
     """Copy `src` to `dst`, which it must not overlap, casting if their dtypes differ."""
     cdef Pair pair
     _first, _second = hold(dst), hold(src)
     describe_pair(&pair, dst, src)
-    convert_pair(&pair, saturate)
+    convert_pair(&pair, saturate, uncached)
 
 
 cdef fill(Handle dst, Handle value):
@@ -103,14 +103,14 @@ cdef fill(Handle dst, Handle value):
     pair.second.type = value.element.onnx
     for axis in range(dst.rank):
         pair.second.strides[axis] = 0
-    convert_pair(&pair, False)
+    convert_pair(&pair, False, False)
 
 
-cdef inline int convert_pair(Pair* pair, bint saturate) except -1:
+cdef inline int convert_pair(Pair* pair, bint saturate, bint uncached) except -1:
     if pair.count == 0:
         return 0
     cdef PyThreadState* state = release_gil(pair.count)
-    cdef bint done = ts_convert(&pair.first, &pair.second, saturate)
+    cdef bint done = ts_convert(&pair.first, &pair.second, saturate, uncached)
     restore_gil(state)
     return require_done(done)
 

@@ -230,9 +230,11 @@ static bool map_by_plan(ts_view *dst, ts_view *src, const ts_mapping *mapping, i
     };
     const bool tiled = job.walk.tile_rows;
     /* Bypassing the caches is not worth a buffer that nothing else needs. */
-    const bool unbuffered = !tiled && !fill && !mapping->apply && is_dense(dst) != is_dense(src);
+    const bool asked = mapping->uncached && !alone;
+    const bool unbuffered =
+        !asked && !tiled && !fill && !mapping->apply && is_dense(dst) != is_dense(src);
     const int64_t large = (tiled ? LARGE_TILED_BYTES : LARGE_BYTES) / size_of(dst->type);
-    job.uncached = !unbuffered && job.walk.count >= large;
+    job.uncached = asked || (!unbuffered && job.walk.count >= large);
     if (unbuffered) job.walk.steps_per_block = WHOLE_TASK;
     if (job.walk.tasks > 1) ts_align_blocks(&job.walk, dst);
 

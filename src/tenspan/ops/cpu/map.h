@@ -10,6 +10,7 @@ struct ts_mapping {
     /* Maps n dense elements. NULL copies them. */
     void (*apply)(const ts_mapping *self, char *dst, const char *src, int64_t n);
     int cost; /* of an element, relative to copying it; it sizes tasks and rounds */
+    bool uncached; /* write past the caches if the work is shared, however little is written */
 };
 
 /* False if it was interrupted. */

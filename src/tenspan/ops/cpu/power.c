@@ -98,13 +98,13 @@ static bool repays_a_table(const ts_view *view) {
 static bool fill_with_ones(ts_view *dst) {
     ts_view ones = {&(char){1}, 0, UINT8, dst->rank};
     memcpy(ones.extents, dst->extents, dst->rank * sizeof *dst->extents);
-    return ts_convert(dst, &ones, false);
+    return ts_convert(dst, &ones, false, false);
 }
 
 static bool raise_all(ts_view *dst, ts_view *src, double exponent, uint64_t whole_exponent) {
     const ts_dtype type = dst->type;
     if (exponent == 0 && whole_exponent == 0) return fill_with_ones(dst);
-    if (exponent == 1) return ts_convert(dst, src, false);
+    if (exponent == 1) return ts_convert(dst, src, false, false);
     const ts_target *simd = ts_simd();
     ts_raise_simply *simply = is_complex(type) ? simd->raise_complexes : simd->raise_simply;
     const ts_mapping widened = {raise_widened, is_complex(type) ? 128 : 16};

@@ -1,5 +1,5 @@
 from tenspan._core.handle cimport Handle
 
 
-cpdef fill(Handle stage, Handle src, bint saturate, bint sent_at_once)
+cpdef fill(Handle stage, Handle src, bint saturate, bint uncached)
 cpdef drain(Handle dst, Handle stage, bint saturate)

@@ -26,16 +26,15 @@ cdef struct Job:
     const char* src
     int64_t nbytes
     int64_t task_bytes
-    bint uncached  # a GPU reads lines that a core still holds several times slower
+    bint uncached
 
 
-cpdef fill(Handle stage, Handle src, bint saturate, bint sent_at_once):
-    """A stage that is not `sent_at_once` has left the cores' caches by the time its turn comes."""
+cpdef fill(Handle stage, Handle src, bint saturate, bint uncached):
     cdef int64_t nbytes = plain_bytes(stage, src, saturate)
     if nbytes:
-        copy(stage, src, nbytes, SHORT_TASK if sent_at_once else LONG_TASK, sent_at_once)
+        copy(stage, src, nbytes, SHORT_TASK if uncached else LONG_TASK, uncached)
     else:
-        convert(stage, src, saturate)
+        convert(stage, src, saturate, uncached)
 
 
 cpdef drain(Handle dst, Handle stage, bint saturate):
