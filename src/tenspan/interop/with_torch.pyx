@@ -30,16 +30,17 @@ cdef enum:
 cdef dict modules = sys.modules
 cdef object torch = None
 tensor_type = None
-cdef object untyped_storage = None  # the method, looked up once
+cdef object untyped_storage = None, data_ptr = None, nbytes = None  # methods, looked up once
 cdef ExchangeTable* table = NULL
 cdef bint cuda_started = False
 
 
 cdef int load_torch() except -1:
-    global torch, tensor_type, table, untyped_storage
+    global torch, tensor_type, table, untyped_storage, data_ptr, nbytes
     import torch as module
     table = table_of(module.Tensor)
     untyped_storage = module.Tensor.untyped_storage
+    data_ptr, nbytes = module.UntypedStorage.data_ptr, module.UntypedStorage.nbytes
     torch, tensor_type = module, module.Tensor
     return 0
 
@@ -79,8 +80,8 @@ cdef int check_unmoved(Storage storage) except -1:
     """Its owner is a torch storage, and torch can still move or free the memory behind that."""
     if storage.start == storage.stop:
         return 0
-    cdef uintptr_t base = storage.owner.data_ptr()
-    cdef size_t size = storage.owner.nbytes()
+    cdef uintptr_t base = call_method(data_ptr, storage.owner)
+    cdef size_t size = call_method(nbytes, storage.owner)
     if <uintptr_t>storage.start < base or <uintptr_t>storage.stop > base + size:
         raise BufferError(
             f"torch has moved or freed the memory at {<uintptr_t>storage.start:#x} (by resize_ or "
