@@ -100,9 +100,10 @@ def download_ring(monkeypatch):
 
 
 def test_downloads_cross_a_whole_buffer_before_using_any_of_it_again(download_ring):
-    starts = [download_ring(1 << 20).next((1 << 21,), ts.int4).ptr for _ in range(40)]
-    assert np.diff(np.unique(starts)).tolist() == [1 << 20] * 31
-    assert starts[32:] == starts[:8]
+    starts = [download_ring(1 << 20).next((1 << 21,), ts.int4).ptr for _ in range(96)]
+    lap, next_lap = starts[32:64], starts[64:]  # the first began where other downloads had stopped
+    assert np.diff(sorted(lap)).tolist() == [1 << 20] * 31
+    assert next_lap == lap
 
 
 @pytest.mark.parametrize("nbytes", [1000, (5 << 20) + 4, 127 << 20, 1 << 30])
