@@ -133,7 +133,7 @@ def test_swapped_bytes_load_in_one_piece(tmp_path, device, count):
 
 @pytest.mark.gpu
 def test_stages_are_not_reused_before_their_upload_ends(tmp_path):
-    sizes = [70 << 20, 5, 33 << 20, 1 << 20, *[(32 << 20) - 4] * 8]
+    sizes = [70 << 20, (130 << 20) + 4, 5, 33 << 20, 1 << 20, *[(32 << 20) - 4] * 8]
     arrays = {f"t{n}": np.arange(size // 4, dtype="int32") + n for n, size in enumerate(sizes)}
     safetensors.numpy.save_file(arrays, tmp_path / "a.safetensors")
     loaded = dict(ts.load(tmp_path / "a.safetensors", device="cuda", stream=ts.Stream()))

@@ -96,7 +96,7 @@ def _read_in_pieces(target: Handle, entry: Entry, stream: object) -> None:
     width = max(target.dtype.bits // 8, 1)
     read, ring = entry.reader(), None
     if target.device.kind not in HOST_KINDS:
-        ring = staging.Ring(target.size * width, stream_for(stream, target))
+        ring = staging.UploadRing(target.size * width, stream_for(stream, target))
     piece_bytes = ring.piece_bytes if ring else staging.PIECE_BYTES
     offset = entry.plain_offset()
     for start, key in pieces(target.shape, piece_bytes // width):

@@ -32,6 +32,7 @@ BACKLOG_BYTES = 256 << 20
 
 cdef enum:
     SMALLEST_BLOCK = 4096
+    LONG_UPLOADS_PIECE = 12 << 20
     SHORTEST_QUARTER = 1 << 20  # a shorter piece's calls cost more than the overlap saves
     LONGEST_FIXED = 256 << 10  # a download that loses too little to deserve whole buffers
 
@@ -108,6 +109,15 @@ class Ring:
 
     def _place(self, nbytes):
         return 0
+
+
+class UploadRing(Ring):
+    """Gives a long upload short pieces, so that the ring stays in the cache that cores share."""
+
+    def __init__(self, nbytes, stream):
+        super().__init__(nbytes, stream)
+        if not ends_soon(nbytes):
+            self.piece_bytes = min(self.piece_bytes, LONG_UPLOADS_PIECE)
 
 
 class DownloadRing(Ring):

@@ -35,7 +35,7 @@ def upload(Handle dst not None, Handle src not None, bint saturate, StreamRef st
     if bytes_left < staging.PIECE_BYTES:
         parts = [(dst, lone_stage(dst, dtype, stream), src)]
     else:
-        parts = _in_pieces(dst, src, dtype, staging.Ring(bytes_left, stream))
+        parts = _in_pieces(dst, src, dtype, staging.UploadRing(bytes_left, stream))
     for on_gpu, stage, on_host in parts:
         fill(stage, on_host, saturate and not gpu_casts, ends_soon(bytes_left))
         copy_on_gpu(on_gpu, stage, saturate and gpu_casts, stream)
