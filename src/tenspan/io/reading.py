@@ -103,11 +103,11 @@ def _read_in_pieces(target: Handle, entry: Entry, stream: object) -> None:
         piece = target._select(key)
         shape = (piece.size * width,)
         stage = ring.next(shape, uint8) if ring else empty(shape, uint8)
-        if offset is None:
-            _read_native(stage, entry, read)
-        else:
-            uncached = staging.ends_soon((target.size - start) * width)
+        if ring and offset is not None:
+            uncached = ring.ends_soon((target.size - start) * width)
             entry.file.read_into(offset + start * width, stage, uncached)
+        else:
+            _read_native(stage, entry, read)
         elements: Handle
         if entry.unpacked:
             elements = operand(np.frombuffer(memoryview(stage), target.dtype._numpy))

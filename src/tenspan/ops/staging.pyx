@@ -3,8 +3,8 @@
 The CPU fills or drains one piece while the link moves another. Stages are ordinary tensors, so the
 stream rules say when each may be touched, and their pool lends one again only when it is idle.
 
-The link is several times slower on lines that a core still holds in its cache. `ends_soon` keeps
-uploads clear of that, and `DownloadRing` downloads.
+The link is several times slower on lines that a core still holds in its cache. Each direction has a
+ring that keeps clear of them.
 """
 
 from libc.stdint cimport int64_t
@@ -82,11 +82,6 @@ cpdef Handle lone_stage(Handle like, DType dtype, stream):
     return empty(like.shape, dtype, capacity=room, pool=pool_with_room(stream))
 
 
-cpdef bint ends_soon(int64_t bytes_left) except -1:
-    """Whether to write an upload's next stage past the caches, as no later piece will evict it."""
-    return bytes_left <= RING_LENGTH * PIECE_BYTES
-
-
 class Ring:
     """A transfer's stages, which need hold no more than `nbytes`, and have room for `least`."""
 
@@ -116,8 +111,12 @@ class UploadRing(Ring):
 
     def __init__(self, nbytes, stream):
         super().__init__(nbytes, stream)
-        if not ends_soon(nbytes):
+        if not self.ends_soon(nbytes):
             self.piece_bytes = min(self.piece_bytes, LONG_UPLOADS_PIECE)
+
+    def ends_soon(self, bytes_left):
+        """Whether to write the next stage past the caches, as too little follows to evict it."""
+        return bytes_left <= RING_LENGTH * self.piece_bytes
 
 
 class DownloadRing(Ring):

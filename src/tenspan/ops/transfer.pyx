@@ -8,7 +8,7 @@ from tenspan._core.handle cimport Handle
 from tenspan._core.stream cimport StreamRef, as_stream
 from tenspan.ops.cpu.stage_copy cimport drain, fill
 from tenspan.ops.direct cimport copy_on_gpu, is_whole_bytes
-from tenspan.ops.staging cimport ends_soon, lone_stage
+from tenspan.ops.staging cimport lone_stage
 
 from collections import deque
 
@@ -31,13 +31,15 @@ def upload(Handle dst not None, Handle src not None, bint saturate, StreamRef st
         return
     dtype = carried(dst, src)
     gpu_casts = dtype is not dst.dtype
-    bytes_left = dst.size * dtype.bits // 8
+    bytes_left, ring = dst.size * dtype.bits // 8, None
     if bytes_left < staging.PIECE_BYTES:
         parts = [(dst, lone_stage(dst, dtype, stream), src)]
     else:
-        parts = _in_pieces(dst, src, dtype, staging.UploadRing(bytes_left, stream))
+        ring = staging.UploadRing(bytes_left, stream)
+        parts = _in_pieces(dst, src, dtype, ring)
     for on_gpu, stage, on_host in parts:
-        fill(stage, on_host, saturate and not gpu_casts, ends_soon(bytes_left))
+        uncached = ring is None or ring.ends_soon(bytes_left)
+        fill(stage, on_host, saturate and not gpu_casts, uncached)
         copy_on_gpu(on_gpu, stage, saturate and gpu_casts, stream)
         bytes_left -= stage.nbytes
 
