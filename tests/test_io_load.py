@@ -31,6 +31,7 @@ from support import needs, run_python
 
 import tenspan as ts
 from tenspan.io import reading
+from tenspan.io.opened import OpenFile
 from tenspan.ops import staging
 
 MATRIX = np.arange(24, dtype="float32").reshape(4, 6)
@@ -122,6 +123,39 @@ def test_stages_are_read_past_the_caches(tmp_path, stages, monkeypatch, nbytes):
     x = noise(nbytes, "uint8")
     np.save(tmp_path / "a.npy", x)
     assert_same(ts.load(tmp_path / "a.npy"), x)
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "reads"),
+    [(5, [(5, True)]), (96, [(32, True)] * 3), (108, [(12, False)] * 6 + [(12, True)] * 3)],
+)
+def test_only_the_last_three_stages_go_past_the_caches(
+    tmp_path, stages, monkeypatch, mebibytes, reads
+):
+    seen = []
+
+    def note(file, offset, stage, uncached):
+        seen.append((stage.nbytes >> 20, uncached))
+
+    np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "uint8", (mebibytes << 20,))
+    monkeypatch.setattr(OpenFile, "read_into", note)
+    ts.load(tmp_path / "a.npy")
+    assert seen == reads
+
+
+def test_a_thread_with_a_small_stack_reads_past_the_caches(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(1 << 19))
+    code = f"""
+        import pathlib, threading, numpy as np, tenspan as ts
+        from tenspan.io.opened import OpenFile
+        file, raw = OpenFile(pathlib.Path({str(tmp_path / "a.npy")!r})), ts.zeros(1 << 19, "int64")
+        threading.stack_size(64 << 10)
+        thread = threading.Thread(target=file.read_into, args=(128, raw, True))
+        thread.start()
+        thread.join()
+        print(np.array_equal(raw, np.arange(1 << 19)))
+    """
+    assert run_python(code) == "True"
 
 
 @pytest.mark.parametrize("count", [5, 2048, 2049])  # 2,048 fill a slot

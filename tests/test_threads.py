@@ -62,6 +62,20 @@ def test_only_large_inputs_start_workers():
     """)
 
 
+def test_the_kernels_fit_the_documented_stack():
+    run("""
+        from concurrent.futures import ThreadPoolExecutor
+        def use_kernels(dtype):
+            rows = ts.asarray(large % 3).reshape(1024, -1)
+            one, other = rows.permute(1, 0).astype(dtype), rows.astype(dtype).permute(1, 0)
+            assert ts.compare(one**3, other**3)
+            assert not dtype.startswith("float") or ts.compare_logits(one**1.7, other**1.7)
+        threading.stack_size(256 << 10)
+        with ThreadPoolExecutor(1) as thread:
+            list(thread.map(use_kernels, ["float16", "float64", "complex64", "int4"]))
+    """)
+
+
 def test_the_environment_limits_threads():
     run("work(); assert (ts.get_num_threads(), workers()) == (1, [])", TENSPAN_NUM_THREADS="1")
 

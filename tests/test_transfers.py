@@ -122,6 +122,14 @@ def test_one_download_at_a_time_takes_whole_buffers(download_ring):
     assert staging.pool().stats().used == (32 + 9) << 20
 
 
+def test_a_download_makes_do_with_small_buffers(download_ring, monkeypatch):
+    stages = ts.Pool("cpu", limit=34 << 20)
+    monkeypatch.setattr(staging, "pool", lambda: stages)
+    ring = download_ring(4 << 20)
+    assert [ring.next((1 << 20,), ts.uint8).size for _ in range(4)] == [1 << 20] * 4
+    assert stages.stats().used == (32 + 2) << 20
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["int4", "complex128"])
 def test_downloads_stay_right_as_their_stages_wrap_around(dtype):

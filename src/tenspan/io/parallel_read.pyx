@@ -3,7 +3,7 @@
 from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EINTR, errno
 from libc.stdint cimport int64_t, uintptr_t
-from posix.types cimport off_t
+from libc.stdlib cimport free, malloc
 from posix.unistd cimport pread
 
 from tenspan._core.threads cimport run_parallel
@@ -24,26 +24,15 @@ cdef enum:
     RELAY_BYTES = 64 << 10
     ENDED_EARLY = -1
 
-ctypedef ssize_t (*Read)(int descriptor, void* into, size_t most, off_t offset) noexcept nogil
-
 
 cdef struct Job:
-    Read read
     int descriptor
     int64_t offset
     uintptr_t start
     uintptr_t end
     size_t share
+    bint uncached
     int failure
-
-
-cdef ssize_t pread_uncached(int descriptor, void* into, size_t most, off_t offset) noexcept nogil:
-    """The kernel writes through the caches, so the bytes stop in a buffer that stays there."""
-    cdef char[RELAY_BYTES] relay
-    cdef ssize_t count = pread(descriptor, relay, min(most, sizeof(relay)), offset)
-    if count > 0:
-        copy_uncached(<char*>into, relay, count)
-    return count
 
 
 cdef void read_share(void* context, int64_t number) noexcept nogil:
@@ -51,38 +40,46 @@ cdef void read_share(void* context, int64_t number) noexcept nogil:
     cdef uintptr_t boundary = (job.start // job.share + number) * job.share
     cdef uintptr_t address = max(boundary, job.start), end = min(boundary + job.share, job.end)
     cdef ssize_t count
+    # The kernel writes through the caches, so bytes that must not stay there stop in a relay.
+    cdef char* relay = <char*>malloc(RELAY_BYTES) if job.uncached else NULL
+    cdef int64_t offset
     while address < end:
-        count = job.read(
-            job.descriptor, <void*>address, end - address, job.offset + (address - job.start)
-        )
+        offset = job.offset + (address - job.start)
+        if relay == NULL:
+            count = pread(job.descriptor, <void*>address, end - address, offset)
+        else:
+            count = pread(job.descriptor, relay, min(end - address, <size_t>RELAY_BYTES), offset)
+            if count > 0:
+                copy_uncached(<char*>address, relay, count)
         if count > 0:
             address += count
         elif count == 0 or errno != EINTR:
             job.failure = errno if count else ENDED_EARLY
-            return
+            break
+    free(relay)
 
 
 cdef bint read_fully(
     int descriptor, int64_t offset, uintptr_t start, int64_t nbytes, bint uncached=False
 ) except -1:
     """Fills the memory from `offset` on. False if the file ends first."""
-    cdef Read read = pread_uncached if uncached and nbytes > SHARE_OF_FEW else <Read>pread
     cdef int64_t done, size
     for done in range(0, nbytes, ROUND_BYTES):
         PyErr_CheckSignals()
         size = min(nbytes - done, ROUND_BYTES)
-        if not read_to(read, descriptor, offset + done, start + done, size):
+        if not read_to(descriptor, offset + done, start + done, size, uncached):
             return False
     return True
 
 
 cdef bint read_to(
-    Read read, int descriptor, int64_t offset, uintptr_t start, size_t nbytes
+    int descriptor, int64_t offset, uintptr_t start, size_t nbytes, bint uncached
 ) except -1:
-    cdef Job job = Job(read, descriptor, offset, start, start + nbytes, SHARE_OF_FEW, 0)
+    cdef Job job = Job(descriptor, offset, start, start + nbytes, SHARE_OF_FEW, uncached, 0)
     cdef size_t shares
     if nbytes <= SHARE_OF_FEW:
         job.share = job.end  # one share, even where it crosses a multiple of the usual size
+        job.uncached = False
     elif nbytes >= MANY_BYTES:
         job.share, shares = LARGEST_SHARE, SHARES_A_THREAD * get_num_threads()
         while job.share > SMALLEST_SHARE and job.share * shares > nbytes:

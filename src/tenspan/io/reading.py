@@ -98,14 +98,13 @@ def _read_in_pieces(target: Handle, entry: Entry, stream: object) -> None:
     if target.device.kind not in HOST_KINDS:
         ring = staging.UploadRing(target.size * width, stream_for(stream, target))
     piece_bytes = ring.piece_bytes if ring else staging.PIECE_BYTES
-    offset = entry.plain_offset()
+    offset = entry.plain_offset()  # if there is one, `target` is bytes
     for start, key in pieces(target.shape, piece_bytes // width):
         piece = target._select(key)
         shape = (piece.size * width,)
         stage = ring.next(shape, uint8) if ring else empty(shape, uint8)
         if ring and offset is not None:
-            uncached = ring.ends_soon((target.size - start) * width)
-            entry.file.read_into(offset + start * width, stage, uncached)
+            entry.file.read_into(offset + start, stage, ring.ends_soon(target.size - start))
         else:
             _read_native(stage, entry, read)
         elements: Handle

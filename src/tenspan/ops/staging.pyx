@@ -13,12 +13,13 @@ from tenspan._core.geometry cimport bytes_for
 from tenspan._core.pool cimport BlockPool
 from tenspan.ops.slots cimport free_slot
 
+import contextlib
 import functools
 import math
 import weakref
 
 from tenspan._core.allocate import empty
-from tenspan._core.errors import DeviceError
+from tenspan._core.errors import DeviceError, OutOfMemoryError
 from tenspan._core.mark import mark_queued
 from tenspan._core.retire import collect
 from tenspan.memory.pools import Pool
@@ -93,16 +94,16 @@ class Ring:
 
     def next(self, shape, dtype):
         """A stage of at most `piece_bytes`, in the buffer of the one `RING_LENGTH` before it."""
-        if len(self._buffers) < RING_LENGTH:
-            buffer = empty(self._buffer_bytes, "uint8", pool=self._pool)
-        else:
-            buffer = self._buffers.pop(0)
+        buffer = self._new_buffer() if len(self._buffers) < RING_LENGTH else self._buffers.pop(0)
         self._buffers.append(buffer)
         count = math.prod(shape)
-        start = self._place(bytes_for(count, dtype.bits)) * 8 // dtype.bits
+        start = self._place(bytes_for(count, dtype.bits), buffer.size) * 8 // dtype.bits
         return buffer.view(dtype)[start : start + count].reshape(shape)
 
-    def _place(self, nbytes):
+    def _new_buffer(self):
+        return empty(self._buffer_bytes, "uint8", pool=self._pool)
+
+    def _place(self, nbytes, room):
         return 0
 
 
@@ -135,12 +136,17 @@ class DownloadRing(Ring):
         self._moves = nbytes > LONGEST_FIXED and (mover is None or mover() is None)
         if self._moves:
             mover = weakref.ref(self)
-            self._buffer_bytes = max(self._buffer_bytes, PIECE_BYTES)
 
-    def _place(self, nbytes):
+    def _new_buffer(self):
+        if self._moves:
+            with contextlib.suppress(OutOfMemoryError):  # the room only buys speed
+                return empty(max(self._buffer_bytes, PIECE_BYTES), "uint8", pool=self._pool)
+        return super()._new_buffer()
+
+    def _place(self, nbytes, room):
         global next_start
         if not self._moves:
             return 0
-        start = next_start if next_start + nbytes <= self._buffer_bytes else 0
+        start = next_start if next_start + nbytes <= room else 0
         next_start = (start + nbytes + SMALLEST_BLOCK - 1) & -SMALLEST_BLOCK
         return start

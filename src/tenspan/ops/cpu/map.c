@@ -229,8 +229,8 @@ static bool map_by_plan(ts_view *dst, ts_view *src, const ts_mapping *mapping, i
                              LONGEST_TASK_WORK / work),
     };
     const bool tiled = job.walk.tile_rows;
-    /* Bypassing the caches is not worth a buffer that nothing else needs. */
     const bool asked = mapping->uncached && !alone;
+    /* Otherwise, bypassing the caches is not worth a buffer that nothing else needs. */
     const bool unbuffered =
         !asked && !tiled && !fill && !mapping->apply && is_dense(dst) != is_dense(src);
     const int64_t large = (tiled ? LARGE_TILED_BYTES : LARGE_BYTES) / size_of(dst->type);
