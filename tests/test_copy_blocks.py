@@ -11,6 +11,7 @@ from memory_kit import assert_holds, on, read
 import tenspan as ts
 from tenspan.ops import staging
 from tenspan.ops.blocks import indices, layers
+from tenspan.ops.cpu import blocks as cpu
 
 DTYPES = ["uint8", "int16", "float32", "int64", "complex128"]
 
@@ -90,6 +91,14 @@ def test_large_copies_are_split_without_loss(device, source, blocks, block, runs
     assert event.done
     expected[to] = values
     assert_holds(dst, expected)
+
+
+@pytest.mark.parametrize("run", [4096, 5003, 300_001])
+def test_long_runs_are_copied_past_the_caches(run):
+    values, dst = noise((30, 3, run + 5), "uint8"), np.zeros((30, 3, run + 2), "uint8")
+    starts = [(dst[29 - n, 0, 1:].ctypes.data, values[n].ctypes.data) for n in range(30)]
+    cpu.copy_blocks(np.array(starts), np.array([(3, run + 2, run + 5)]), run, uncached=True)
+    assert np.array_equal(dst, np.pad(values[::-1, :, :run], [(0, 0), (0, 0), (1, 1)]))
 
 
 @given(

@@ -92,7 +92,8 @@ def _on_cpu(group: list[Layer], walk: Walk, to: Indices, origin: Indices) -> Non
         host_access(src)
         host_access(dst, write=True)
     axes = np.array(walk.axes or [(1, 0, 0)], np.int64)
-    cpu.copy_blocks(block_starts(group, walk, to, origin), axes, walk.run)
+    bound_for_link = group[0].dst.device.kind == "pinned"  # see staging.pyx
+    cpu.copy_blocks(block_starts(group, walk, to, origin), axes, walk.run, bound_for_link)
 
 
 def _on_gpu(

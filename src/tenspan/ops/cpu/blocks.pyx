@@ -5,9 +5,11 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from tenspan._core.threads cimport run_parallel
+from tenspan.ops.cpu.kernels cimport copy_uncached
 
 cdef enum:
     TASK_BYTES = 256 << 10
+    SHORTEST_UNCACHED = 4 << 10  # a run that repays the fence after it
 
 
 cdef struct Axis:
@@ -22,26 +24,29 @@ cdef struct Job:
     int64_t rank
     int64_t run
     int64_t total
+    bint uncached
 
 
 cnp.import_array()
 
 
-def copy_blocks(cnp.ndarray starts not None, cnp.ndarray axes not None, int64_t run):
+def copy_blocks(cnp.ndarray starts not None, cnp.ndarray axes not None, int64_t run, bint uncached):
     """Copies a block for each (destination, source) address in `starts`.
 
     A block is runs of `run` bytes along `axes`: one or more (extent, destination step, source
-    step), fastest first. Both arrays are contiguous int64.
+    step), fastest first. Both arrays are contiguous int64. `uncached` asks that a large copy of
+    long runs write past the caches.
     """
     cdef Job job = Job(
         <int64_t*>cnp.PyArray_DATA(starts), <Axis*>cnp.PyArray_DATA(axes), len(axes), run,
-        len(starts) * run,
+        len(starts) * run, False,
     )
     for axis in range(job.rank):
         job.total *= job.axes[axis].extent
     if job.total <= TASK_BYTES:  # winning back the GIL can take longer than this
         copy_share(&job, 0)
         return
+    job.uncached = uncached and run >= SHORTEST_UNCACHED
     with nogil:
         run_parallel(copy_share, &job, (job.total - 1) // TASK_BYTES + 1)
 
@@ -64,7 +69,11 @@ cdef void copy_share(void* context, int64_t number) noexcept nogil:
         size = min(job.run - inside, stop - done)
         if size < job.run:
             count = 1
-        copy_row(<char*>dst, <char*>src, job.axes[0], count, size)
+        if job.uncached:
+            count = 1
+            copy_uncached(<char*>dst, <char*>src, size)
+        else:
+            copy_row(<char*>dst, <char*>src, job.axes[0], count, size)
         done += count * size
 
 
