@@ -9,8 +9,10 @@ from tenspan._core.dtype import uint8
 from tenspan._core.errors import CopyRefusedError
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import stream_for
+from tenspan._core.stream import StreamRef
 from tenspan.interop.intake import operand
 from tenspan.io.entry import Entry, Reader, about
+from tenspan.io.opened import OpenFile
 from tenspan.ops import staging
 from tenspan.ops.copy import copy_into
 from tenspan.ops.direct import is_whole_bytes
@@ -43,6 +45,8 @@ def read_tensor(device: Device, stream: object, entry: Entry) -> Tensor:
         stage = staging.lone_stage(target, target.dtype, queue)
         _read_whole(stage, entry, uncached=True)
         copy_into(target, stage, False, queue)
+    elif (offset := entry.plain_offset()) is not None:
+        _upload_bytes(as_bytes(t), entry.file, offset, stream_for(stream, t))
     else:
         _read_in_pieces(as_bytes(t), entry, stream)
     return t
@@ -91,6 +95,16 @@ def _read_native(raw: Handle, entry: Entry, read: Reader) -> None:
         np.frombuffer(buffer, f"u{width}").byteswap(inplace=True)
 
 
+def _upload_bytes(raw: Handle, file: OpenFile, offset: int, stream: StreamRef) -> None:
+    """Bytes that the CPU need not look at, so the last ones can go past its caches."""
+    ring = staging.UploadRing(raw.size, stream)
+    for start, key in pieces(raw.shape, ring.piece_bytes):
+        piece = raw._select(key)
+        stage = ring.next(piece.shape, uint8)
+        file.read_into(offset + start, stage, ring.ends_soon(raw.size - start))
+        copy_into(piece, stage, False, stream)
+
+
 def _read_in_pieces(target: Handle, entry: Entry, stream: object) -> None:
     """Fills `target` in row-major order. The link moves one piece while the next is read."""
     width = max(target.dtype.bits // 8, 1)
@@ -98,15 +112,11 @@ def _read_in_pieces(target: Handle, entry: Entry, stream: object) -> None:
     if target.device.kind not in HOST_KINDS:
         ring = staging.UploadRing(target.size * width, stream_for(stream, target))
     piece_bytes = ring.piece_bytes if ring else staging.PIECE_BYTES
-    offset = entry.plain_offset()  # if there is one, `target` is bytes
-    for start, key in pieces(target.shape, piece_bytes // width):
+    for _, key in pieces(target.shape, piece_bytes // width):
         piece = target._select(key)
         shape = (piece.size * width,)
         stage = ring.next(shape, uint8) if ring else empty(shape, uint8)
-        if ring and offset is not None:
-            entry.file.read_into(offset + start, stage, ring.ends_soon(target.size - start))
-        else:
-            _read_native(stage, entry, read)
+        _read_native(stage, entry, read)
         elements: Handle
         if entry.unpacked:
             elements = operand(np.frombuffer(memoryview(stage), target.dtype._numpy))

@@ -67,10 +67,9 @@ cdef void copy_share(void* context, int64_t number) noexcept nogil:
         dst += job.starts[2 * rest]
         src += job.starts[2 * rest + 1]
         size = min(job.run - inside, stop - done)
-        if size < job.run:
+        if size < job.run or job.uncached:
             count = 1
         if job.uncached:
-            count = 1
             copy_uncached(<char*>dst, <char*>src, size)
         else:
             copy_row(<char*>dst, <char*>src, job.axes[0], count, size)
