@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import safetensors.numpy
 
 NUMPY_DTYPES = [
@@ -14,6 +15,13 @@ NARROW = [
     *["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"],
     *["float8_e8m0fnu", "int4", "uint4", "float4_e2m1fn"],
 ]
+MATRIX = np.arange(24, dtype="float32").reshape(4, 6)
+SAVERS = {
+    "stored.npz": lambda path, arrays: np.savez(path, **arrays),
+    "compressed.npz": lambda path, arrays: np.savez_compressed(path, **arrays),
+    "a.safetensors": lambda path, arrays: safetensors.numpy.save_file(arrays, path),
+}
+each_container = pytest.mark.parametrize("name", SAVERS)
 
 
 def noise(shape, dtype):

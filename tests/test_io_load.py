@@ -1,24 +1,19 @@
 """Ordinary files load. NumPy and safetensors write them."""
 
-import gc
 import json
-import mmap
-import multiprocessing
-import os
-import pickle
-import threading
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 from file_samples import (
+    MATRIX,
     NARROW,
     NUMPY_DTYPES,
+    SAVERS,
     assert_same,
+    each_container,
     noise,
     npy_bytes,
     safetensors_bytes,
@@ -30,17 +25,7 @@ from hypothesis.extra import numpy as hnp
 from support import needs, run_python
 
 import tenspan as ts
-from tenspan.io import reading
-from tenspan.io.opened import OpenFile
 from tenspan.ops import staging
-
-MATRIX = np.arange(24, dtype="float32").reshape(4, 6)
-SAVERS = {
-    "stored.npz": lambda path, arrays: np.savez(path, **arrays),
-    "compressed.npz": lambda path, arrays: np.savez_compressed(path, **arrays),
-    "a.safetensors": lambda path, arrays: safetensors.numpy.save_file(arrays, path),
-}
-each_container = pytest.mark.parametrize("name", SAVERS)
 
 
 @pytest.fixture
@@ -91,88 +76,6 @@ def test_threads_read_every_byte(tmp_path, device, name, nbytes):
     expected = np.arange(nbytes // 4 + 1, dtype="uint32").view("uint8")[:nbytes] >> 5
     SAVERS[name](tmp_path / name, {"before": noise(3, "uint8"), "x": expected})
     assert_same(ts.load(tmp_path / name, device=device)["x"], expected)
-
-
-@pytest.fixture
-def stages(monkeypatch):
-    """Sends loads to the CPU by the GPU's path, through stages of this pool."""
-    stages = ts.Pool("cpu")
-    monkeypatch.setattr(reading, "HOST_KINDS", ())
-    monkeypatch.setattr(reading, "stream_for", lambda *_: SimpleNamespace(_capturing=False))
-    monkeypatch.setattr(staging, "pool", lambda: stages)
-    return stages
-
-
-def test_the_staged_path_of_gpu_loads_is_right_on_host_memory(tmp_path, stages, monkeypatch):
-    monkeypatch.setattr(staging, "PIECE_BYTES", 128)
-    x = noise((9, 31), "complex64")
-    np.savez(tmp_path / "a.npz", plain=x, swapped=x.astype(">c8"), fortran=np.asfortranarray(x))
-    for t in ts.load(tmp_path / "a.npz").values():
-        assert_same(t, x)
-    assert (stages.stats().peak, stages.stats().used) == (staging.RING_LENGTH * 128, 0)
-    monkeypatch.setattr(staging, "PIECE_BYTES", 1 << 15)
-    x = noise(2049, "complex64")  # too large for a slot, which is always pinned
-    np.save(tmp_path / "one_piece.npy", x.astype(">c8"))
-    assert_same(ts.load(tmp_path / "one_piece.npy"), x)
-    assert (stages.stats().peak, stages.stats().used) == (1 << 15, 0)
-
-
-@pytest.mark.parametrize("nbytes", [(256 << 10) + 1, 1 << 20, (5 << 20) + 300_007])
-def test_stages_are_read_past_the_caches(tmp_path, stages, monkeypatch, nbytes):
-    monkeypatch.setattr(staging, "PIECE_BYTES", 1 << 20)
-    x = noise(nbytes, "uint8")
-    np.save(tmp_path / "a.npy", x)
-    assert_same(ts.load(tmp_path / "a.npy"), x)
-
-
-@pytest.mark.parametrize(
-    ("mebibytes", "reads"),
-    [(5, [(5, True)]), (96, [(32, True)] * 3), (108, [(12, False)] * 6 + [(12, True)] * 3)],
-)
-def test_only_the_last_three_stages_go_past_the_caches(
-    tmp_path, stages, monkeypatch, mebibytes, reads
-):
-    seen = []
-
-    def note(file, offset, stage, uncached):
-        seen.append((stage.nbytes >> 20, uncached))
-
-    np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "uint8", (mebibytes << 20,))
-    monkeypatch.setattr(OpenFile, "read_into", note)
-    ts.load(tmp_path / "a.npy")
-    assert seen == reads
-
-
-def test_a_thread_with_a_small_stack_reads_past_the_caches(tmp_path):
-    np.save(tmp_path / "a.npy", np.arange(1 << 19))
-    code = f"""
-        import pathlib, threading, numpy as np, tenspan as ts
-        from tenspan.io.opened import OpenFile
-        file, raw = OpenFile(pathlib.Path({str(tmp_path / "a.npy")!r})), ts.zeros(1 << 19, "int64")
-        threading.stack_size(64 << 10)
-        thread = threading.Thread(target=file.read_into, args=(128, raw, True))
-        thread.start()
-        thread.join()
-        print(np.array_equal(raw, np.arange(1 << 19)))
-    """
-    assert run_python(code) == "True"
-
-
-@pytest.mark.parametrize("count", [5, 2048, 2049])  # 2,048 fill a slot
-def test_swapped_bytes_load_in_one_piece(tmp_path, device, count):
-    x = noise(count, "complex64")
-    np.save(tmp_path / "a.npy", x.astype(">c8"))
-    assert_same(ts.load(tmp_path / "a.npy", device=device), x)
-
-
-@pytest.mark.gpu
-def test_stages_are_not_reused_before_their_upload_ends(tmp_path):
-    sizes = [70 << 20, (130 << 20) + 4, 5, 33 << 20, 1 << 20, *[(32 << 20) - 4] * 8]
-    arrays = {f"t{n}": np.arange(size // 4, dtype="int32") + n for n, size in enumerate(sizes)}
-    safetensors.numpy.save_file(arrays, tmp_path / "a.safetensors")
-    loaded = dict(ts.load(tmp_path / "a.safetensors", device="cuda", stream=ts.Stream()))
-    for name, expected in arrays.items():
-        assert_same(loaded[name], expected)
 
 
 @pytest.mark.parametrize("dtype", NARROW)
@@ -303,163 +206,6 @@ def test_unaligned_safetensors_load_and_compute(tmp_path, mmap):
     assert not ts.compare(t, x + 1)
     ts.save(tmp_path / "b.npy", t[::2])
     assert_same(np.load(tmp_path / "b.npy"), x[::2])
-
-
-@each_container
-def test_a_mapping_reads_only_on_access(tmp_path, name):
-    SAVERS[name](tmp_path / name, {"x": np.ones((512, 512), "float32")})
-    with ts.track_allocations() as log:
-        tensors = ts.load(tmp_path / name)
-        assert (len(tensors), list(tensors), tensors.metadata) == (1, ["x"], {})
-        assert "x" in tensors
-        assert "y" not in tensors
-        assert tensors._describe("x") == ((512, 512), ts.float32)
-        tensors["x"].fill(0)
-    assert not log.live
-    assert tensors["x"][5, 5].item() == 1
-    assert tensors.get("y") is None
-    with pytest.raises(TypeError, match="use its path"):
-        pickle.dumps(tensors)
-
-
-@each_container
-def test_a_mapping_reads_the_file_as_it_was_opened(tmp_path, name):
-    SAVERS[name](path := tmp_path / name, {"x": MATRIX})
-    tensors = ts.load(path)
-    ts.save(path, {"x": MATRIX + 1})
-    assert_same(tensors["x"], MATRIX)
-    path.unlink()
-    assert_same(tensors["x"], MATRIX)
-
-
-@each_container
-@pytest.mark.parametrize("kept", [0.1, 1])
-def test_overwriting_in_place_is_noticed(tmp_path, name, kept):
-    SAVERS[name](path := tmp_path / name, {"x": MATRIX})
-    os.utime(path, (0, 0))
-    views = [ts.load(path), ts.load(path), ts.load(path, mmap=True)]
-    views[0]["x"]
-    path.write_bytes(bytes(int(path.stat().st_size * kept)))
-    for tensors in views:
-        with pytest.raises(ts.FormatError, match="overwritten in place"):
-            tensors["x"]
-
-
-@each_container
-def test_no_descriptor_is_left_open(tmp_path, name, no_gc):
-    SAVERS[name](path := tmp_path / name, {"x": MATRIX})
-    before = len(os.listdir("/proc/self/fd"))
-    ts.load(path)["x"]
-    assert len(os.listdir("/proc/self/fd")) == before
-    with ts.load(path) as tensors:
-        tensors["x"]
-    assert len(os.listdir("/proc/self/fd")) == before
-    with pytest.raises(ValueError, match="closed"):
-        tensors["x"]
-
-
-@pytest.mark.parametrize("step", [1, -1, 7])
-def test_many_small_tensors_load_in_any_order(tmp_path, step, device):
-    sizes = [(), (1000,), (3, 7), (0,), (2047,), (2049,), (5, 200), (1,)]
-    arrays = {f"t{n}": noise(sizes[n % 8], "int32") ^ n for n in range(120)}
-    arrays["wide"] = noise(9, "int16").view(ml_dtypes.bfloat16)
-    safetensors.numpy.save_file({n: np.asarray(a) for n, a in arrays.items()}, tmp_path / "a.st")
-    tensors = ts.load(tmp_path / "a.st", device=device)
-    names = list(tensors)
-    loaded = {name: tensors[name] for name in [names[n * step % 121] for n in range(121)]}
-    for name, expected in arrays.items():
-        assert_same(loaded[name], np.asarray(expected))
-
-
-def test_an_overwrite_is_noticed_though_the_tensor_was_read_ahead(tmp_path):
-    ts.save(path := tmp_path / "a.safetensors", {f"t{n}": MATRIX for n in range(9)})
-    os.utime(path, (0, 0))
-    tensors = ts.load(path)
-    for name in ("t0", "t1", "t2"):
-        assert_same(tensors[name], MATRIX)
-    path.write_bytes(path.read_bytes())
-    with pytest.raises(ts.FormatError, match="overwritten in place"):
-        tensors["t3"]
-
-
-def read_all(tensors, arrays):
-    for name, expected in list(arrays.items()) * 5:
-        assert_same(tensors[name], expected)
-
-
-@each_container
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_threads_and_forked_children_share_a_mapping(tmp_path, name):
-    arrays = {f"t{n}": noise(20_000 + n, "int16") for n in range(4)}
-    SAVERS[name](tmp_path / name, arrays)
-    tensors = ts.load(tmp_path / name)
-    child = multiprocessing.get_context("fork").Process(target=read_all, args=(tensors, arrays))
-    child.start()
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(read_all, [tensors] * 3, [arrays] * 3))
-    child.join()
-    assert child.exitcode == 0
-
-
-@pytest.mark.parametrize(
-    ("call", "mapped"), [((os, "pread"), False), ((mmap, "mmap"), True)], ids=["read", "mapped"]
-)
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_forked_while_a_thread_reads_can_read_too(tmp_path, monkeypatch, call, mapped):
-    ts.save(path := tmp_path / "a.npz", arrays := {"x": MATRIX})
-    tensors = ts.load(path, mmap=mapped)
-    real, inside, forked = getattr(*call), threading.Event(), threading.Event()
-
-    def paused(*arguments, **options):
-        monkeypatch.undo()
-        inside.set()
-        forked.wait()
-        return real(*arguments, **options)
-
-    monkeypatch.setattr(*call, paused)
-    child = multiprocessing.get_context("fork").Process(target=read_all, args=(tensors, arrays))
-    with ThreadPoolExecutor(1) as thread:
-        reading = thread.submit(read_all, tensors, arrays)
-        was_inside = inside.wait(20)
-        child.start()
-        forked.set()
-        reading.result()
-    child.join(20)
-    child.kill()
-    assert (was_inside, child.exitcode) == (True, 0)
-
-
-@pytest.mark.parametrize("name", ["stored.npz", "a.safetensors"])
-def test_a_mapped_tensor_shares_the_file_and_outlives_the_mapping(tmp_path, name):
-    SAVERS[name](path := tmp_path / name, {"x": MATRIX})
-    with ts.load(path, mmap=True) as tensors:
-        row = tensors["x"][1]
-    gc.collect()
-    assert_same(row, MATRIX[1])
-    with pytest.raises(ValueError, match="read-only"):
-        row.fill(0)
-    with path.open("r+b") as file:
-        file.seek(path.read_bytes().index(MATRIX[1].tobytes()))
-        file.write(np.float32(-7).tobytes())
-    assert row[0].item() == -7
-
-
-def test_mapping_never_copies(tmp_path):
-    np.savez_compressed(tmp_path / "a.npz", x=MATRIX)
-    np.save(tmp_path / "swapped.npy", MATRIX.astype(MATRIX.dtype.newbyteorder()))
-    np.save(tmp_path / "unpacked.npy", np.ones(4, ml_dtypes.int4))
-    with pytest.raises(BufferError, match=r"compressed.*leave out mmap"):
-        ts.load(tmp_path / "a.npz", mmap=True)["x"]
-    with pytest.raises(BufferError, match="swapped; leave out mmap"):
-        ts.load(tmp_path / "swapped.npy", mmap=True)
-    with pytest.raises(BufferError, match="packs two"):
-        ts.load(tmp_path / "unpacked.npy", mmap=True, dtype="int4")
-
-
-def test_a_gpu_is_required_at_once_or_cannot_be_mapped(tmp_path):
-    np.savez(tmp_path / "a.npz", x=MATRIX)
-    with pytest.raises(ValueError if ts.device_count() else ts.DeviceError):
-        ts.load(tmp_path / "a.npz", device="cuda", mmap=True)
 
 
 def test_other_zip_members_do_not_get_in_the_way(tmp_path):

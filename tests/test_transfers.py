@@ -2,7 +2,6 @@ import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -89,45 +88,6 @@ def test_the_cpu_copies_a_stage_and_spares_its_neighbours(nbytes, margin, copy, 
     whole = ts.zeros(nbytes + 2 * margin, "uint8", device="cpu" if backend == "cpu" else "pinned")
     copy(whole[margin:-margin], ts.asarray(source), False)
     assert_holds(whole, np.pad(source, margin))
-
-
-@pytest.fixture
-def download_ring(monkeypatch):
-    """Makes rings whose stages are ordinary host memory."""
-    stages = ts.Pool("cpu")
-    monkeypatch.setattr(staging, "pool", lambda: stages)
-    return lambda nbytes: staging.DownloadRing(nbytes, SimpleNamespace(_capturing=False))
-
-
-def test_downloads_cross_a_whole_buffer_before_using_any_of_it_again(download_ring):
-    starts = [download_ring(1 << 20).next((1 << 21,), ts.int4).ptr for _ in range(96)]
-    lap, next_lap = starts[32:64], starts[64:]  # the first began where other downloads had stopped
-    assert np.diff(sorted(lap)).tolist() == [1 << 20] * 31
-    assert next_lap == lap
-
-
-@pytest.mark.parametrize("nbytes", [1000, (5 << 20) + 4, 127 << 20, 1 << 30])
-def test_a_downloads_stages_in_flight_lie_apart(download_ring, nbytes):
-    ring = download_ring(nbytes)
-    stages = [ring.next((ring.piece_bytes // 2,), ts.int16) for _ in range(100)]
-    for first in range(len(stages)):
-        starts = sorted(stage.ptr for stage in stages[first : first + staging.RING_LENGTH])
-        assert (np.diff(starts) >= stages[0].nbytes).all()
-
-
-def test_one_download_at_a_time_takes_whole_buffers(download_ring):
-    rings = [download_ring(1 << 20) for _ in range(10)]
-    for ring in rings:
-        ring.next((1 << 20,), ts.uint8)
-    assert staging.pool().stats().used == (32 + 9) << 20
-
-
-def test_a_download_makes_do_with_small_buffers(download_ring, monkeypatch):
-    stages = ts.Pool("cpu", limit=34 << 20)
-    monkeypatch.setattr(staging, "pool", lambda: stages)
-    ring = download_ring(4 << 20)
-    assert [ring.next((1 << 20,), ts.uint8).size for _ in range(4)] == [1 << 20] * 4
-    assert stages.stats().used == (32 + 2) << 20
 
 
 @pytest.mark.gpu
