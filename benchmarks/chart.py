@@ -11,7 +11,7 @@ from benchmarks import results
 
 MARKERS = "oDs^"
 LINE_INCHES = 0.2
-MOST_LISTED = 5
+MAX_LISTED = 5
 
 
 def lines_of(machines: dict[str, results.Sections]):
@@ -24,7 +24,7 @@ def lines_of(machines: dict[str, results.Sections]):
             if first.ratio is None:
                 continue
             label = first.job
-            if first.target_ratio == 1 and keeping_up > MOST_LISTED:
+            if first.target_ratio == 1 and keeping_up > MAX_LISTED:
                 label = f"{keeping_up} jobs that must keep up"
             elif sum(first.job == other.job for other in firsts) > 1:
                 label = f"{first.job}, against {first.peer}"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from fuzz import TARGETS
 
-MOST_MEGABYTES = 1024
-MOST_SECONDS_AN_INPUT = 5
-MOST_INPUT_BYTES = 4096
+MAX_MEGABYTES = 1024
+MAX_SECONDS_AN_INPUT = 5
+MAX_INPUT_BYTES = 4096
 
 IN_MEMORY = "/dev/shm"  # each input is written as files, and a disk would set the pace
 ROOT = Path(__file__).parent.parent
@@ -25,9 +25,9 @@ def fuzz(target: str, seconds: int, out: Path) -> bool:
         (corpus / f"seed-{number}").write_bytes(seed)
     options = [
         f"-max_total_time={seconds}",
-        f"-rss_limit_mb={MOST_MEGABYTES}",
-        f"-timeout={MOST_SECONDS_AN_INPUT}",
-        f"-max_len={MOST_INPUT_BYTES}",
+        f"-rss_limit_mb={MAX_MEGABYTES}",
+        f"-timeout={MAX_SECONDS_AN_INPUT}",
+        f"-max_len={MAX_INPUT_BYTES}",
         "-len_control=0",
         f"-artifact_prefix={out}/",
     ]

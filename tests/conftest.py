@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 import tenspan as ts
 from tenspan.ops.cpu import kernels
 
-pytest_plugins = ["without_torch"]
+pytest_plugins = ["tests.support.without_torch"]
 
 settings.register_profile(
     "seeded",

@@ -34,17 +34,27 @@ from tenspan._core.errors import CapacityError, DeviceError, FormatError, OutOfM
 from tenspan._core.threads import get_num_threads, set_num_threads
 from tenspan.cuda.stream import Event, Stream
 from tenspan.cuda.timer import Timer
-from tenspan.functions import compare, compare_logits, data_ptr, full, zeros
+from tenspan.distributed.compare import compare_sharded
+from tenspan.distributed.report import ShardedComparison
+from tenspan.functions import (
+    attach,
+    compare,
+    compare_logits,
+    copy_blocks,
+    data_ptr,
+    full,
+    pin,
+    share,
+    unshare,
+    zeros,
+)
 from tenspan.interop.intake import asarray, from_dlpack
-from tenspan.io.load import load
+from tenspan.io.files import load, save
 from tenspan.io.mapping import TensorFile
-from tenspan.io.save import save
 from tenspan.memory.pools import MemoryStats, Pool, memory_stats, trim
 from tenspan.memory.tracking import track_allocations
 from tenspan.methods.converting import pow
-from tenspan.ops.report import Comparison, LogitsComparison
-from tenspan.ops.sharded_report import ShardedComparison
-from tenspan.serving import attach, compare_sharded, copy_blocks, pin, share, unshare
+from tenspan.ops.comparison.report import Comparison, LogitsComparison
 from tenspan.tensor import Tensor, TorchView
 
 __version__ = "0.1.0"

@@ -16,7 +16,7 @@ from tenspan.interop import cuda_array, dlpack, values, with_numpy, with_torch
 from tenspan.interop.intake import operand
 from tenspan.interop.with_cupy import to_cupy
 from tenspan.interop.with_jax import to_jax
-from tenspan.methods import converting, writing
+from tenspan.methods import converting, printing, writing
 from tenspan.ops.copy import copy_into
 from tenspan.ops.resize import resize
 
@@ -57,11 +57,11 @@ class Tensor(Handle):
     @drops_views_on_error
     def dump(self, file: TextIO | None = None) -> None:
         """Prints the shape, then every row in full, to `file` or the standard output."""
-        values.dump(self._snapshot(), file)
+        printing.dump(self._snapshot(), file)
 
     @drops_views_on_error
     def __repr__(self) -> str:
-        return values.summary(self._snapshot(), type(self).__name__)
+        return printing.summary(self._snapshot(), type(self).__name__)
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -6,7 +6,8 @@ import sys
 import tomllib
 
 import pytest
-from support import ROOT
+
+from tests.support.common import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 # Builds from source use it, so that another Python can be tried.

@@ -8,7 +8,7 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from support import ROOT
+from tests.support.common import ROOT
 
 SHIPPED = {".py", ".pyi", ".typed", ".cu", ".cuh", ".html"}
 NEEDED_TO_BUILD = ["src", "tools", "CMakeLists.txt", "pyproject.toml", "README.md", "LICENSE"]

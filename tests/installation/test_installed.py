@@ -5,7 +5,8 @@ import re
 import sys
 
 import pytest
-from support import ROOT, needs_program
+
+from tests.support.common import ROOT, needs_program
 
 HERE = ROOT / "tests/installation"
 DUMPS = ROOT / "tests/data/dumps"

@@ -9,7 +9,7 @@
 
 #include "kernels.h"
 
-enum { PRETENDED_CPUS = 8, CALLERS = 3, MOST_TASKS = 24, ROWS = 8, COLUMNS = 1 << 17 };
+enum { PRETENDED_CPUS = 8, CALLERS = 3, MAX_TASKS = 24, ROWS = 8, COLUMNS = 1 << 17 };
 
 /* Takes the place of libc's, as the pool would start a single worker on a small machine. */
 int sched_getaffinity(pid_t process, size_t size, cpu_set_t *allowed) {
@@ -30,9 +30,9 @@ static void count_call(void *calls, int64_t index) {
 }
 
 static void run_counted(ts_task task, int count) {
-    int calls[MOST_TASKS] = {0};
+    int calls[MAX_TASKS] = {0};
     ts_run_parallel(task, calls, count);
-    for (int index = 0; index < MOST_TASKS; index++) CHECK(calls[index] == (index < count));
+    for (int index = 0; index < MAX_TASKS; index++) CHECK(calls[index] == (index < count));
 }
 
 static void nest(void *calls, int64_t index) {
@@ -45,7 +45,7 @@ static void *call_pool(void *caller) {
     for (int round = 0; round < 200 * rounds; round++) {
         if (rand_r(&seed) % 8 == 0) ts_limit_threads(1 + rand_r(&seed) % PRETENDED_CPUS);
         if (rand_r(&seed) % 32 == 0) usleep(2000); /* long enough for the workers to sleep */
-        run_counted(rand_r(&seed) % 4 ? count_call : nest, rand_r(&seed) % (MOST_TASKS + 1));
+        run_counted(rand_r(&seed) % 4 ? count_call : nest, rand_r(&seed) % (MAX_TASKS + 1));
     }
     return NULL;
 }

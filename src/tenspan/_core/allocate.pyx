@@ -11,14 +11,13 @@ from tenspan._core.geometry cimport (
 from tenspan._core.handle cimport new_handle
 from tenspan._core.pool cimport Block, BlockPool
 from tenspan._core.retire cimport Resource
-from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind
+from tenspan._core.shortcut cimport MAX_PARAMETERS, Signature, add_shortcut, bind
 from tenspan._core.storage cimport Storage, new_storage
 from tenspan._core.stream cimport as_stream
 
 cdef object FLOAT32 = as_dtype("float32")
 cdef object CPU = "cpu"
 cdef object pool_class = None
-cdef object shared_origin = None
 cdef list watchers = []
 
 # Each is called with the storage of every new allocation.
@@ -29,12 +28,6 @@ def use_pool_class(cls):
     """Default pools are made as `cls(device)`."""
     global pool_class
     pool_class = cls
-
-
-def use_shared_origin(factory):
-    """Tensors made with `shared=True` get their memory from `factory(pool, dtype)`."""
-    global shared_origin
-    shared_origin = factory
 
 
 cpdef BlockPool default_pool(Device device):
@@ -78,7 +71,7 @@ cdef inline Handle allocate(
         if len(watchers):
             announce(storage)
     cdef Handle t = new_handle(storage, element, g, False)
-    t.room, t.origin = room, pool
+    t.c_capacity, t.origin = room, pool
     return t
 
 
@@ -116,7 +109,7 @@ def empty(
 
 
 cdef object call_empty(PyObject* function, PyObject** given, size_t count, PyObject* names):
-    cdef PyObject* v[MOST_PARAMETERS]
+    cdef PyObject* v[MAX_PARAMETERS]
     if not bind(&EMPTY, given, count, names, v):
         return EMPTY.general(function, given, count, names)
     return make_empty(
@@ -143,12 +136,12 @@ cdef Handle make_empty(shape, dtype, device, capacity, max_size, pool, shared, s
         return allocate(chosen, element, &g, room, 0, first_use)
 
     if max_size is None:
-        origin = shared_origin(chosen, element)
+        origin = chosen._sharing(element)
     elif shared:
         raise ValueError("shared memory cannot grow in place; give capacity instead of max_size")
     else:
         origin = chosen._growing_in_place(element, read_count(max_size, g.bits, "max_size"))
-    t = origin.allocate(as_tuple(g.extents, g.rank), room)
+    t = origin.allocate(as_tuple(g.shape, g.rank), room)
     t.origin = origin
     return t
 
@@ -171,5 +164,5 @@ def over_resource(
     g.data = <char*>address
     announce(storage)
     cdef Handle t = new_handle(storage, element, &g, False)
-    t.room = capacity
+    t.c_capacity = capacity
     return t

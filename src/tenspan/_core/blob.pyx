@@ -12,7 +12,7 @@ from tenspan._core.geometry cimport (
     steps_from_bytes,
 )
 from tenspan._core.handle cimport Handle, layout_label, new_handle
-from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind, has_no_options
+from tenspan._core.shortcut cimport MAX_PARAMETERS, Signature, add_shortcut, bind, has_no_options
 from tenspan._core.storage cimport Borrowed, hold_page_lock, new_borrowed, new_storage
 from tenspan._core.stream cimport any_capture_seen, as_stream
 
@@ -26,9 +26,9 @@ cdef int read_strides(Geometry* g, object strides, object byte_strides) except -
     if strides is not None and byte_strides is not None:
         raise ValueError("give strides or byte_strides, not both")
     given = byte_strides if strides is None else strides
-    if read_ints(given, g.steps, "strides") != g.rank:
+    if read_ints(given, g.strides, "strides") != g.rank:
         raise ValueError(
-            f"strides {given} need one entry for each axis of {as_tuple(g.extents, g.rank)}"
+            f"strides {given} need one entry for each axis of {as_tuple(g.shape, g.rank)}"
         )
     if strides is None and steps_from_bytes(g) >= 0:
         raise ValueError(
@@ -66,7 +66,7 @@ cdef int check_extent(Geometry* g, bint strided, int64_t capacity, Allocation* k
     cdef char* stop = g.data
     if g.data == NULL and capacity:
         raise ValueError(
-            f"ptr is null, but shape {as_tuple(g.extents, g.rank)} with capacity {capacity} "
+            f"ptr is null, but shape {as_tuple(g.shape, g.rank)} with capacity {capacity} "
             "needs memory; check the call that returned it"
         )
     if strided:
@@ -81,7 +81,7 @@ cdef int check_extent(Geometry* g, bint strided, int64_t capacity, Allocation* k
         low < known.start or high > known.start + known.size or ends_unmapped(low, high)
     ):
         raise ValueError(
-            f"shape {as_tuple(g.extents, g.rank)} with strides {as_tuple(g.steps, g.rank)} and "
+            f"shape {as_tuple(g.shape, g.rank)} with strides {as_tuple(g.strides, g.rank)} and "
             f"capacity {capacity} covers {low:#x} to {high:#x}, past the allocation of "
             f"{known.size} bytes at {known.start:#x}; check the shape and the dtype"
         )
@@ -109,7 +109,7 @@ def from_blob(
 
 
 cdef object call_from_blob(PyObject* function, PyObject** given, size_t count, PyObject* names):
-    cdef PyObject* v[MOST_PARAMETERS]
+    cdef PyObject* v[MAX_PARAMETERS]
     if has_no_options(&FROM_BLOB, count, names):
         return wrap(
             <object>given[0], <object>given[1], <object>given[2], None, None, None, DEFAULT_LAYOUT,
@@ -159,7 +159,7 @@ cdef Handle wrap(
         t = new_handle(new_storage(found, None, None), element, &g, readonly)
     else:
         t = new_handle(new_borrowed(found, owner), element, &g, readonly)
-    t.room = room
+    t.c_capacity = room
     hold_page_lock(t.storage, g.data)
     if layout is not DEFAULT_LAYOUT:
         t.label = layout_label(layout)

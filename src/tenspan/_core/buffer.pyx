@@ -72,17 +72,17 @@ cdef int export_buffer(
     export.element, export.readonly, export.geometry = element, readonly, g[0]
     view.buf, view.len = visible_address(g), bytes_for(g.count, g.bits)
     view.itemsize, view.readonly, view.ndim = g.bits >> 3, readonly, g.rank
-    view.shape, view.strides = <Py_ssize_t*>export.geometry.extents, export.byte_strides
+    view.shape, view.strides = <Py_ssize_t*>export.geometry.shape, export.byte_strides
     view.suboffsets = view.internal = NULL
     view.format = <char*>element.buffer_format if asks(flags, PyBUF_FORMAT) else NULL
     for axis in range(g.rank):
-        view.strides[axis] = g.steps[axis] * view.itemsize
+        view.strides[axis] = g.strides[axis] * view.itemsize
 
     cdef char order = order_wanted(flags)
     if order and not PyBuffer_IsContiguous(view, order):
         raise BufferError(
-            f"a contiguous buffer was asked of shape {as_tuple(g.extents, g.rank)} with strides "
-            f"{as_tuple(g.steps, g.rank)}; call contiguous() first"
+            f"a contiguous buffer was asked of shape {as_tuple(g.shape, g.rank)} with strides "
+            f"{as_tuple(g.strides, g.rank)}; call contiguous() first"
         )
     if not asks(flags, PyBUF_STRIDES) or g.rank == 0:
         view.strides = NULL

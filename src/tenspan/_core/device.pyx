@@ -4,7 +4,7 @@ cimport cython
 
 from tenspan._core.address cimport as_address
 from tenspan._core.driver cimport (
-    MOST_GPUS, NOT_INITIALIZED, SUCCESS, cu, current_gpu, driver_present, require_gpu,
+    MAX_GPUS, NOT_INITIALIZED, SUCCESS, cu, current_gpu, driver_present, require_gpu,
 )
 
 # cuPointerGetAttributes: memory type, is managed, ordinal, range start, range size.
@@ -54,7 +54,7 @@ cdef Device define(str kind, int code, int index):
 HOST = define("cpu", CPU, 0)
 cdef Device LOCKED = define("pinned", PINNED, 0)
 cdef Device UNIFIED = define("managed", MANAGED, 0)
-cdef list GPUS = [define("cuda", CUDA, gpu) for gpu in range(MOST_GPUS)]
+cdef list GPUS = [define("cuda", CUDA, gpu) for gpu in range(MAX_GPUS)]
 cdef dict by_name = {str(known): known for known in [HOST, LOCKED, UNIFIED, *GPUS]}
 by_name["cpu:0"] = HOST
 cdef str CURRENT_GPU = "cuda"

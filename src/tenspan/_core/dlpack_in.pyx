@@ -49,7 +49,7 @@ cdef inline bint read_usual_axes(DLTensor* tensor, Geometry* g, char** stop) noe
         extent, step = tensor.shape[axis], tensor.strides[axis]
         if (<uint64_t>(step | count >> 12) | <uint64_t>extent - 1) >= 1 << 23:
             return False
-        g.extents[axis], g.steps[axis] = extent, step
+        g.shape[axis], g.strides[axis] = extent, step
         count, last = count * extent, last + step * (extent - 1)
     if <intptr_t>g.data <= 0:
         return False
@@ -75,21 +75,21 @@ cdef DType read_tensor(DLTensor* tensor, Geometry* g, char** start, char** stop)
         if read_usual_axes(tensor, g, stop):
             return element
     for axis in range(g.rank):
-        g.extents[axis] = tensor.shape[axis]
+        g.shape[axis] = tensor.shape[axis]
     count_elements(g)
     if tensor.strides == NULL:
         set_row_major(g)
     else:
         for axis in range(g.rank):
-            g.steps[axis] = tensor.strides[axis]
+            g.strides[axis] = tensor.strides[axis]
     if tensor.data == NULL and g.count:
         raise BufferError(
-            f"this tensor of shape {as_tuple(g.extents, g.rank)} has no memory: it is a fake one, "
+            f"this tensor of shape {as_tuple(g.shape, g.rank)} has no memory: it is a fake one, "
             "or its storage was freed; pass a real tensor"
         )
     if paired:
         if g.rank == 0:
-            g.rank, g.extents[0], g.steps[0] = 1, 1, 1
+            g.rank, g.shape[0], g.strides[0] = 1, 1, 1
         try:
             reinterpret(g, 4)
         except ValueError:

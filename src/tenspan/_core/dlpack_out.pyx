@@ -35,7 +35,7 @@ cpdef int require_aligned(Handle t) except -1:
 cdef int describe(Handle t, DLTensor* tensor) except -1:
     """Fills in all but the shape and the strides."""
     for axis in range(t.rank if t.count else 0):
-        if t.steps[axis] < 0 and t.extents[axis] > 1:  # torch would abort the process
+        if t.c_strides[axis] < 0 and t.c_shape[axis] > 1:  # torch would abort the process
             raise BufferError(
                 f"DLPack consumers cannot take the negative strides {t.strides}; "
                 "pass copy=True, or call contiguous()"
@@ -57,15 +57,15 @@ cdef void* export_with_header(Handle t, size_t header, DLTensor* tensor) except 
     tensor.shape = <int64_t*>(memory + header)
     tensor.strides = tensor.shape + t.rank
     # Strides that lead nowhere may be anything, and consumers trip over unusual ones.
-    cdef bint contiguous = is_row_major(t.extents, t.steps, t.rank)
+    cdef bint contiguous = is_row_major(t.c_shape, t.c_strides, t.rank)
     cdef int64_t step = 1
     cdef int axis
     for axis in range(t.rank - 1, -1, -1):
-        tensor.shape[axis] = t.extents[axis]
-        if not contiguous and t.extents[axis] > 1:
-            step = t.steps[axis]
+        tensor.shape[axis] = t.c_shape[axis]
+        if not contiguous and t.c_shape[axis] > 1:
+            step = t.c_strides[axis]
         tensor.strides[axis] = step
-        step *= max(t.extents[axis], 1)
+        step *= max(t.c_shape[axis], 1)
     t.storage.exports += 1
     Py_INCREF(t.storage)
     return memory
@@ -93,7 +93,7 @@ cdef Versioned* export_versioned(Handle t) except NULL:
     cdef Versioned* managed = <Versioned*>export_with_header(t, sizeof(Versioned), &tensor)
     managed.major, managed.minor = MAJOR_VERSION, MINOR_VERSION
     managed.manager, managed.deleter = <void*>t.storage, delete_versioned
-    managed.flags, managed.tensor = FLAG_READ_ONLY if t.frozen else 0, tensor
+    managed.flags, managed.tensor = FLAG_READ_ONLY if t.c_readonly else 0, tensor
     return managed
 
 

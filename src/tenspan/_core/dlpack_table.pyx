@@ -31,7 +31,7 @@ cdef Handle ordered(object tensor):
     cdef Handle t = snapshot(<Handle?>tensor)
     cdef Device device = t.storage.device
     if device is HOST or device.code == PINNED:
-        wait_on_host(t.storage, not t.frozen)
+        wait_on_host(t.storage, not t.c_readonly)
     if device is not HOST:
         hand_to_stream(t.storage, stream_of(device.code, device.index), False)
     return t
@@ -84,10 +84,10 @@ cdef int build(Versioned* managed, PyObject** made) except -1:
 
 
 cdef int borrow(object tensor, DLTensor* view) except -1:
-    if ordered(tensor).frozen:
+    if ordered(tensor).c_readonly:
         raise BufferError("a borrowed DLTensor cannot be marked read-only; export the tensor")
     describe(<Handle>tensor, view)
-    view.shape, view.strides = (<Handle>tensor).extents, (<Handle>tensor).steps
+    view.shape, view.strides = (<Handle>tensor).c_shape, (<Handle>tensor).c_strides
     return 0
 
 

@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t, uintptr_t
 
 cdef enum:
-    MOST_GPUS = 64
+    MAX_GPUS = 64
 
 cdef enum Status:
     SUCCESS = 0

@@ -21,7 +21,7 @@ cdef bint searched = False
 cdef bint present = False
 cdef int gpu_count = -1
 cdef str why_no_gpu = "no NVIDIA driver for CUDA 12 or later (libcuda.so.1) was found"
-cdef void* primary_contexts[MOST_GPUS]
+cdef void* primary_contexts[MAX_GPUS]
 cdef GetProcAddress get_proc_address
 
 
@@ -116,7 +116,7 @@ def device_count():
             why_no_gpu = f"the driver found none: {status_name(status)}"
             if status == NOT_INITIALIZED:  # another library had started it in the parent
                 why_no_gpu = FORKED
-        gpu_count = min(count, MOST_GPUS)
+        gpu_count = min(count, MAX_GPUS)
     return gpu_count
 
 

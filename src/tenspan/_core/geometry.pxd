@@ -4,15 +4,15 @@ from libc.stdint cimport int64_t
 cdef extern from "rank.h":
     enum: MAX_RANK
 
-# Where a tensor's elements lie. `steps` are strides, in elements.
+# Where a tensor's elements lie. `strides` are in elements.
 cdef struct Geometry:
     char* data
     int nibble
     int bits
     int rank
     int64_t count
-    int64_t extents[MAX_RANK]
-    int64_t steps[MAX_RANK]
+    int64_t shape[MAX_RANK]
+    int64_t strides[MAX_RANK]
 
 
 cdef extern from *:
@@ -41,6 +41,6 @@ cdef int64_t read_capacity(object capacity, Geometry* g) except -1
 cdef int read_shape(object shape, int bits, Geometry* g) except -1
 cdef int count_elements(Geometry* g) except -1
 cdef void set_row_major(Geometry* g) noexcept
-cdef bint is_row_major(int64_t* extents, int64_t* steps, int rank) noexcept
+cdef bint is_row_major(int64_t* shape, int64_t* strides, int rank) noexcept
 cdef int steps_from_bytes(Geometry* g) noexcept
 cdef int measure_span(Geometry* g, char** start, char** stop) except -1

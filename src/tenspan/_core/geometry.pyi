@@ -1,3 +1,3 @@
-MOST_AXES: int
+MAX_AXES: int
 
 def measure_shape(shape: object, bits: int) -> tuple[tuple[int, ...], int, int]: ...

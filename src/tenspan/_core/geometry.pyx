@@ -14,7 +14,7 @@ cdef extern from *:
     int trailing_zeros "__builtin_ctzll"(unsigned long long)
 
 
-MOST_AXES = <int>MAX_RANK
+MAX_AXES = <int>MAX_RANK
 
 
 cdef tuple as_tuple(int64_t* values, int length):
@@ -68,7 +68,7 @@ cdef int64_t read_capacity(object capacity, Geometry* g) except -1:
     if room < g.count:
         raise ValueError(
             f"capacity={room} is below the {g.count} elements of shape "
-            f"{as_tuple(g.extents, g.rank)}"
+            f"{as_tuple(g.shape, g.rank)}"
         )
     return room
 
@@ -78,14 +78,14 @@ cdef inline bint read_plain_shape(PyObject* shape, Geometry* g) noexcept:
     cdef int64_t nbytes, count = 1
     cdef Py_ssize_t axis, extent
     if read_small_int(shape, &extent):
-        g.rank, g.count, g.extents[0], g.steps[0] = 1, extent, extent, 1
+        g.rank, g.count, g.shape[0], g.strides[0] = 1, extent, extent, 1
         return extent > 0
     if not is_tuple(shape) or tuple_length(shape) > MAX_RANK:
         return False
     for axis in range(tuple_length(shape) - 1, -1, -1):
         if not read_small_int(tuple_item(shape, axis), &extent) or extent <= 0:
             return False
-        g.extents[axis], g.steps[axis] = extent, count
+        g.shape[axis], g.strides[axis] = extent, count
         if multiply_overflows(count, extent, &count):
             return False
     g.rank, g.count = tuple_length(shape), count
@@ -99,7 +99,7 @@ cdef int read_shape(object shape, int bits, Geometry* g) except -1:
 
 
 cdef int read_any_shape(object shape, Geometry* g) except -1:
-    g.rank = read_ints(shape, g.extents, "shape")
+    g.rank = read_ints(shape, g.shape, "shape")
     count_elements(g)
     set_row_major(g)
     return 0
@@ -109,7 +109,7 @@ def measure_shape(shape, int bits):
     """The shape as a tuple, with its number of elements and of bytes."""
     cdef Geometry g
     read_shape(shape, bits, &g)
-    return as_tuple(g.extents, g.rank), g.count, bytes_for(g.count, bits)
+    return as_tuple(g.shape, g.rank), g.count, bytes_for(g.count, bits)
 
 
 cdef int count_elements(Geometry* g) except -1:
@@ -117,9 +117,9 @@ cdef int count_elements(Geometry* g) except -1:
     cdef int64_t nbytes, product = 1
     cdef bint empty = False
     for axis in range(g.rank):
-        if g.extents[axis] == 0:
+        if g.shape[axis] == 0:
             empty = True
-        elif g.extents[axis] < 0 or multiply_overflows(product, g.extents[axis], &product):
+        elif g.shape[axis] < 0 or multiply_overflows(product, g.shape[axis], &product):
             return refuse_shape(g)
     if multiply_overflows(product, g.bits >> 3, &nbytes):
         return refuse_shape(g)
@@ -128,7 +128,7 @@ cdef int count_elements(Geometry* g) except -1:
 
 
 cdef int refuse_shape(Geometry* g) except -1:
-    shape = as_tuple(g.extents, g.rank)
+    shape = as_tuple(g.shape, g.rank)
     if min(shape) < 0:
         raise ValueError(f"shape {shape} has a negative length")
     raise ValueError(f"shape {shape} of {g.bits}-bit elements overflows 2**63 bytes")
@@ -138,19 +138,19 @@ cdef void set_row_major(Geometry* g) noexcept:
     cdef int64_t step = 1
     cdef int axis
     for axis in range(g.rank - 1, -1, -1):
-        g.steps[axis] = step
-        step *= max(g.extents[axis], 1)
+        g.strides[axis] = step
+        step *= max(g.shape[axis], 1)
 
 
-cdef bint is_row_major(int64_t* extents, int64_t* steps, int rank) noexcept:
+cdef bint is_row_major(int64_t* shape, int64_t* strides, int rank) noexcept:
     cdef int64_t expected = 1
     cdef bint matches = True
     cdef int axis
     for axis in range(rank - 1, -1, -1):
-        if extents[axis] == 0:
+        if shape[axis] == 0:
             return True
-        matches &= extents[axis] == 1 or steps[axis] == expected
-        expected *= extents[axis]
+        matches &= shape[axis] == 1 or strides[axis] == expected
+        expected *= shape[axis]
     return matches
 
 
@@ -160,14 +160,14 @@ cdef int steps_from_bytes(Geometry* g) noexcept:
     cdef int axis, shift
     if g.bits == 4:
         for axis in range(g.rank):
-            if multiply_overflows(g.steps[axis], 2, &g.steps[axis]):
+            if multiply_overflows(g.strides[axis], 2, &g.strides[axis]):
                 return axis
         return -1
     shift = trailing_zeros(width)
     for axis in range(g.rank):
-        if g.steps[axis] & (width - 1) and g.extents[axis] > 1 and g.count:
+        if g.strides[axis] & (width - 1) and g.shape[axis] > 1 and g.count:
             return axis
-        g.steps[axis] >>= shift
+        g.strides[axis] >>= shift
     return -1
 
 
@@ -176,13 +176,13 @@ cdef int measure_span(Geometry* g, char** start, char** stop) except -1:
     cdef int64_t reach, low = 0, high = g.nibble + 1, width = max(g.bits >> 3, 1)
     cdef int axis
     for axis in range(g.rank):
-        if <uint64_t>(g.steps[axis] | g.extents[axis] - 1) < 1 << 28:  # the usual axis
-            if add_overflows(high, g.steps[axis] * (g.extents[axis] - 1), &high):
+        if <uint64_t>(g.strides[axis] | g.shape[axis] - 1) < 1 << 28:  # the usual axis
+            if add_overflows(high, g.strides[axis] * (g.shape[axis] - 1), &high):
                 return refuse_span(g)
         elif (
-            multiply_overflows(g.steps[axis], width, &reach)
+            multiply_overflows(g.strides[axis], width, &reach)
             or reach == INT64_MIN
-            or multiply_overflows(g.steps[axis], max(g.extents[axis] - 1, 0), &reach)
+            or multiply_overflows(g.strides[axis], max(g.shape[axis] - 1, 0), &reach)
             or (add_overflows(low, reach, &low) if reach < 0 else add_overflows(high, reach, &high))
         ):
             return refuse_span(g)
@@ -203,6 +203,6 @@ cdef int measure_span(Geometry* g, char** start, char** stop) except -1:
 
 cdef int refuse_span(Geometry* g) except -1:
     raise ValueError(
-        f"shape {as_tuple(g.extents, g.rank)} with strides {as_tuple(g.steps, g.rank)} at "
+        f"shape {as_tuple(g.shape, g.rank)} with strides {as_tuple(g.strides, g.rank)} at "
         f"{<uintptr_t>g.data:#x} overflows the address space; check that strides are in elements"
     )

@@ -17,12 +17,12 @@ cdef class Handle:
     cdef bytearray outlying_axes  # where a rank past INLINE_RANK keeps its axes
     cdef char* data
     cdef int64_t count
-    cdef int64_t room
-    cdef int64_t* extents
-    cdef int64_t* steps
+    cdef int64_t c_capacity
+    cdef int64_t* c_shape
+    cdef int64_t* c_strides
     cdef int rank
     cdef uint8_t nibble
-    cdef uint8_t frozen
+    cdef uint8_t c_readonly
     cdef uint8_t label
     cdef uint8_t never_reused
     cdef int64_t inline_axes[2 * INLINE_RANK]

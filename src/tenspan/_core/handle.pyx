@@ -54,18 +54,18 @@ cdef int layout_label(object layout) except -1:
 
 cdef inline void write_inline_axes(Handle t, Geometry* g) noexcept:
     cdef int axis
-    t.extents, t.steps = t.inline_axes, t.inline_axes + INLINE_RANK
+    t.c_shape, t.c_strides = t.inline_axes, t.inline_axes + INLINE_RANK
     for axis in range(g.rank):
-        t.inline_axes[axis], t.inline_axes[INLINE_RANK + axis] = g.extents[axis], g.steps[axis]
+        t.inline_axes[axis], t.inline_axes[INLINE_RANK + axis] = g.shape[axis], g.strides[axis]
 
 
 cdef int write_outlying_axes(Handle t, Geometry* g) except -1:
     # Calling `bytearray` could start a collection, whose finalisers could release the handle.
     t.outlying_axes = PyByteArray_FromStringAndSize(NULL, 2 * g.rank * sizeof(int64_t))
-    t.extents = <int64_t*><char*>t.outlying_axes
-    t.steps = t.extents + g.rank
+    t.c_shape = <int64_t*><char*>t.outlying_axes
+    t.c_strides = t.c_shape + g.rank
     for axis in range(g.rank):
-        t.extents[axis], t.steps[axis] = g.extents[axis], g.steps[axis]
+        t.c_shape[axis], t.c_strides[axis] = g.shape[axis], g.strides[axis]
     return 0
 
 
@@ -75,12 +75,12 @@ cdef Handle new_handle(Storage storage, DType element, Geometry* g, bint readonl
     attach(t, storage)
     if t.element is not element:
         t.element = element
-    t.room, t.frozen = g.count, readonly
+    t.c_capacity, t.c_readonly = g.count, readonly
     return t
 
 
 cdef inline Handle derive(Handle parent, Storage storage, Geometry* g, bint same_axes):
-    cdef Handle t = new_handle(storage, parent.element, g, parent.frozen)
+    cdef Handle t = new_handle(storage, parent.element, g, parent.c_readonly)
     if same_axes:
         t.label = parent.label
     return t
@@ -133,7 +133,7 @@ cdef class Handle:
 
     def __cinit__(self):
         self.storage, self.element, self.rank = NO_STORAGE, DEFAULT_DTYPE, 1
-        self.extents, self.steps = self.inline_axes, self.inline_axes + INLINE_RANK
+        self.c_shape, self.c_strides = self.inline_axes, self.inline_axes + INLINE_RANK
 
     def __init__(self, *arguments, **options):
         raise TypeError("make a tensor with tenspan.empty, zeros, full, asarray or from_blob")
@@ -141,13 +141,13 @@ cdef class Handle:
     def __del__(self):
         self.never_reused = True  # Python finalises an object only once
         if type(self.storage) is Borrowed:
-            (<Borrowed>self.storage).doom(self)
+            (<Borrowed>self.storage).release_if_unreachable(self)
 
     cdef Storage read(self, Geometry* g):
         g.data, g.nibble, g.bits = self.data, self.nibble, self.element.bits
         g.rank, g.count = self.rank, self.count
         for axis in range(self.rank):
-            g.extents[axis], g.steps[axis] = self.extents[axis], self.steps[axis]
+            g.shape[axis], g.strides[axis] = self.c_shape[axis], self.c_strides[axis]
         return self.storage
 
     cdef int write(self, Geometry* g) except -1:
@@ -163,14 +163,14 @@ cdef class Handle:
         """The length of each axis."""
         cdef Geometry g
         self.read(&g)
-        return as_tuple(g.extents, g.rank)
+        return as_tuple(g.shape, g.rank)
 
     @property
     def strides(self):
         """The step along each axis, in elements."""
         cdef Geometry g
         self.read(&g)
-        return as_tuple(g.steps, g.rank)
+        return as_tuple(g.strides, g.rank)
 
     @property
     def dtype(self):
@@ -200,7 +200,7 @@ cdef class Handle:
     @property
     def capacity(self):
         """The elements that `resize` can reach without more memory."""
-        return self.room
+        return self.c_capacity
 
     @property
     def ptr(self):
@@ -210,12 +210,12 @@ cdef class Handle:
     @property
     def readonly(self):
         """Whether writes are refused."""
-        return self.frozen != 0
+        return self.c_readonly != 0
 
     @property
     def is_contiguous(self):
         """Whether the elements lie in row-major order, with no gaps."""
-        return is_row_major(self.extents, self.steps, self.rank)
+        return is_row_major(self.c_shape, self.c_strides, self.rank)
 
     @property
     def layout(self):
@@ -225,7 +225,7 @@ cdef class Handle:
     def __len__(self):
         if self.rank == 0:
             raise TypeError("a tensor of rank 0 has no length; item() gives its element")
-        return self.extents[0]
+        return self.c_shape[0]
 
     def __iter__(self):
         cdef Handle whole = snapshot(self)
@@ -240,7 +240,7 @@ cdef class Handle:
         # np.ndarray(buffer=t) asks like this, then drops the buffer and keeps only the handle.
         if flags | PyBUF_WRITABLE == PyBUF_ANY_CONTIGUOUS | PyBUF_WRITABLE:
             self._hold_storage(storage)
-        export_buffer(storage, self.element, &g, self.frozen, view, flags)
+        export_buffer(storage, self.element, &g, self.c_readonly, view, flags)
 
     def __releasebuffer__(self, Py_buffer* view):
         pass  # without this slot, np.frombuffer would hold the handle and not the buffer
@@ -293,7 +293,7 @@ cdef class Handle:
         cdef Storage storage = self.read(&old)
         cdef bint same_axes = reshaping.broadcast(&old, shape, &new)
         cdef Handle t = derive(self, storage, &new, same_axes)
-        t.frozen = True
+        t.c_readonly = True
         return t
 
     def view(self, dtype):
@@ -309,7 +309,7 @@ cdef class Handle:
     def as_readonly(self):
         """A view that refuses writes."""
         cdef Handle t = snapshot(self)
-        t.frozen = True
+        t.c_readonly = True
         return t
 
     def release(self):
@@ -318,7 +318,7 @@ cdef class Handle:
         cdef Storage nothing = new_storage(self.storage.device, None, None)
         read_shape(0, self.element.bits, &g)
         self.write(&g)
-        self.room = 0
+        self.c_capacity = 0
         self.storage = nothing  # last: this may run a deleter, which may use the handle
 
     @property
@@ -344,7 +344,7 @@ cdef class Handle:
 
     @property
     def _is_sole_user(self):
-        return self.room == 0 or reference_count(<PyObject*>self.storage) == 1
+        return self.c_capacity == 0 or reference_count(<PyObject*>self.storage) == 1
 
     def _snapshot(self):
         return snapshot(self)
@@ -356,7 +356,7 @@ cdef class Handle:
         cdef Geometry old, new
         cdef Storage storage = self.read(&old)
         read_shape(shape, old.bits, &new)
-        read_ints(strides, new.steps, "strides")
+        read_ints(strides, new.strides, "strides")
         new.data, new.nibble = old.data, old.nibble
         advance(&new, offset)
         return derive(self, storage, &new, False)
@@ -376,11 +376,11 @@ cdef class Handle:
                 f"cannot resize shape {self.shape} with strides {self.strides}, which is not "
                 "contiguous; resize a copy()"
             )
-        if g.count > self.room and extended is not self.storage:
+        if g.count > self.c_capacity and extended is not self.storage:
             return False
         g.data = self.data
         reshape_in_place(self, &g)
-        self.room = max(self.room, g.count)
+        self.c_capacity = max(self.c_capacity, g.count)
         return True
 
     def _adopt(self, Handle other not None, bint if_sole_user=False):
@@ -390,7 +390,7 @@ cdef class Handle:
         if if_sole_user and not self._is_sole_user:
             return False
         reshape_in_place(self, &g)
-        self.element, self.frozen, self.room = other.element, other.frozen, other.room
+        self.element, self.c_readonly, self.c_capacity = other.element, other.c_readonly, other.c_capacity
         attach(self, storage)
         return True
 

@@ -26,7 +26,7 @@ cdef inline void begin(Geometry* old, Geometry* new) noexcept:
 cdef inline int add_axis(Geometry* new, int64_t extent, int64_t step) except -1:
     if new.rank == MAX_RANK:
         raise IndexError(f"this index would make the rank exceed {<int>MAX_RANK}")
-    new.extents[new.rank], new.steps[new.rank] = extent, step
+    new.shape[new.rank], new.strides[new.rank] = extent, step
     new.rank += 1
     new.count *= extent
     return 0
@@ -44,7 +44,7 @@ cdef inline bint read_bound(PyObject* bound, Py_ssize_t* value, int64_t extent) 
 
 cdef inline int take_slice(Geometry* old, int axis, object item, Geometry* new) except -1:
     cdef PySliceObject* bounds = <PySliceObject*>item
-    cdef Py_ssize_t start = 0, extent = old.extents[axis], stop = extent
+    cdef Py_ssize_t start = 0, extent = old.shape[axis], stop = extent
     if not (
         bounds.step == <PyObject*>None
         and read_bound(bounds.start, &start, extent)
@@ -52,23 +52,23 @@ cdef inline int take_slice(Geometry* old, int axis, object item, Geometry* new) 
     ):
         return take_any_slice(old, axis, item, new)
     if stop > start:
-        advance(new, start * old.steps[axis])
-    return add_axis(new, max(stop - start, 0), old.steps[axis])
+        advance(new, start * old.strides[axis])
+    return add_axis(new, max(stop - start, 0), old.strides[axis])
 
 
 cdef int take_any_slice(Geometry* old, int axis, object item, Geometry* new) except -1:
     cdef Py_ssize_t start, stop, step
     cdef int64_t stride, in_bytes
     PySlice_Unpack(item, &start, &stop, &step)
-    cdef Py_ssize_t length = PySlice_AdjustIndices(old.extents[axis], &start, &stop, step)
+    cdef Py_ssize_t length = PySlice_AdjustIndices(old.shape[axis], &start, &stop, step)
     if length:
-        advance(new, start * old.steps[axis])
+        advance(new, start * old.strides[axis])
     if (
         length == 0
-        or multiply_overflows(old.steps[axis], step, &stride)
+        or multiply_overflows(old.strides[axis], step, &stride)
         or multiply_overflows(stride, old.bits, &in_bytes)
     ):
-        stride = old.steps[axis] * (step if length > 1 else 1)
+        stride = old.strides[axis] * (step if length > 1 else 1)
     return add_axis(new, length, stride)
 
 
@@ -82,12 +82,12 @@ cdef Py_ssize_t read_any_index(object item) except? -1:
 
 
 cdef inline int take_index(Geometry* old, int axis, object item, Geometry* new) except -1:
-    cdef Py_ssize_t index, extent = old.extents[axis]
+    cdef Py_ssize_t index, extent = old.shape[axis]
     if not read_small_int(<PyObject*>item, &index):
         index = read_any_index(item)
     if not -extent <= index < extent:
         raise IndexError(f"index {index} is out of range for axis {axis} of length {extent}")
-    advance(new, (index + extent if index < 0 else index) * old.steps[axis])
+    advance(new, (index + extent if index < 0 else index) * old.strides[axis])
     return 0
 
 
@@ -101,7 +101,7 @@ cdef int axes_left_over(Geometry* old, tuple items) except -1:
     if ellipses > 1:
         raise IndexError("an index can have only one ellipsis (...)")
     if indexed > old.rank:
-        raise IndexError(f"{indexed} indices are too many for {as_tuple(old.extents, old.rank)}")
+        raise IndexError(f"{indexed} indices are too many for {as_tuple(old.shape, old.rank)}")
     return old.rank - indexed
 
 
@@ -123,7 +123,7 @@ cdef bint apply_key(Geometry* old, object key, Geometry* new) except -1:
         for item in items:
             if item is Ellipsis:
                 for _ in range(left_over):
-                    add_axis(new, old.extents[axis], old.steps[axis])
+                    add_axis(new, old.shape[axis], old.strides[axis])
                     axis += 1
             elif item is None:
                 add_axis(new, 1, 0)
@@ -136,7 +136,7 @@ cdef bint apply_key(Geometry* old, object key, Geometry* new) except -1:
                 axis += 1
                 same_axes = False
     for axis in range(axis, old.rank):
-        add_axis(new, old.extents[axis], old.steps[axis])
+        add_axis(new, old.shape[axis], old.strides[axis])
     return same_axes
 
 
@@ -145,7 +145,7 @@ cdef bint apply_offsets(Geometry* old, object offsets, object size, Geometry* ne
     cdef int64_t starts[MAX_RANK]
     cdef int64_t available = 1, step = old.count, length
     cdef int axis, given
-    shape = as_tuple(old.extents, old.rank)
+    shape = as_tuple(old.shape, old.rank)
     try:
         given = read_ints(offsets, starts, "offsets")
         length = 0 if size is None else read_int(size, "size")
@@ -155,7 +155,7 @@ cdef bint apply_offsets(Geometry* old, object offsets, object size, Geometry* ne
         raise IndexError(f"{given} offsets are too many for shape {shape}")
     begin(old, new)
     for axis in range(given):
-        available, step = old.extents[axis] - starts[axis], old.steps[axis]
+        available, step = old.shape[axis] - starts[axis], old.strides[axis]
         if starts[axis] < 0 or available < (axis < given - 1):
             raise IndexError(f"offset {starts[axis]} is out of range for axis {axis} of {shape}")
         advance(new, starts[axis] * step)
@@ -167,5 +167,5 @@ cdef bint apply_offsets(Geometry* old, object offsets, object size, Geometry* ne
         )
     add_axis(new, length, step)
     for axis in range(given, old.rank):
-        add_axis(new, old.extents[axis], old.steps[axis])
+        add_axis(new, old.shape[axis], old.strides[axis])
     return given == 1

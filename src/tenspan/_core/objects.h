@@ -49,12 +49,12 @@ static inline void revive(PyObject *dead) {
 }
 
 /* Objects kept for reuse, each with one reference. A sanitized build keeps none. */
-#define MOST_SPARES 64
+#define MAX_SPARES 64
 typedef struct {
     int count;
-    PyObject *objects[MOST_SPARES];
+    PyObject *objects[MAX_SPARES];
 } Spares;
 
-#define has_room(spares) (CYTHON_USE_FREELISTS && (spares)->count < MOST_SPARES)
+#define has_room(spares) (CYTHON_USE_FREELISTS && (spares)->count < MAX_SPARES)
 #define add_spare(spares, object) ((spares)->objects[(spares)->count++] = (object))
 #define take_spare(spares) ((spares)->objects[--(spares)->count])

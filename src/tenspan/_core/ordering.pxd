@@ -2,7 +2,7 @@ cimport cython
 
 from tenspan._core.driver cimport Scope
 from tenspan._core.handle cimport Handle
-from tenspan._core.mark cimport Mark
+from tenspan._core.event cimport CudaEvent
 from tenspan._core.stream cimport Capture, StreamRef
 
 
@@ -15,7 +15,7 @@ cdef class Queued:
     cdef bint ordered
     cdef Scope scope
     cdef Capture capture
-    cdef readonly Mark mark
+    cdef readonly CudaEvent event
 
     cdef int open(self) except -1
     cdef int close(self, bint failing) except -1

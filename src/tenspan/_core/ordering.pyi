@@ -1,8 +1,8 @@
 from collections.abc import Iterable
 from typing import Self, final
 
+from tenspan._core.event import CudaEvent
 from tenspan._core.handle import Handle
-from tenspan._core.mark import Mark
 from tenspan._core.stream import StreamRef
 
 @final
@@ -15,7 +15,7 @@ class Queued:
         ordered: bool = True,
     ) -> None: ...
     @property
-    def mark(self) -> Mark: ...
+    def event(self) -> CudaEvent: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 

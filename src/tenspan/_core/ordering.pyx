@@ -5,7 +5,7 @@ cimport cython
 from tenspan._core.access cimport hand_to_stream, note_arrival, note_write, wait_on_host
 from tenspan._core.device cimport CUDA
 from tenspan._core.driver cimport enter_gpu, leave_gpu
-from tenspan._core.mark cimport GraphLife, life_of_graph, record
+from tenspan._core.event cimport GraphLife, life_of_graph, record
 from tenspan._core.storage cimport Storage
 from tenspan._core.stream cimport as_stream
 
@@ -124,18 +124,18 @@ cdef class Queued:
 
     cdef int follow(self, tuple storages, bint writing) except -1:
         cdef Storage storage
-        cdef Mark mark
+        cdef CudaEvent event
         for storage in storages:
             storage.validate()
             if storage.usage is None:
                 continue
             if self.ordered:
-                for mark in storage.usage.conflicts(writing, storage.exports > 0, None):
-                    mark.precede(self.stream, &self.capture)
-                    self.awaited.append(mark)
+                for event in storage.usage.conflicts(writing, storage.exports > 0, None):
+                    event.precede(self.stream, &self.capture)
+                    self.awaited.append(event)
             elif storage.usage.arrival is not None:
-                mark = storage.usage.arrival
-                mark.precede(self.stream, &self.capture)
+                event = storage.usage.arrival
+                event.precede(self.stream, &self.capture)
         return 0
 
     cdef int close(self, bint failing) except -1:
@@ -152,11 +152,11 @@ cdef class Queued:
     cdef int remember(self) except -1:
         cdef Storage storage
         cdef GraphLife life
-        self.mark = record(self.stream, &self.capture)
+        self.event = record(self.stream, &self.capture)
         for storage in self.reads:
-            storage.used().add_read(self.mark)
+            storage.used().add_read(self.event)
         for storage in self.writes:
-            storage.used().add_sole_write(self.mark, self.awaited)
+            storage.used().add_sole_write(self.event, self.awaited)
         if self.capture.graph != NULL:  # each replay uses the memory again
             life = life_of_graph(&self.capture)
             for storage in self.reads + self.writes:

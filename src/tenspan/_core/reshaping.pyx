@@ -11,11 +11,11 @@ from numpy.exceptions import AxisError
 
 
 cdef inline tuple shape_of(Geometry* g):
-    return as_tuple(g.extents, g.rank)
+    return as_tuple(g.shape, g.rank)
 
 
 cdef str describe(Geometry* g):
-    return f"shape {shape_of(g)} with strides {as_tuple(g.steps, g.rank)}"
+    return f"shape {shape_of(g)} with strides {as_tuple(g.strides, g.rank)}"
 
 
 cdef int as_axis(int64_t axis, int rank) except -1:
@@ -27,18 +27,18 @@ cdef int as_axis(int64_t axis, int rank) except -1:
 cdef int infer_length(Geometry* old, object shape, Geometry* new) except -1:
     """Reads a shape of `old`'s size in which one length may be -1."""
     cdef int unknown = -1
-    new.rank = read_ints(shape, new.extents, "shape")
+    new.rank = read_ints(shape, new.shape, "shape")
     for axis in range(new.rank):
-        if new.extents[axis] == -1:
+        if new.shape[axis] == -1:
             if unknown >= 0:
                 raise ValueError(f"only one length in the shape {shape} can be -1")
             unknown = axis
     if unknown >= 0:
-        new.extents[unknown] = 1
+        new.shape[unknown] = 1
         count_elements(new)
         if new.count == 0:
             raise ValueError(f"-1 is ambiguous in the empty shape {shape}; give every length")
-        new.extents[unknown] = old.count // new.count
+        new.shape[unknown] = old.count // new.count
     count_elements(new)
     if new.count != old.count:
         raise ValueError(
@@ -57,22 +57,22 @@ cdef bint reshape(Geometry* old, object shape, Geometry* new) except -1:
     cdef int64_t run = 1, step = 1
     cdef bint same_axes = old.rank == new.rank
     for axis in range(new.rank - 1, -1, -1):
-        same_axes = same_axes and old.extents[axis] == new.extents[axis]
+        same_axes = same_axes and old.shape[axis] == new.shape[axis]
         if old.count == 0:
             continue
-        while run % new.extents[axis]:
+        while run % new.shape[axis]:
             if run == 1:
-                step = old.steps[source]
-            elif old.extents[source] != 1 and old.steps[source] != run * step:
+                step = old.strides[source]
+            elif old.shape[source] != 1 and old.strides[source] != run * step:
                 raise ValueError(
                     f"cannot reshape {describe(old)} to {shape} without a copy; "
                     "call contiguous() first"
                 )
-            run *= old.extents[source]
+            run *= old.shape[source]
             source -= 1
-        new.steps[axis] = step
-        run //= new.extents[axis]
-        step *= new.extents[axis]
+        new.strides[axis] = step
+        run //= new.shape[axis]
+        step *= new.shape[axis]
     return same_axes
 
 
@@ -89,7 +89,7 @@ cdef bint permute(Geometry* old, object axes, Geometry* new) except -1:
             break
         seen |= <uint64_t>1 << source
         same_axes &= source == axis
-        new.extents[axis], new.steps[axis] = old.extents[source], old.steps[source]
+        new.shape[axis], new.strides[axis] = old.shape[source], old.strides[source]
     else:
         if new.rank == old.rank:
             return same_axes
@@ -102,10 +102,10 @@ cdef bint broadcast(Geometry* old, object shape, Geometry* new) except -1:
     cdef int axis, added = new.rank - old.rank
     cdef bint fits = added >= 0
     for axis in range(new.rank if fits else 0):
-        new.steps[axis] = 0
-        if axis >= added and old.extents[axis - added] == new.extents[axis]:
-            new.steps[axis] = old.steps[axis - added]
-        elif axis >= added and old.extents[axis - added] != 1:
+        new.strides[axis] = 0
+        if axis >= added and old.shape[axis - added] == new.shape[axis]:
+            new.strides[axis] = old.strides[axis - added]
+        elif axis >= added and old.shape[axis - added] != 1:
             fits = False
     if not fits:
         raise ValueError(f"cannot broadcast shape {shape_of(old)} to {shape_of(new)}")
@@ -114,11 +114,11 @@ cdef bint broadcast(Geometry* old, object shape, Geometry* new) except -1:
 
 cdef int squeeze(Geometry* g, object dim) except -1:
     cdef int axis = as_axis(read_int(dim, "dim"), g.rank)
-    if g.extents[axis] != 1:
+    if g.shape[axis] != 1:
         raise ValueError(f"cannot squeeze axis {dim} of shape {shape_of(g)}: its length is not 1")
     g.rank -= 1
     for axis in range(axis, g.rank):
-        g.extents[axis], g.steps[axis] = g.extents[axis + 1], g.steps[axis + 1]
+        g.shape[axis], g.strides[axis] = g.shape[axis + 1], g.strides[axis + 1]
     return 0
 
 
@@ -126,10 +126,10 @@ cdef int unsqueeze(Geometry* g, object dim) except -1:
     cdef int axis, added = as_axis(read_int(dim, "dim"), g.rank + 1)
     if g.rank == MAX_RANK:
         raise ValueError(f"cannot unsqueeze: the rank is at most {<int>MAX_RANK}")
-    cdef int64_t step = g.steps[added] * g.extents[added] if added < g.rank else 1
+    cdef int64_t step = g.strides[added] * g.shape[added] if added < g.rank else 1
     for axis in range(g.rank, added, -1):
-        g.extents[axis], g.steps[axis] = g.extents[axis - 1], g.steps[axis - 1]
-    g.extents[added], g.steps[added] = 1, step
+        g.shape[axis], g.strides[axis] = g.shape[axis - 1], g.strides[axis - 1]
+    g.shape[added], g.strides[added] = 1, step
     g.rank += 1
     return 0
 
@@ -141,21 +141,21 @@ cdef int reinterpret(Geometry* g, int bits) except -1:
     cdef int axis, last = g.rank - 1
     cdef int64_t ratio = max(bits, g.bits) // min(bits, g.bits)
     before = describe(g)
-    cdef bint fits = g.rank and (g.steps[last] == 1 or g.extents[last] == 1 or g.count == 0)
+    cdef bint fits = g.rank and (g.strides[last] == 1 or g.shape[last] == 1 or g.count == 0)
     if fits and bits < g.bits:
-        fits = not multiply_overflows(g.extents[last], ratio, &g.extents[last])
+        fits = not multiply_overflows(g.shape[last], ratio, &g.shape[last])
         for axis in range(last):
-            fits &= not multiply_overflows(g.steps[axis], ratio, &g.steps[axis])
+            fits &= not multiply_overflows(g.strides[axis], ratio, &g.strides[axis])
     elif fits:
-        fits = g.extents[last] % ratio == 0
-        g.extents[last] //= ratio
+        fits = g.shape[last] % ratio == 0
+        g.shape[last] //= ratio
         for axis in range(last):
-            fits &= g.steps[axis] % ratio == 0 or g.extents[axis] == 1 or g.count == 0
-            g.steps[axis] //= ratio
+            fits &= g.strides[axis] % ratio == 0 or g.shape[axis] == 1 or g.count == 0
+            g.strides[axis] //= ratio
     if not fits:
         raise ValueError(
             f"cannot view {before} of {g.bits}-bit elements as {bits}-bit ones: that needs a "
             "contiguous last axis whose rows hold whole elements; call contiguous() or reshape()"
         )
-    g.steps[last], g.bits = 1, bits
+    g.strides[last], g.bits = 1, bits
     return count_elements(g)

@@ -4,16 +4,16 @@ from libc.string cimport memcpy
 from tenspan._core.objects cimport Vectorcall, tuple_item, tuple_length
 
 cdef enum:
-    MOST_PARAMETERS = 12
-    MOST_POSITIONAL = 3
+    MAX_PARAMETERS = 12
+    MAX_POSITIONAL = 3
 
 cdef struct Signature:
     Vectorcall general
     int count
     int positional
     int required
-    PyObject* names[MOST_PARAMETERS]
-    PyObject* defaults[MOST_PARAMETERS]
+    PyObject* names[MAX_PARAMETERS]
+    PyObject* defaults[MAX_PARAMETERS]
 
 
 cdef extern from "Python.h":
@@ -35,7 +35,7 @@ cdef inline bint bind(
     if not signature.required <= positional <= signature.positional:
         return False
     memcpy(values, signature.defaults, sizeof(signature.defaults))
-    for place in range(MOST_POSITIONAL):
+    for place in range(MAX_POSITIONAL):
         if place < positional:
             values[place] = given[place]
     for named in range(0 if names == NULL else tuple_length(names)):

@@ -17,7 +17,7 @@ cdef int add_shortcut(object function, Vectorcall shortcut, Signature* signature
     names = [sys.intern(name) for name in code.co_varnames]
     signature.positional = code.co_argcount
     signature.count = code.co_argcount + code.co_kwonlyargcount
-    if signature.count > MOST_PARAMETERS or signature.positional > MOST_POSITIONAL:
+    if signature.count > MAX_PARAMETERS or signature.positional > MAX_POSITIONAL:
         raise TypeError(f"{function.__name__} has too many parameters for a shortcut")
     defaults = list(function.__defaults__ or ())
     signature.required = signature.positional - len(defaults)

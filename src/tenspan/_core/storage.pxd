@@ -29,9 +29,9 @@ cdef class Borrowed(Storage):
     cdef uintptr_t address
     cdef uintptr_t function
     cdef bint function_needs_gil
-    cdef list doomed_handles  # weak references to those that the collector found first
+    cdef list unreachable_handles  # weak references to those that the collector found first
 
-    cdef int doom(self, object handle) except -1
+    cdef int release_if_unreachable(self, object handle) except -1
 
 
 cdef class Export:

@@ -195,21 +195,21 @@ cdef class Borrowed(Storage):
             deletion.function_needs_gil = self.function_needs_gil
             self.resource = deletion
             self.deleter = None
-        while self.doomed_handles:
-            handle = self.doomed_handles.pop()()
+        while self.unreachable_handles:
+            handle = self.unreachable_handles.pop()()
             if handle is not None:
                 handle.release()
 
-    cdef int doom(self, object handle) except -1:
+    cdef int release_if_unreachable(self, object handle) except -1:
         """Releases an unreachable handle if the storage is unreachable too, whichever is first."""
         if is_finalised(self):
             handle.release()
             return 0
-        if self.doomed_handles is None:
-            self.doomed_handles = []
-        while self.doomed_handles and self.doomed_handles[len(self.doomed_handles) - 1]() is None:
-            self.doomed_handles.pop()  # left by an earlier collection
-        self.doomed_handles.append(PyWeakref_NewRef(handle, None))
+        if self.unreachable_handles is None:
+            self.unreachable_handles = []
+        while self.unreachable_handles and self.unreachable_handles[len(self.unreachable_handles) - 1]() is None:
+            self.unreachable_handles.pop()  # left by an earlier collection
+        self.unreachable_handles.append(PyWeakref_NewRef(handle, None))
         return 0
 
 

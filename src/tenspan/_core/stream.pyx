@@ -2,7 +2,7 @@
 
 from tenspan._core.device cimport CUDA, from_code
 from tenspan._core.driver cimport (
-    CAPTURE_IMPLICIT, MOST_GPUS, SUCCESS, Scope, check, cu, current_gpu, enter_gpu,
+    CAPTURE_IMPLICIT, MAX_GPUS, SUCCESS, Scope, check, cu, current_gpu, enter_gpu,
     gpu_of_context, leave_gpu, require_gpu,
 )
 
@@ -17,7 +17,7 @@ cdef enum:
     NOT_CAPTURING = 0
     CAPTURE_VOIDED = 2
 
-cdef list legacy_streams = [None] * MOST_GPUS
+cdef list legacy_streams = [None] * MAX_GPUS
 
 # Each gives a framework's current stream, or None. The interop modules add them.
 framework_streams = []

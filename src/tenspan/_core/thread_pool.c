@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 enum {
-    MOST_THREADS = 64, /* the work is bound by memory well before this */
+    MAX_THREADS = 64, /* the work is bound by memory well before this */
     SPINS = 2000,      /* some tens of microseconds: about what sleeping and waking would cost */
     LONG_JOB = 4,      /* tasks for each thread */
 };
@@ -17,7 +17,7 @@ enum {
 /* The pool runs one job at a time. Whoever sets `taken` owns the variables of this paragraph. */
 static atomic_bool taken;
 static int workers;
-static pthread_t worker_threads[MOST_THREADS];
+static pthread_t worker_threads[MAX_THREADS];
 static cpu_set_t worker_cpus;
 static struct job {
     ts_task task;
@@ -28,10 +28,10 @@ static struct job {
     struct share {
         _Alignas(64) _Atomic int64_t next;
         int64_t end;
-    } shares[MOST_THREADS];
+    } shares[MAX_THREADS];
 } job;
 
-/* An offer is a job's number times MOST_THREADS, plus how many workers it wants: the first ones,
+/* An offer is a job's number times MAX_THREADS, plus how many workers it wants: the first ones,
    so that each gets the same share every time. A worker counts itself `inside` before it looks
    again. So once the owner has withdrawn the offer and seen nobody inside, nobody can reach the
    job, and late sleepers are not waited for. */
@@ -44,9 +44,9 @@ typedef struct {
     pthread_cond_t changed;
     atomic_bool asleep;
 } bed;
-static bed worker_beds[MOST_THREADS], owner_bed;
+static bed worker_beds[MAX_THREADS], owner_bed;
 
-static atomic_int thread_limit = MOST_THREADS;
+static atomic_int thread_limit = MAX_THREADS;
 
 static int smaller(int64_t a, int b) { return a < b ? (int)a : b; }
 
@@ -57,7 +57,7 @@ typedef struct {
 
 static bool takes_offer(worker *self) {
     const uint64_t now = offer;
-    if (now == self->last_offer || self->number >= (int)(now % MOST_THREADS)) return false;
+    if (now == self->last_offer || self->number >= (int)(now % MAX_THREADS)) return false;
     self->last_offer = now;
     return true;
 }
@@ -105,7 +105,7 @@ static void *work(void *number) {
         wait_until(takes_offer, &self, &worker_beds[self.number]);
         /* Each wakes two more, before it enters: the owner waits for all who are inside. */
         const int first = 2 * self.number + 2;
-        wake_workers(first, smaller(first + 2, self.last_offer % MOST_THREADS));
+        wake_workers(first, smaller(first + 2, self.last_offer % MAX_THREADS));
         inside++;
         if (offer == self.last_offer) run_tasks(1 + self.number);
         if (--inside == 0) wake(&owner_bed);
@@ -148,7 +148,7 @@ static void share_job(ts_task task, void *context, int64_t first, int64_t count,
         atomic_init(&job.shares[i].next, first + (count - first) * i / threads);
         job.shares[i].end = first + (count - first) * (i + 1) / threads;
     }
-    const uint64_t withdrawn = offer + MOST_THREADS;
+    const uint64_t withdrawn = offer + MAX_THREADS;
     offer = withdrawn + helpers;
     /* A short job cannot repay a system call for each sleeper. A long one would lose more by
        waiting for them to wake one another. */
@@ -184,7 +184,7 @@ void ts_run_parallel(ts_task task, void *context, int64_t count) {
 
 int ts_thread_count(void) { return count_threads(&(cpu_set_t){0}); }
 
-void ts_limit_threads(int limit) { thread_limit = smaller(limit, MOST_THREADS); }
+void ts_limit_threads(int limit) { thread_limit = smaller(limit, MAX_THREADS); }
 
 static void make_bed(bed *new) {
     pthread_mutex_init(&new->lock, NULL);
@@ -194,7 +194,7 @@ static void make_bed(bed *new) {
 
 /* A forked child has none of the workers, and they may have held locks. */
 static void forget_workers(void) {
-    for (int number = 0; number < MOST_THREADS; number++) make_bed(&worker_beds[number]);
+    for (int number = 0; number < MAX_THREADS; number++) make_bed(&worker_beds[number]);
     make_bed(&owner_bed);
     workers = 0;
     offer = 0;

@@ -1,4 +1,4 @@
-from tenspan._core.mark cimport GraphLife, Mark
+from tenspan._core.event cimport GraphLife, CudaEvent
 from tenspan._core.stream cimport StreamRef
 
 
@@ -8,12 +8,12 @@ cdef class Usage:
     cdef list consumers
     cdef list standing_consumers
     cdef list graphs
-    cdef Mark arrival
+    cdef CudaEvent arrival
 
     cdef list conflicts(self, bint writing, bint exported, StreamRef spared)
-    cdef int add_read(self, Mark mark) except -1
-    cdef int add_write(self, Mark mark) except -1
-    cdef int add_sole_write(self, Mark mark, list awaited) except -1
+    cdef int add_read(self, CudaEvent event) except -1
+    cdef int add_write(self, CudaEvent event) except -1
+    cdef int add_sole_write(self, CudaEvent event, list awaited) except -1
     cdef int add_consumer(self, StreamRef stream, bint standing) except -1
     cdef int add_graph(self, GraphLife life) except -1
     cdef bint idle(self, bint wait) except -1

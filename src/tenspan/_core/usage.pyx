@@ -3,34 +3,34 @@
 cimport cython
 
 from tenspan._core.driver cimport SUCCESS, Scope, cu, enter_gpu, leave_gpu
-from tenspan._core.mark cimport mark_queued, record
+from tenspan._core.event cimport record_event, record
 from tenspan._core.stream cimport (
     LEGACY_STREAM, PER_THREAD_STREAM, Capture, same_stream, wrap_stream,
 )
 
 
-cdef list replacing(list kept, list marks):
-    """Adds to `[latest]` the `marks` that are unfinished, and that it does not stand for."""
-    cdef Mark mark, latest = kept[0]
-    for mark in marks:
-        if not mark.finished and not (
-            same_stream(mark.stream, latest.stream)
-            and (mark.capture_id or not latest.capture_id)  # a captured mark covers no real work
+cdef list replacing(list kept, list events):
+    """Adds to `[latest]` the `events` that are unfinished, and that it does not stand for."""
+    cdef CudaEvent event, latest = kept[0]
+    for event in events:
+        if not event.finished and not (
+            same_stream(event.stream, latest.stream)
+            and (event.capture_id or not latest.capture_id)  # a captured event covers no real work
         ):
-            kept.append(mark)
+            kept.append(event)
     return kept
 
 
-cdef list marks_of(Usage usage, bint with_reads):
-    cdef list marks = [mark for mark in usage.writes]
+cdef list events_of(Usage usage, bint with_reads):
+    cdef list events = [event for event in usage.writes]
     if with_reads and usage.reads:
-        marks.extend(usage.reads)
-    return marks
+        events.extend(usage.reads)
+    return events
 
 
-cdef bint is_among(object mark, list marks) noexcept:
-    for other in marks:
-        if other is mark:
+cdef bint is_among(object event, list events) noexcept:
+    for other in events:
+        if other is event:
             return True
     return False
 
@@ -62,35 +62,35 @@ cdef class Usage:
         self.writes = self.reads = self.consumers = self.standing_consumers = self.graphs = NONE
 
     cdef list conflicts(self, bint writing, bint exported, StreamRef spared):
-        """The marks that a new read or write must follow.
+        """The events that a new read or write must follow.
 
         Whatever consumers have queued counts as a write, except on the stream `spared`.
         """
         cdef StreamRef stream
-        cdef Mark mark
+        cdef CudaEvent event
         for stream in self.consumers:
             if spared is not None and same_stream(stream, spared):
                 continue
-            mark = mark_queued(stream)
-            if mark is None:
+            event = record_event(stream)
+            if event is None:
                 continue
-            self.add_write(mark)
-            if not (exported or mark.capture_id or includes(self.standing_consumers, stream)):
+            self.add_write(event)
+            if not (exported or event.capture_id or includes(self.standing_consumers, stream)):
                 self.consumers = [other for other in self.consumers if other is not stream]
-        cdef list marks = marks_of(self, writing)
+        cdef list events = events_of(self, writing)
         if self.arrival is not None:
-            marks.append(self.arrival)
-        return marks
+            events.append(self.arrival)
+        return events
 
-    cdef int add_read(self, Mark mark) except -1:
-        self.reads = replacing([mark], self.reads)
+    cdef int add_read(self, CudaEvent event) except -1:
+        self.reads = replacing([event], self.reads)
         return 0
 
-    cdef int add_write(self, Mark mark) except -1:
-        self.writes = replacing([mark], self.writes)
+    cdef int add_write(self, CudaEvent event) except -1:
+        self.writes = replacing([event], self.writes)
         return 0
 
-    cdef int add_sole_write(self, Mark mark, list awaited) except -1:
+    cdef int add_sole_write(self, CudaEvent event, list awaited) except -1:
         """Adds a write that follows `awaited`, and so stands for them from now on."""
         if self.reads:
             self.reads = [read for read in self.reads if not is_among(read, awaited)]
@@ -98,7 +98,7 @@ cdef class Usage:
             self.writes = [write for write in self.writes if not is_among(write, awaited)]
         if is_among(self.arrival, awaited):
             self.arrival = None
-        return self.add_write(mark)
+        return self.add_write(event)
 
     cdef int add_consumer(self, StreamRef stream, bint standing) except -1:
         """A `standing` consumer holds a bare address, so nothing tells when it has finished."""
@@ -120,15 +120,15 @@ cdef class Usage:
 
     cdef bint idle(self, bint wait) except -1:
         """Whether dropped memory is free of work, after blocking for it if `wait`."""
-        cdef Mark mark
+        cdef CudaEvent event
         if self.consumers:
             self.consumers = [
-                stream for stream in self.consumers if not took_leave(self, stream)
+                stream for stream in self.consumers if not record_final_consumer_write(self, stream)
             ]
-        for mark in marks_of(self, True):
+        for event in events_of(self, True):
             if wait:
-                mark.wait()
-            elif not mark.done():
+                event.wait()
+            elif not event.done():
                 return False
         for life in self.graphs:
             if not (<GraphLife>life).over():
@@ -137,14 +137,14 @@ cdef class Usage:
 
     cdef bint only_on(self, StreamRef stream) except -1:
         """Whether all pending work is queued on `stream`."""
-        cdef Mark mark
-        for mark in marks_of(self, True):
-            if not mark.finished and not same_stream(mark.stream, stream):
+        cdef CudaEvent event
+        for event in events_of(self, True):
+            if not event.finished and not same_stream(event.stream, stream):
                 return False
         return not self.consumers and not self.graphs
 
 
-cdef bint took_leave(Usage usage, StreamRef consumer) except -1:
+cdef bint record_final_consumer_write(Usage usage, StreamRef consumer) except -1:
     """Counts a consumer's queue as a write for the last time. A capture puts that off."""
     cdef Scope scope
     cdef Capture capture
@@ -153,7 +153,7 @@ cdef bint took_leave(Usage usage, StreamRef consumer) except -1:
         consumer.capture(&capture)
         if capture.id or capture.blocked:
             return False
-        # A mark on an idle stream would still take a moment, and hold up a deleter that is due.
+        # An event on an idle stream would still take a moment, and hold up a deleter that is due.
         if cu.StreamQuery(consumer.raw) != SUCCESS:
             usage.add_write(record(consumer, &capture))
         return True

@@ -15,7 +15,7 @@ from tenspan.cli import options
 from tenspan.cli.failures import MISMATCH, bad_input_exits
 from tenspan.cli.html_file import html_file
 from tenspan.io.sharded import checkpoint_in
-from tenspan.testing.dumps import compare, wording
+from tenspan.testing.diffing import compare, wording
 from tenspan.testing.text import printable
 
 _STYLES = {"pass": "bold green", "first bad": "bold red", "fail": "red", "muted": "dim"}

@@ -14,7 +14,7 @@ from rich.progress import track
 from tenspan._core.errors import FormatError
 from tenspan.cli import options
 from tenspan.cli.failures import bad_input_exits
-from tenspan.io.load import load_named
+from tenspan.io.files import load_named
 from tenspan.io.mapping import TensorFile
 from tenspan.io.opened import quoted
 from tenspan.ops.pieces import pieces

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from tenspan._core.device import Device, as_device
 from tenspan._core.driver import on_gpu
-from tenspan._core.mark import Mark, mark_queued
+from tenspan._core.event import CudaEvent, record_event
 from tenspan._core.retire import collect
 from tenspan._core.stream import StreamRef, as_stream, enter_stream, leave_stream, wrap_stream
 from tenspan.cuda.extra import call
@@ -25,25 +25,25 @@ _spare_handles: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
 class Event:
     """A point in a stream's queue, from `Stream.record` or `copy_blocks`."""
 
-    __slots__ = ("_mark",)
+    __slots__ = ("_event",)
 
     def __init__(self) -> None:
-        self._mark = Mark()
+        self._event = CudaEvent()
 
     @classmethod
-    def _at(cls, mark: Mark | None) -> Self:
-        event = cls()
-        event._mark = mark or event._mark
-        return event
+    def _at(cls, event: CudaEvent | None) -> Self:
+        made = cls()
+        made._event = event or made._event
+        return made
 
     @property
     def done(self) -> bool:
         """Whether everything queued before it has finished. Never blocks."""
-        return self._mark.done()
+        return self._event.done()
 
     def synchronize(self) -> None:
         """Blocks until it is done."""
-        self._mark.wait()
+        self._event.wait()
         collect()
 
 
@@ -81,7 +81,7 @@ class Stream(StreamRef):
 
     def record(self) -> Event:
         """An event that is done when all work queued so far is."""
-        return Event._at(mark_queued(self))
+        return Event._at(record_event(self))
 
     def synchronize(self) -> None:
         """Blocks until all work queued so far has finished."""
@@ -92,11 +92,11 @@ class Stream(StreamRef):
     def wait(self, stream_or_event: object) -> None:
         """Makes later work here wait for an `Event`, or for what any stream has queued so far."""
         if isinstance(stream_or_event, Event):
-            mark: Mark | None = stream_or_event._mark
+            event: CudaEvent | None = stream_or_event._event
         else:
-            mark = mark_queued(as_stream(stream_or_event, self.device.index))
-        if mark is not None:
-            mark.join(self)
+            event = record_event(as_stream(stream_or_event, self.device.index))
+        if event is not None:
+            event.join(self)
 
     def to_torch(self) -> "torch.cuda.Stream":
         """The same stream, for `torch.cuda.stream`."""

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Self
 
 from tenspan._core.driver import device_count, on_gpu
-from tenspan._core.mark import Mark, mark_queued
+from tenspan._core.event import CudaEvent, record_event
 from tenspan._core.retire import collect
 from tenspan._core.stream import as_stream
 from tenspan.cuda.extra import call
@@ -38,7 +38,7 @@ class _GpuClock:
             with on_gpu(self._stream.device.index):
                 self._events = [call("cuEventCreate", _WITH_TIMING) for _ in range(2)]
         weakref.finalize(self, spares.append, self._events)
-        self._stopped = Mark()
+        self._stopped = CudaEvent()
         self._record(self._events[0])
 
     def _record(self, event: object) -> None:
@@ -49,7 +49,7 @@ class _GpuClock:
 
     def stop(self) -> None:
         self._record(self._events[1])
-        self._stopped = mark_queued(self._stream) or self._stopped
+        self._stopped = record_event(self._stream) or self._stopped
 
     def elapsed_ms(self) -> float:
         self._stopped.wait()

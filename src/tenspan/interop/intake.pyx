@@ -15,7 +15,7 @@ from tenspan._core.dtype cimport DType, as_dtype
 from tenspan._core.geometry cimport MAX_RANK
 from tenspan._core.handle cimport snapshot
 from tenspan._core.objects cimport read_small_int
-from tenspan._core.shortcut cimport MOST_PARAMETERS, Signature, add_shortcut, bind, has_no_options
+from tenspan._core.shortcut cimport MAX_PARAMETERS, Signature, add_shortcut, bind, has_no_options
 from tenspan._core.stream cimport wrap_stream
 from tenspan.interop cimport with_torch
 from tenspan.interop.with_numpy cimport from_ndarray
@@ -110,7 +110,7 @@ cdef Handle from_other(object source, bint may_copy, object stream):
             if not (may_copy and hasattr(source, "__array__")):
                 raise
             return from_ndarray(np.asarray(source), True)
-        t.frozen |= <bint>(is_jax_array(source) or is_arrow_array(source))
+        t.c_readonly |= <bint>(is_jax_array(source) or is_arrow_array(source))
         return t
     if PyCapsule_CheckExact(source):
         return dlpack.from_bare_capsule(source, stream)
@@ -158,7 +158,7 @@ def asarray(obj, dtype=None, *, device=None, copy=None, stream=None):
 
 
 cdef object call_asarray(PyObject* function, PyObject** given, size_t count, PyObject* names):
-    cdef PyObject* v[MOST_PARAMETERS]
+    cdef PyObject* v[MAX_PARAMETERS]
     if has_no_options(&ASARRAY, count, names):
         return take_in(<object>given[0], None, None, None, None)
     if not bind(&ASARRAY, given, count, names, v):

@@ -63,9 +63,9 @@ cdef Handle from_ndarray(object source, bint may_copy):
     g.data, g.nibble, g.rank = <char*>cnp.PyArray_DATA(array), 0, cnp.PyArray_NDIM(array)
     g.bits, g.count = max(element.bits, 8), 1
     for axis in range(g.rank):
-        g.extents[axis] = cnp.PyArray_DIM(array, axis)
-        g.steps[axis] = cnp.PyArray_STRIDE(array, axis)
-        g.count *= g.extents[axis]  # NumPy has checked that the bytes fit in 63 bits
+        g.shape[axis] = cnp.PyArray_DIM(array, axis)
+        g.strides[axis] = cnp.PyArray_STRIDE(array, axis)
+        g.count *= g.shape[axis]  # NumPy has checked that the bytes fit in 63 bits
     if steps_from_bytes(&g) >= 0 or element.bits == 4 or not cnp.PyArray_ISNOTSWAPPED(array):
         return copy_of_undescribable(array, element, may_copy)
     if cnp.PyArray_IS_C_CONTIGUOUS(array):
@@ -115,15 +115,15 @@ cdef object share(Handle t):
             f"ml_dtypes gives each {t.element} a byte, where tenspan packs two; "
             "pass copy=True to unpack"
         )
-    wait_on_host(storage, not t.frozen)
+    wait_on_host(storage, not t.c_readonly)
     for axis in range(g.rank):
-        shape[axis], strides[axis] = g.extents[axis], g.steps[axis] * (g.bits >> 3)
+        shape[axis], strides[axis] = g.shape[axis], g.strides[axis] * (g.bits >> 3)
     dtype = t.element.as_numpy()
     export = new_export(storage)
     Py_INCREF(dtype)
     array = PyArray_NewFromDescr(
         &PyArray_Type, <cnp.dtype>dtype, g.rank, shape, strides, visible_address(&g),
-        0 if t.frozen else cnp.NPY_ARRAY_WRITEABLE, NULL,
+        0 if t.c_readonly else cnp.NPY_ARRAY_WRITEABLE, NULL,
     )
     Py_INCREF(export)
     PyArray_SetBaseObject(<cnp.ndarray>array, export)

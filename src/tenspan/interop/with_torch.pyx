@@ -147,7 +147,7 @@ cdef object obstacle(Handle t, bint readonly_ok):
         if not torch.cuda.is_available():
             return f"this build of it cannot use memory on {t.device} (call to('cpu'))"
         torch.cuda.init()
-    return writable_obstacle(t, readonly_ok) if t.frozen else None
+    return writable_obstacle(t, readonly_ok) if t.c_readonly else None
 
 
 cdef Versioned* export_for_torch(Handle t) except NULL:
@@ -202,14 +202,14 @@ def to_torch(Handle self not None, *, copy=False, readonly_ok=False, stream=None
         load_torch()
     if copy or stream is not None:
         t = prepare(self, copy, stream)
-    elif self.frozen or not is_ready_on_host(self.storage):
+    elif self.c_readonly or not is_ready_on_host(self.storage):
         t = snapshot(self)  # what follows can let other threads in
     reason = obstacle(t, readonly_ok)
     if reason is not None:
         raise refusal("torch", reason)
     cdef Device device = t.storage.device
     if device is HOST or device.code == PINNED:
-        wait_on_host(t.storage, not t.frozen)
+        wait_on_host(t.storage, not t.c_readonly)
     if device is not HOST:
         consumer = torch_stream(device)
         if consumer is None:  # once torch starts CUDA, it does so on the default stream

@@ -38,8 +38,8 @@ cdef class Descriptor:
         cdef Handle t
         if isinstance(target, Handle):
             t = <Handle>target
-            is_one_run = is_row_major(t.extents, t.steps, t.rank) and not t.nibble
-            if t.frozen or not is_one_run or t.storage.device.code not in (CPU, PINNED):
+            is_one_run = is_row_major(t.c_shape, t.c_strides, t.rank) and not t.nibble
+            if t.c_readonly or not is_one_run or t.storage.device.code not in (CPU, PINNED):
                 raise ValueError("a file is read only into writable, contiguous host memory")
             wait_on_host(t.storage, True)
             self.read_to(offset, t.data, bytes_for(t.count, t.element.bits), uncached)

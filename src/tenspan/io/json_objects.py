@@ -7,7 +7,7 @@ from tenspan.io.header_checks import RepeatedNameError, without_repeats
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import refuse_known_contents
 
-MOST_JSON_BYTES = 100_000_000  # safetensors' limit on a header
+MAX_JSON_BYTES = 100_000_000  # safetensors' limit on a header
 
 
 def parse_object(file: OpenFile, raw: bytes, what: str) -> dict[str, Any]:
@@ -25,6 +25,6 @@ def parse_object(file: OpenFile, raw: bytes, what: str) -> dict[str, Any]:
 def read_object(file: OpenFile, what: str) -> dict[str, Any]:
     """The object that is the whole file."""
     refuse_known_contents(file)
-    if file.size > MOST_JSON_BYTES:
-        raise file.bad(f"its {what} has {file.size} bytes, over the limit of {MOST_JSON_BYTES}")
+    if file.size > MAX_JSON_BYTES:
+        raise file.bad(f"its {what} has {file.size} bytes, over the limit of {MAX_JSON_BYTES}")
     return parse_object(file, file.read(0, file.size), what)

@@ -16,7 +16,7 @@ from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import NAME_THE_TYPE, NEVER_UNPICKLED, NPY_MAGIC, refuse_known_contents
 from tenspan.io.writing import Outgoing
 
-MOST_HEADER_BYTES = 1 << 16
+MAX_HEADER_BYTES = 1 << 16
 
 _FOREIGN_ORDER = ">" if sys.byteorder == "little" else "<"
 # ml_dtypes writes V1, V2 and f1; TensorRT-LLM's C++ writes x, which does not even give a width.
@@ -82,8 +82,8 @@ def _read_header(read: Callable[[int, int], bytes]) -> tuple[dict[str, Any], int
         raise _BadHeader(f"it is .npy version {lead[6]}.{lead[7]}; tenspan reads 1.0, 2.0 and 3.0")
     start = 10 if lead[6] == 1 else 12
     length = int.from_bytes(lead[8:start], "little")
-    if length > MOST_HEADER_BYTES:
-        raise _BadHeader(f"its header claims {length} bytes, over the limit of {MOST_HEADER_BYTES}")
+    if length > MAX_HEADER_BYTES:
+        raise _BadHeader(f"its header claims {length} bytes, over the limit of {MAX_HEADER_BYTES}")
     raw = read(start, length)
     if len(raw) < length:
         raise _BadHeader(f"it is truncated inside its header; {GET_IT_AGAIN}")

@@ -21,9 +21,9 @@ from tenspan.memory.sizes import in_units
 
 # A compressed member may expand to this size, or this many times, whichever is more.
 ANY_RATIO_BYTES = 1 << 30
-MOST_RATIO = 100
-MOST_DIRECTORY_BYTES = 100_000_000
-MOST_COMMENT_BYTES = 0xFFFF
+MAX_RATIO = 100
+MAX_DIRECTORY_BYTES = 100_000_000
+MAX_COMMENT_BYTES = 0xFFFF
 
 _BEST_DEFLATE_RATIO = 1032
 _INFLATE_BYTES = 1 << 20
@@ -63,9 +63,9 @@ class _Cursor(threading.local):
     def read(self, size: int | None = -1, /) -> bytes:
         if size is None or size < 0:
             size = self._file.size - self._position
-        if size > MOST_DIRECTORY_BYTES:  # nothing else is read in one go
+        if size > MAX_DIRECTORY_BYTES:  # nothing else is read in one go
             raise zipfile.BadZipFile(
-                f"its directory claims {size} bytes, over the limit of {MOST_DIRECTORY_BYTES}"
+                f"its directory claims {size} bytes, over the limit of {MAX_DIRECTORY_BYTES}"
             )
         data = self._file.read(self._position, size)
         self._position += len(data)
@@ -117,7 +117,7 @@ def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
 
 def _require_all_members(file: OpenFile, archive: zipfile.ZipFile) -> None:
     """A damaged directory can hide a tensor, which `zipfile` does not notice."""
-    start = max(file.size - MOST_COMMENT_BYTES - _END_RECORD.size, 0)
+    start = max(file.size - MAX_COMMENT_BYTES - _END_RECORD.size, 0)
     tail = file.read(start, file.size)
     end = tail.rfind(_END_MAGIC)
     (count,) = _END_RECORD.unpack_from(tail, end)
@@ -164,10 +164,10 @@ def _check_member(file: OpenFile, name: str, member: zipfile.ZipInfo) -> None:
         cause = f"it uses zip method {member.compress_type}, not deflate; unzip it first"
     elif member.header_offset + packed > file.size:
         cause = f"it claims {packed} bytes, which run past the end of the file; {GET_IT_AGAIN}"
-    elif size > max(ANY_RATIO_BYTES, MOST_RATIO * packed):
+    elif size > max(ANY_RATIO_BYTES, MAX_RATIO * packed):
         cause = (
             f"it would expand from {packed} bytes to {in_units(size)}, over the limit of "
-            f"{ANY_RATIO_BYTES >> 30} GiB or {MOST_RATIO} times; if you trust it, unzip it first"
+            f"{ANY_RATIO_BYTES >> 30} GiB or {MAX_RATIO} times; if you trust it, unzip it first"
         )
     elif size != packed if is_stored else size > _BEST_DEFLATE_RATIO * packed:
         cause = f"the directory claims {size} bytes, which its {packed} cannot hold; {GET_IT_AGAIN}"
@@ -244,10 +244,10 @@ def _inflating_reader(
 
 def write_npz(out: IO[bytes], tensors: Mapping[str, Outgoing], metadata: dict[str, str]) -> None:
     comment = json.dumps(metadata).encode() if metadata else b""
-    if len(comment) > MOST_COMMENT_BYTES:
+    if len(comment) > MAX_COMMENT_BYTES:
         raise ValueError(
             f"the metadata takes {len(comment)} bytes, and .npz has room for "
-            f"{MOST_COMMENT_BYTES}; use .safetensors"
+            f"{MAX_COMMENT_BYTES}; use .safetensors"
         )
     for name, tensor in tensors.items():
         npy.require_nameable(tensor.dtype, name)

@@ -13,10 +13,10 @@ from tenspan._core.stream import StreamRef
 from tenspan.interop.intake import operand
 from tenspan.io.entry import Entry, Reader, about
 from tenspan.io.opened import OpenFile
-from tenspan.ops import staging
 from tenspan.ops.copy import copy_into
 from tenspan.ops.direct import is_whole_bytes
 from tenspan.ops.pieces import pieces
+from tenspan.ops.transfer import staging
 from tenspan.tensor import Tensor
 
 # The kinds of memory that system calls can read and write.

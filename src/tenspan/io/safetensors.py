@@ -14,9 +14,9 @@ from typing import IO, Any
 from safetensors import SafetensorError, safe_open
 
 from tenspan._core.dtype import as_dtype
-from tenspan._core.geometry import MOST_AXES
+from tenspan._core.geometry import MAX_AXES
 from tenspan.io.entry import Contents, Entry, about, byte_count, checked_shape
-from tenspan.io.json_objects import MOST_JSON_BYTES, parse_object
+from tenspan.io.json_objects import MAX_JSON_BYTES, parse_object
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import format_of, refuse_known_contents
 from tenspan.io.writing import Outgoing
@@ -48,9 +48,9 @@ def open_safetensors(file: OpenFile) -> Contents:
     if format_of(file) != ".safetensors":
         refuse_known_contents(file)
     length = int.from_bytes(file.read(0, 8), "little")
-    if length > MOST_JSON_BYTES:
+    if length > MAX_JSON_BYTES:
         raise file.bad(
-            f"its header claims {length} bytes, over the limit of {MOST_JSON_BYTES}; "
+            f"its header claims {length} bytes, over the limit of {MAX_JSON_BYTES}; "
             "it is damaged, or not a safetensors file"
         )
     start = 8 + length
@@ -77,7 +77,7 @@ def _wrong_size(header: dict[str, Any], start: int, file: OpenFile) -> str | Non
         end = start
         for name, fields in header.items():
             first, last = map(int.__index__, fields["data_offsets"])
-            shape = tuple(map(int.__index__, fields["shape"][: MOST_AXES + 1]))
+            shape = tuple(map(int.__index__, fields["shape"][: MAX_AXES + 1]))
             dtype = _DTYPES[fields["dtype"]]
             if (needed := byte_count(shape, dtype.bits)) != last - first:
                 cause = f"shape {quoted(shape)} of {dtype} takes {quoted(needed)} bytes"
@@ -114,10 +114,10 @@ def write_safetensors(
         header[name]["data_offsets"] = [start, end]
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode() + _KEPT_ORDER
     text += b" " * (-(8 + len(text)) % 64)
-    if len(text) > MOST_JSON_BYTES:
+    if len(text) > MAX_JSON_BYTES:
         raise ValueError(
             f"the names and metadata take {len(text)} bytes, over safetensors' limit of "
-            f"{MOST_JSON_BYTES}; split them among files"
+            f"{MAX_JSON_BYTES}; split them among files"
         )
     out.write(len(text).to_bytes(8, "little") + text)
     for _, tensor in widest_first:

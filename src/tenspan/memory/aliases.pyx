@@ -30,7 +30,7 @@ def view_in(
     """An unchecked tensor in `storage`."""
     cdef Geometry g
     read_shape(shape, element.bits, &g)
-    read_ints(strides, g.steps, "strides")
+    read_ints(strides, g.strides, "strides")
     g.data = <char*>address
     return new_handle(storage, element, &g, readonly)
 
@@ -49,6 +49,6 @@ def relabel(Handle t not None, Device device not None, Resource resource):
     storage.usage = original.used()
     # As an export, so that a use of the original never forgets the view's consumers.
     storage.owner, storage.check_unmoved = new_export(original), check_original
-    cdef Handle view = new_handle(storage, t.element, &g, t.frozen)
+    cdef Handle view = new_handle(storage, t.element, &g, t.c_readonly)
     view.label = t.label
     return view

@@ -80,6 +80,8 @@ def _extend(reservation: Counted, nbytes: int) -> None:
 class GrowthInPlace:
     """How a tensor made with `max_size` gets its memory, at first and after a `release`."""
 
+    grows_in_place = True
+
     def __init__(self, pool: BlockPool, dtype: DType, max_size: int) -> None:
         if pool.device.kind not in ("cpu", "cuda"):
             raise ValueError(
@@ -103,7 +105,7 @@ class GrowthInPlace:
             reservation, self._pool.device, reservation.address, shape, self._dtype, capacity
         )
 
-    def grow(self, t: Handle, shape: tuple[int, ...], size: int, stream: object) -> None:
+    def grow(self, t: Handle, shape: tuple[int, ...], size: int) -> None:
         storage = t._storage
         if isinstance(reservation := storage._resource, Counted):
             _extend(reservation, self._bytes_for(size))

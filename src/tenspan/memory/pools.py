@@ -98,6 +98,11 @@ class Pool(BlockPool):
 
         return GrowthInPlace(self, dtype, max_size)
 
+    def _sharing(self, dtype: DType) -> object:
+        from tenspan.memory.sharing.segments import SharedOrigin  # off the start-up path
+
+        return SharedOrigin(self, dtype)
+
 
 def _source_for(device: Device, cache_limit: int | None) -> Source:
     if device.kind == "cpu":

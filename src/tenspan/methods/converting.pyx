@@ -21,7 +21,7 @@ def astype(Handle self not None, dtype, saturate=False, *, stream=None):
 def contiguous(Handle self not None, *, stream=None):
     """A view if the tensor is contiguous, else a contiguous copy."""
     cdef Handle t = snapshot(self)
-    if is_row_major(t.extents, t.steps, t.rank):
+    if is_row_major(t.c_shape, t.c_strides, t.rank):
         return t
     return converted(t, None, None, False, stream)
 

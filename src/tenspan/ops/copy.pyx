@@ -20,7 +20,7 @@ def first_use(stream):
 
 
 cpdef require_writable(Handle t):
-    if t.frozen:
+    if t.c_readonly:
         raise ValueError(f"this tensor of shape {t.shape} is read-only; write to a copy()")
 
 
@@ -28,7 +28,7 @@ cdef bint same_shape(Geometry* one, Geometry* other) noexcept:
     if one.rank != other.rank:
         return False
     for axis in range(one.rank):
-        if one.extents[axis] != other.extents[axis]:
+        if one.shape[axis] != other.shape[axis]:
             return False
     return True
 
@@ -79,7 +79,7 @@ cdef copy_apart(Handle dst, Handle src, bint saturate, spec):
     if not gpu_takes(kind_bit(dst) | kind_bit(src)):
         return copy_on_cpu(dst, src, saturate)
     if transfer is None:  # off the start-up path
-        from tenspan.ops import transfer
+        from tenspan.ops.transfer import copying as transfer
     cdef Device source = src.storage.device, destination = dst.storage.device
     try:
         if source is HOST:

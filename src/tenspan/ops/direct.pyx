@@ -22,7 +22,7 @@ cpdef bint is_whole_bytes(Handle t) noexcept:
     """Whether the tensor is one run of bytes, none of them shared with a neighbour."""
     if t.element.bits == 4 and (t.nibble or t.count % 2):
         return False
-    return is_row_major(t.extents, t.steps, t.rank)
+    return is_row_major(t.c_shape, t.c_strides, t.rank)
 
 
 cdef struct Run:

@@ -35,7 +35,7 @@ cdef assign(Handle dst, Handle value, stream):
     require_writable(dst)
     if value.count == 1 and value.storage.device is HOST:
         return repeat(dst, value, stream)
-    while value.rank > dst.rank and value.extents[0] == 1:
+    while value.rank > dst.rank and value.c_shape[0] == 1:
         value = value.squeeze(0)
     copy_into(dst, value.broadcast_to(dst.shape), False, stream)
 

@@ -1,8 +1,11 @@
-"""Cutting a shape into pieces of bounded size."""
+"""Cutting a shape into pieces of bounded size, and pipelining the work on them."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+_Queued = TypeVar("_Queued")
 
 
 def pieces(shape: Sequence[int], most_elements: int) -> Iterator[tuple[int, tuple[slice, ...]]]:
@@ -25,3 +28,12 @@ def pieces(shape: Sequence[int], most_elements: int) -> Iterator[tuple[int, tupl
             stop = min(first + run, shape[axis])
             yield start, (*leading, slice(first, stop))
             start += (stop - first) * entry
+
+
+def one_ahead(work: Iterable[_Queued]) -> Iterator[_Queued]:
+    """Gives each item once the next is queued, so the GPU stays busy while the host collects it."""
+    waiting: list[_Queued] = []
+    for item in work:
+        yield from waiting
+        waiting = [item]
+    yield from waiting

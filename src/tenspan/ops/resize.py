@@ -19,17 +19,19 @@ def resize(t: Handle, shape: object, stream: object = None) -> None:
             f"cannot grow to {size} elements: this is a view or borrowed memory, with room for "
             f"{t.capacity}; resize a copy(), or give from_blob a larger capacity"
         )
-    if not isinstance(origin, BlockPool):
-        origin.grow(t, shape, size, stream)
+    if not isinstance(origin, BlockPool) and origin.grows_in_place:
+        origin.grow(t, shape, size)
         return
     require_sole_user(t, size)
-    if not _extend_block(t, shape, nbytes):
+    if not isinstance(origin, BlockPool):
+        _move(t, origin.allocate(shape, size), stream)
+    elif not _extend_block(t, shape, nbytes):
         # Room to spare keeps growth by small steps linear in time.
         headroom = max(t.nbytes * 3 // 2 - nbytes, 0)
-        move(t, empty_with_headroom(shape, t.dtype, origin, headroom), stream)
+        _move(t, empty_with_headroom(shape, t.dtype, origin, headroom), stream)
 
 
-def move(t: Handle, larger: Handle, stream: object) -> None:
+def _move(t: Handle, larger: Handle, stream: object) -> None:
     """Makes `t` what `larger` is, with its own elements first."""
     carry_over(t, larger, stream)
     while not t._adopt(larger, if_sole_user=True):

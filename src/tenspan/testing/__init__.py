@@ -1,18 +1,18 @@
 """Checking an inference engine against a reference."""
 
 from tenspan.testing import trtllm
-from tenspan.testing.checking.failure import Failure
-from tenspan.testing.checking.policy import Policy
-from tenspan.testing.checking.report import Report
-from tenspan.testing.checking.verify import verify
-from tenspan.testing.dumps.compare import diff
-from tenspan.testing.dumps.result import Diff, TensorDiff
-from tenspan.testing.dumps.trace import Trace
-from tenspan.testing.goldens.drafts import Draft, make_drafts
-from tenspan.testing.goldens.recording import record, score
+from tenspan.testing.diffing.compare import diff
+from tenspan.testing.diffing.result import Diff, TensorDiff
+from tenspan.testing.diffing.trace import Trace
+from tenspan.testing.reference.drafts import Draft, make_drafts
+from tenspan.testing.reference.recording import record, score
 from tenspan.testing.runs.output import Output
 from tenspan.testing.runs.run import Run
 from tenspan.testing.tokens import almost_equal, consecutive_tokens, prompt_lengths, random_logits
+from tenspan.testing.verification.failure import Failure
+from tenspan.testing.verification.policy import Policy
+from tenspan.testing.verification.report import Report
+from tenspan.testing.verification.verify import verify
 
 __all__ = [
     "Diff",

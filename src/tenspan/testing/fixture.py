@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tenspan.testing.checking.policy import Policy, as_policy
-from tenspan.testing.checking.report import Report
-from tenspan.testing.checking.verify import verify
 from tenspan.testing.runs.run import Run
+from tenspan.testing.verification.policy import Policy, as_policy
+from tenspan.testing.verification.report import Report
+from tenspan.testing.verification.verify import verify
 
 _LONGEST_NAME = 200  # bytes; file systems allow 255
 

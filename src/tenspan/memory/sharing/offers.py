@@ -5,8 +5,8 @@ import threading
 from dataclasses import dataclass
 
 from tenspan._core.errors import DeviceError
+from tenspan._core.event import CudaEvent
 from tenspan._core.handle import Handle
-from tenspan._core.mark import Mark
 from tenspan._core.ordering import Queued, host_access
 from tenspan._core.storage import Storage
 from tenspan.cuda.stream import Stream
@@ -23,7 +23,7 @@ class _Offer:
     tensor: Handle
     segment_storage: Storage | None
     description: Answer
-    ready: Mark
+    ready: CudaEvent
 
 
 _offers: dict[bytes, _Offer] = {}
@@ -37,7 +37,7 @@ def share(t: Handle) -> bytes:
     storage = segments.storage_around(t) if t.size else None
     description = _describe(t) | _locate(t, storage)
     gpu = gpu_uuid(t.device.index) if t.device.kind == "cuda" else NO_GPU
-    offer, name = _Offer(t, storage, description, _mark_earlier_work(t)), os.urandom(NAME_BYTES)
+    offer, name = _Offer(t, storage, description, _record_earlier_work(t)), os.urandom(NAME_BYTES)
     with _guard:
         _listener = _listener or Listener(_answer)
         _offers[name] = offer
@@ -98,15 +98,15 @@ def _locate(t: Handle, storage: Storage | None) -> Answer:
     )
 
 
-def _mark_earlier_work(t: Handle) -> Mark:
+def _record_earlier_work(t: Handle) -> CudaEvent:
     """Attaching waits for this in the exporter: an IPC event could hang on a killed exporter."""
     if t.device.kind == "cpu":
         host_access(t, write=not t.readonly)
-        return Mark()
+        return CudaEvent()
     aside = Stream(t.device if t.device.kind == "cuda" else None)
     with Queued(aside, reads=(t,), writes=() if t.readonly else (t,)) as queued:
         pass
-    return queued.mark
+    return queued.event
 
 
 def _answer(name: bytes) -> tuple[Answer, list[int]]:

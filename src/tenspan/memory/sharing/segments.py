@@ -99,7 +99,7 @@ class Segment(Counted):
         return int(self.memory.new_descriptor())
 
 
-def allocate(pool: BlockPool, shape: tuple[int, ...], dtype: DType, capacity: int) -> Handle:
+def _allocate(pool: BlockPool, shape: tuple[int, ...], dtype: DType, capacity: int) -> Handle:
     if pool.device.kind == "managed":
         raise ValueError("the driver cannot share managed memory; use 'cuda' or 'pinned'")
     segment = Segment(pool, measure_shape(capacity, dtype.bits)[2])
@@ -123,3 +123,15 @@ def storage_around(t: Handle) -> Storage | None:
             if segment.address <= start and stop <= segment.address + segment.size:
                 return storage
     return None
+
+
+class SharedOrigin:
+    """How a tensor made with `shared=True` gets memory: at first, and when `resize` moves it."""
+
+    grows_in_place = False
+
+    def __init__(self, pool: BlockPool, dtype: DType) -> None:
+        self._pool, self._dtype = pool, dtype
+
+    def allocate(self, shape: tuple[int, ...], capacity: int) -> Handle:
+        return _allocate(self._pool, shape, self._dtype, capacity)

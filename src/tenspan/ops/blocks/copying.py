@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tenspan._core.errors import DeviceError
+from tenspan._core.event import CudaEvent, record_event
 from tenspan._core.handle import Handle
-from tenspan._core.mark import Mark, mark_queued
 from tenspan._core.ordering import Queued, host_access, stream_for
 from tenspan._core.stream import StreamRef
 from tenspan.cuda.stream import Event
-from tenspan.ops import staging, transfer
+from tenspan.ops.blocks import gpu_plan
 from tenspan.ops.blocks.indices import block_starts
 from tenspan.ops.blocks.layers import Indices, Layer, Walk, checked_indices, pair_up, walk_of
 from tenspan.ops.blocks.overlap import require_apart
 from tenspan.ops.copy import copy_into
 from tenspan.ops.cpu import blocks as cpu
-from tenspan.ops.gpu import blocks as gpu
 from tenspan.ops.placement import runs_on_gpu
+from tenspan.ops.transfer import copying as transfer
+from tenspan.ops.transfer import staging
 
 
 def copy_blocks(
@@ -48,8 +49,8 @@ def copy_blocks(
     for layer in layers:
         alike[walk_of(layer), layer.dst.device, layer.src.device].append(layer)
     groups = [(group, _stream_of(group[0], spec)) for group in alike.values()]
-    marks = [_copy(group, to, origin, stream, ordered) for group, stream in groups]
-    return Event._at(_after_all([mark for mark in marks if mark is not None]))
+    events = [_copy(group, to, origin, stream, ordered) for group, stream in groups]
+    return Event._at(_after_all([event for event in events if event is not None]))
 
 
 def _stream_of(layer: Layer, spec: object) -> StreamRef | None:
@@ -72,7 +73,7 @@ def _needs_a_stop(layer: Layer) -> bool:
 
 def _copy(
     group: list[Layer], to: Indices, origin: Indices, stream: StreamRef | None, ordered: bool
-) -> Mark | None:
+) -> CudaEvent | None:
     walk = walk_of(group[0])
     if walk is None:
         for dst, src in group:
@@ -84,7 +85,7 @@ def _copy(
         _through_pinned(group, to, origin, stream)
     else:
         return _on_gpu(group, walk, to, origin, stream, ordered)
-    return None if stream is None else mark_queued(stream)
+    return None if stream is None else record_event(stream)
 
 
 def _on_cpu(group: list[Layer], walk: Walk, to: Indices, origin: Indices) -> None:
@@ -98,14 +99,14 @@ def _on_cpu(group: list[Layer], walk: Walk, to: Indices, origin: Indices) -> Non
 
 def _on_gpu(
     group: list[Layer], walk: Walk, to: Indices, origin: Indices, stream: StreamRef, ordered: bool
-) -> Mark:
+) -> CudaEvent:
     crosses_link = any(t.device.kind == "pinned" for t in group[0])
     starts = block_starts(group, walk, to, origin)
-    plan = gpu.plan(starts, len(group), walk, crosses_link, stream.device.index)
+    plan = gpu_plan.plan(starts, len(group), walk, crosses_link, stream.device.index)
     reads = [*plan.reads, *(src for _, src in group)]
     with Queued(stream, reads, [dst for dst, _ in group], ordered) as queued:
         plan.run(stream)
-    return queued.mark
+    return queued.event
 
 
 def _through_pinned(group: list[Layer], to: Indices, origin: Indices, stream: StreamRef) -> None:
@@ -146,10 +147,10 @@ def _stages(
         yield layer, stage, slice(first, first + most)
 
 
-def _after_all(marks: list[Mark]) -> Mark | None:
+def _after_all(events: list[CudaEvent]) -> CudaEvent | None:
     """Layers on several GPUs use a stream of each, and one event has to cover them."""
-    if len({mark.stream.device for mark in marks}) <= 1:
-        return marks[-1] if marks else None
-    for mark in marks:
-        mark.delay(marks[-1].stream)
-    return mark_queued(marks[-1].stream)
+    if len({event.stream.device for event in events}) <= 1:
+        return events[-1] if events else None
+    for event in events:
+        event.delay(events[-1].stream)
+    return record_event(events[-1].stream)

@@ -27,18 +27,18 @@ static void compare_task(void *context, int64_t task) {
         const char *expected = ts_read_block(job->expected, &block, expected_buffer.bytes);
         ts_judge_block(&judge, actual, expected, &block);
     }
-    job->tallies[task % MOST_TASKS] = judge.tally;
+    job->tallies[task % MAX_TASKS] = judge.tally;
 }
 
 static void merge_task(void *context, int64_t task) {
     const compare_job *job = context;
-    ts_merge_tally(job->total, &job->tallies[task % MOST_TASKS]);
+    ts_merge_tally(job->total, &job->tallies[task % MAX_TASKS]);
 }
 
 bool ts_compare(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally) {
     ts_walk walk = ts_plan_walk(actual, expected, IN_ANY_ORDER, LEAST_TASK, LONGEST_TASK);
     if (is_dense(actual) && is_dense(expected)) walk.steps_per_block = DENSE_BLOCK; /* no buffer */
-    ts_tally *tallies = malloc(min64(walk.tasks, MOST_TASKS) * sizeof *tallies);
+    ts_tally *tallies = malloc(min64(walk.tasks, MAX_TASKS) * sizeof *tallies);
     if (!tallies) return false;
     *tally = ts_empty_tally();
     compare_job job = {actual, expected, ts_simd(), tolerance, walk, tallies, tally};

@@ -16,7 +16,7 @@ typedef struct {
     int64_t origin; /* elements from `data` to the first one: a 4-bit view may start in a byte */
     ts_dtype type;
     int rank;
-    int64_t extents[MAX_RANK], strides[MAX_RANK];
+    int64_t shape[MAX_RANK], strides[MAX_RANK];
 } ts_view;
 
 typedef struct {

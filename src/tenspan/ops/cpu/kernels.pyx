@@ -32,7 +32,7 @@ cdef extern from "kernels.h" nogil:
         int64_t origin
         ts_dtype type
         int rank
-        int64_t* extents
+        int64_t* shape
         int64_t* strides
 
     ctypedef struct ts_tolerance:
@@ -167,7 +167,7 @@ def compare_logits(Handle actual not None, Handle expected not None, double atol
         raise ValueError("logits must be real and have at least one axis")
     if pair.count == 0:
         return records.Tally(), np.empty(0, records.ROW_FIGURES)
-    cdef int64_t columns = pair.first.extents[pair.first.rank - 1]
+    cdef int64_t columns = pair.first.shape[pair.first.rank - 1]
     rows = np.empty(pair.count // columns, records.ROW_FIGURES)
     cdef ts_row_figures* figures = <ts_row_figures*>cnp.PyArray_DATA(rows)
     cdef ts_tolerance tolerance = ts_tolerance(atol, rtol, False)
@@ -209,7 +209,7 @@ cdef int describe_pair(Pair* pair, Handle first, Handle second) except -1:
     cdef bint same_shape = first.rank == second.rank
     cdef int axis
     for axis in range(first.rank):
-        same_shape = same_shape and first.extents[axis] == second.extents[axis]
+        same_shape = same_shape and first.c_shape[axis] == second.c_shape[axis]
     if not same_shape:
         raise ValueError(f"the shapes {first.shape} and {second.shape} must be equal")
     describe(&pair.first, first)
@@ -225,8 +225,8 @@ cdef void describe(ts_view* view, Handle t) noexcept:
     view.rank = t.rank
     cdef int axis
     for axis in range(t.rank):
-        view.extents[axis] = t.extents[axis]
-        view.strides[axis] = t.steps[axis]
+        view.shape[axis] = t.c_shape[axis]
+        view.strides[axis] = t.c_strides[axis]
 
 
 cdef inline PyThreadState* release_gil(int64_t count) noexcept:

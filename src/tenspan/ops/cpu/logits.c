@@ -147,7 +147,7 @@ static void sum_floats(const logits_job *job, const char *actual, const char *ex
             sums->expected.top = job->floats->find(expected, n, sums->expected.max);
         return;
     }
-    _Alignas(64) double wide_actual[CHUNK + MOST_LANES], wide_expected[CHUNK + MOST_LANES];
+    _Alignas(64) double wide_actual[CHUNK + MAX_LANES], wide_expected[CHUNK + MAX_LANES];
     job->simd->cast(wide_actual, FLOAT64, actual, FLOAT32, n, false);
     job->simd->cast(wide_expected, FLOAT64, expected, FLOAT32, n, false);
     sum_doubles(job->simd, wide_actual, wide_expected, n, all_finite, before, sums);
@@ -206,12 +206,12 @@ static void logits_task(void *context, int64_t task) {
             scan_chunk(job, &judge, block.first + start, size, ends);
         }
     }
-    job->results[task % MOST_TASKS] = (task_result){judge.tally, {ends[0], ends[1]}};
+    job->results[task % MAX_TASKS] = (task_result){judge.tally, {ends[0], ends[1]}};
 }
 
 static void merge_task(void *context, int64_t task) {
     logits_job *job = context;
-    const task_result *result = &job->results[task % MOST_TASKS];
+    const task_result *result = &job->results[task % MAX_TASKS];
     ts_merge_tally(job->total, &result->tally);
     for (const token_run *end = result->ends; end < result->ends + 2; end++) {
         if (end->tokens == 0) continue;
@@ -226,9 +226,9 @@ static int64_t least_task(const ts_view *view) {
 
 bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
                        ts_row_figures *rows) {
-    const int64_t vocabulary = actual->extents[actual->rank - 1];
+    const int64_t vocabulary = actual->shape[actual->rank - 1];
     ts_walk walk = ts_plan_walk(actual, expected, IN_FLAT_ORDER, least_task(actual), LONGEST_TASK);
-    task_result *results = malloc(min64(walk.tasks, MOST_TASKS) * sizeof *results);
+    task_result *results = malloc(min64(walk.tasks, MAX_TASKS) * sizeof *results);
     if (!results) return false;
     const ts_target *simd = ts_simd();
     const bool in_floats = fits_float32(actual->type) && fits_float32(expected->type) &&

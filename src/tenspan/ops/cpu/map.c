@@ -38,7 +38,7 @@ typedef struct {
 } row_cursor;
 
 INLINE int64_t rest_of_row(const row_cursor *at) {
-    return at->view->extents[at->view->rank - 1] - at->index[at->view->rank - 1];
+    return at->view->shape[at->view->rank - 1] - at->index[at->view->rank - 1];
 }
 
 INLINE char *address(const row_cursor *at) {
@@ -50,8 +50,8 @@ INLINE void advance(row_cursor *at, int64_t count) {
     int axis = view->rank - 1;
     at->index[axis] += count;
     at->offset += count * view->strides[axis];
-    for (; axis > 0 && at->index[axis] == view->extents[axis]; axis--) {
-        at->offset += view->strides[axis - 1] - view->extents[axis] * view->strides[axis];
+    for (; axis > 0 && at->index[axis] == view->shape[axis]; axis--) {
+        at->offset += view->strides[axis - 1] - view->shape[axis] * view->strides[axis];
         at->index[axis] = 0;
         at->index[axis - 1]++;
     }
@@ -148,7 +148,7 @@ static void repeating_rows_task(void *context, int64_t task) {
 static bool has_long_rows(const ts_view *view, int64_t stride, int64_t least) {
     const int last = view->rank - 1;
     return view->strides[last] == stride && !is_packed(view->type) &&
-           (last == 0 || view->extents[last] >= least);
+           (last == 0 || view->shape[last] >= least);
 }
 
 /* NULL if the rows suit none of these. Panels are quicker at a plain copy of several rows. */
@@ -256,14 +256,14 @@ INLINE char *start_of(const ts_view *view) {
 
 static void dense_task(void *context, int64_t task) {
     const dense_job *job = context;
-    job->mapping->apply(job->mapping, start_of(job->dst), start_of(job->src), job->dst->extents[0]);
+    job->mapping->apply(job->mapping, start_of(job->dst), start_of(job->src), job->dst->shape[0]);
 }
 
 static void dense_fill_task(void *context, int64_t task) {
     const dense_job *job = context;
     char value[16];
     job->mapping->apply(job->mapping, value, start_of(job->src), 1);
-    ts_simd()->repeat(start_of(job->dst), value, job->dst->extents[0], size_of(job->dst->type));
+    ts_simd()->repeat(start_of(job->dst), value, job->dst->shape[0], size_of(job->dst->type));
 }
 
 /* One place along the first of three axes, or the whole of one or two. */
@@ -274,14 +274,14 @@ INLINE ts_panel plane_of(const ts_view *view, int64_t plane) {
 
 static void copy_planes(const ts_view *dst, const ts_view *src) {
     const int rank = dst->rank;
-    const int64_t rows = rank > 1 ? dst->extents[rank - 2] : 1, columns = dst->extents[rank - 1];
-    for (int64_t plane = 0; plane < (rank == 3 ? dst->extents[0] : 1); plane++)
+    const int64_t rows = rank > 1 ? dst->shape[rank - 2] : 1, columns = dst->shape[rank - 1];
+    for (int64_t plane = 0; plane < (rank == 3 ? dst->shape[0] : 1); plane++)
         ts_simd()->copy_panel(plane_of(dst, plane), plane_of(src, plane), rows, columns,
                               size_of(dst->type), false);
 }
 
 static bool has_few_planes(const ts_view *view) {
-    return view->rank < 3 || (view->rank == 3 && view->extents[0] <= FEW_PLANES);
+    return view->rank < 3 || (view->rank == 3 && view->shape[0] <= FEW_PLANES);
 }
 
 bool ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {

@@ -110,8 +110,8 @@ def squares_of_each(pairs):
 
 cdef int plan(Job* job, Handle actual, Handle expected) except -1:
     job.actual, job.expected = as_matrix(actual), as_matrix(expected)
-    job.height, job.width = expected.extents[0], expected.extents[1]
-    is_like = actual.extents[0] == job.height and actual.extents[1] == job.width
+    job.height, job.width = expected.c_shape[0], expected.c_shape[1]
+    is_like = actual.c_shape[0] == job.height and actual.c_shape[1] == job.width
     if not is_like or (job.actual.type == FLOAT64) != (job.expected.type == FLOAT64):
         raise ValueError("squares takes two matrices of one shape, both of float64 or neither")
     job.tile_width = min(job.width, TILE_COLUMNS)
@@ -137,10 +137,10 @@ cdef tuple results_of(Job* job):
 
 cdef ts_matrix as_matrix(Handle t) except *:
     cdef ts_dtype type = <ts_dtype>t.element.onnx
-    has_rows = t.rank == 2 and t.count and (t.extents[1] == 1 or t.steps[1] == 1)
+    has_rows = t.rank == 2 and t.count and (t.c_shape[1] == 1 or t.c_strides[1] == 1)
     if not (has_rows and t.storage.device is HOST and type in (FLOAT32, FLOAT64, BFLOAT16)):
         raise ValueError("squares takes cpu matrices of bfloat16 or wider floats, rows dense")
-    return ts_matrix(t.data, t.steps[0] * size_of(type), type)
+    return ts_matrix(t.data, t.c_strides[0] * size_of(type), type)
 
 
 cdef void square_tile(void* context, int64_t number) noexcept nogil:

@@ -41,7 +41,7 @@ static void raise_widened(const ts_mapping *mapping, char *dst, const char *src,
     const ts_dtype wide = is_integer(type) ? UINT8 : is_complex(type) ? COMPLEX128 : FLOAT64;
     _Alignas(64) union {
         char bytes[CHUNK];
-        double reals[CHUNK + MOST_LANES];
+        double reals[CHUNK + MAX_LANES];
         double complex complexes[CHUNK];
     } x;
     for (int64_t done = 0; done < n; done += CHUNK) {
@@ -97,7 +97,7 @@ static bool repays_a_table(const ts_view *view) {
 
 static bool fill_with_ones(ts_view *dst) {
     ts_view ones = {&(char){1}, 0, UINT8, dst->rank};
-    memcpy(ones.extents, dst->extents, dst->rank * sizeof *dst->extents);
+    memcpy(ones.shape, dst->shape, dst->rank * sizeof *dst->shape);
     return ts_convert(dst, &ones, false, false);
 }
 

@@ -53,8 +53,8 @@ cdef int64_t plain_bytes(Handle dst, Handle src, bint saturate) except -1:
         dst.element is src.element
         and dst.count == src.count
         and not saturate
-        and is_row_major(dst.extents, dst.steps, dst.rank)
-        and is_row_major(src.extents, src.steps, src.rank)
+        and is_row_major(dst.c_shape, dst.c_strides, dst.rank)
+        and is_row_major(src.c_shape, src.c_strides, src.rank)
     ):
         return dst.count * (dst.element.bits >> 3)
     return 0

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { MOST_FAILED_SKIMS = 10 };
+enum { MAX_FAILED_SKIMS = 10 };
 
 /* ---- Tallies ---- */
 
@@ -218,7 +218,7 @@ static int64_t skim(ts_judge *judge, ts_skimmed pairs, int64_t first) {
     ts_pair_sums sums;
     const int64_t done = judge->simd->skim_pairs(&pairs, &sums);
     if (done == 0) {
-        judge->failed_skims += judge->failed_skims < MOST_FAILED_SKIMS;
+        judge->failed_skims += judge->failed_skims < MAX_FAILED_SKIMS;
         judge->chunks_until_skim = 1 << judge->failed_skims / 2;
         return 0;
     }

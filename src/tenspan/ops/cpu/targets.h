@@ -6,7 +6,7 @@
 #include "panel.h"
 
 /* Elements handled at a time: few enough that every working buffer stays in the L1 cache. */
-enum { CHUNK = 512, MOST_LANES = 16 };
+enum { CHUNK = 512, MAX_LANES = 16 };
 
 /* One side of a chunk of pairs. */
 typedef struct {
@@ -26,8 +26,8 @@ typedef struct {
 
 /* What a comparison notes about each pair of a chunk. The margin takes the end of a last vector. */
 typedef struct {
-    _Alignas(64) double errors[CHUNK + MOST_LANES]; /* |a − e|; negative unless both are finite */
-    int64_t fails[CHUNK + MOST_LANES];              /* -1 for a mismatch, else 0; stale if none */
+    _Alignas(64) double errors[CHUNK + MAX_LANES]; /* |a − e|; negative unless both are finite */
+    int64_t fails[CHUNK + MAX_LANES];              /* -1 for a mismatch, else 0; stale if none */
 } ts_marks;
 
 /* The totals of one chunk. The doubles are over finite pairs. */
@@ -75,14 +75,14 @@ typedef void ts_scan_pairs(const ts_pairs *pairs, const ts_tolerance *tolerance,
    their number of `nonfinite_pairs`, and says that none is finite. */
 typedef int64_t ts_skim_pairs(const ts_skimmed *pairs, ts_pair_sums *sums);
 
-/* Sums logits, all but `top` and `mismatches`. Reads, and ignores, up to MOST_LANES beyond n. */
+/* Sums logits, all but `top` and `mismatches`. Reads, and ignores, up to MAX_LANES beyond n. */
 typedef void ts_scan_logits(const double *actual, const double *expected, int n, bool all_finite,
                             ts_logit_sums *sums);
 
 /* The first place of `wanted` among n values, or n. Reads beyond n likewise. */
 typedef int ts_find(const double *values, int n, double wanted);
 
-/* The last two, for chunks that are left as floats. These take n values, from MOST_LANES
+/* The last two, for chunks that are left as floats. These take n values, from MAX_LANES
    to CHUNK of them, and read no further. */
 typedef struct {
     /* False, with `sums` untouched, if float32 lacks the range for them, or if a token is neither
@@ -95,7 +95,7 @@ typedef struct {
 
 /* x^exponent in place, for at most CHUNK values of a real `type` that were widened to doubles.
    Unless that is FLOAT64, results are only as exact as rounding them to it needs. Overwrites up to
-   MOST_LANES beyond n. The exponent is not 0. */
+   MAX_LANES beyond n. The exponent is not 0. */
 typedef void ts_raise(double *x, ts_dtype type, int n, double exponent);
 
 /* x^exponent in one quick pass. False if there is none for this type and exponent, whatever n. */

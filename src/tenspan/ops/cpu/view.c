@@ -5,37 +5,37 @@
 /* ---- Rearranging axes ---- */
 
 static bool continues(const ts_view *view, int outer, int inner) {
-    return view->strides[outer] == view->strides[inner] * view->extents[inner];
+    return view->strides[outer] == view->strides[inner] * view->shape[inner];
 }
 
 void ts_merge_axes(ts_view *a, ts_view *b) {
     int rank = 0;
     for (int axis = 0; axis < a->rank; axis++) {
-        int64_t extent = a->extents[axis];
+        int64_t extent = a->shape[axis];
         if (extent == 1) continue;
         if (rank > 0 && continues(a, rank - 1, axis) && continues(b, rank - 1, axis))
-            extent *= a->extents[--rank];
-        a->extents[rank] = b->extents[rank] = extent;
+            extent *= a->shape[--rank];
+        a->shape[rank] = b->shape[rank] = extent;
         a->strides[rank] = a->strides[axis];
         b->strides[rank++] = b->strides[axis];
     }
     if (rank == 0) {
-        a->extents[0] = b->extents[0] = a->strides[0] = b->strides[0] = 1;
+        a->shape[0] = b->shape[0] = a->strides[0] = b->strides[0] = 1;
         rank = 1;
     }
     a->rank = b->rank = rank;
 }
 
 static void reverse_axis(ts_view *view, int axis) {
-    view->origin += (view->extents[axis] - 1) * view->strides[axis];
+    view->origin += (view->shape[axis] - 1) * view->strides[axis];
     view->strides[axis] = -view->strides[axis];
 }
 
 static void swap_with_previous(ts_view *view, int axis) {
-    int64_t extent = view->extents[axis], stride = view->strides[axis];
-    view->extents[axis] = view->extents[axis - 1];
+    int64_t extent = view->shape[axis], stride = view->strides[axis];
+    view->shape[axis] = view->shape[axis - 1];
     view->strides[axis] = view->strides[axis - 1];
-    view->extents[axis - 1] = extent;
+    view->shape[axis - 1] = extent;
     view->strides[axis - 1] = stride;
 }
 
@@ -58,8 +58,8 @@ void ts_follow_memory(ts_view *leader, ts_view *follower) {
 int64_t ts_locate(const ts_view *view, int64_t flat, int64_t *index) {
     int64_t offset = view->origin;
     for (int axis = view->rank - 1; axis > 0; axis--) {
-        index[axis] = flat % view->extents[axis];
-        flat /= view->extents[axis];
+        index[axis] = flat % view->shape[axis];
+        flat /= view->shape[axis];
         offset += index[axis] * view->strides[axis];
     }
     index[0] = flat;
@@ -76,7 +76,7 @@ char *ts_dense_block(const ts_view *view, const ts_block *block) {
     const int last = view->rank - 1;
     if (view->strides[last] != 1 || is_packed(view->type)) return NULL;
     int64_t index[MAX_RANK], offset = ts_locate(view, block->first, index);
-    bool dense = block->rows == 1 ? index[last] + block->columns <= view->extents[last]
+    bool dense = block->rows == 1 ? index[last] + block->columns <= view->shape[last]
                                   : tile_panel(view, block).row_stride == block->columns;
     return dense ? view->data + offset * size_of(view->type) : NULL;
 }
@@ -114,11 +114,11 @@ static int64_t move_small_planes(const ts_view *view, const int64_t *index, int6
                                  int64_t count, char *buffer, direction way) {
     const int last = view->rank - 1;
     if (last < 2 || index[last] || index[last - 1] || is_packed(view->type)) return 0;
-    const int64_t height = view->extents[last - 1], width = view->extents[last],
+    const int64_t height = view->shape[last - 1], width = view->shape[last],
                   area = height * width;
     if (area >= SMALL_PLANE) return 0;
     const int64_t planes =
-        min64(min64(count, CACHED_ELEMENTS) / area, view->extents[last - 2] - index[last - 2]);
+        min64(min64(count, CACHED_ELEMENTS) / area, view->shape[last - 2] - index[last - 2]);
     if (planes <= height) return 0;
     for (int64_t row = 0; row < height; row++) {
         ts_panel strided = {view->data, offset + row * view->strides[last - 1],
@@ -133,19 +133,19 @@ static int64_t move_small_planes(const ts_view *view, const int64_t *index, int6
 /* Moves a range of flat indices as panels of the last two axes: whole rows, or part of one. */
 static void move_range(const ts_view *view, int64_t first, int64_t count, char *buffer,
                        direction way) {
-    const int64_t *extents = view->extents, *strides = view->strides;
+    const int64_t *shape = view->shape, *strides = view->strides;
     const int last = view->rank - 1;
     int64_t index[MAX_RANK];
     ts_panel panel = {view->data, ts_locate(view, first, index), last > 0 ? strides[last - 1] : 0,
                       strides[last]};
     for (;;) {
-        int64_t rows = 1, columns = min64(count, extents[last] - index[last]);
+        int64_t rows = 1, columns = min64(count, shape[last] - index[last]);
         const int64_t planes = move_small_planes(view, index, panel.offset, count, buffer, way);
         if (planes) {
-            rows = planes * extents[last - 1];
+            rows = planes * shape[last - 1];
         } else {
-            if (last > 0 && columns == extents[last])
-                rows = min64(count / columns, extents[last - 1] - index[last - 1]);
+            if (last > 0 && columns == shape[last])
+                rows = min64(count / columns, shape[last - 1] - index[last - 1]);
             move_panel(panel, view->type, buffer, rows, columns, way);
         }
         buffer += rows * columns * size_of(view->type);
@@ -157,8 +157,8 @@ static void move_range(const ts_view *view, int64_t first, int64_t count, char *
         panel.offset += steps * strides[axis] - index[last] * strides[last];
         index[last] = 0;
         index[axis] += steps;
-        for (; index[axis] == extents[axis]; axis--) {
-            panel.offset += strides[axis - 1] - extents[axis] * strides[axis];
+        for (; index[axis] == shape[axis]; axis--) {
+            panel.offset += strides[axis - 1] - shape[axis] * strides[axis];
             index[axis] = 0;
             index[axis - 1]++;
         }

@@ -19,7 +19,7 @@ INLINE int64_t flat_index(const ts_block *block, int64_t i) {
 
 INLINE int64_t element_count(const ts_view *view) {
     int64_t count = 1;
-    for (int axis = 0; axis < view->rank; axis++) count *= view->extents[axis];
+    for (int axis = 0; axis < view->rank; axis++) count *= view->shape[axis];
     return count;
 }
 

@@ -30,12 +30,12 @@ static void plan_tiles(ts_walk *walk, const ts_view *a, const ts_view *b, int64_
     const int last = a->rank - 1;
     int axis = denser_axis(a), other = denser_axis(b);
     if (axis < 0 || (other >= 0 && abs64(b->strides[last]) > abs64(a->strides[last]))) axis = other;
-    if (axis < 0 || a->extents[axis] * a->extents[last] < LEAST_TILE) return;
+    if (axis < 0 || a->shape[axis] * a->shape[last] < LEAST_TILE) return;
 
-    walk->height = a->extents[axis];
-    walk->width = a->extents[last];
+    walk->height = a->shape[axis];
+    walk->width = a->shape[last];
     walk->row_step = 1;
-    for (int inner = axis + 1; inner <= last; inner++) walk->row_step *= a->extents[inner];
+    for (int inner = axis + 1; inner <= last; inner++) walk->row_step *= a->shape[inner];
 
     const int64_t area = BLOCK_BYTES / size;
     int64_t columns = max64(min64(TILE_ROW_BYTES / size, 256), area / walk->height);
@@ -64,7 +64,7 @@ ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task,
         walk.steps_per_task = walk.steps;
         walk.tasks = 1;
     } else {
-        int64_t tasks = min64(walk.count / least_task, MOST_TASKS);
+        int64_t tasks = min64(walk.count / least_task, MAX_TASKS);
         tasks = max64(tasks, walk.count / longest_task);
         size_tasks(&walk, divide_up(walk.steps, tasks), walk.steps_per_block);
     }
@@ -173,22 +173,22 @@ static int64_t microseconds(void) {
    end of each, and asking for signals may wait milliseconds for the GIL. */
 bool ts_run_walk(const ts_walk *walk, ts_task task, void *context) {
     wrapped_task round = {task, context, 0};
-    for (int64_t count = MOST_TASKS; walk->tasks - round.first >= 2 * count;) {
+    for (int64_t count = MAX_TASKS; walk->tasks - round.first >= 2 * count;) {
         const int64_t start = microseconds();
         run_parallel(run_in_default_mode, &round, count);
         const int64_t took = max64(microseconds() - start, ROUND_MICROSECONDS / 16);
         if (took > ROUND_MICROSECONDS / 4 && is_interrupted()) return false;
         round.first += count;
-        count = max64(count * ROUND_MICROSECONDS / took, MOST_TASKS / 4);
+        count = max64(count * ROUND_MICROSECONDS / took, MAX_TASKS / 4);
     }
     run_parallel(run_in_default_mode, &round, walk->tasks - round.first);
     return true;
 }
 
 bool ts_run_rounds(const ts_walk *walk, ts_task task, ts_task merge, void *context) {
-    for (int64_t first = 0; first < walk->tasks; first += MOST_TASKS) {
+    for (int64_t first = 0; first < walk->tasks; first += MAX_TASKS) {
         if (first > 0 && is_interrupted()) return false;
-        const int64_t count = min64(MOST_TASKS, walk->tasks - first);
+        const int64_t count = min64(MAX_TASKS, walk->tasks - first);
         run_parallel(run_in_default_mode, &(wrapped_task){task, context, first}, count);
         for (int64_t number = first; number < first + count; number++) merge(context, number);
     }

@@ -6,7 +6,7 @@
 
 enum {
     BLOCK_BYTES = 32 << 10,
-    MOST_TASKS = 256,       /* in a round: enough to even out the threads' loads */
+    MAX_TASKS = 256,       /* in a round: enough to even out the threads' loads */
     LONGEST_TASK = 1 << 20, /* elements of a comparison: a millisecond or so */
 };
 
@@ -45,7 +45,7 @@ void ts_run_alone(ts_task task, void *context);
    interrupted. */
 bool ts_run_walk(const ts_walk *walk, ts_task task, void *context);
 
-/* Likewise, in rounds of MOST_TASKS, which bound the scratch too. After each, this thread calls
+/* Likewise, in rounds of MAX_TASKS, which bound the scratch too. After each, this thread calls
    `merge` for its tasks, in order. */
 bool ts_run_rounds(const ts_walk *walk, ts_task task, ts_task merge, void *context);
 

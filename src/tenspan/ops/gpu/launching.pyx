@@ -32,7 +32,7 @@ cdef inline int64_t position_of(Handle t) noexcept:
 
 cdef inline void describe(Handle t, int64_t* facts, int64_t* strides) noexcept:
     facts[0], facts[1], facts[2] = t.element.onnx, t.element.bits, position_of(t) % PHASES
-    memcpy(strides, t.steps, t.rank * sizeof(int64_t))
+    memcpy(strides, t.c_strides, t.rank * sizeof(int64_t))
 
 
 @cython.final
@@ -117,7 +117,7 @@ cdef class Plans:
         if second.rank != rank:
             raise ValueError(f"a kernel cannot pair shape {first.shape} with {second.shape}")
         facts[GPU], facts[VARIANT] = stream.device.index, variant
-        memcpy(facts + AXES, first.extents, axes_bytes)
+        memcpy(facts + AXES, first.c_shape, axes_bytes)
         describe(first, facts + FIRST, facts + AXES + rank)
         describe(second, facts + SECOND, facts + AXES + 2 * rank)
         key = PyBytes_FromStringAndSize(<char*>facts, AXES * sizeof(int64_t) + 3 * axes_bytes)

@@ -16,7 +16,6 @@ from tenspan._core.ordering import Queued, host_access
 from tenspan._core.stream import StreamRef
 from tenspan.cuda.devices import properties
 from tenspan.ops.cpu.kernels import convert as convert_on_cpu
-from tenspan.ops.fetching import one_ahead
 from tenspan.ops.gpu import kernels, reduction
 from tenspan.ops.gpu.launching import Kernel, Plans
 from tenspan.ops.gpu.layout import (
@@ -30,7 +29,7 @@ from tenspan.ops.gpu.layout import (
     split_row,
 )
 from tenspan.ops.gpu.reduction import COMPARISON, HUGE_RTOL, LANES, REPORT, Arithmetic
-from tenspan.ops.pieces import pieces
+from tenspan.ops.pieces import one_ahead, pieces
 from tenspan.ops.tally import LISTED_MISMATCHES, ROW_FIGURES, Tally, merge
 
 THREADS = 128

@@ -10,7 +10,7 @@ import numpy as np
 
 from tenspan._core.errors import CopyRefusedError, FormatError
 from tenspan.interop.values import on_host
-from tenspan.io.load import load
+from tenspan.io.files import load
 from tenspan.tensor import Tensor
 from tenspan.testing.runs import layout
 from tenspan.testing.runs.meta_file import Index, read_meta, stated_index

@@ -172,7 +172,7 @@ INLINE void raise_finely(stage *powers, const double *x, int n, double exponent)
 /* ---- Small multiples of a half, for which products are quicker and at least as exact ---- */
 
 /* No power of a float32 up to this one leaves float64's range. */
-enum { MOST_FACTORS = 6 };
+enum { MAX_FACTORS = 6 };
 
 /* To 2⁻⁵⁰. */
 INLINE f64v close_root(f64v x) {
@@ -254,7 +254,7 @@ void FOR_TARGET(ts_raise)(double *x, ts_dtype type, int n, double exponent) {
     }
     STORE(x, n, ALL(3)); /* spare lanes get an ordinary base, which needs no mending */
     stage powers;
-    const bool multiplies = fabs(exponent) <= MOST_FACTORS && 2 * exponent == (int)(2 * exponent);
+    const bool multiplies = fabs(exponent) <= MAX_FACTORS && 2 * exponent == (int)(2 * exponent);
     if (type == FLOAT64) {
         if (multiplies)
             multiply_out(&powers, x, n, exponent, true);

@@ -1,0 +1,1 @@
+"""Comparing a tensor that is spread over the ranks of a distributed job."""

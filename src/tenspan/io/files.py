@@ -1,0 +1,200 @@
+"""`load` and `save`: checking their arguments and choosing the file's format."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from tenspan._core.device import as_device
+from tenspan._core.dtype import DType, as_dtype
+from tenspan.interop.intake import operand
+from tenspan.io.atomic import replacing
+from tenspan.io.entry import Contents, Entry
+from tenspan.io.mapping import TensorFile
+from tenspan.io.npy import open_npy, write_npy
+from tenspan.io.opened import OpenFile
+from tenspan.io.raw import as_shape, fits_exactly, open_raw
+from tenspan.io.reading import map_tensor, read_tensor
+from tenspan.io.recognise import format_of
+from tenspan.io.writing import Outgoing
+from tenspan.tensor import Tensor
+
+_RAW = (".bin", ".raw")
+
+_Writer = Callable[[IO[bytes]], None]
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: object = "cpu",
+    dtype: object = None,
+    shape: object = None,
+    mmap: bool = False,
+    stream: object = None,
+) -> Any:
+    """A `Tensor` from `.npy` or a raw dump, or a lazy `TensorFile` from `.npz`, `.safetensors` or
+    a checkpoint's folder or index.
+
+    `dtype` names the type of bytes that the file leaves untyped, and `shape` is a raw dump's.
+    Tensors are read straight to `device`; `mmap=True` maps the file instead, read-only, on the CPU.
+    Nothing is unpickled, and a bad file is a `FormatError`.
+    """
+    path = Path(os.fsdecode(path))
+    fetch = _fetcher(device, mmap, stream)
+    element = None if dtype is None else as_dtype(dtype)
+    lengths = None if shape is None else as_shape(shape)
+    found = _open(path, element, lengths)
+    if isinstance(found, Contents):
+        if lengths is not None:
+            raise ValueError(f"{path} gives each tensor its shape; shape= is for raw dumps")
+        return TensorFile(path, found, fetch)
+    stored = found.required_dtype()
+    if element not in (None, stored):
+        raise found.file.bad(
+            f"it holds {stored}, not {element}; dtype= only names untyped bytes, "
+            "so load it without, then use astype() or view()"
+        )
+    if lengths is not None and not _matches(found.shape, lengths):
+        raise found.file.bad(
+            f"it has shape {found.shape}, not {lengths}; load it without, then use reshape()"
+        )
+    return fetch(found)
+
+
+def load_named(
+    path: str | os.PathLike[str], *, dtype: object = None, shape: object = None
+) -> TensorFile:
+    """Any file as a lazy mapping, in which a lone tensor takes the file's stem as its name.
+
+    `dtype` and `shape` apply only where the file leaves them open.
+    """
+    path = Path(os.fsdecode(path))
+    element = None if dtype is None else as_dtype(dtype)
+    found = _open(path, element, None if shape is None else as_shape(shape))
+    contents = found if isinstance(found, Contents) else Contents({path.stem: lambda: found}, {})
+    return TensorFile(path, contents, _fetcher("cpu", False, None))
+
+
+def _fetcher(device: object, mmap: bool, stream: object) -> Callable[[Entry], Tensor]:
+    where = as_device(device)
+    if not mmap:
+        return functools.partial(read_tensor, where, stream)
+    if where.kind != "cpu":
+        raise ValueError(f"a mapped file is cpu memory; leave out mmap=True to load to {where}")
+    return map_tensor
+
+
+def _matches(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    return len(shape) == len(wanted) and all(
+        length in (-1, found) for found, length in zip(shape, wanted, strict=True)
+    )
+
+
+def _open(path: Path, dtype: DType | None, shape: tuple[int, ...] | None) -> Entry | Contents:
+    # Imported late, so that a .npy does not pay for json, zipfile and safetensors.
+    if path.is_dir():
+        from tenspan.io.sharded import checkpoint_in
+
+        path = checkpoint_in(path)
+    file = OpenFile(path)
+    kind = path.suffix.lower()
+    if kind in (".npy", ".npz", ".safetensors") or not fits_exactly(file, dtype, shape):
+        kind = format_of(file) or kind
+    if kind == ".npy":
+        return open_npy(file, dtype)
+    if kind == ".npz":
+        from tenspan.io.npz import open_npz
+
+        return open_npz(file, dtype)
+    if kind == ".safetensors":
+        from tenspan.io.safetensors import open_safetensors
+
+        return open_safetensors(file)
+    if kind == ".json":
+        from tenspan.io.sharded import open_sharded
+
+        return open_sharded(file)
+    return open_raw(file, dtype, shape)
+
+
+def save(
+    path: str | os.PathLike[str],
+    tensor_or_mapping: object,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    stream: object = None,
+) -> None:
+    """Writes a tensor as `.npy` or a raw dump (`.bin`, `.raw`), or a mapping of names to tensors as
+    `.safetensors` or `.npz`, in its order.
+
+    Tensors may have any strides and devices. If it fails or is killed, the old file stays whole.
+    `metadata` maps strings to strings; by default, a mapping from `load` keeps its own.
+    """
+    name = os.fsdecode(path)
+    path = Path(name)
+    suffix = path.suffix.lower()
+    if suffix in (".safetensors", ".npz"):
+        write = _mapping_writer(suffix, tensor_or_mapping, metadata, stream)
+    elif suffix in (".npy", *_RAW):
+        write = _tensor_writer(suffix, tensor_or_mapping, metadata, stream)
+    else:
+        raise ValueError(
+            f"cannot tell a format from the name {name!r}; end it in .safetensors or .npz for "
+            "a mapping, .npy for one tensor, or .bin or .raw for its bare bytes"
+        )
+    with replacing(path) as temporary, temporary.open("wb") as out:
+        write(out)
+
+
+def _tensor_writer(suffix: str, value: object, metadata: object, stream: object) -> _Writer:
+    if isinstance(value, Mapping):
+        raise TypeError(f"{suffix} holds one tensor; save a mapping as .safetensors or .npz")
+    if metadata:
+        raise ValueError(f"{suffix} has no room for metadata; use .safetensors or .npz")
+    tensor = _outgoing(value, stream)
+    return tensor.write if suffix in _RAW else functools.partial(write_npy, tensor=tensor)
+
+
+def _mapping_writer(suffix: str, values: object, metadata: object, stream: object) -> _Writer:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{suffix} holds named tensors; pass {{'name': tensor}}, or use .npy")
+    if metadata is None:
+        own = values.metadata if isinstance(values, TensorFile) else {}
+        metadata = {key: text for key, text in own.items() if isinstance(text, str)}
+    if suffix == ".npz":
+        from tenspan.io.npz import write_npz as write
+    else:
+        from tenspan.io.safetensors import write_safetensors as write
+    tensors = {name: _named_outgoing(values, name, stream) for name in values}
+    return functools.partial(write, tensors=tensors, metadata=_checked_metadata(metadata))
+
+
+def _checked_metadata(metadata: object) -> dict[str, str]:
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must map strings to strings, not be a {type(metadata).__name__}")
+    for key, text in metadata.items():
+        if not (isinstance(key, str) and isinstance(text, str)):
+            raise TypeError(
+                f"metadata must map strings to strings, not {key!r} to a {type(text).__name__}; "
+                "use str() or json.dumps()"
+            )
+    return dict(metadata)
+
+
+def _named_outgoing(values: Mapping[Any, object], name: object, stream: object) -> Outgoing:
+    if not isinstance(name, str):
+        raise TypeError(f"a tensor's name must be a string, not {name!r}")
+    if isinstance(values, TensorFile):  # one tensor at a time, however large the file
+        entry = values._entry(name)
+        return Outgoing(entry.shape, entry.required_dtype(), lambda: values[name], stream)
+    try:
+        return _outgoing(values[name], stream)
+    except TypeError as error:
+        raise TypeError(f"cannot save {name!r}: {error}") from error
+
+
+def _outgoing(value: object, stream: object) -> Outgoing:
+    t = operand(value, stream)
+    return Outgoing(t.shape, t.dtype, lambda: t, stream)

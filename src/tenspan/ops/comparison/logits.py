@@ -1,0 +1,98 @@
+"""Comparing logits: element by element, and as one distribution for each row."""
+
+import math
+import operator
+
+import numpy as np
+
+from tenspan._core.handle import Handle
+from tenspan._core.ordering import host_access, stream_for
+from tenspan.ops.comparison.fetching import readable_pieces
+from tenspan.ops.comparison.report import LogitsComparison
+from tenspan.ops.comparison.tolerances import Tolerance, checked_limit, choose_tolerance
+from tenspan.ops.cpu import kernels
+from tenspan.ops.placement import runs_on_gpu
+from tenspan.ops.tally import BRIEF_ROW_FIGURES, ROW_FIGURES, Tally, merge
+
+
+def compare_logits(
+    actual: Handle,
+    expected: Handle,
+    *,
+    vocab_size: int | None = None,
+    atol: float | None = 1e-2,
+    rtol: float | None = 1e-3,
+    max_kl: float | None = None,
+    stream: object = None,
+) -> LogitsComparison:
+    """`compare`, with the KL divergence and top token of each row of the last axis."""
+    tolerance = choose_tolerance(actual.dtype, expected.dtype, atol, rtol)
+    if max_kl is not None:
+        max_kl = checked_limit("max_kl", max_kl)
+    actual = _without_padding("actual", actual, vocab_size)
+    expected = _without_padding("expected", expected, vocab_size)
+    shape = actual.shape
+    if shape != expected.shape:
+        remedy = (
+            "pass vocab_size= if they are only padded differently"
+            if shape[:-1] == expected.shape[:-1]
+            else "nothing is broadcast, so reshape or slice one of them first"
+        )
+        raise ValueError(
+            f"cannot compare logits of shape {shape} with shape {expected.shape}: {remedy}"
+        )
+    if max_kl is not None and shape[-1] == 1:
+        raise ValueError(
+            f"logits of shape {shape} have one token a row, so max_kl would pass any values: "
+            "put the vocabulary on the last axis"
+        )
+    tally, rows = tally_logits(actual, expected, tolerance, stream, BRIEF_ROW_FIGURES)
+    return LogitsComparison(tally, shape, tolerance, rows, max_kl)
+
+
+def tally_logits(
+    actual: Handle,
+    expected: Handle,
+    tolerance: Tolerance,
+    stream: object,
+    record: np.dtype = ROW_FIGURES,
+) -> tuple[Tally, np.ndarray]:
+    """The raw figures of two real tensors of one shape, and those of their rows, flat.
+
+    A row has at least the fields of `record`, which is ROW_FIGURES or a start of it.
+    """
+    if actual.size == 0:
+        rows = np.zeros(math.prod(actual.shape[:-1]), ROW_FIGURES)
+        rows["kl"] = np.nan
+        return Tally(), rows
+    atol, rtol = tolerance.atol, tolerance.finite_rtol
+    if not runs_on_gpu(actual, expected):
+        host_access(actual)
+        host_access(expected)
+        return kernels.compare_logits(actual, expected, atol, rtol)
+
+    from tenspan.ops.gpu import logits as gpu
+
+    queue = stream_for(stream, actual, expected)
+    tallies, runs = [], []
+    for piece in readable_pieces(actual, expected, queue, whole_rows=True):
+        tally, rows = gpu.compare_logits(piece.actual, piece.expected, atol, rtol, record, queue)
+        tallies.append((tally, piece.place))
+        runs.append(rows)
+    return merge(tallies), runs[0] if len(runs) == 1 else np.concatenate(runs)
+
+
+def _without_padding(name: str, logits: Handle, vocab_size: int | None) -> Handle:
+    if logits.dtype._category == "complex":
+        raise TypeError(f"{name} is {logits.dtype.name}, but logits are real: use compare instead")
+    if logits.ndim == 0:
+        raise ValueError(f"{name} has shape (), but logits need a last axis, for the vocabulary")
+    if vocab_size is None:
+        return logits
+    columns = logits.shape[-1]
+    if not 1 <= operator.index(vocab_size) <= columns:
+        raise ValueError(
+            f"vocab_size={vocab_size} does not fit {name}, of shape {logits.shape}: "
+            f"it must be from 1 to the {columns} columns of the last axis"
+        )
+    return logits[..., :vocab_size]

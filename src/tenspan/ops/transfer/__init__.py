@@ -1,0 +1,1 @@
+"""Copies that pass through pinned staging buffers."""

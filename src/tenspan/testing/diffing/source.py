@@ -1,0 +1,85 @@
+"""One side of a diff, whatever it was given as."""
+
+import itertools
+import os
+from collections.abc import Mapping
+
+from tenspan._core.handle import Handle
+from tenspan.interop.intake import operand
+from tenspan.io.files import load_named
+from tenspan.io.mapping import TensorFile
+from tenspan.memory.pools import memory_stats, trim
+from tenspan.testing.diffing.names import by_value
+from tenspan.testing.diffing.read_ahead import ReadAhead
+
+MAX_IDLE_BYTES = 32 << 20
+
+
+class Dump:
+    """Named tensors, read one at a time."""
+
+    def __init__(self, source: object, role: str, dtype: object, shape: object) -> None:
+        self.label = role
+        self.is_lone = False  # one tensor, whose name is only that of its file
+        self._last_read: object = None
+        self._read_ahead = ReadAhead()
+        self._tensors: Mapping[str, object]
+        if isinstance(source, str | bytes | os.PathLike):
+            self.label = os.fsdecode(source)
+            self._tensors = file = load_named(self.label, dtype=dtype, shape=shape)
+            self.is_lone = len(file) == 1 and file._entry(next(iter(file))).name is None
+        elif isinstance(source, Mapping):
+            self._tensors = source
+        else:
+            self._tensors, self.is_lone = {"tensor": operand(source)}, True
+        self._file = self._tensors if isinstance(self._tensors, TensorFile) else None
+        self.names = dict.fromkeys(self._tensors).keys()
+        for name in self.names:
+            if not isinstance(name, str):
+                raise TypeError(f"{role} has the name {name!r}; names must be strings")
+
+    def read(self, name: str) -> Handle:
+        if (file := self._file) is not None:
+            entry = file._entry(name)
+            if (small := self._read_ahead.view(entry, may_read=True)) is not None:
+                return small
+            self._make_room((entry.shape, entry.dtype))
+            return file._fetch(entry)
+        t: Handle = operand(self._tensors[name])
+        return t
+
+    def at_hand(self, name: str) -> Handle | None:
+        """The tensor, if it has been read along with an earlier one."""
+        if self._file is None:
+            return None
+        return self._read_ahead.view(self._file._entry(name), may_read=False)
+
+    def _make_room(self, shape_and_dtype: object) -> None:
+        """The last tensor's memory serves one like it. Otherwise it would pile up in the cache."""
+        if shape_and_dtype != self._last_read:
+            self._last_read = shape_and_dtype
+            stats = memory_stats("cpu")
+            if stats.reserved - stats.used > MAX_IDLE_BYTES:
+                trim("cpu")
+
+    def lost_its_order(self) -> bool:
+        """Whether the names were sorted on their way into the file."""
+        file, names = self._file, list(self.names)
+        if file is None or len(names) < 2:
+            return False
+        if names == sorted(names):
+            # A converted file keeps the order that it was given, but no model runs h.10 before h.2.
+            return file._writer_may_sort or names != sorted(names, key=by_value)
+        return file._writer_may_sort and _is_sorted_by_dtype(file)
+
+
+def _is_sorted_by_dtype(file: TensorFile) -> bool:
+    """Whether the order is that of safetensors' own writers: widest dtype first, then by name."""
+    by_dtype = itertools.groupby(file, lambda name: file._describe(name)[1])
+    runs = [(dtype, list(run)) for dtype, run in by_dtype]
+    widths = [dtype.bits for dtype, _ in runs if dtype and dtype._category != "bool"]
+    return (
+        len(dict(runs)) == len(runs)
+        and widths == sorted(widths, reverse=True)
+        and all(run == sorted(run) for _, run in runs)
+    )

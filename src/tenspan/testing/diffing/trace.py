@@ -1,0 +1,99 @@
+"""Recording a model's activations in the order in which they are computed."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from tenspan.interop.intake import asarray
+from tenspan.interop.with_torch import is_torch_tensor
+from tenspan.io.files import save
+from tenspan.tensor import Tensor
+from tenspan.testing.diffing.names import Globs, numbered, one_or_several
+
+
+class Trace(Mapping[str, Tensor]):
+    """Names to host copies of tensors, in the order in which they were added."""
+
+    __module__ = "tenspan.testing"
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        self._uses: dict[str, int] = {}
+
+    def add(self, name: str, t: object, *, stream: object = None) -> str:
+        """Copies `t` now, and returns the name that it got: `name`, then `name#2`, `name#3`, ..."""
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name must be a string, not {type(name).__name__}")
+        copy = asarray(t, device="cpu", copy=True, stream=stream).as_readonly()
+        use = self._uses.get(name, 0) + 1
+        # setdefault claims a name in one step, so two threads cannot both take it.
+        while self._tensors.setdefault(given := numbered(name, use), copy) is not copy:
+            use += 1
+        self._uses[name] = use
+        return given
+
+    @contextlib.contextmanager
+    def watch(
+        self, torch_module: Any, *, only: str | Iterable[str] | None = None
+    ) -> Iterator[Self]:
+        """Inside `with`, records the outputs of `torch_module`'s submodules, and gives this trace.
+
+        `only` is a glob, or several, for the names of those to record.
+
+        Of several outputs, the first tensor takes the submodule's name, and the others add their
+        place or key, as in `attn:1`. A module without submodules goes by the name of its class.
+        """
+        kind = type(torch_module).__name__
+        if not hasattr(torch_module, "named_modules"):
+            raise TypeError(f"watch takes a torch module, not a {kind}; use add")
+        parts = list(torch_module.named_modules())[1:] or [(kind, torch_module)]
+        globs = Globs(one_or_several(only))
+        wanted = [(name, part) for name, part in parts if globs.select([name])]
+        if not wanted:
+            raise ValueError(
+                f"only={list(globs)} matches no submodule; one is named {parts[0][0]!r}"
+            )
+        with contextlib.ExitStack() as hooks:
+            for name, part in wanted:
+                hook = part.register_forward_hook(functools.partial(self._add_output, name))
+                hooks.callback(hook.remove)
+            yield self
+
+    def save(
+        self, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None
+    ) -> None:
+        """Writes `.safetensors` or `.npz`, in order. `metadata` maps strings to strings."""
+        save(path, dict(self._tensors), metadata=metadata)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name].as_readonly()  # a handle that the caller may release
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._tensors))
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<tenspan.testing.Trace, {len(self)} tensors>"
+
+    def _add_output(self, name: str, _module: object, _inputs: object, output: object) -> None:
+        for number, (place, t) in enumerate(_tensors_in(output)):
+            self.add(name + place if number else name, t)
+
+
+def _tensors_in(output: object, place: str = "") -> Iterator[tuple[str, object]]:
+    parts: Iterable[tuple[object, object]] = ()
+    if is_torch_tensor(output):
+        yield place, output
+    elif isinstance(output, Mapping):
+        parts = output.items()
+    elif isinstance(output, tuple | list):
+        parts = enumerate(output)
+    elif dataclasses.is_dataclass(output):
+        parts = ((field.name, getattr(output, field.name)) for field in dataclasses.fields(output))
+    for key, part in parts:
+        yield from _tensors_in(part, f"{place}:{key}")

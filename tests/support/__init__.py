@@ -1,0 +1,1 @@
+"""Helpers, models and oracles that the tests share."""

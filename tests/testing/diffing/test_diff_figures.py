@@ -1,0 +1,386 @@
+"""diff's figures, limits and hints, against the formulas written out in NumPy."""
+
+import dataclasses
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import tenspan as ts
+from tenspan.testing import diff
+from tenspan.testing.diffing.blocks import MAX_COLUMNS, MAX_ROWS
+from tests.support.common import needs, run_python
+
+BFLOAT16 = ml_dtypes.bfloat16
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def one(expected, actual, **options):
+    (tensor,) = diff(expected, actual, **options).tensors
+    return tensor
+
+
+def assert_figures(found, expected, actual, column_tolerance=1e-9):
+    e, a = (np.atleast_2d(np.squeeze(x)).astype(np.complex128) for x in (expected, actual))
+    e, d = e.reshape(-1, e.shape[-1]), (a - e).reshape(-1, e.shape[-1])
+    norm = np.linalg.norm
+    rows = norm(d, axis=1) / norm(e, axis=1)
+    columns = norm(d, axis=0) / np.maximum(norm(e, axis=0), np.median(norm(e, axis=0)))
+    assert found.rel_l2 == pytest.approx(norm(d) / norm(e), rel=1e-6)
+    assert found.cosine == pytest.approx(np.vdot(e, d + e).real / norm(e) / norm(d + e), abs=1e-6)
+    assert found.worst_row == pytest.approx(rows.max(), rel=1e-9)
+    assert found.worst_column == pytest.approx(columns.max(), rel=column_tolerance)
+    assert found.worst_column_index == columns.argmax()
+    row = (actual.astype(np.complex128) - expected)[found.worst_row_index]
+    np.testing.assert_array_equal(row.ravel(), d[rows.argmax()])
+
+
+@given(
+    hnp.array_shapes(min_dims=0, max_dims=4, max_side=7),
+    st.sampled_from([np.float32, np.float64, np.complex64]),
+    st.sampled_from([np.float32, np.float64, np.float16, BFLOAT16, ml_dtypes.float8_e4m3fn]),
+    st.sampled_from([np.asarray, np.transpose, np.flip]),
+)
+def test_figures_for_any_shape_dtypes_and_strides(shape, expected_type, actual_type, view):
+    expected = normal(*shape).astype(expected_type)
+    if expected_type is np.complex64:
+        expected = expected + 1j * normal(*shape, seed=2)
+    actual = (normal(*shape) + 0.1 * normal(*shape, seed=1)).astype(actual_type)
+    expected, actual = np.asarray(view(expected)), np.asarray(view(actual))
+    assert_figures(one(expected, actual), expected, actual)
+
+
+@pytest.mark.parametrize("shape", [(3, 300, 2501), (70, 9001), (2 * MAX_ROWS + 5, 3)])
+def test_figures_across_blocks_and_tiles(shape, device):
+    expected = normal(*shape)
+    actual = expected + 0.01 * normal(*shape, seed=1)
+    found = one(ts.asarray(expected, device=device), ts.asarray(actual, device=device))
+    assert_figures(found, expected, actual)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_small_pairs_that_are_squared_together_keep_their_own_figures(tmp_path, order):
+    shapes = [(8, 125), (1, 130, 770), (7,), (2, 3, 9001), (), (600, 600), (5, 1, 4)]
+    types = [np.float32, BFLOAT16, np.float32, np.float16, np.float64]
+    expected, actual = {}, {}
+    for n, shape, dtype in zip(range(45), itertools.cycle(shapes), itertools.cycle(types)):
+        expected[f"t{n}"] = values = normal(*shape, seed=n)
+        actual[f"t{n}"] = np.asarray(values + 0.1 * normal(*shape, seed=n + 99)).astype(dtype)
+    actual["t7"][3, 4], actual["t14"] = np.nan, actual["t14"].T
+    paths = tmp_path / "expected.safetensors", tmp_path / "actual.safetensors"
+    ts.save(paths[0], expected)
+    ts.save(paths[1], dict(order(actual.items())))
+    found = {tensor.name: tensor for tensor in diff(*paths).tensors}
+    assert list(found) == list(expected)
+    assert found.pop("t7").nan_count == 1
+    assert found.pop("t14").problem == "shape (125, 8), expected (8, 125)"
+    for name, tensor in found.items():
+        assert_figures(tensor, expected[name], actual[name])
+        assert vars(tensor).keys() == {field.name for field in dataclasses.fields(tensor)}
+
+
+@pytest.mark.parametrize(("dead", "live"), [(4, 4), (4, 3), (5, 4), (5, 1), (0, 2)])
+def test_dead_columns_are_left_out_of_the_median_only_where_they_are_most(dead, live):
+    sizes = np.array([*range(live, 0, -1), *[0] * dead], np.float32)
+    expected = np.array([sizes, 0 * sizes])
+    (actual := expected.copy())[1, -1] = 1
+    floor = np.median(sizes[:live] if dead > live else sizes)
+    assert one(expected, actual).worst_column == pytest.approx(1 / floor)
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (131, 515), (3, 9003), (MAX_ROWS + 3, 6)])
+@pytest.mark.parametrize(
+    "types", [*itertools.product([np.float32, BFLOAT16], repeat=2), (np.float64, np.float16)]
+)
+def test_each_kernel_finds_the_first_of_the_largest_errors(shape, types, backend):
+    expected, actual = normal(*shape).astype(types[0]), normal(*shape, seed=1).astype(types[1])
+    assert_figures(
+        one(ts.asarray(expected, device=backend), ts.asarray(actual, device=backend)),
+        expected,
+        actual,
+    )
+    for place in [(shape[0] - 1, 0), (shape[0] - 2, shape[1] - 1), (1, shape[1] - 2), (1, 1)]:
+        expected[place], actual[place] = 1, -20
+        found = one(expected, actual)
+        assert (found.max_abs_error, found.max_abs_index) == (21, place)
+
+
+def test_subnormals_count_even_where_a_framework_flushes_them():
+    torch = needs("torch")
+    expected = np.full((2, 8), 1e-40, np.float32)
+    actual = 2 * expected
+    torch.set_flush_denormal(True)
+    try:
+        found = one(expected, actual)
+    finally:
+        torch.set_flush_denormal(False)
+    assert (found.ok, found.rel_l2) == (False, pytest.approx(1))
+
+
+@pytest.mark.parametrize("shape", [(3, 2 * MAX_COLUMNS + 7), (MAX_COLUMNS + 1,)])
+def test_very_long_rows_are_exact_but_for_a_sampled_median(shape):
+    expected = normal(*shape)
+    actual = expected + 0.01 * normal(*shape, seed=1)
+    expected[..., -1], actual[..., -1] = 0, 1
+    assert_figures(found := one(expected, actual), expected, actual, column_tolerance=0.01)
+    assert found.max_abs_index == (0, shape[-1] - 1)[-len(shape) :]
+
+
+def test_figures_do_not_depend_on_the_number_of_threads():
+    code = """
+        import numpy as np
+        from tenspan.testing import diff
+        print(diff(*np.random.default_rng(0).standard_normal((2, 600, 3000), "f4")).to_dict())
+    """
+    assert run_python(code, TENSPAN_NUM_THREADS="1") == run_python(code, TENSPAN_NUM_THREADS="2")
+
+
+def test_unaligned_memory():
+    expected, actual = normal(5, 9), normal(5, 9, seed=1)
+    shifted = np.frombuffer(b"\0" + actual.tobytes(), np.float32, offset=1).reshape(5, 9)
+    assert_figures(one(expected, shifted), expected, actual)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_squares_that_leave_the_range_of_a_double(scale):
+    expected, actual = normal(4, 6).astype("f8"), normal(4, 6, seed=1).astype("f8")
+    assert_figures(one(expected * scale, actual * scale), expected, actual)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_row_of_huge_mask_values_does_not_hide_a_bad_row(dtype):
+    expected = normal(3, 8).astype(dtype)
+    expected[0] = np.finfo(dtype).min
+    actual = expected.copy()
+    actual[2] *= 2
+    found = one(expected, actual)
+    assert (found.ok, found.worst_row, found.worst_row_index) == (False, 1, (2,))
+
+
+@pytest.mark.parametrize(
+    ("where", "limit", "label"),
+    [(np.s_[:], 4, "rel L2"), (np.s_[5], 8, "worst row"), (np.s_[:, 5], 32, "worst column")],
+)
+@pytest.mark.parametrize(("precision", "eps"), [("bfloat16", 2**-7), ("float16", 2**-10)])
+def test_each_limit_is_its_multiple_of_eps(where, limit, label, precision, eps):
+    for share, ok in [(0.99, True), (1.01, False)]:
+        expected = np.ones((100, 100), np.float32)
+        actual = expected.copy()
+        actual[where] += share * limit * eps
+        found = one(expected, actual, precision=precision)
+        assert found.ok == ok
+    assert found.problem.startswith(label)
+
+
+def test_the_coarser_dtype_decides_on_either_side():
+    fine = normal(16, 64)
+    assert diff(fine, fine.astype(BFLOAT16))
+    assert diff(fine.astype(BFLOAT16), fine)
+    widened = diff(fine, fine.astype(BFLOAT16).astype(np.float32))
+    assert not widened
+    assert "--precision float16 would pass" in widened.notes[0]
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
+def test_zeros_fail_however_coarse_the_format(name):
+    expected = ts.asarray(normal(8, 8) + 3, name)
+    assert diff(expected, expected)
+    assert not diff(expected, ts.zeros((8, 8), name))
+
+
+@pytest.mark.parametrize("mask", [-1e4, -65504, -1e9, -3.38e38])
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+def test_finite_masks_hide_no_error(mask, dtype):
+    scores, noise = 3 * normal(4, 64, 64), 1e-2 * normal(4, 64, 64, seed=1)
+    is_masked = np.triu(np.ones((64, 64), bool), 9) | (np.arange(64) >= 60)
+
+    def masked(x):
+        return (x + np.float32(mask) * is_masked).astype(dtype)
+
+    expected = scores + np.float32(mask) * is_masked
+    assert diff(expected, masked(scores))
+    assert not diff(expected, masked(scores[::-1]))
+    found = one(expected, masked(1.2 * scores))
+    assert (found.ok, found.rel_l2) == (False, pytest.approx(0.2, rel=0.01))
+    assert diff(expected, masked(scores - noise), baseline=masked(scores + noise))
+    assert not diff(expected, masked(scores + 9 * noise), baseline=masked(scores + noise))
+
+
+def test_a_pass_beside_other_huge_values_is_pointed_out():
+    expected, actual = normal(4, 8), normal(4, 8, seed=1)
+    expected[:, 2:] = actual[:, 2:] = np.finfo(np.float32).max
+    assert "huge values" in diff(expected, actual).notes[0]
+    assert not diff(expected, actual, atol=1e-3)
+    assert diff(expected, expected).notes == ()
+
+
+def test_integers_are_exact_whatever_the_precision():
+    expected = np.full((2, 500), 2**60)
+    actual = expected.copy()
+    actual[1, 7] += 1
+    found = one(expected, actual, precision="bfloat16")
+    assert (found.ok, found.max_abs_error, found.max_abs_index) == (False, 1, (1, 7))
+    assert diff(np.int32([1, 2]), np.int64([1, 2]))
+    ids = np.arange(1000, 1100)
+    assert diff(ids, np.float32(ids), precision="float16")
+    assert not diff(ids, np.float32(ids + 1), precision="float16")
+    assert not diff(np.array([True, False]), np.array([True, True]))
+
+
+@pytest.mark.parametrize("dead", [1, 90])
+def test_noise_in_dead_columns_passes(dead):
+    expected = np.ones((10, 100), np.float32)
+    expected[:, :dead] = 0
+    assert one(expected, expected + 1e-3, precision="bfloat16").ok
+
+
+def test_an_error_in_a_row_of_zeros_fails():
+    expected = np.ones((4, 4))
+    expected[1] = 0
+    assert one(expected, expected).ok
+    assert one(expected, expected + 1e-3, precision="bfloat16").worst_row == np.inf
+
+
+@pytest.mark.parametrize("options", [{}, {"atol": 1e9}, {"precision": "bfloat16"}])
+@pytest.mark.parametrize(
+    ("expected", "actual", "ok"),
+    [
+        (1, np.nan, False),
+        (np.nan, 1, False),
+        (np.nan, np.nan, False),
+        (1, np.inf, False),
+        (np.inf, -np.inf, False),
+        (-np.inf, -np.inf, True),
+    ],
+)
+def test_only_a_matching_infinity_passes(expected, actual, ok, options):
+    assert one(np.float32([1, expected]), np.float32([1, actual]), **options).ok == ok
+
+
+@pytest.mark.parametrize("width", [6, 7])
+def test_masked_elements_are_left_out_of_the_figures(width):
+    expected, actual = normal(5, width), normal(5, width, seed=1)
+    mask = np.triu(np.ones((5, width), bool), 3)
+    found = one(np.where(mask, -np.inf, expected), np.where(mask, -np.inf, actual))
+    assert_figures(found, np.where(mask, 0, expected), np.where(mask, 0, actual))
+
+
+def test_a_tolerance_judges_elements_instead():
+    expected = normal(1, 4, 4) + 5
+    actual = expected.copy()
+    actual[0, 2, 3] += 0.01
+    assert diff(expected, actual, atol=0.011)
+    assert diff(expected, actual, rtol=0.011)
+    found = one(expected, actual[0], atol=0.009)
+    assert (found.ok, found.mismatches, found.first_mismatches) == (False, 1, ((0, 2, 3),))
+
+
+def test_a_baseline_allows_twice_its_errors():
+    expected, noise = normal(16, 64), 1e-3 * normal(16, 64, seed=1)
+    assert diff(expected, expected + 1.9 * noise, baseline=expected + noise)
+    assert not diff(expected, expected + 2.1 * noise, baseline=expected + noise)
+
+
+def test_slack_multiplies_the_limits_but_never_lets_zeros_pass():
+    expected, noise = normal(16, 64), 1e-3 * normal(16, 64, seed=1)
+    assert diff(expected, expected + 5.9 * noise, baseline=expected + noise, slack=3)
+    assert not diff(expected, expected + 6.1 * noise, baseline=expected + noise, slack=3)
+    assert one(expected, expected, precision="bfloat16", slack=2).limits == (1 / 16, 1 / 8, 1 / 2)
+    assert not diff(expected, 0 * expected, slack=1e9)
+    assert not diff(expected, 0 * expected, baseline=expected + noise, slack=1e9)
+
+
+def test_a_narrow_miss_points_on_to_the_sharpest_jump():
+    x, noise = normal(16, 64), normal(16, 64, seed=1) / 32
+    levels = {"fine": 0.5, "noisy": 1.2, "noisier": 1.5, "fault": 6, "after": 9}
+    actual = {name: x + level * noise for name, level in levels.items()}
+    expected = dict.fromkeys(levels, x)
+    found = diff(expected, actual, precision="bfloat16")
+    assert found.first_bad == "noisy"
+    assert found.notes[0].startswith("noisy is only at 1.")
+    assert "jumps most at fault" in found.notes[1]
+    assert diff(expected, actual, precision="bfloat16", only=["fault", "after"]).notes == ()
+
+
+def test_an_exact_baseline_still_allows_float32_rounding_but_no_more():
+    expected = normal(16, 64)
+    assert diff(expected, np.nextafter(expected, 9), baseline=expected)
+    assert not diff(expected, expected.astype(BFLOAT16), baseline=expected)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "cause"),
+    [
+        ({"y": normal(4, 8)}, "lacks 'x'"),
+        ({"x": normal(5, 8)}, "shape"),
+        ({"x": normal(4, 8, seed=1)}, "same input"),
+        ({"x": normal(4, 8) * np.nan}, "NaN"),
+    ],
+)
+def test_a_baseline_that_would_excuse_anything_is_refused(baseline, cause):
+    with pytest.raises(ValueError, match=cause):
+        diff({"x": normal(4, 8)}, {"x": normal(4, 8)}, baseline=baseline)
+
+
+def test_a_nan_in_the_expected_dump_is_not_blamed_on_the_baseline():
+    found = one(np.float32([np.nan, 1]), np.float32([1, 1]), baseline=np.float32([1, 1]))
+    assert "NaN" in found.problem
+
+
+def zeroed(x, where):
+    x = x.copy()
+    x[where] = 0
+    return x
+
+
+@pytest.mark.parametrize(
+    ("shape", "fault", "hint"),
+    [
+        ((24, 64), lambda x: 1.05 * x, "scaled by 1.05"),
+        ((24, 64), lambda x: -x, "scaled by -1"),
+        ((24, 64), lambda x: 0 * x, "all zeros"),
+        ((2, 12, 64), lambda x: x - normal(64, seed=1), "missing bias"),
+        (
+            (24, 64),
+            lambda x: np.roll(x, 1, 0),
+            "shifted by one row (actual's i is expected's i - 1",
+        ),
+        (
+            (2, 9, 8),
+            lambda x: np.roll(x, -1, 1),
+            "shifted by one row (actual's i is expected's i +",
+        ),
+        ((64,), lambda x: np.roll(x, 1), "shifted by one element"),
+        ((24, 24), lambda x: x.T, "transposed"),
+        ((24, 64), lambda x: x.T, "transposed"),
+        ((24, 64), lambda x: x.T.reshape(24, 64), "transposed"),
+        ((3, 5, 8), lambda x: x.swapaxes(0, 1), "transposed (axes -3 and -2)"),
+        ((24, 64), lambda x: x.reshape(24, 4, 16), "the same values in another shape"),
+        ((2, 12, 64), lambda x: zeroed(x, (1, 3)), "one bad row (1, 3)"),
+        ((24, 64), lambda x: zeroed(x, np.s_[:, 9]), "one bad column (9)"),
+    ],
+)
+def test_a_hint_names_the_fault_through_rounding(shape, fault, hint):
+    expected = normal(*shape)
+    assert one(expected, fault(expected).astype(BFLOAT16)).hint.startswith(hint)
+
+
+@pytest.mark.parametrize(("noise", "hinted"), [(0.18, True), (0.23, False)])
+def test_a_hint_must_leave_under_a_fifth_of_the_error(noise, hinted):
+    expected = normal(64, 256)
+    actual = expected * 1.1 + 0.1 * noise * normal(64, 256, seed=1)
+    assert (one(expected, actual).hint is not None) == hinted
+
+
+@given(hnp.array_shapes(min_dims=1, max_dims=3, min_side=8, max_side=20), st.integers(1, 99))
+def test_noise_gets_no_hint(shape, seed):
+    expected = normal(*shape)
+    found = one(expected, expected + 0.1 * np.sign(normal(*shape, seed=seed)))
+    assert (found.ok, found.hint) == (False, None)

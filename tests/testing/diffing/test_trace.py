@@ -1,0 +1,122 @@
+import dataclasses
+import threading
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import tenspan as ts
+from tenspan.testing import Trace, diff
+from tests.support.common import needs
+
+
+def test_add_copies_at_once_from_any_device_and_strides(device):
+    source = ts.asarray(np.arange(6.0).reshape(2, 3), device=device)
+    trace = Trace()
+    trace.add("x", source.permute(1, 0))
+    source.fill(-1)
+    assert trace["x"].tolist() == [[0, 3], [1, 4], [2, 5]]
+    assert trace["x"].device.kind == "cpu"
+
+
+def test_what_was_recorded_cannot_be_changed_through_the_mapping():
+    trace = Trace()
+    trace.add("x", [1.0])
+    with pytest.raises(ValueError, match="read-only"):
+        trace["x"].fill(0)
+    trace["x"].release()
+    assert trace["x"].tolist() == [1.0]
+
+
+def test_repeated_names_are_numbered_and_never_overwrite():
+    trace = Trace()
+    given = [trace.add(name, n) for n, name in enumerate(["x", "x#3", "x", "x", "x#2"])]
+    assert given == list(trace) == ["x", "x#3", "x#2", "x#4", "x#2#2"]
+    assert [t.item() for t in trace.values()] == [0, 1, 2, 3, 4]
+
+
+def test_threads_lose_no_tensor():
+    trace = Trace()
+    threads = [
+        threading.Thread(target=lambda: [trace.add("x", 1) for _ in range(200)]) for _ in range(4)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(trace) == 800
+
+
+def test_a_failed_add_uses_up_no_name():
+    trace = Trace()
+    with pytest.raises(TypeError):
+        trace.add("x", object())
+    with pytest.raises(TypeError, match="must be a string"):
+        trace.add(3, [1])
+    assert trace.add("x", 1) == "x"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "read"), [(".safetensors", safetensors.numpy.load_file), (".npz", np.load)]
+)
+def test_save_keeps_the_order_and_the_values(tmp_path, suffix, read):
+    arrays = {"z": np.int8([1]), "h.10": np.float64([2]), "h.2": np.float32([3])}
+    trace = Trace()
+    for name, array in arrays.items():
+        trace.add(name, array)
+    trace.save(path := tmp_path / f"trace{suffix}")
+    assert [tensor.name for tensor in diff(path, trace).tensors] == list(arrays)
+    np.testing.assert_equal(dict(read(path)), arrays)
+
+
+@pytest.fixture
+def torch():
+    return needs("torch")
+
+
+def test_watch_records_each_call_in_execution_order_before_in_place_changes(torch):
+    relu = torch.nn.ReLU(inplace=True)
+    inner = torch.nn.Sequential(torch.nn.Linear(2, 4), relu)
+    model = torch.nn.Sequential(inner, relu)
+    inner[0].bias.data.fill_(-5)
+    x = torch.ones(3, 2)
+    trace = Trace()
+    with trace.watch(model):
+        model(x)
+    assert list(trace) == ["0.0", "0.1", "0", "0.1#2"]
+    assert trace["0.0"].tolist() == inner[0](x).tolist()
+    assert trace["0"].tolist() == [[0] * 4] * 3
+    assert len(trace) == 4  # the call above came after the block
+
+
+def test_watch_names_the_parts_of_structured_outputs(torch):
+    @dataclasses.dataclass
+    class Extras:
+        state: object
+
+    class Several(torch.nn.Module):
+        def forward(self, x):
+            return None, x, {"weights": x + 1, "label": "text"}, Extras(x + 2)
+
+    with Trace().watch(model := Several()) as trace:
+        model(torch.zeros(1))
+    found = {name: t.item() for name, t in trace.items()}
+    assert found == {"Several": 0, "Several:2:weights": 1, "Several:3:state": 2}
+
+
+def test_watch_removes_its_hooks_after_an_error(torch):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    with pytest.raises(RuntimeError), Trace().watch(model):
+        model(torch.ones(3))
+    assert not model[0]._forward_hooks
+
+
+def test_watch_takes_globs_and_refuses_to_record_nothing(torch):
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Tanh())
+    with Trace().watch(model, only="1") as trace:
+        model(torch.ones(1))
+    assert list(trace) == ["1"]
+    with pytest.raises(ValueError, match="matches no submodule"), Trace().watch(model, only="h.*"):
+        pass
+    with pytest.raises(TypeError, match="torch module"), Trace().watch(len):
+        pass
