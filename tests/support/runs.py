@@ -86,7 +86,17 @@ def places(report):
 
 
 def assert_same(first, second):
-    for name in ("prompts", "max_new_tokens", "end_id", "pad_id", "temperature", "top_k", "top_p"):
+    for name in (
+        "prompts",
+        "max_new_tokens",
+        "end_ids",
+        "ignore_eos",
+        "pad_id",
+        "temperature",
+        "top_k",
+        "top_p",
+        "length_penalty",
+    ):
         assert getattr(first, name) == getattr(second, name), name
     assert (first.beam_width, first.scored) == (second.beam_width, second.scored)
     assert set(first) == set(second)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tenspan.testing.runs.run import Run
+from tenspan.testing.runs import Run, without_copies
 from tenspan.testing.verification.policy import Policy, as_policy
 from tenspan.testing.verification.report import Report
 from tenspan.testing.verification.verify import verify
@@ -35,7 +35,7 @@ def check_against(
     if update and can_be_golden(policy):
         if not isinstance(run, Run):
             raise TypeError(f"check_golden takes a Run, not a {type(run).__name__}")
-        golden = run._without_copies()
+        golden = without_copies(run)
         if not (report := verify(golden, run, policy, **options)):
             raise AssertionError(
                 f"this run fails against itself, so {folder} is unchanged:\n{report}"

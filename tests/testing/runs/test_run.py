@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tenspan as ts
 from tenspan import testing as tt
 from tests.support.common import needs, run_python
-from tests.support.runs import assert_same, kinds, parts, places, toy_run
+from tests.support.runs import assert_same, kinds, parts, places, sample, toy_run
 
 
 def test_prompts_become_lists_of_ints_by_request():
@@ -33,6 +33,9 @@ def test_prompts_become_lists_of_ints_by_request():
         ({"top_p": 1.5}, ValueError, "from 0 to 1"),
         ({"top_k": 0.5}, TypeError, "top_k"),
         ({"max_new_tokens": -1}, ValueError, "max_new_tokens"),
+        ({"end_id": [1, "2"]}, TypeError, "end_id"),
+        ({"ignore_eos": "no"}, TypeError, "ignore_eos"),
+        ({"length_penalty": float("inf")}, ValueError, "length_penalty"),
     ],
 )
 def test_bad_settings_are_named(arguments, error, words):
@@ -172,3 +175,29 @@ def test_verifying_imports_no_framework():
         print(tt.verify(run, run).ok, {"torch", "jinja2", "pytest"} & set(sys.modules))
     """
     assert run_python(code) == "True set()"
+
+
+@pytest.mark.parametrize(
+    ("given", "ids"),
+    [
+        (None, ()),
+        ([], ()),
+        (0, (0,)),
+        ([9, 7, 9], (9, 7)),
+        ({9, 7}, (7, 9)),
+        (np.arange(2), (0, 1)),
+    ],
+)
+def test_end_id_takes_one_id_or_several(given, ids):
+    changed = tt.Run([[1]], end_id=[3, 4])
+    changed.end_id = given
+    for run in (tt.Run([[1]], end_id=given), changed, changed.blank()):
+        assert (run.end_ids, run.end_id) == (ids, ids[0] if ids else None)
+
+
+def test_how_outputs_end_survives_blank_and_save(tmp_path):
+    golden = tt.Run([[1]], end_id=[7, 9], ignore_eos=True, length_penalty=-0.5)
+    golden.save(tmp_path)
+    run = tt.Run.load(tmp_path).blank()
+    assert (run.end_ids, run.ignore_eos, run.length_penalty) == ((7, 9), True, -0.5)
+    assert (sample("fp32").blank().ignore_eos, sample("t5_fp32").ignore_eos) == (True, False)

@@ -8,7 +8,7 @@ from typing import Any
 from tenspan.interop.intake import operand
 from tenspan.testing.arguments import as_integer
 from tenspan.testing.reference.hugging_face import Reference, is_model, load_tokenizer, split_rows
-from tenspan.testing.runs.run import Run, by_request
+from tenspan.testing.runs import Run, by_request, share_context_logits, without_copies
 from tenspan.testing.runs.values import Key, describe
 from tenspan.testing.softmax import log_probs_of
 
@@ -50,6 +50,7 @@ def record(
         given,
         max_new_tokens=max_new_tokens,
         end_id=end_id,
+        ignore_eos=ignore_eos,
         pad_id=end_id if pad_id is None else pad_id,
     )
     golden.beam_width = beam_width
@@ -83,7 +84,7 @@ def score(model: Any, run: Run, *, dtype: object = "float32", device: object = "
     """
     if not isinstance(run, Run):
         raise TypeError(f"run must be a Run, not a {type(run).__name__}; see Run.load")
-    run = run._without_copies()
+    run = without_copies(run)
     keys = [key for key in run if key[0] in run.prompts]
     if not keys:
         raise ValueError("the run has no outputs to score")
@@ -138,4 +139,4 @@ def _add(golden: Run, key: Key, tokens: list[int], context: Any, logits: Any) ->
         context_logits=context if beam == 0 else None,
     )
     if beam and (request, 0) in golden:
-        golden[key]._share_context(golden[request])
+        share_context_logits(golden[request], golden[key])

@@ -27,7 +27,7 @@ def read_run(
     path: Path,
     inputs: Path | None,
     pad_id: int | None,
-    end_id: int | None,
+    end_ids: tuple[int, ...],
 ) -> "Run":
     files = _locate(path, inputs)
     meta_file = path / layout.META
@@ -48,9 +48,9 @@ def read_run(
             "pass pad_id (--pad-id)"
         )
     else:
-        index = _inferred_index(files, prompts, sequences, pad_id, end_id)
+        index = _inferred_index(files, prompts, sequences, pad_id, end_ids)
 
-    given = {"pad_id": pad_id, "end_id": end_id}
+    given = {"pad_id": pad_id, "end_id": end_ids or None}
     settings = index.settings | {name: id_ for name, id_ in given.items() if id_ is not None}
     cut = zip(index.requests, prompts, index.input_lengths, strict=True)
     try:
@@ -60,6 +60,9 @@ def read_run(
     run.beam_width = 1 if index.beams_are_copies else index.beam_width
     run.meta = index.meta
     _fill(run, index, sequences, files)
+    run.may_have_lost_values = "scored" in index.meta and not any(
+        files[name].exists() for name in layout.VALUE_FILES
+    )
     return run
 
 
@@ -109,7 +112,7 @@ def _inferred_index(
     prompts: np.ndarray,
     sequences: np.ndarray,
     pad_id: int,
-    end_id: int | None,
+    end_ids: tuple[int, ...],
 ) -> Index:
     count, most = len(prompts), sequences.shape[1] - prompts.shape[1]
     # Rows of no columns take no bytes, so a tiny file could claim billions.
@@ -121,7 +124,7 @@ def _inferred_index(
     width, inputs = len(sequences) // count, prompt_lengths(prompts, pad_id)
 
     def length(new: list[int]) -> int:
-        return new.index(end_id) + 1 if end_id is not None and end_id in new else most
+        return next((n for n, token in enumerate(new, 1) if token in end_ids), most)
 
     outputs: list[list[int | None]] = [
         [length(row[used : used + most].tolist()) for row in beams]

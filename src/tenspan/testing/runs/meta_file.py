@@ -31,25 +31,25 @@ class Index(NamedTuple):
     beams_are_copies: bool = False
 
 
-def meta_text(run: "Run") -> str:
-    if taken := run.meta.keys() & _OWN_KEYS:
+def meta_text(run: "Run", holds_copies: bool) -> str:
+    if taken := run.meta.keys() & _OWN_KEYS - {"length_penalty"}:
         raise ValueError(f"meta.json needs the key {min(taken)!r} for itself: rename it in meta")
     checked = run.blank()  # the settings are attributes, so anything may have been put there
     beams = range(run.beam_width)
     entries = {
         "format": layout.FORMAT,
         **{name: getattr(checked, name) for name in SETTINGS},
+        **({"end_id": checked.end_ids} if len(checked.end_ids) > 1 else {}),
         "beam_width": run.beam_width,
-        **({layout.COPIES: True} if run._holds_copies else {}),
+        **({layout.COPIES: True} if holds_copies else {}),
         "request_ids": list(checked.prompts),
         "input_lengths": [len(prompt) for prompt in run.prompts.values()],
         "output_lengths": [
             [len(run[r, beam].tokens) if (r, beam) in run else None for beam in beams]
             for r in run.prompts
         ],
-        **run.meta,
-        "scored": run.scored,
     }
+    entries |= run.meta | {"scored": run.scored}
     # A key a line, so that a change to a golden reads well in a diff.
     return "{\n " + ",\n ".join(_line(*entry) for entry in entries.items()) + "\n}\n"
 
@@ -126,5 +126,8 @@ def stated_index(
     except (TypeError, ValueError) as error:
         raise FormatError(f"{path}: {error}") from None
     settings = {key: stored[key] for key in SETTINGS if key in stored}
+    settings.setdefault("ignore_eos", stored.get("stops_at_end_id") is False)
     meta = {k: v for k, v in stored.items() if k not in _OWN_KEYS}
+    if stored.get("length_penalty") is not None:
+        meta["length_penalty"] = stored["length_penalty"]
     return Index(requests, inputs, outputs, width, settings, meta, stored.get(layout.COPIES, False))

@@ -12,8 +12,8 @@ from tenspan.testing.runs.values import as_numbers
 FIELDS = ("log_probs", "logits", "context_logits")
 
 
-class Slip(NamedTuple):
-    """A fault in a response that its output no longer shows. `verify` reports it."""
+class ResponseFault(NamedTuple):
+    """A fault in an engine's response, kept so that `verify` can report it."""
 
     message: str
     step: int | None = None
@@ -25,7 +25,7 @@ class Output:
     """One beam's new `tokens`, with `cum_log_prob` and the fields, each of which may be None."""
 
     __module__ = "tenspan.testing"
-    __slots__ = ("_fields", "_slips", "cum_log_prob", "tokens")
+    __slots__ = ("_faults", "_fields", "cum_log_prob", "tokens")
 
     def __init__(
         self, tokens: list[int], cum_log_prob: float | None = None, **fields: Handle | None
@@ -33,7 +33,7 @@ class Output:
         self.tokens = tokens
         self.cum_log_prob = cum_log_prob
         self._fields = {name: Rows(t) for name, t in fields.items() if t is not None}
-        self._slips: dict[str, Slip] = {}  # the first of each failure kind
+        self._faults: dict[str, ResponseFault] = {}
 
     @property
     def log_probs(self) -> Tensor | None:
@@ -50,6 +50,11 @@ class Output:
         """A row of logits for each token of the prompt."""
         return self._field("context_logits")
 
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The names of the fields that this output holds."""
+        return tuple(self._fields)
+
     def __repr__(self) -> str:
         return f"<Output: {', '.join([f'{len(self.tokens)} tokens', *self._fields])}>"
 
@@ -57,61 +62,86 @@ class Output:
         rows = self._fields.get(name)
         return None if rows is None else rows.tensor
 
-    def _share_context(self, other: "Output") -> None:
-        if (logits := other.context_logits) is not None:
-            self._fields["context_logits"] = Rows(logits)
 
-    def _misfits(self, prompt_length: int) -> list[Slip]:
-        """The fields that do not have a row for each token."""
-        found = []
-        for name, rows in self._fields.items():
-            count = len(rows)
-            needed = prompt_length if name == "context_logits" else len(self.tokens)
-            if count != needed:
-                tokens = "prompt tokens" if name == "context_logits" else "new tokens"
-                message = f"{name} has {count} rows for {needed} {tokens}"
-                found.append(Slip(message, None, needed, count))
-        return found
+def response_faults(output: Output) -> dict[str, ResponseFault]:
+    """Faults of the responses that the output no longer shows: the first of each failure kind."""
+    return output._faults
 
-    def _receive(
-        self,
-        tokens: list[int],
-        cum_log_prob: float | None,
-        fields: dict[str, object],
-        cumulative: bool,
-        usual_most: int | None,
-    ) -> None:
-        """Takes in a response whole, or raises and stays as it was."""
-        held, slips = dict(self._fields), {}
-        if cumulative:
-            # Engines send the prompt's logits once, however they stream the rest.
-            keeps_context = fields["context_logits"] is None
-            held = {n: rows for n, rows in held.items() if n == "context_logits" and keeps_context}
-            if rewrite := _rewrite(self.tokens, tokens):
-                slips["stream"] = rewrite
-        for name, given in fields.items():
-            if given is None:
-                continue
-            if isinstance(rows := _as_rows(name, given), Slip):
-                slips["shape"] = rows
-            elif name not in held or not len(held[name]):
-                held[name] = Rows.copy_of(rows)
-            elif not len(rows):
-                continue
-            elif rows.shape[1:] == held[name].row_shape:
-                held[name] = held[name].extended(rows, usual_most)
-            else:
-                old, new = held[name].row_shape[0], rows.shape[1]
-                message = f"{name} went from {old} to {new} columns between responses"
-                slips["shape"] = Slip(message, None if cumulative else len(self.tokens), old, new)
 
-        self._fields, self._slips = held, slips | self._slips
-        if cum_log_prob is not None or cumulative:
-            self.cum_log_prob = cum_log_prob
-        if cumulative:
-            self.tokens = tokens
+def shape_faults(output: Output, prompt_length: int) -> list[ResponseFault]:
+    """A fault for each field that does not have one row for each token."""
+    found = []
+    for name, rows in output._fields.items():
+        count = len(rows)
+        needed = prompt_length if name == "context_logits" else len(output.tokens)
+        if count != needed:
+            tokens = "prompt tokens" if name == "context_logits" else "new tokens"
+            message = f"{name} has {count} rows for {needed} {tokens}"
+            found.append(ResponseFault(message, None, needed, count))
+    return found
+
+
+def prompt_fault(expected: list[int], actual: list[int], what: str) -> ResponseFault | None:
+    if expected == actual:
+        return None
+    at = shared_prefix(expected, actual)
+    return ResponseFault(
+        f"{what} differs at token {at}", None, token_at(expected, at), token_at(actual, at)
+    )
+
+
+def share_context_logits(source: Output, target: Output) -> None:
+    """Gives `target` the context logits of `source`, without a copy."""
+    if (logits := source.context_logits) is not None:
+        target._fields["context_logits"] = Rows(logits)
+
+
+def add_response(
+    output: Output,
+    tokens: list[int],
+    cum_log_prob: float | None,
+    fields: dict[str, object],
+    *,
+    echoed_prompt: list[int],
+    cumulative: bool,
+    max_new_tokens: int | None,
+) -> None:
+    """Adds a whole response to `output`, or raises and leaves it as it was."""
+    echo, tokens = tokens[: len(echoed_prompt)], tokens[len(echoed_prompt) :]
+    held, faults = dict(output._fields), {}
+    if cumulative:
+        # Engines send the prompt's logits once, however they stream the rest.
+        keeps_context = fields["context_logits"] is None
+        held = {n: rows for n, rows in held.items() if n == "context_logits" and keeps_context}
+        if rewrite := _rewrite(output.tokens, tokens):
+            faults["stream"] = rewrite
+    for name, given in fields.items():
+        if given is None:
+            continue
+        if isinstance(rows := _as_rows(name, given), ResponseFault):
+            faults["shape"] = rows
+        elif name not in held or not len(held[name]):
+            held[name] = Rows.copy_of(rows)
+        elif not len(rows):
+            continue
+        elif rows.shape[1:] == held[name].row_shape:
+            held[name] = held[name].extended(rows, max_new_tokens)
         else:
-            self.tokens += tokens
+            old, new = held[name].row_shape[0], rows.shape[1]
+            message = f"{name} went from {old} to {new} columns between responses"
+            faults["shape"] = ResponseFault(
+                message, None if cumulative else len(output.tokens), old, new
+            )
+    if wrong_echo := prompt_fault(echoed_prompt, echo, "the echo of the prompt"):
+        faults["prompt"] = wrong_echo
+
+    output._fields, output._faults = held, faults | output._faults
+    if cum_log_prob is not None or cumulative:
+        output.cum_log_prob = cum_log_prob
+    if cumulative:
+        output.tokens = tokens
+    else:
+        output.tokens += tokens
 
 
 def shared_prefix(first: list[int], second: list[int]) -> int:
@@ -126,15 +156,15 @@ def token_at(tokens: list[int], step: int) -> int | None:
     return tokens[step] if step < len(tokens) else None
 
 
-def _rewrite(old: list[int], new: list[int]) -> Slip | None:
+def _rewrite(old: list[int], new: list[int]) -> ResponseFault | None:
     step = shared_prefix(old, new)
     if step == len(old):
         return None
     message = "a cumulative response rewrote a token that had been sent"
-    return Slip(message, step, old[step], token_at(new, step))
+    return ResponseFault(message, step, old[step], token_at(new, step))
 
 
-def _as_rows(name: str, given: object) -> Handle | Slip:
+def _as_rows(name: str, given: object) -> Handle | ResponseFault:
     """A response's field with one row for each token. A lone row needs no axis for that."""
     t = as_numbers(name, given)
     if t.dtype._category in ("complex", "bool") or t.dtype.bits < 8:
@@ -148,5 +178,5 @@ def _as_rows(name: str, given: object) -> Handle | Slip:
     if t.ndim == rank - 1:
         t = t.unsqueeze(0)
     if t.ndim != rank:
-        return Slip(f"{name} of shape {given_shape} is not a row for each token")
+        return ResponseFault(f"{name} of shape {given_shape} is not a row for each token")
     return converted(t, "cpu") if name == "log_probs" and t.device.kind != "cpu" else t

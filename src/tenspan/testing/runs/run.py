@@ -3,21 +3,25 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from tenspan.interop.values import item
+from tenspan.io.opened import quoted
 from tenspan.testing.arguments import as_integer, as_optional_integer, as_real
 from tenspan.testing.runs.loading import read_run
-from tenspan.testing.runs.output import Output, Slip, shared_prefix, token_at
+from tenspan.testing.runs.output import Output, add_response
 from tenspan.testing.runs.saving import write_run
 from tenspan.testing.runs.values import (
     SETTINGS,
     Key,
     RequestId,
+    as_end_ids,
     as_numbers,
     as_request,
     as_tokens,
     describe,
+    is_length_penalty,
 )
 
 PathLike = str | os.PathLike[str]
@@ -30,46 +34,83 @@ class Run:
     `run[request]` and `run[request, beam]` give an `Output`; iterating gives the pairs it holds.
     `meta` is saved with it, and may hold anything that JSON can.
 
-    The settings, which are attributes too, say how the engine generates. An output ends with
-    `end_id` or after `max_new_tokens`, and `pad_id` fills the rows of saved files. A `temperature`
-    of 0 is greedy, or a beam search; above that, tokens are drawn within `top_k` and `top_p`.
+    The settings, which are attributes too, say how the engine generates. `end_id` is one end token
+    or several, and `end_ids` gives them all. An output ends after `max_new_tokens`, or with an end
+    token unless `ignore_eos` is set. `pad_id` is the model's padding token. A `temperature` of 0
+    means greedy decoding or a beam search; above 0, tokens are sampled within `top_k` and `top_p`.
+    A search ranks beams by summed log-prob over length to the power `length_penalty`, which is None
+    if it is not known.
+
+    `may_have_lost_values` is true if the run was loaded from files that hold only tokens and do not
+    say whether they once held more.
     """
 
     __module__ = "tenspan.testing"
 
     prompts: dict[RequestId, list[int]]
     max_new_tokens: int | None
-    end_id: int | None
+    end_ids: tuple[int, ...]
+    ignore_eos: bool
     pad_id: int | None
     temperature: float
     top_k: int
     top_p: float
+    length_penalty: float | None
     meta: dict[str, Any]
+    may_have_lost_values: bool
 
     def __init__(
         self,
         prompts: Iterable[Any] | Mapping[Any, Any] = (),
         *,
         max_new_tokens: int | None = None,
-        end_id: int | None = None,
+        end_id: int | Iterable[int] | None = None,
+        ignore_eos: bool = False,
         pad_id: int | None = None,
         temperature: float = 0.0,
         top_k: int = 0,
         top_p: float = 1.0,
+        length_penalty: float | None = None,
     ) -> None:
+        if not isinstance(ignore_eos, bool):
+            raise TypeError(f"ignore_eos must be true or false, not {quoted(ignore_eos)}")
+        if length_penalty is not None and not is_length_penalty(length_penalty):
+            raise ValueError(f"length_penalty must be finite, not {quoted(length_penalty)}")
         self.prompts = {
             request: as_tokens(prompt, f"the prompt of {describe(request)}")
             for request, prompt in by_request(prompts).items()
         }
         self.max_new_tokens = as_optional_integer("max_new_tokens", max_new_tokens, 0)
-        self.end_id = as_optional_integer("end_id", end_id)
+        self.end_ids = as_end_ids(end_id)
+        self.ignore_eos = ignore_eos
         self.pad_id = as_optional_integer("pad_id", pad_id)
         self.temperature = as_real("temperature", temperature)
         self.top_k = as_integer("top_k", top_k, 0)
         self.top_p = as_real("top_p", top_p, 1)
+        self.length_penalty = None if length_penalty is None else float(length_penalty)
         self.meta = {}
+        self.may_have_lost_values = False
         self._outputs: dict[Key, Output] = {}
         self._stated_width = self._added_width = 1
+
+    @property
+    def end_id(self) -> int | None:
+        """The first of `end_ids`. Setting it, to one id or several, replaces them all."""
+        return self.end_ids[0] if self.end_ids else None
+
+    @end_id.setter
+    def end_id(self, ids: int | Iterable[int] | None) -> None:
+        self.end_ids = as_end_ids(ids)
+
+    @property
+    def outputs(self) -> Mapping[Key, Output]:
+        """A read-only mapping from `(request, beam)` to each output."""
+        return MappingProxyType(self._outputs)
+
+    @property
+    def is_search(self) -> bool:
+        """Whether the settings are those of a beam search: several beams, and no temperature."""
+        return self.beam_width > 1 and self.temperature == 0
 
     @property
     def beam_width(self) -> int:
@@ -87,7 +128,7 @@ class Run:
 
     def blank(self, **changes: Any) -> "Run":
         """An empty run with the same prompts, settings and `beam_width`, but for `changes`."""
-        options = {name: getattr(self, name) for name in ("prompts", *SETTINGS, "beam_width")}
+        options = {"prompts": self.prompts, **self._settings(), "beam_width": self.beam_width}
         if unknown := changes.keys() - options.keys():
             raise TypeError(f"a run has no setting {min(unknown)!r}, only {', '.join(options)}")
         options |= changes
@@ -122,9 +163,15 @@ class Run:
         prompt = self.prompts.get(key[0], []) if includes_prompt else []
         output = self._outputs.get(key) or Output([])
         fields = {"log_probs": log_probs, "logits": logits, "context_logits": context_logits}
-        output._receive(new[len(prompt) :], total, fields, cumulative, self.max_new_tokens)
-        if slip := prompt_slip(prompt, new[: len(prompt)], "the echo of the prompt"):
-            output._slips.setdefault("prompt", slip)
+        add_response(
+            output,
+            new,
+            total,
+            fields,
+            echoed_prompt=prompt,
+            cumulative=cumulative,
+            max_new_tokens=self.max_new_tokens,
+        )
         self._put(key, output)
 
     def prompt_for(self, n: int) -> tuple[RequestId, list[int]]:
@@ -159,7 +206,7 @@ class Run:
         *,
         inputs: PathLike | None = None,
         pad_id: int | None = None,
-        end_id: int | None = None,
+        end_id: int | Iterable[int] | None = None,
     ) -> "Run":
         """Maps a folder that `save` wrote, or TensorRT-LLM's tokens file and those beside it.
 
@@ -167,35 +214,46 @@ class Run:
         with its first `end_id`. Broken or inconsistent files are a `FormatError`.
         """
         pad_id = as_optional_integer("pad_id", pad_id)
-        end_id = as_optional_integer("end_id", end_id)
-        return read_run(Run, Path(path), None if inputs is None else Path(inputs), pad_id, end_id)
+        end_ids = as_end_ids(end_id)
+        return read_run(Run, Path(path), None if inputs is None else Path(inputs), pad_id, end_ids)
 
     def save(self, folder: PathLike) -> None:
         """Writes the run into `folder`, whole or not at all. Other files there are kept."""
-        write_run(self, Path(folder))
+        write_run(self, Path(folder), holds_copies(self))
 
     def _put(self, key: Key, output: Output) -> None:
         self._outputs[key] = output
         self._added_width = max(self._added_width, key[1] + 1)
 
-    @property
-    def _is_search(self) -> bool:
-        return self.beam_width > 1 and self.temperature == 0
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SETTINGS} | {"end_id": self.end_ids}
 
-    @property
-    def _holds_copies(self) -> bool:
-        """Whether the beams past 0 are copies of a greedy output, and not a search."""
-        if self._stated_width > 1 or not self._is_search:
-            return False
-        return all(r in self and self[r, beam].tokens == self[r].tokens for r, beam in self)
 
-    def _without_copies(self) -> "Run":
-        if not self._holds_copies:
-            return self
-        single = self.blank(beam_width=1)
-        single.meta = dict(self.meta)
-        single._outputs = {key: self[key] for key in self if key[1] == 0}
-        return single
+def stop_length(run: Run, tokens: list[int]) -> int | None:
+    """How many tokens the run's settings give an output that starts with `tokens`.
+
+    That is up to its first end token, or `max_new_tokens`. It is None if neither sets a length.
+    """
+    ends = () if run.ignore_eos else run.end_ids
+    limited = tokens[: run.max_new_tokens]
+    return next((n for n, token in enumerate(limited, 1) if token in ends), run.max_new_tokens)
+
+
+def holds_copies(run: Run) -> bool:
+    """Whether the beams past 0 are copies of a greedy output, and not a search."""
+    if run._stated_width > 1 or not run.is_search:
+        return False
+    return all(r in run and run[r, beam].tokens == run[r].tokens for r, beam in run)
+
+
+def without_copies(run: Run) -> Run:
+    """The run itself, or only its beam 0 if the other beams are copies of a greedy output."""
+    if not holds_copies(run):
+        return run
+    single = run.blank(beam_width=1)
+    single.meta = dict(run.meta)
+    single._outputs = {key: run[key] for key in run if key[1] == 0}
+    return single
 
 
 def by_request(prompts: Iterable[Any] | Mapping[Any, Any]) -> dict[RequestId, Any]:
@@ -213,10 +271,3 @@ def _as_sum(given: object) -> float:
     if total.size != 1:
         raise ValueError(f"cum_log_prob must be one beam's sum, not of shape {total.shape}")
     return float(item(total))
-
-
-def prompt_slip(expected: list[int], actual: list[int], what: str) -> Slip | None:
-    if expected == actual:
-        return None
-    at = shared_prefix(expected, actual)
-    return Slip(f"{what} differs at token {at}", None, token_at(expected, at), token_at(actual, at))

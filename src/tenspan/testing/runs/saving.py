@@ -14,6 +14,7 @@ from tenspan.testing.runs import layout
 from tenspan.testing.runs.folders import replacing_files
 from tenspan.testing.runs.holdings import VALUES, context_logits_of, lacking
 from tenspan.testing.runs.meta_file import meta_text
+from tenspan.testing.runs.output import response_faults, shape_faults
 from tenspan.testing.runs.values import Key, describe
 from tenspan.testing.softmax import host_rows
 
@@ -21,9 +22,9 @@ if TYPE_CHECKING:
     from tenspan.testing.runs.run import Run
 
 
-def write_run(run: "Run", folder: Path) -> None:
-    _require_storable(run)
-    meta = meta_text(run)
+def write_run(run: "Run", folder: Path, holds_copies: bool) -> None:
+    _require_storable(run, holds_copies)
+    meta = meta_text(run, holds_copies)
     with replacing_files(folder) as staged:
         try:
             for name, array in _small_arrays(run):
@@ -44,16 +45,18 @@ def _refuse(obstacle: str) -> NoReturn:
     )
 
 
-def _require_storable(run: "Run") -> None:
+def _require_storable(run: "Run", holds_copies: bool) -> None:
     """A fault that the files cannot hold would be gone when they are loaded, and pass."""
-    may_rewrite = run._is_search and not run._holds_copies
+    may_rewrite = run.is_search and not holds_copies
     for key in run:
         if key[0] not in run.prompts:
             _refuse(f"{describe(key[0])} has no prompt")
         output = run[key]
-        slips = [s for kind, s in output._slips.items() if kind != "stream" or not may_rewrite]
-        for slip in slips + output._misfits(len(run.prompts[key[0]])):
-            _refuse(f"in {describe(*key)}, {slip.message}")
+        faults = [
+            f for kind, f in response_faults(output).items() if kind != "stream" or not may_rewrite
+        ]
+        for fault in faults + shape_faults(output, len(run.prompts[key[0]])):
+            _refuse(f"in {describe(*key)}, {fault.message}")
     for name in VALUES:
         held, without = lacking(run, list(run), name)
         if held and without:

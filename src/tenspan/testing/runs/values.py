@@ -1,17 +1,29 @@
 """What a run is made of: request ids, tokens and arrays, as users and files supply them."""
 
 import numbers
-from typing import Any, TypeAlias
+import sys
+from typing import Any, TypeAlias, cast
 
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
 from tenspan.io.opened import quoted
+from tenspan.testing.arguments import as_integer
 
 RequestId: TypeAlias = int | str
 Key: TypeAlias = tuple[RequestId, int]  # a request and a beam
 
-SETTINGS = ("max_new_tokens", "end_id", "pad_id", "temperature", "top_k", "top_p")
+# The keyword arguments of `Run`, which `blank` copies and `save` stores.
+SETTINGS = (
+    "max_new_tokens",
+    "end_id",
+    "ignore_eos",
+    "pad_id",
+    "temperature",
+    "top_k",
+    "top_p",
+    "length_penalty",
+)
 
 
 def as_request(request: object) -> RequestId:
@@ -43,6 +55,22 @@ def as_tokens(tokens: Any, name: str = "tokens") -> list[int]:
     if ids.size and ids.ndim and ids.size != ids.shape[-1]:
         raise ValueError(f"{name} must be one sequence of ids, not an array of shape {ids.shape}")
     return list(ids.ravel().tolist())
+
+
+def as_end_ids(given: Any) -> tuple[int, ...]:
+    """No end token, one, or several, in their order and without repeats."""
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(ids, set | frozenset):
+        ids = sorted(ids)
+    elif not isinstance(ids, list | tuple):
+        ids = [] if ids is None else [ids]
+    return tuple(dict.fromkeys(as_integer("end_id", token) for token in ids))
+
+
+def is_length_penalty(value: object) -> bool:
+    """Whether it is a finite number. A negative one favours short beams."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and abs(cast("float", value)) <= sys.float_info.max
 
 
 def describe(request: RequestId, beam: int | None = None) -> str:

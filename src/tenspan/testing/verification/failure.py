@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tenspan.testing.runs.output import Slip
+from tenspan.testing.runs.output import ResponseFault
 from tenspan.testing.runs.values import Key, RequestId
 
 # What several checks can find.
@@ -48,5 +48,5 @@ def failure_at(
     return Failure(kind, *key, step, expected, actual, margin, message=message)
 
 
-def from_slip(kind: str, key: Key, slip: Slip) -> Failure:
+def from_slip(kind: str, key: Key, slip: ResponseFault) -> Failure:
     return failure_at(kind, key, *slip)

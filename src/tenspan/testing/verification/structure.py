@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from tenspan.testing.arguments import as_integer, as_optional_integer
 from tenspan.testing.runs.holdings import VALUES, lacking
-from tenspan.testing.runs.output import FIELDS, Output
-from tenspan.testing.runs.run import Run, prompt_slip
+from tenspan.testing.runs.output import FIELDS, Output, prompt_fault, response_faults, shape_faults
+from tenspan.testing.runs.run import Run
 from tenspan.testing.runs.values import Key, RequestId, as_request
 from tenspan.testing.verification.failure import Failure, failure_at, from_slip
 
@@ -29,7 +29,7 @@ class Scope:
 
     @property
     def is_search(self) -> bool:
-        return self.golden._is_search and self.run.temperature == 0
+        return self.golden.is_search and self.run.temperature == 0
 
     def expected(self) -> Iterator[tuple[Key, Output | None, Key, Output | None]]:
         """Request by request. A greedy golden's one output stands for every copy of it."""
@@ -118,7 +118,7 @@ def _prompts(scope: Scope) -> Iterator[Failure]:
         given = scope.run.prompts.get(request)
         if given is None and (request, 0) in scope.run:
             yield Failure("prompt", request, message="the run has an output but no prompt")
-        elif given is not None and (slip := prompt_slip(prompt, given, "the prompt")):
+        elif given is not None and (slip := prompt_fault(prompt, given, "the prompt")):
             yield Failure("prompt", request, None, *slip[1:], message=slip.message)
 
 
@@ -158,13 +158,13 @@ def _lacking(run: Run, keys: Iterable[Key], name: str, holds: set[bool]) -> tupl
 def _responses(scope: Scope) -> Iterator[Failure]:
     for key, output, _, expected in scope.paired():
         prompt = scope.golden.prompts[key[0]]
-        for kind, slip in output._slips.items():
+        for kind, slip in response_faults(output).items():
             if kind != "stream" or not scope.is_search:
                 yield from_slip(kind, key, slip)
-        for slip in output._misfits(len(scope.run.prompts.get(key[0], prompt))):
+        for slip in shape_faults(output, len(scope.run.prompts.get(key[0], prompt))):
             yield from_slip("shape", key, slip)
-        broken = [slip for kind, slip in expected._slips.items() if kind == "shape"]
-        for slip in broken + expected._misfits(len(prompt)):
+        broken = [slip for kind, slip in response_faults(expected).items() if kind == "shape"]
+        for slip in broken + shape_faults(expected, len(prompt)):
             yield from_slip("shape", key, slip._replace(message=f"in the golden, {slip.message}"))
 
 
