@@ -17,6 +17,7 @@ from tenspan.interop.intake import asarray, lasts_without_import, operand
 from tenspan.memory.pools import Pool
 from tenspan.ops.comparison import elements, logits
 from tenspan.ops.comparison.report import Comparison, LogitsComparison
+from tenspan.ops.comparison.tolerances import LOGITS_TOLERANCE
 from tenspan.ops.copy import first_use
 from tenspan.ops.fill import clear_new
 from tenspan.tensor import Tensor
@@ -109,8 +110,8 @@ def compare_logits(
     expected: object,
     *,
     vocab_size: int | None = None,
-    atol: float = 1e-2,
-    rtol: float = 1e-3,
+    atol: float = LOGITS_TOLERANCE.atol,
+    rtol: float = LOGITS_TOLERANCE.rtol,
     max_kl: float | None = None,
     stream: object = None,
 ) -> LogitsComparison:

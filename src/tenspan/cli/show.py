@@ -17,9 +17,9 @@ from tenspan.cli.failures import bad_input_exits
 from tenspan.io.files import load_named
 from tenspan.io.mapping import TensorFile
 from tenspan.io.opened import quoted
+from tenspan.ops.comparison.result import strict_json
 from tenspan.ops.pieces import pieces
 from tenspan.tensor import Tensor
-from tenspan.testing.strict_json import strict
 from tenspan.testing.text import printable
 
 _PIECE_ELEMENTS = 1 << 20
@@ -51,7 +51,9 @@ def show(
         if errors and len(rows) == 1:
             raise FormatError(errors[0])
         if as_json:
-            print(json.dumps(strict({"metadata": tensors.metadata, "tensors": rows}), indent=2))
+            print(
+                json.dumps(strict_json({"metadata": tensors.metadata, "tensors": rows}), indent=2)
+            )
         else:
             _print_table(rows)
             _print_extras(tensors, name)

@@ -1,7 +1,6 @@
 """The result of comparing a tensor that is spread over ranks."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tenspan.ops.comparison.report import Comparison
 
@@ -27,9 +26,8 @@ class ShardedComparison(Comparison):
         """
         return list(self._by_rank)
 
-    def to_dict(self) -> dict[str, Any]:
-        """The figures as strict JSON, which has no infinity or NaN: those become None."""
-        return super().to_dict() | {"by_rank": [part.to_dict() for part in self._by_rank]}
+    def _json_fields(self) -> dict[str, object]:
+        return super()._json_fields() | {"by_rank": [part.to_dict() for part in self._by_rank]}
 
     def _lines(self) -> list[str]:
         if self.ok or self._is_sum:

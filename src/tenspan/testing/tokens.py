@@ -6,11 +6,14 @@ from tenspan._core.dtype import as_dtype, float32
 from tenspan.functions import compare
 from tenspan.interop.intake import asarray, operand
 from tenspan.interop.values import on_host
+from tenspan.ops.comparison.tolerances import LOGITS_TOLERANCE
 from tenspan.tensor import Tensor
 from tenspan.testing.arguments import as_integer
 
 
-def almost_equal(a: object, b: object, atol: float = 1e-2, rtol: float = 1e-3) -> bool:
+def almost_equal(
+    a: object, b: object, atol: float = LOGITS_TOLERANCE.atol, rtol: float = LOGITS_TOLERANCE.rtol
+) -> bool:
     """Whether `|a − b| ≤ atol + rtol·|b|`, for numbers or tensors. A NaN equals nothing."""
     return compare(a, b, atol=atol, rtol=rtol).ok
 

@@ -1,7 +1,10 @@
 """Comparing logits: element by element, and as one distribution for each row."""
 
+import itertools
 import math
 import operator
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,23 +17,25 @@ from tenspan.ops.cpu import kernels
 from tenspan.ops.placement import runs_on_gpu
 from tenspan.ops.tally import BRIEF_ROW_FIGURES, ROW_FIGURES, Tally, merge
 
+_Logits = TypeVar("_Logits", bound=Handle)
+
 
 def compare_logits(
     actual: Handle,
     expected: Handle,
     *,
-    vocab_size: int | None = None,
-    atol: float | None = 1e-2,
-    rtol: float | None = 1e-3,
-    max_kl: float | None = None,
-    stream: object = None,
+    vocab_size: int | None,
+    atol: float | None,
+    rtol: float | None,
+    max_kl: float | None,
+    stream: object,
 ) -> LogitsComparison:
     """`compare`, with the KL divergence and top token of each row of the last axis."""
     tolerance = choose_tolerance(actual.dtype, expected.dtype, atol, rtol)
     if max_kl is not None:
         max_kl = checked_limit("max_kl", max_kl)
-    actual = _without_padding("actual", actual, vocab_size)
-    expected = _without_padding("expected", expected, vocab_size)
+    actual = cut_to_vocab(actual, vocab_size, "actual")
+    expected = cut_to_vocab(expected, vocab_size, "expected")
     shape = actual.shape
     if shape != expected.shape:
         remedy = (
@@ -57,7 +62,7 @@ def tally_logits(
     stream: object,
     record: np.dtype = ROW_FIGURES,
 ) -> tuple[Tally, np.ndarray]:
-    """The raw figures of two real tensors of one shape, and those of their rows, flat.
+    """The raw sums of two real tensors of one shape, and those of their rows, flat.
 
     A row has at least the fields of `record`, which is ROW_FIGURES or a start of it.
     """
@@ -82,7 +87,43 @@ def tally_logits(
     return merge(tallies), runs[0] if len(runs) == 1 else np.concatenate(runs)
 
 
-def _without_padding(name: str, logits: Handle, vocab_size: int | None) -> Handle:
+def queue_row_metrics(
+    pairs: Iterable[tuple[Handle, Handle]], tolerance: Tolerance
+) -> Callable[[], np.ndarray]:
+    """Starts comparing one or more (actual, expected) matrices of logits, where they live.
+
+    The function that it returns waits for the ROW_FIGURES of all their rows, in order.
+    """
+    parts = [_queue_alike(list(alike), tolerance) for _, alike in itertools.groupby(pairs, _layout)]
+    return lambda: _joined([part() for part in parts])
+
+
+def _layout(pair: tuple[Handle, Handle]) -> tuple[object, ...]:
+    a, e = pair
+    return a.device, e.device, a.dtype, e.dtype, a.strides[1], e.strides[1], a.shape[1]
+
+
+def _queue_alike(
+    pairs: list[tuple[Handle, Handle]], tolerance: Tolerance
+) -> Callable[[], np.ndarray]:
+    actual, expected = pairs[0]
+    # One kernel can take all the pairs only if none of them has to be fetched.
+    if actual.device.kind == "cuda" and actual.device == expected.device:
+        from tenspan.ops.gpu.logits import queue_rows
+
+        return queue_rows(pairs, tolerance.atol, tolerance.finite_rtol, stream_for(None, actual))
+    return lambda: _joined([tally_logits(*pair, tolerance, None)[1] for pair in pairs])
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0]
+    # NumPy joins records far more slowly than bytes.
+    return np.frombuffer(b"".join([part.tobytes() for part in parts]), ROW_FIGURES)
+
+
+def cut_to_vocab(logits: _Logits, vocab_size: int | None, name: str) -> _Logits:
+    """`logits` without the padding from column `vocab_size` on. Errors call them `name`."""
     if logits.dtype._category == "complex":
         raise TypeError(f"{name} is {logits.dtype.name}, but logits are real: use compare instead")
     if logits.ndim == 0:
@@ -93,6 +134,6 @@ def _without_padding(name: str, logits: Handle, vocab_size: int | None) -> Handl
     if not 1 <= operator.index(vocab_size) <= columns:
         raise ValueError(
             f"vocab_size={vocab_size} does not fit {name}, of shape {logits.shape}: "
-            f"it must be from 1 to the {columns} columns of the last axis"
+            f"it must be 1 or more, and the last axis has only {columns} columns"
         )
     return logits[..., :vocab_size]

@@ -1,17 +1,16 @@
-"""The results of comparisons: verdicts, figures and their printed form."""
+"""The results of comparisons: verdicts, metrics and their printed form."""
 
 import math
-from typing import Any
 
 import numpy as np
 
+from tenspan.ops.comparison.result import Result
 from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.ops.tally import Tally
 
 Index = tuple[int, ...]
 
-_FIGURES = (
-    "ok",
+_JSON_FIELDS = (
     "shape",
     "count",
     "atol",
@@ -28,7 +27,7 @@ _FIGURES = (
 )
 
 
-class Comparison:
+class Comparison(Result):
     """What `compare` found. It is truthy when it passes, and prints as a short report.
 
     The errors, `rel_l2` and `cosine` are over the pairs that are finite on both sides.
@@ -127,24 +126,15 @@ class Comparison:
             return math.nan
         return 1.0 if tally.error_norm == 0 else min(max(tally.cosine, -1.0), 1.0)
 
-    def check(self) -> None:
-        """Raise an `AssertionError` with the report, unless the comparison passed."""
-        __tracebackhide__ = True  # pytest then points at the caller
-        if not self.ok:
-            raise AssertionError(str(self))
+    def _json_fields(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in _JSON_FIELDS}
 
-    def to_dict(self) -> dict[str, Any]:
-        """The figures as strict JSON, which has no infinity or NaN: those become None."""
-        return {name: _as_json(getattr(self, name)) for name in _FIGURES}
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
+    def _report_lines(self) -> list[str]:
         verdict = "PASS" if self.ok else "FAIL"
         if 0 in self._shape:
-            return f"{verdict}: nothing to compare in shape {self._shape}{self._empty_remedy()}"
-        return f"{verdict}: " + "\n  ".join(self._lines())
+            return [f"{verdict}: nothing to compare in shape {self._shape}{self._empty_remedy()}"]
+        headline, *details = self._lines()
+        return [f"{verdict}: {headline}", *(f"  {line}" for line in details)]
 
     def _passes(self) -> bool:
         return self._tally.mismatches == 0
@@ -201,7 +191,7 @@ class Comparison:
 
 
 class LogitsComparison(Comparison):
-    """What `compare_logits` found: a `Comparison`, with figures for each row of the last axis."""
+    """What `compare_logits` found: a `Comparison`, with metrics for each row of the last axis."""
 
     __slots__ = ("_max_kl", "_rows")
 
@@ -237,13 +227,9 @@ class LogitsComparison(Comparison):
         """The limit that gave the verdict; None if the elementwise tolerance did."""
         return self._max_kl
 
-    def to_dict(self) -> dict[str, Any]:
-        """The figures as strict JSON, which has no infinity or NaN: those become None."""
-        return super().to_dict() | {
-            "max_kl": _as_json(self._max_kl),
-            "kl": _as_json(self.kl.tolist()),
-            "top1_equal": self.top1_equal.tolist(),
-        }
+    def _json_fields(self) -> dict[str, object]:
+        own = {"max_kl": self._max_kl, "kl": self.kl, "top1_equal": self.top1_equal}
+        return super()._json_fields() | own
 
     def _passes(self) -> bool:
         if self._max_kl is None:
@@ -303,11 +289,3 @@ def _rounded_up(value: float) -> str:
         return text
     digits, exponent = f"{value:.2e}".split("e")
     return f"{float(f'{float(digits) + 0.01:.2f}e{exponent}'):.3g}"
-
-
-def _as_json(value: object) -> object:
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value

@@ -19,6 +19,7 @@ class Tolerance(NamedTuple):
 
 
 EXACT = Tolerance(0.0, 0.0)
+LOGITS_TOLERANCE = Tolerance(1e-2, 1e-3)
 
 # Finest first: of two dtypes, the later one decides. Integers and bools round nothing, so they
 # leave the choice to the other side, and are exact among themselves.

@@ -27,6 +27,7 @@ from tenspan.testing.diffing.blocks import (
     without_unit_axes,
 )
 from tenspan.testing.diffing.worst import WorstColumn, WorstRow
+from tenspan.testing.masks import MILDEST_MASK
 
 BLOCK_BYTES = 8 << 20
 _NARROW_DTYPES, _NARROW_ELEMENTS = (float32, bfloat16), BLOCK_BYTES // 4
@@ -100,7 +101,7 @@ class Margins:
 
         Gives the relative error of those elements, or 0 if there are no masks.
         """
-        if self.column.largest < masks.MILDEST_MASK**2 or not self.tally.error_norm:
+        if self.column.largest < MILDEST_MASK**2 or not self.tally.error_norm:
             return 0.0
         with np.errstate(all="ignore"):
             if not masks.has_masks(*self._pair):

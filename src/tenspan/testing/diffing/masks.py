@@ -7,24 +7,16 @@ import numpy as np
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.testing.diffing.blocks import arrays, is_complex, stripes
+from tenspan.testing.masks import MILDEST_MASK, mask_threshold
 
-MILDEST_MASK = -9e3  # -1e4 is the mildest in use, and a score may have been added to it
-LEAST_GAP = 16  # between the masks and every other value; large activations leave none
 MAX_MASK_ERROR = 0.02  # of a mask's value: bfloat16's rounding, and the score under it
 
 
 def has_masks(actual: Handle, expected: Handle) -> bool:
     if is_complex(actual, expected):
         return False
-    mildest, largest_other = np.inf, 0.0
-    for _, stripe, _ in stripes(expected, expected):
-        for _, e, _ in arrays(stripe, stripe):
-            is_finite, is_low = np.isfinite(e), e <= MILDEST_MASK
-            mildest = min(mildest, -np.where(is_finite & is_low, e, -np.inf).max())
-            largest_other = max(largest_other, np.where(is_finite & ~is_low, abs(e), 0).max())
-            if largest_other >= mildest / LEAST_GAP:
-                return False
-    return bool(mildest < np.inf)
+    pieces = (e for _, part, _ in stripes(expected, expected) for _, e, _ in arrays(part, part))
+    return mask_threshold(pieces) is not None
 
 
 def unmasked_blocks(actual: Handle, expected: Handle) -> Iterator[tuple[int, Handle, Handle]]:

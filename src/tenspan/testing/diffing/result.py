@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tenspan.ops.comparison.result import strict_json
 from tenspan.testing.diffing.limits import Figures
-from tenspan.testing.strict_json import strict
 
 Index = tuple[int, ...]
 
@@ -88,7 +88,7 @@ class TensorDiff:
         """The figures as strict JSON, which has no infinity or NaN: those become None."""
         names = [each.name for each in dataclasses.fields(self) if not each.name.startswith("_")]
         found = {name: getattr(self, name) for name in ["name", "ok", *names]}
-        return dict(strict(found | {"limits": self.limits and self.limits._asdict()}))
+        return dict(strict_json(found | {"limits": self.limits and self.limits._asdict()}))
 
     @property
     def _figures(self) -> Figures | None:

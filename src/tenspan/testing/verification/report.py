@@ -5,8 +5,8 @@ import itertools
 from collections import Counter
 from typing import Any, NamedTuple
 
+from tenspan.ops.comparison.result import strict_json
 from tenspan.testing.runs.output import FIELDS
-from tenspan.testing.strict_json import strict
 from tenspan.testing.text import printable
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.judging import Verdict
@@ -91,7 +91,7 @@ class Report:
             "coverage": self.coverage,
             "stats": self.stats,
         }
-        return dict(strict(entries))
+        return dict(strict_json(entries))
 
     def to_html(self) -> str:
         """One self-contained page that shows every step, coloured by its error."""
