@@ -5,7 +5,8 @@ from tenspan.testing.diffing.compare import diff
 from tenspan.testing.diffing.result import Diff, TensorDiff
 from tenspan.testing.diffing.trace import Trace
 from tenspan.testing.reference.drafts import Draft, make_drafts
-from tenspan.testing.reference.recording import record, score
+from tenspan.testing.reference.recording import record
+from tenspan.testing.reference.scoring import score
 from tenspan.testing.runs.output import Output
 from tenspan.testing.runs.run import Run
 from tenspan.testing.tokens import almost_equal, consecutive_tokens, prompt_lengths, random_logits

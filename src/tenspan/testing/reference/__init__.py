@@ -1,1 +1,1 @@
-"""Making goldens: from a model, or from another golden."""
+"""Making goldens, mostly by running the trusted model."""

@@ -14,7 +14,7 @@ _TOKEN_KINDS = ("token", "sampler", "stream", "prompt")
 
 def decoder_for(tokenizer: Any) -> Decoder | None:
     if isinstance(tokenizer, str | os.PathLike):
-        from tenspan.testing.reference.hugging_face import load_tokenizer
+        from tenspan.testing.reference.loading import load_tokenizer
 
         tokenizer = load_tokenizer(tokenizer)
     decode: Decoder | None = getattr(tokenizer, "decode", tokenizer)

@@ -2,51 +2,15 @@
 
 import contextlib
 import copy
-import importlib
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from tenspan._core.device import as_device
 from tenspan._core.dtype import as_dtype
+from tenspan.testing.reference.loading import import_library, is_model, load_model
 
-_ALIGNMENT = 64
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
-
-
-class _MissingExtraError(ImportError, ValueError):
-    """A `ValueError` too, as the request cannot be met here and the user can mend that."""
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise _MissingExtraError(f"this needs {name}: pip install 'tenspan[hf]'") from error
-
-
-@contextlib.contextmanager
-def _loading(what: str, name: object) -> Iterator[None]:
-    """The libraries under transformers each raise their own errors for a broken file."""
-    try:
-        yield
-    except Exception as error:
-        kind = OSError if isinstance(error, OSError) else ValueError
-        raise kind(f"cannot load the {what} {name}: {' '.join(str(error).split())}") from error
-
-
-def is_model(model: object) -> bool:
-    return isinstance(model, str | os.PathLike) or hasattr(model, "generation_config")
-
-
-def load_tokenizer(name: str | os.PathLike[str]) -> Any:
-    transformers = _library("transformers")
-    with _loading("tokenizer", name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(name))
-    # For a folder without its files, transformers makes a tokenizer that knows at most a space.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise ValueError(f"{name} has no tokenizer: pass token ids, or another tokenizer")
-    return tokenizer
 
 
 def split_rows(rows: Any, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
@@ -68,31 +32,17 @@ class Reference:
             raise ValueError(f"a model runs in {', '.join(_DTYPES)}, not {self._dtype_name}")
         if where.kind not in ("cpu", "cuda"):
             raise ValueError(f"a model runs on cpu or cuda, not {where}")
-        self._torch, self._transformers = _library("torch"), _library("transformers")
+        self._torch, self._transformers = import_library("torch"), import_library("transformers")
         self._device = self._torch.device(str(where))
         wanted = getattr(self._torch, self._dtype_name)
         if where.kind == "cuda" and not self._torch.cuda.is_available():
             raise ValueError("this torch finds no GPU: use device cpu, or install a CUDA build")
         if isinstance(model, str | os.PathLike):
-            with _loading("model", model):
-                model = self._load(os.fspath(model), wanted).to(self._device)
+            model = load_model(model, wanted, self._device)
         elif model.dtype != wanted or model.device != self._device:
             model = copy.deepcopy(model).to(self._device, wanted)
         self._model = model
         self.name: str = model.name_or_path
-
-    def _load(self, name: str, dtype: Any) -> Any:
-        library = self._transformers
-        config = library.AutoConfig.from_pretrained(name)
-        is_pair = config.is_encoder_decoder
-        family = library.AutoModelForSeq2SeqLM if is_pair else library.AutoModelForCausalLM
-        model = family.from_pretrained(name, dtype=dtype)
-        # Weights are mapped from their file, at any address. Misaligned, they round otherwise and
-        # can be four times slower.
-        for weight in model.parameters():
-            if weight.data_ptr() % _ALIGNMENT:
-                weight.data = weight.data.clone()
-        return model
 
     @property
     def provenance(self) -> dict[str, Any]:
