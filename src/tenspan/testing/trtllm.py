@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tenspan.testing.arguments import as_integer
-from tenspan.testing.runs.layout import VALUE_FILES
+from tenspan.testing.runs.format1 import VALUE_KINDS
 
 __all__ = ["Resources", "Spec"]
 
@@ -78,7 +78,7 @@ class Spec:
         The kinds are `log_probs`, `cum_log_probs`, `logits_context` and `logits_generation`.
         """
         if kind is not None:
-            _require_one_of("kind", kind, VALUE_FILES)
+            _require_one_of("kind", kind, VALUE_KINDS)
         stem = _joined(
             "output_tokens",
             self.long and "long",

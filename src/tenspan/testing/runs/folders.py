@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tenspan.io.atomic import flush_to_disk, partial_name, require_writable
-from tenspan.testing.runs import layout
+from tenspan.testing.runs import format1
 
-_OWN_FILES = (*layout.ARRAY_FILES, layout.META)
+_OWN_FILES = format1.FILES
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -48,8 +48,10 @@ def require_replaceable(folder: Path) -> None:
             errno.ENOTDIR, "a run is a folder, and this is a file", str(folder)
         )
     require_writable(folder)
-    meta = folder / layout.META
-    if meta.exists() and not any((folder / name).exists() for name in layout.ARRAY_FILES):
+    meta = folder / format1.META
+    if meta.exists() and not any(
+        (folder / name).exists() for name in _OWN_FILES if name != meta.name
+    ):
         raise FileExistsError(errno.EEXIST, "this is not a run's; save elsewhere", str(meta))
 
 
@@ -72,7 +74,7 @@ def _is_exchangeable(folder: Path) -> bool:
 
 def _move_in(staged: Path, target: Path) -> None:
     """File by file. Nothing loads without the output tokens, so they leave first and come last."""
-    names = sorted(_OWN_FILES, key=lambda name: name.startswith(layout.OUTPUT_TOKENS))
+    names = sorted(_OWN_FILES, key=lambda name: name.startswith(format1.OUTPUT_TOKENS))
     old = staged.with_suffix(".old")
     moves = [(target / name, old / name) for name in reversed(names)]
     moves += [(staged / name, target / name) for name in names]

@@ -1,36 +1,49 @@
 """Which values the outputs of a run hold."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Protocol
 
 from tenspan.functions import compare
 from tenspan.tensor import Tensor
-from tenspan.testing.runs.output import FIELDS
+from tenspan.testing.runs.output import FIELDS, Output
 from tenspan.testing.runs.values import Key, RequestId
-
-if TYPE_CHECKING:
-    from tenspan.testing.runs.run import Run
 
 VALUES = (*FIELDS, "cum_log_prob")
 
 
-def lacking(run: "Run", keys: list[Key], name: str) -> tuple[bool, list[Key]]:
+class RunLike(Protocol):
+    """A `Run` or a `StoredRun`."""
+
+    prompts: dict[RequestId, list[int]]
+
+    @property
+    def outputs(self) -> Mapping[Key, Output]: ...
+
+    @property
+    def beam_width(self) -> int: ...
+
+
+def lacking(run: RunLike, keys: list[Key], name: str) -> tuple[bool, list[Key]]:
     """Whether any of these outputs holds the value `name`, and those that should but do not.
 
-    No tokens need no values, and one beam may hold the context logits for its whole request.
+    An output without tokens needs no values, and one beam may hold the context logits for its
+    whole request.
     """
-    holders = {key for key in keys if getattr(run[key], name) is not None}
+    outputs = run.outputs
+    holders = {key for key in keys if getattr(outputs[key], name) is not None}
     if name != "context_logits":
-        return bool(holders), [key for key in keys if key not in holders and run[key].tokens]
+        return bool(holders), [key for key in keys if key not in holders and outputs[key].tokens]
     served = {request for request, _ in holders}
     first_beams = {key[0]: key for key in reversed(keys) if run.prompts.get(key[0])}
     return bool(holders), [key for r, key in reversed(first_beams.items()) if r not in served]
 
 
-def context_logits_of(run: "Run", request: RequestId) -> list[tuple[int, Tensor]]:
+def context_logits_of(run: RunLike, request: RequestId) -> list[tuple[int, Tensor]]:
     """The first beam that holds context logits and those logits, then any beams that disagree."""
     found: list[tuple[int, Tensor]] = []
     for beam in range(run.beam_width):
-        logits = run[request, beam].context_logits if (request, beam) in run else None
+        output = run.outputs.get((request, beam))
+        logits = None if output is None else output.context_logits
         if logits is not None and not (found and _same(logits, found[0][1])):
             found.append((beam, logits))
     return found

@@ -152,6 +152,11 @@ def shared_prefix(first: list[int], second: list[int]) -> int:
     return next(step for step in range(shorter) if first[step] != second[step])
 
 
+def through_end(tokens: list[int], end_ids: tuple[int, ...]) -> list[int]:
+    """The tokens up to and including the first end token, or all of them."""
+    return tokens[: next((n for n, token in enumerate(tokens, 1) if token in end_ids), None)]
+
+
 def token_at(tokens: list[int], step: int) -> int | None:
     return tokens[step] if step < len(tokens) else None
 

@@ -34,16 +34,16 @@ class Rows:
     def copy_of(cls, rows: Handle) -> "Rows":
         return cls(empty(rows.shape, rows.dtype, device=rows.device), 0).extended(rows)
 
-    def extended(self, rows: Handle, usual_most: int | None = None) -> "Rows":
-        """These rows, then a copy of `rows`. Room past `usual_most` is made only when needed."""
+    def extended(self, rows: Handle, expected_rows: int | None = None) -> "Rows":
+        """These rows, then a copy of `rows`. Spare capacity stops at `expected_rows`."""
         buffer, count = self._buffer, self._count + len(rows)
         # float64 holds both of two dtypes exactly, whichever they are.
         dtype = buffer.dtype if rows.dtype is buffer.dtype else float64
         if count > len(buffer) or dtype is not buffer.dtype or buffer.readonly:
-            room = max(count, 2 * self._count)
-            if usual_most is not None and count <= usual_most:
-                room = min(room, usual_most)
-            buffer = empty((room, *self.row_shape), dtype, device=buffer.device)
+            capacity = max(count, 2 * self._count)
+            if expected_rows is not None and count <= expected_rows:
+                capacity = min(capacity, expected_rows)
+            buffer = empty((capacity, *self.row_shape), dtype, device=buffer.device)
             copy_into(buffer[: self._count], self.tensor)
         copy_into(buffer[self._count : count], rows)
         # The engine may overwrite `rows` on a stream of its own as soon as this returns.

@@ -1,17 +1,19 @@
 """`Run`: prompts, settings, and what was generated for them."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from tenspan._core.errors import FormatError
 from tenspan.interop.values import item
-from tenspan.io.opened import quoted
-from tenspan.testing.arguments import as_integer, as_optional_integer, as_real
-from tenspan.testing.runs.loading import read_run
+from tenspan.testing.arguments import as_integer, as_optional_integer
+from tenspan.testing.runs import format1
 from tenspan.testing.runs.output import Output, add_response
 from tenspan.testing.runs.saving import write_run
+from tenspan.testing.runs.stored import StoredRun
 from tenspan.testing.runs.values import (
     SETTINGS,
     Key,
@@ -20,8 +22,8 @@ from tenspan.testing.runs.values import (
     as_numbers,
     as_request,
     as_tokens,
+    checked_settings,
     describe,
-    is_length_penalty,
 )
 
 PathLike = str | os.PathLike[str]
@@ -72,22 +74,22 @@ class Run:
         top_p: float = 1.0,
         length_penalty: float | None = None,
     ) -> None:
-        if not isinstance(ignore_eos, bool):
-            raise TypeError(f"ignore_eos must be true or false, not {quoted(ignore_eos)}")
-        if length_penalty is not None and not is_length_penalty(length_penalty):
-            raise ValueError(f"length_penalty must be finite, not {quoted(length_penalty)}")
         self.prompts = {
             request: as_tokens(prompt, f"the prompt of {describe(request)}")
             for request, prompt in by_request(prompts).items()
         }
-        self.max_new_tokens = as_optional_integer("max_new_tokens", max_new_tokens, 0)
-        self.end_ids = as_end_ids(end_id)
-        self.ignore_eos = ignore_eos
-        self.pad_id = as_optional_integer("pad_id", pad_id)
-        self.temperature = as_real("temperature", temperature)
-        self.top_k = as_integer("top_k", top_k, 0)
-        self.top_p = as_real("top_p", top_p, 1)
-        self.length_penalty = None if length_penalty is None else float(length_penalty)
+        settings = {
+            "max_new_tokens": max_new_tokens,
+            "end_id": end_id,
+            "ignore_eos": ignore_eos,
+            "pad_id": pad_id,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "length_penalty": length_penalty,
+        }
+        for name, value in checked_settings(settings).items():
+            setattr(self, name, value)
         self.meta = {}
         self.may_have_lost_values = False
         self._outputs: dict[Key, Output] = {}
@@ -215,11 +217,28 @@ class Run:
         """
         pad_id = as_optional_integer("pad_id", pad_id)
         end_ids = as_end_ids(end_id)
-        return read_run(Run, Path(path), None if inputs is None else Path(inputs), pad_id, end_ids)
+        stored = _read(Path(path), None if inputs is None else Path(inputs), pad_id, end_ids)
+        given: dict[str, Any] = {"pad_id": pad_id, "end_id": end_ids or None}
+        run = Run(**stored.settings | {name: id_ for name, id_ in given.items() if id_ is not None})
+        run.prompts, run.meta = stored.prompts, stored.meta
+        run.may_have_lost_values = stored.may_have_lost_values
+        run.beam_width = 1 if stored.beams_are_copies else stored.beam_width
+        for key, output in stored.outputs.items():
+            run._put(key, output)
+        return run
 
     def save(self, folder: PathLike) -> None:
         """Writes the run into `folder`, whole or not at all. Other files there are kept."""
-        write_run(self, Path(folder), holds_copies(self))
+        checked = self.blank()  # The settings are attributes, so they may have been changed.
+        stored = StoredRun(
+            checked.prompts,
+            self._outputs,
+            checked._settings(),
+            self.beam_width,
+            _holds_copies(self),
+            self.meta,
+        )
+        write_run(stored, Path(folder))
 
     def _put(self, key: Key, output: Output) -> None:
         self._outputs[key] = output
@@ -227,6 +246,19 @@ class Run:
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SETTINGS} | {"end_id": self.end_ids}
+
+
+def _read(
+    path: Path, inputs: Path | None, pad_id: int | None, end_ids: tuple[int, ...]
+) -> StoredRun:
+    for given in (path, inputs):
+        if given is not None and not given.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(given))
+    if path.is_dir():
+        return format1.read_folder(path, inputs, pad_id, end_ids)
+    if path.suffix != ".npy":
+        raise FormatError(f"{path} is neither a run's folder nor TensorRT-LLM's .npy tokens file")
+    return format1.read_trtllm(path, inputs, pad_id, end_ids)
 
 
 def stop_length(run: Run, tokens: list[int]) -> int | None:
@@ -239,7 +271,7 @@ def stop_length(run: Run, tokens: list[int]) -> int | None:
     return next((n for n, token in enumerate(limited, 1) if token in ends), run.max_new_tokens)
 
 
-def holds_copies(run: Run) -> bool:
+def _holds_copies(run: Run) -> bool:
     """Whether the beams past 0 are copies of a greedy output, and not a search."""
     if run._stated_width > 1 or not run.is_search:
         return False
@@ -248,7 +280,7 @@ def holds_copies(run: Run) -> bool:
 
 def without_copies(run: Run) -> Run:
     """The run itself, or only its beam 0 if the other beams are copies of a greedy output."""
-    if not holds_copies(run):
+    if not _holds_copies(run):
         return run
     single = run.blank(beam_width=1)
     single.meta = dict(run.meta)

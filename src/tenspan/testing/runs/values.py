@@ -1,29 +1,19 @@
-"""What a run is made of: request ids, tokens and arrays, as users and files supply them."""
+"""Checking the request ids, tokens, arrays and settings that users and files supply."""
 
+import functools
 import numbers
 import sys
-from typing import Any, TypeAlias, cast
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
 from tenspan.io.opened import quoted
-from tenspan.testing.arguments import as_integer
+from tenspan.testing.arguments import as_integer, as_optional_integer, as_real
 
 RequestId: TypeAlias = int | str
 Key: TypeAlias = tuple[RequestId, int]  # a request and a beam
-
-# The keyword arguments of `Run`, which `blank` copies and `save` stores.
-SETTINGS = (
-    "max_new_tokens",
-    "end_id",
-    "ignore_eos",
-    "pad_id",
-    "temperature",
-    "top_k",
-    "top_p",
-    "length_penalty",
-)
 
 
 def as_request(request: object) -> RequestId:
@@ -32,6 +22,16 @@ def as_request(request: object) -> RequestId:
     if isinstance(request, numbers.Integral) and not isinstance(request, bool):
         return int(request)
     raise TypeError(f"a request id is an int or a str, not {quoted(request)}")
+
+
+def as_requests(given: object, count: int) -> list[RequestId]:
+    """The `request_ids` of a stored run that has `count` prompts."""
+    if not isinstance(given, list) or len(given) != count:
+        raise ValueError(f"request_ids must be a list of {count}, one for each prompt")
+    requests = [as_request(request) for request in given]
+    if len(set(requests)) != count:
+        raise ValueError("request_ids names a request twice")
+    return requests
 
 
 def as_numbers(name: str, given: object) -> Handle:
@@ -67,10 +67,38 @@ def as_end_ids(given: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(as_integer("end_id", token) for token in ids))
 
 
-def is_length_penalty(value: object) -> bool:
-    """Whether it is a finite number. A negative one favours short beams."""
+def is_finite_number(value: Any) -> bool:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return is_number and abs(cast("float", value)) <= sys.float_info.max
+    return is_number and bool(abs(value) <= sys.float_info.max)
+
+
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be true or false, not {quoted(value)}")
+    return value
+
+
+def _as_length_penalty(name: str, value: Any) -> float | None:
+    if value is not None and not is_finite_number(value):
+        raise ValueError(f"{name} must be a finite number, not {quoted(value)}")
+    return None if value is None else float(value)
+
+
+# The keyword arguments of `Run`, each with its check. `blank` copies them and `save` stores them.
+SETTINGS: dict[str, Callable[[str, Any], Any]] = {
+    "max_new_tokens": functools.partial(as_optional_integer, least=0),
+    "end_id": lambda _, value: as_end_ids(value),
+    "ignore_eos": as_flag,
+    "pad_id": as_optional_integer,
+    "temperature": as_real,
+    "top_k": functools.partial(as_integer, least=0),
+    "top_p": functools.partial(as_real, most=1),
+    "length_penalty": _as_length_penalty,
+}
+
+
+def checked_settings(settings: Mapping[str, object]) -> dict[str, Any]:
+    return {name: SETTINGS[name](name, value) for name, value in settings.items()}
 
 
 def describe(request: RequestId, beam: int | None = None) -> str:
