@@ -29,10 +29,6 @@ foreach(module ${modules})
   install(TARGETS ${target} DESTINATION ${folder})
 endforeach()
 
-if(Python_VERSION VERSION_GREATER_EQUAL 3.12 AND Python_VERSION VERSION_LESS 3.14)
-  set_source_files_properties(${all_generated} PROPERTIES COMPILE_OPTIONS "-include;counting.h")
-endif()
-
 file(GLOB_RECURSE cython_sources CONFIGURE_DEPENDS ${SOURCE_ROOT}/*.pyx ${SOURCE_ROOT}/*.pxd)
 add_custom_command(
   OUTPUT ${GENERATED_ROOT}/stamp

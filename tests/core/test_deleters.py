@@ -41,6 +41,15 @@ def test_a_deleter_may_do_anything_with_the_pool_that_its_memory_came_from(devic
     assert (seen, pool.stats().used) == ([3], 0)
 
 
+def test_code_that_a_release_runs_finds_the_handle_whole():
+    """This needs Cython to store a field's new value before it releases the old one."""
+    t, views = ts.zeros(4), []
+    watch = weakref.ref(t._storage, lambda _: views.append(t[:]))
+    t.release()
+    assert watch() is None
+    assert views[0]._storage is t._storage
+
+
 def test_a_deleter_may_wrap_the_same_memory_again():
     lender, again = Lender(), []
     ts.from_blob(lender.ptr, 4, "float32", deleter=lambda ptr: again.append(lender.wrap()))

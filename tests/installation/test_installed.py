@@ -20,18 +20,6 @@ def test_the_readme_example(installed):
     assert str(installed.folder) in printed
 
 
-def test_code_that_a_release_runs_finds_the_handle_whole(installed):
-    """It would not with an older Cython's C, as that is generated."""
-    code = """if True:
-        import weakref, tenspan as ts
-        t, views = ts.zeros(4), []
-        watch = weakref.ref(t._storage, lambda _: views.append(t[:]))
-        t.release()
-        print(views[0]._storage is t._storage)
-    """
-    assert installed.run("python", "-c", code) == "True\n"
-
-
 def test_the_kernels(installed):
     assert "agree with NumPy" in installed.run("python", HERE / "kernels_program.py")
 
