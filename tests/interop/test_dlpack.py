@@ -4,6 +4,7 @@ import ctypes as c
 import gc
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -118,6 +119,27 @@ def test_a_producers_copy_is_not_taken_for_sharing():
     with pytest.raises(BufferError, match="gives a copy"):
         ts.asarray(Producer(flags=2))
     assert ts.asarray(Producer(flags=2), copy=True).shape == (2, 3)
+
+
+class Unconvertible(Producer):
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("NumPy has no such type")
+
+
+@pytest.mark.parametrize("copy", [None, True])
+@pytest.mark.parametrize("take", [ts.asarray, ts.from_dlpack])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Producer(code=7, bits=8),
+        lambda: Unconvertible(code=7, bits=8),
+        lambda: np.zeros(2, np.longdouble),
+        lambda: np.zeros(2, ml_dtypes.float8_e3m4),
+    ],
+)
+def test_an_unknown_dtype_is_a_buffer_error_by_every_route(make, take, copy):
+    with pytest.raises(BufferError, match="has no dtype for"):
+        take(make(), copy=copy)
 
 
 def test_old_producers_and_bare_capsules():

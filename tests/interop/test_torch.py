@@ -7,11 +7,19 @@ import torch
 
 import tenspan as ts
 from tenspan._core.dtype import ALL
+from tenspan.interop.torch_negation import calls_torch_directly
 from tests.support.common import run_python
 from tests.support.memory import Lender
 
 
-@pytest.mark.parametrize("name", [dtype.name for dtype in ALL if dtype.bits > 4])
+def torch_has(name):
+    return pytest.mark.skipif(not hasattr(torch, name), reason=f"this torch has no {name}")
+
+
+WHOLE_BYTES = [pytest.param(d.name, marks=torch_has(d.name)) for d in ALL if d.bits > 4]
+
+
+@pytest.mark.parametrize("name", WHOLE_BYTES)
 def test_every_dtype_is_shared_both_ways(device, name):
     t = ts.full((3, 4), 1, name, device=device)[1:, ::2]
     x = t.to_torch()
@@ -19,6 +27,25 @@ def test_every_dtype_is_shared_both_ways(device, name):
     assert x.is_cuda == (device in ("cuda", "managed"))
     back = ts.asarray(x)
     assert (back.ptr, back.strides, back.dtype) == (t.ptr, t.strides, t.dtype)
+
+
+@pytest.mark.parametrize("name", WHOLE_BYTES)
+@pytest.mark.parametrize("shape", [(), (0, 3), (1, 1), (3, 4)])
+@pytest.mark.filterwarnings("ignore:Casting complex")
+def test_every_dtype_keeps_its_values(device, name, shape):
+    powers = 2.0 ** (np.arange(np.prod(shape)) % 4).reshape(shape)
+    x = torch.tensor(powers).to(getattr(torch, name))
+    expected = x.to(torch.float64).tolist()
+    t = ts.asarray(x, device=device, copy=True)
+    assert (t.dtype.name, t.tolist()) == (name, expected)
+    for back in (t.to_torch(), t.to_torch(copy=True)):
+        assert (back.shape, back.cpu().to(torch.float64).tolist()) == (shape, expected)
+
+
+def test_torch_can_import_by_itself():
+    t = ts.asarray(np.arange(6.0).reshape(2, 3))[:, 1:]
+    x = torch.from_dlpack(t)
+    assert (x.data_ptr(), x.tolist()) == (t.ptr, [[1, 2], [4, 5]])
 
 
 def test_a_write_shows_on_both_sides(device):
@@ -37,6 +64,7 @@ def test_bfloat16_passes_between_torch_and_numpy():
     assert ts.asarray(array).to_torch().data_ptr() == x.data_ptr()
 
 
+@torch_has("float4_e2m1fn_x2")
 def test_float4_counts_pairs_in_torch(device):
     t = ts.asarray([[0.5, 1, 1.5, 2], [3, 4, 6, -6]], "float4_e2m1fn", device=device)
     x = t.to_torch()
@@ -104,24 +132,107 @@ def test_a_lazy_sign_is_not_lost(lazy):
     assert ts.asarray(x, copy=True).tolist() == x.resolve_conj().resolve_neg().tolist()
 
 
+def test_the_negation_flag_is_read_without_a_python_call():
+    """If this fails, torch has changed its C++ side. Imports are then still right, but slower."""
+    ts.asarray(torch.ones(1))
+    assert calls_torch_directly() == (torch.__version__ >= "2.10")  # older tensors differ in layout
+
+
 def freed():
     x = torch.ones(4)
     x.untyped_storage().resize_(0)
     return x
 
 
-def fake():
-    with torch._subclasses.FakeTensorMode():
-        return torch.ones(2)
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "make", [freed, fake, lambda: torch.ones(2, device="meta"), lambda: torch.eye(2).to_sparse()]
+    "make", [freed, lambda: torch.ones(2, device="meta"), lambda: torch.eye(2).to_sparse()]
 )
 def test_a_tensor_without_plain_memory_is_refused(make):
     with pytest.raises(BufferError):
         ts.asarray(make())
+
+
+def fake(start):
+    with torch._subclasses.FakeTensorMode():
+        return torch.ones(4)[start:]
+
+
+class Subclass(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        with torch.utils._mode_utils.no_dispatch():
+            return function(*args, **kwargs or {})
+
+
+def wrapper(start):
+    return torch.Tensor._make_wrapper_subclass(Subclass, (4,), (1,), start)
+
+
+def collective_result():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return AsyncCollectiveTensor(torch.ones(4))
+
+
+def jagged():
+    return torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: fake(0), "FakeTensor is fake"),
+        (lambda: fake(1), "FakeTensor is fake"),
+        (lambda: wrapper(0), "Subclass has no memory of its own; pass the plain tensor"),
+        (lambda: wrapper(1), "Subclass has no memory of its own; pass the plain tensor"),
+        (collective_result, r"call wait\(\)"),
+        (jagged, r"call values\(\)"),
+        (lambda: torch.masked.masked_tensor(torch.ones(2), torch.ones(2) > 0), "to_tensor"),
+        (lambda: torch.nn.Parameter(freed()), "freed|storage of size 0"),
+    ],
+)
+def test_a_subclass_without_memory_is_refused_with_its_remedy(make, message):
+    x = make()
+    for use in (ts.asarray, ts.TorchView, lambda x: ts.compare(x, x)):
+        with pytest.raises(BufferError, match=message):
+            use(x)
+
+
+def test_a_subclass_with_memory_is_shared():
+    x = torch.arange(4.0)[1:]
+    t = ts.asarray(torch.Tensor._make_subclass(Subclass, x))
+    assert (t.ptr, t.tolist()) == (x.data_ptr(), [1, 2, 3])
+
+
+def test_a_dtensor_names_to_local():
+    code = """
+        import pytest, torch, torch.distributed as distributed, tenspan as ts
+        from torch.distributed._tensor import DTensor, Shard, init_device_mesh
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        x = DTensor.from_local(torch.arange(4.0), init_device_mesh("cpu", (1,)), [Shard(0)])
+        with pytest.raises(BufferError, match=r"DTensor has no memory .* to_local\\(\\)"):
+            ts.asarray(x)
+        print(ts.asarray(x.to_local()).tolist())
+        distributed.destroy_process_group()
+    """
+    assert run_python(code, GLOO_SOCKET_IFNAME="lo").endswith("[0.0, 1.0, 2.0, 3.0]")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.zeros(2, dtype=torch.complex32),
+        lambda: torch.zeros(2, dtype=torch.uint8).view(torch.bits8),
+        lambda: torch.quantize_per_tensor(torch.zeros(2), 1, 0, torch.qint8),
+    ],
+)
+@pytest.mark.parametrize("copy", [None, True])
+def test_a_dtype_that_tenspan_lacks_is_refused(make, copy):
+    with pytest.raises(BufferError):
+        ts.asarray(make(), copy=copy)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -165,8 +276,18 @@ def test_a_torch_without_the_c_table_works_too():
         x = torch.ones(2, 3, requires_grad=True).T
         y = ts.asarray(x).to_torch()
         print(y.data_ptr() == x.data_ptr(), y.stride())
+        x = torch.tensor([1, 2, 3]).to(torch.float8_e4m3fn)[::2]
+        y = ts.asarray(x).to_torch()
+        print(y.data_ptr() == x.data_ptr(), y.dtype, ts.asarray(x).tolist())
+        vars(torch).pop("float8_e8m0fnu", None)
+        try:
+            ts.full(2, 1, "float8_e8m0fnu").to_torch(copy=True)
+        except BufferError as error:
+            print(error)
     """
-    assert run_python(code) == "True (1, 3)"
+    plain, narrow, lacking = run_python(code).splitlines()
+    assert (plain, narrow) == ("True (1, 3)", "True torch.float8_e4m3fn [1.0, 3.0]")
+    assert f"its version {torch.__version__} has no float8_e8m0fnu" in lacking
 
 
 @pytest.mark.parametrize("stride", [1, 5, 2**23 - 1, 2**23])

@@ -13,6 +13,10 @@ class CopyRefusedError(BufferError, ValueError):
     """`copy=False` forbade a copy. NumPy's callers expect a `ValueError` for that."""
 
 
+class UnknownDTypeError(BufferError, TypeError):
+    """An array cannot be imported, because tenspan has no dtype for its elements."""
+
+
 class FormatError(ValueError):
     """A file is broken, or is not what its name says."""
 

@@ -23,6 +23,8 @@ from tenspan.interop.with_torch cimport from_torch, is_torch_tensor
 from tenspan.ops.copy cimport converted, is_unchanged_by
 from tenspan.ops.fill cimport new_scalar
 
+import contextlib
+
 import numpy as np
 
 from tenspan._core.errors import CopyRefusedError
@@ -43,7 +45,7 @@ cdef Handle from_table(ExchangeTable* table, object source, bint may_copy):
     cdef void* stream = NULL
     try:
         table.export(source, &managed)
-    except RuntimeError as error:
+    except (TypeError, RuntimeError) as error:
         raise BufferError(
             f"this {type(source).__name__} cannot share its memory ({error}); "
             "convert it in its own library"
@@ -107,9 +109,10 @@ cdef Handle from_other(object source, bint may_copy, object stream):
         try:
             t = dlpack.from_producer(source, may_copy, stream)
         except BufferError:
-            if not (may_copy and hasattr(source, "__array__")):
-                raise
-            return from_ndarray(np.asarray(source), True)
+            if may_copy and hasattr(source, "__array__"):
+                with contextlib.suppress(TypeError):  # DLPack's refusal says more than NumPy's
+                    return from_ndarray(np.asarray(source), True)
+            raise
         t.c_readonly |= <bint>(is_jax_array(source) or is_arrow_array(source))
         return t
     if PyCapsule_CheckExact(source):

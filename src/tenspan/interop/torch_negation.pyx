@@ -1,6 +1,6 @@
 """Asking whether a torch tensor is lazily negated, which its DLPack table does not say.
 
-`x.is_neg()` lets go of the GIL and takes it back, at a third of an import's cost. The C++ function
+`x.is_neg()` releases the GIL and takes it back, at a third of an import's cost. The C++ function
 behind it only reads a flag, so it is called directly where this build of torch allows that.
 """
 
@@ -37,3 +37,8 @@ cdef bint is_negated(object x) except -1:
     if not searched:
         read_flag, searched = find_function(x), True
     return x.is_neg() if read_flag == NULL else read_flag(cpp_tensor(x))
+
+
+def calls_torch_directly():
+    """Whether an import has found the C++ function. Only the speed would show it otherwise."""
+    return read_flag != NULL

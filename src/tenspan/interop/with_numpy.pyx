@@ -16,7 +16,7 @@ import sys
 
 import numpy as np
 
-from tenspan._core.errors import CopyRefusedError
+from tenspan._core.errors import CopyRefusedError, UnknownDTypeError
 from tenspan.ops.copy import converted
 
 cnp.import_array()
@@ -44,7 +44,7 @@ cdef inline DType dtype_of(cnp.ndarray array):
         return <DType>by_type_number[number]
     cdef DType element = from_numpy_dtype(array.dtype.newbyteorder("="))
     if element is None:
-        raise TypeError(
+        raise UnknownDTypeError(
             f"tenspan has no dtype for NumPy's {array.dtype}; use astype() or view() first"
         )
     if number < TYPE_NUMBERS:

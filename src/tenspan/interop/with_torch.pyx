@@ -7,15 +7,16 @@ from libc.stdint cimport uintptr_t
 from tenspan._core.access cimport hand_to_stream, note_arrival, wait_on_host
 from tenspan._core.device cimport CPU, CUDA, HOST, MANAGED, PINNED, Device
 from tenspan._core.dlpack_abi cimport DLTensor, ExchangeTable, Versioned
-from tenspan._core.dlpack_in cimport from_capsule, read_device, read_tensor, table_of
-from tenspan._core.dlpack_out cimport capsule_of, export_versioned
+from tenspan._core.dlpack_in cimport read_device, read_tensor, table_of
+from tenspan._core.dlpack_out cimport export_versioned
 from tenspan._core.driver cimport current_gpu
 from tenspan._core.dtype cimport DType
-from tenspan._core.geometry cimport Geometry, measure_span
+from tenspan._core.geometry cimport Geometry
 from tenspan._core.handle cimport new_handle, snapshot
 from tenspan._core.objects cimport call_method
 from tenspan._core.storage cimport Storage, hold_page_lock, new_storage
 from tenspan._core.stream cimport StreamRef, wrap_stream
+from tenspan.interop.torch_capsules cimport describe_by_capsule, share_by_capsule
 from tenspan.interop.torch_negation cimport is_negated
 
 import sys
@@ -26,6 +27,14 @@ from tenspan.interop.handoff import prepare, refusal, writable_obstacle
 
 cdef enum:
     DLPACK_COMPLEX = 5
+
+# How to get a plain tensor from a wrapper subclass, by a method that identifies its class.
+cdef dict UNWRAPPING_CALLS = {
+    "to_local": "to_local() for this rank's shard, or full_tensor() for the whole",
+    "trigger_wait": "wait() for the collective's result",
+    "get_mask": "to_tensor(value) to fill in its masked elements",
+    "offsets": "values() for its packed rows, or unbind() for each part",
+}
 
 cdef dict modules = sys.modules
 cdef object torch = None
@@ -97,30 +106,46 @@ cdef str torchs_reason(object error):
     return str(error).partition("\n")[0]
 
 
+cdef int require_own_memory(object x, object torch_storage) except -1:
+    """A subclass that only stands for other tensors exports its storage offset as its address."""
+    cls = type(x)
+    if cls.__torch_dispatch__ is tensor_type.__torch_dispatch__:
+        return 0
+    if torch_storage.device.type == "meta":
+        raise BufferError(f"this {cls.__name__} is fake, and has no memory; pass a real tensor")
+    try:
+        call_method(data_ptr, torch_storage)
+    except RuntimeError:
+        remedy = "pass the plain tensor that it wraps"
+        for attribute, call in UNWRAPPING_CALLS.items():
+            if hasattr(cls, attribute):
+                remedy = f"call {call}"
+        raise BufferError(f"this {cls.__name__} has no memory of its own; {remedy}") from None
+    return 0
+
+
 cpdef Handle from_torch(object x, bint may_copy=False):
     """A detached import. Only `may_copy` lets it resolve a lazy conjugation or negation."""
     cdef DLTensor tensor
     cdef Geometry g
-    cdef DType element
-    cdef Handle described
     cdef Storage storage = new_storage(HOST, None, None)
     storage.check_unmoved = check_unmoved
     try:
         # An export would not hold the memory: set_() and `.data =` free it regardless.
         storage.owner = call_method(untyped_storage, x)
+        if type(x) is not tensor_type:
+            require_own_memory(x, storage.owner)
         if table != NULL and table.borrow != NULL:
             table.borrow(x, &tensor)
-            element = read_tensor(&tensor, &g, &storage.start, &storage.stop)
-            storage.device = read_device(&tensor, storage.start, storage.stop)
         else:
-            described = from_capsule(torch.utils.dlpack.to_dlpack(x.detach()))
-            storage.device, element = described.read(&g).device, described.element
-            measure_span(&g, &storage.start, &storage.stop)
+            _capsule = describe_by_capsule(torch, x, &tensor)
     except RuntimeError as error:
         raise BufferError(
             f"cannot share this torch tensor ({torchs_reason(error)}); "
             "pass a dense one on the CPU or a GPU"
         ) from error
+    cdef DType element = read_tensor(&tensor, &g, &storage.start, &storage.stop)
+    storage.device = read_device(&tensor, storage.start, storage.stop)
     if is_negated(x) or (element.dlpack_code == DLPACK_COMPLEX and x.is_conj()):
         if may_copy:
             return from_torch(x.detach().resolve_conj().resolve_neg())
@@ -170,8 +195,6 @@ cdef void delete_nothing(Versioned* managed) noexcept nogil:
 
 cdef object build(Versioned* managed):
     cdef PyObject* made
-    if table == NULL:
-        return torch.from_dlpack(capsule_of(managed))
     # Whether a failing torch runs the deleter depends on how far it got, so it finds an idle one.
     deleter = managed.deleter
     managed.deleter = delete_nothing
@@ -216,6 +239,6 @@ def to_torch(Handle self not None, *, copy=False, readonly_ok=False, stream=None
             consumer = wrap_stream(0, current_gpu())
         hand_to_stream(t.storage, consumer, False)
     try:
-        return build(export_for_torch(t))
+        return share_by_capsule(torch, t) if table == NULL else build(export_for_torch(t))
     except RuntimeError as error:
         raise refusal("torch", torchs_reason(error)) from error
