@@ -89,7 +89,8 @@ def compare(
 
     The two must have one shape, and may have any dtypes, strides and devices. Giving one tolerance
     makes the other 0; with neither, the coarser dtype decides. A NaN fails, unless both sides have
-    it and `equal_nan` is set, and empty tensors fail unless `allow_empty` is.
+    it and `equal_nan` is set, and empty tensors fail unless `allow_empty` is. Values that disagree
+    grossly also fail if they are so small that the default `atol` would accept zeros.
 
     The result is a `Comparison`, which is truthy when it passes and prints as a report.
     """

@@ -74,6 +74,15 @@ def test_options_and_default_tolerances_are_those_of_compare(ranks):
     )
 
 
+def test_tiny_values_fail_as_they_do_in_compare(ranks):
+    for case in ("tiny replicas", "tiny sum"):
+        assert str(agreed(ranks, case)).startswith("FAIL: the values disagree")
+    shards = agreed(ranks, "tiny shards")
+    assert not shards
+    assert [own.ok for own in shards.by_rank] == [True] * (len(ranks) - 1) + [False]
+    assert all([result := agreed(ranks, "one tiny shard"), *result.by_rank])
+
+
 def test_replicas_are_judged_by_the_worst(ranks):
     result = agreed(ranks, "replicas")
     assert_same(result, whole(ranks, replica(min(len(ranks) - 1, 2)), reference()))

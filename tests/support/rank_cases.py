@@ -106,6 +106,12 @@ def cases(rank, size, group, device, folder):
     narrow = ts.asarray(shard(expected, 2), "bfloat16", device=device)
     yield "mapped", lambda: run(narrow, 2, ts.load(path, mmap=True))
     yield "replicas", lambda: run(replica(rank), None)
+    tiny = 2e-6 * expected
+    yield "tiny shards", lambda: run(shard(tiny, 1) * (not last), 1, tiny)
+    yield "tiny replicas", lambda: run(tiny * (not last), None, tiny)
+    yield "tiny sum", lambda: run(0 * tiny, "sum", tiny)
+    mixed = np.float32([1, 1, 1, 2e-6])
+    yield "one tiny shard", lambda: run(shard(mixed.round(), 0), 0, mixed)
     ts.distributed.compare.SUM_PIECE_BYTES = 200  # many pieces for each rank
     for dtype in ("float32", "int64", "complex64"):
         yield f"sum {dtype}", lambda d=dtype: run(addend(rank, d), "sum", spoilt_sum(size, d))

@@ -108,14 +108,19 @@ def _compare(
     terms = _agreed(asked)
     shapes = [one.shape for one in asked]
 
-    def judged(tally: Tally, shape: Shape, allow_empty: bool = terms.allow_empty) -> Comparison:
-        return Comparison(tally, shape, terms.tolerance, terms.equal_nan, allow_empty)
+    def judged(tally: Tally, shape: Shape) -> Comparison:
+        return Comparison(tally, shape, terms.tolerance, terms.equal_nan, terms.allow_empty)
 
     if isinstance(terms.axis, int):
         tallies, whole_tally = _tally_shards(ranks, part, terms, terms.axis, shapes)
         whole = judged(whole_tally, terms.expected_shape)
         may_be_empty = whole.count > 0 or terms.allow_empty
-        by_rank = [judged(*own, may_be_empty) for own in zip(tallies, shapes, strict=True)]
+        # Only the whole can show whether a default `atol` suits the values.
+        tolerance = Tolerance(*terms.tolerance) if whole.ok else terms.tolerance
+        by_rank = [
+            Comparison(tally, shape, tolerance, terms.equal_nan, may_be_empty)
+            for tally, shape in zip(tallies, shapes, strict=True)
+        ]
         return ShardedComparison(whole, by_rank, is_sum=False)
 
     _require_whole(shapes, terms)

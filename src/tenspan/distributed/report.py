@@ -30,12 +30,12 @@ class ShardedComparison(Comparison):
         return super()._json_fields() | {"by_rank": [part.to_dict() for part in self._by_rank]}
 
     def _lines(self) -> list[str]:
-        if self.ok or self._is_sum:
+        if not self.mismatches or self._is_sum:
             return super()._lines()
         failed = [
             f"rank {rank}: {part.mismatches:,}"
             for rank, part in enumerate(self._by_rank)
-            if not part
+            if part.mismatches
         ]
         more = ", ..." if len(failed) > _LISTED_RANKS else ""
         listed = ", ".join(failed[:_LISTED_RANKS]) + more

@@ -50,6 +50,51 @@ def test_the_coarsest_floats_are_exact(name):
     assert tolerance_of(name, name) == tolerance_of("bfloat16", name) == (0, 0)
 
 
+def tiny_values(name):
+    """Values that are from 60% to 90% of the dtype's default atol in size."""
+    sizes = np.random.default_rng(0).uniform(0.6, 0.9, 1000) * tolerance_of(name, name)[0]
+    return sizes * np.resize([1, -1], 1000)
+
+
+@pytest.mark.parametrize("name", TORCH_FLOATS + FLOAT8)
+def test_the_default_atol_does_not_pass_zeros_for_tiny_values(device, name):
+    values, zeros = tiny_values(name), ts.zeros(1000, name, device=device)
+    for pair in ((zeros, values), (values, zeros)):
+        result = ts.compare(*pair)
+        assert (result.ok, result.mismatches) == (False, 0)
+        assert f"default atol={result.atol:g}" in str(result)
+        assert ts.compare(*pair, atol=result.atol)
+    assert ts.compare(ts.asarray(values, name, device=device), values)
+    assert ts.compare(zeros, zeros)
+
+
+@pytest.mark.parametrize("fault", [np.negative, np.flip, lambda x: 2 * x, lambda x: x * (x > 0)])
+@pytest.mark.parametrize("scale", [2e-6, 1e-12, 1e-30])
+def test_tiny_values_must_agree(fault, scale):
+    expected = np.random.default_rng(0).uniform(-scale, scale, 500).astype("f4")
+    assert not ts.compare(fault(expected), expected)
+    assert ts.compare(expected * np.float32(1.01), expected)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", *FLOAT8])
+@pytest.mark.parametrize("other", ["float64", "bfloat16"])
+def test_correct_rounding_of_tiny_values_passes(name, other):
+    for exponent in range(-150, 0):
+        values = cast(np.random.default_rng(0).normal(0, 2.0**exponent, 50), other)
+        assert ts.compare(cast(widened(values), name), values), exponent
+        assert ts.compare(values, cast(widened(values), name)), exponent
+
+
+def test_underflow_passes_beside_a_value_that_is_rounded_further():
+    values = np.append(np.full(100_000, 5e-4), 0.0405)
+    assert ts.compare(cast(values, "float8_e4m3fn"), values)
+
+
+def test_a_residue_of_rounding_passes_against_zeros():
+    x = np.random.default_rng(0).normal(size=1000).astype("f4")
+    assert ts.compare(x / 3 * 3 + 1 - 1 - x, np.zeros_like(x))
+
+
 def test_one_tolerance_makes_the_other_zero():
     assert tolerance_of("float16", "float16", atol=0.5) == (0.5, 0)
     assert tolerance_of("float16", "float16", rtol=np.float32(0.5)) == (0, 0.5)

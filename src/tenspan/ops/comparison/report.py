@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tenspan.ops.comparison.result import Result
-from tenspan.ops.comparison.tolerances import Tolerance
+from tenspan.ops.comparison.tolerances import DefaultTolerance, Tolerance
 from tenspan.ops.tally import Tally
 
 Index = tuple[int, ...]
@@ -137,12 +137,25 @@ class Comparison(Result):
         return [f"{verdict}: {headline}", *(f"  {line}" for line in details)]
 
     def _passes(self) -> bool:
-        return self._tally.mismatches == 0
+        return self._tally.mismatches == 0 and not self._atol_hides_error()
+
+    def _atol_hides_error(self) -> bool:
+        tolerance = self._tolerance
+        if self._tally.mismatches or not isinstance(tolerance, DefaultTolerance):
+            return False
+        return tolerance.hides_gross_error(self._tally, self.count)
 
     def _empty_remedy(self) -> str:
         return "" if self._allow_empty else " (allow_empty=True accepts that)"
 
     def _lines(self) -> list[str]:
+        if self._atol_hides_error():
+            return [
+                f"the values disagree, but are too small for the default atol={self.atol:g} "
+                f"to show it; shape {self._shape}",
+                *self._error_lines(),
+                f"pass an atol that suits them; atol={self.atol:g} accepts them as they are",
+            ]
         return [
             self._mismatch_line(),
             *self._nonfinite_lines(),
