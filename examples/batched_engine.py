@@ -48,7 +48,7 @@ def generate(model, golden, *, masks_padding=True):
                 logits=logits[row],
                 context_logits=None if step else result.logits[row, pads[row] :],
             )
-            if token == golden.end_id and golden.meta.get("stops_at_end_id", True):
+            if token in golden.end_ids and not golden.ignore_eos:
                 running.remove(row)
         positions = positions[:, -1:] + 1
         mask = torch.cat([mask, torch.ones_like(ids)], 1)

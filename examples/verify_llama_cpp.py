@@ -30,7 +30,7 @@ def generate(engine, golden, *, repeats_last=False, temperature=1.0):
             row = logits[-1].to_numpy() / np.float32(temperature)
             token = int(row.argmax())
             run.add(request, token, logits=row)
-            if token == golden.end_id:
+            if token in golden.end_ids:
                 break
             logits = engine.decode([token])
     return run

@@ -1,6 +1,5 @@
 """`tenspan record`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +8,8 @@ import typer
 from tenspan import testing
 from tenspan.cli import options
 from tenspan.cli.failures import bad_input_exits
-from tenspan.io.header_checks import RepeatedNameError, without_repeats
-from tenspan.io.opened import quoted
+from tenspan.cli.progress import progress_bar
+from tenspan.cli.prompts_file import read_prompts
 from tenspan.testing.runs.folders import replaces, require_replaceable
 from tenspan.testing.text import printable
 
@@ -22,8 +21,11 @@ def record(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="UTF-8 text, a prompt a line; or a .json list of strings or token lists.",
+            help="Text with a prompt on each line, or a .json, .jsonl or .csv file.",
         ),
+    ] = None,
+    prompt_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The key or column that holds the prompt.")
     ] = None,
     score: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Score this run's tokens instead.")
@@ -41,13 +43,17 @@ def record(
         ),
     ] = None,
     ignore_eos: Annotated[
-        bool, typer.Option("--ignore-eos", help="Go past the end token.")
+        bool, typer.Option("--ignore-eos", help="Go past the end tokens.")
     ] = False,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="If not the model's own.")
     ] = None,
     dtype: Annotated[str, typer.Option(help="What the model computes in.")] = "float32",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    trust_remote_code: Annotated[
+        bool,
+        typer.Option("--trust-remote-code", help="Let the checkpoint run its own Python code."),
+    ] = False,
     inputs: options.Inputs = None,
     pad_id: options.PadId = None,
     end_id: options.EndId = None,
@@ -61,18 +67,25 @@ def record(
         tokenizer=tokenizer,
     )
     loading = _given(inputs=inputs, pad_id=pad_id, end_id=end_id)
+    running: dict[str, Any] = {
+        "dtype": dtype,
+        "device": device,
+        "trust_remote_code": trust_remote_code,
+    }
     with bad_input_exits():
         require_replaceable(out)  # before the model's work, not after it
         if prompts is not None and score is None:
             _refuse(loading, "--score")
-            texts = read_prompts(prompts)
-            golden = testing.record(model, texts, dtype=dtype, device=device, **generating)
+            given = read_prompts(prompts, prompt_field)
+            with progress_bar() as progress:
+                golden = testing.record(model, given, progress=progress, **running, **generating)
         elif score is not None and prompts is None:
-            _refuse(generating, "--prompts")
+            _refuse(generating | _given(prompt_field=prompt_field), "--prompts")
             run = testing.Run.load(score, **loading)
             if any(replaces(out, source) for source in (score, inputs) if source):
                 raise ValueError(f"the golden would replace the run in {out}: write it elsewhere")
-            golden = testing.score(model, run, dtype=dtype, device=device)
+            with progress_bar() as progress:
+                golden = testing.score(model, run, progress=progress, **running)
         else:
             raise ValueError("pass either --prompts FILE or --score RUN")
         golden.save(out)
@@ -87,26 +100,3 @@ def _given(**values: object) -> dict[str, Any]:
 def _refuse(given: dict[str, Any], owner: str) -> None:
     for name in given:
         raise ValueError(f"--{name.replace('_', '-')} applies only with {owner}")
-
-
-def read_prompts(path: Path) -> Any:
-    """Blank lines and spaces at the end of a line are dropped, as editors hide them."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (at byte {error.start}): save it so") from None
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text (it holds NUL bytes): save it so")
-    if path.suffix.lower() != ".json":
-        prompts = [line.rstrip() for line in text.split("\n") if line.strip()]
-    else:
-        try:
-            prompts = json.loads(text, object_pairs_hook=without_repeats)
-        except RepeatedNameError as error:
-            repeated = f"names {quoted(error.args[0])} twice"
-            raise ValueError(f"{path} {repeated}: give each prompt its own id") from None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not prompts or not isinstance(prompts, list | dict):
-        raise ValueError(f"{path} holds no prompts")
-    return prompts

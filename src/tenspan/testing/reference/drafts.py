@@ -7,9 +7,7 @@ from tenspan.functions import zeros
 from tenspan.interop.values import on_host
 from tenspan.tensor import Tensor
 from tenspan.testing.arguments import as_integer
-from tenspan.testing.runs.output import Output
-from tenspan.testing.runs.run import Run
-from tenspan.testing.runs.values import RequestId, describe
+from tenspan.testing.runs import Output, RequestId, Run, describe
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def make_drafts(
     chance = random.Random(seed)
     # Logits may be padded past the vocabulary, but ids that occur are valid for certain.
     seen = {t for r, prompt in golden.prompts.items() for t in prompt + golden[r].tokens if t >= 0}
-    known = sorted(seen - {golden.end_id, golden.pad_id})
+    known = sorted(seen - {*golden.end_ids, golden.pad_id})
     drafts, expected = {}, golden.blank()
     expected.meta = dict(golden.meta)
     for place, request in enumerate(golden.prompts):

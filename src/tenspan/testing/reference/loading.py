@@ -1,23 +1,123 @@
-"""Loading a Hugging Face model or tokenizer."""
+"""Loading a Hugging Face model or tokenizer, and refusing one that did not load whole."""
 
 import contextlib
-import importlib
 import os
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
+from tenspan.testing.reference.libraries import import_transformers
+
 _ALIGNMENT = 64
+_SCALE_NAME = re.compile("scale|SCB")  # SCB is bitsandbytes' name for the scales of int8 weights
 
 
-class _MissingExtraError(ImportError, ValueError):
-    """A `ValueError` too, as the request cannot be met here and the user can mend that."""
+def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Any:
+    transformers = import_transformers()
+    with _loading("tokenizer", name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            os.fspath(name), trust_remote_code=trust_remote_code
+        )
+    # For a folder without its files, transformers makes a tokenizer that knows at most a space.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise ValueError(f"{name} has no tokenizer: pass token ids, or another tokenizer")
+    return tokenizer
 
 
-def import_library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise _MissingExtraError(f"this needs {name}: pip install 'tenspan[hf]'") from error
+def load_model(name: str, dtype: Any, device: Any, trust_remote_code: bool) -> Any:
+    transformers = import_transformers()
+    with _loading("model", name), _no_bars_in_logs():
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        quantization = getattr(config, "quantization_config", None)
+        if isinstance(quantization, dict) and quantization.get("quant_method") in ("fp8", "mxfp4"):
+            quantization["dequantize"] = True  # a GPU would otherwise multiply in that format
+        model, report = _auto_class(config).from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+        folder = Path(transformers.utils.cached_file(name, "config.json")).parent
+        if (folder / "generation_config.json").exists():
+            # The model ignores this file if it is broken, and then lacks some of its end tokens.
+            transformers.GenerationConfig.from_pretrained(folder)
+        _require_whole(model, report, folder)
+        # Weights are mapped from their file, at any address. Misaligned, they round differently
+        # and can be four times slower.
+        for weight in model.parameters():
+            if weight.data_ptr() % _ALIGNMENT:
+                weight.data = weight.data.clone()
+        return model.to(device)
+
+
+def _auto_class(config: Any) -> Any:
+    transformers = import_transformers()
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    if (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _require_whole(model: Any, report: dict[str, Any], folder: Path) -> None:
+    """transformers goes on with random or unscaled weights, and at most logs a warning."""
+    if missing := report["missing_keys"]:
+        raise ValueError(
+            f"its checkpoint lacks {_listed(missing)}, which would be filled with random numbers: "
+            "use a complete checkpoint that matches its config.json"
+        )
+    if dropped := _dropped_from_layers(model, report["unexpected_keys"]):
+        raise ValueError(
+            f"its layers would run without {_listed(dropped)} from its checkpoint: use the "
+            "original, unquantised checkpoint, or a config.json that describes these tensors"
+        )
+    if unscaled := _without_scales(folder):
+        raise ValueError(
+            f"its checkpoint has no scales for the 8-bit {_listed(unscaled)}: "
+            "use a complete checkpoint, or the original, unquantised one"
+        )
+
+
+def _dropped_from_layers(model: Any, unused: Collection[str]) -> list[str]:
+    """The unused tensors, such as scales or biases, that belong to a layer with weights.
+
+    Whole layers may go unused: a vision tower, a value head, or those that a config cuts off.
+    """
+    # A checkpoint may name its tensors with or without the base model's prefix.
+    modules = dict(model.base_model.named_modules()) | dict(model.named_modules())
+
+    def has_weights(name: str) -> bool:
+        while name and name not in modules:
+            name = name.rpartition(".")[0]
+        return bool(name and list(modules[name].parameters(recurse=False)))
+
+    return [name for name in unused if has_weights(name)]
+
+
+def _without_scales(folder: Path) -> list[str]:
+    narrow, scaled_layers = [], set()
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (the file is not iterable)
+                layer, _, last = name.rpartition(".")
+                if _SCALE_NAME.search(last):
+                    scaled_layers.add(layer)
+                elif last == "weight" and file.get_slice(name).get_dtype().startswith(("F8", "I8")):
+                    narrow.append(layer)
+    return [f"{layer}.weight" for layer in narrow if layer not in scaled_layers]
+
+
+def _listed(names: Collection[str]) -> str:
+    shown = sorted(names)[:3]
+    return ", ".join(shown) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 @contextlib.contextmanager
@@ -26,38 +126,25 @@ def _loading(what: str, name: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        cause = " ".join(str(error).split())
+        if "trust_remote_code=True" in cause:
+            cause = (
+                "it comes with Python code of its own, which would run on this machine. If you "
+                "trust that code, pass trust_remote_code=True (--trust-remote-code)"
+            )
         kind = OSError if isinstance(error, OSError) else ValueError
-        raise kind(f"cannot load the {what} {name}: {' '.join(str(error).split())}") from error
+        raise kind(f"cannot load the {what} {name}: {cause}") from error
 
 
-def is_model(model: object) -> bool:
-    return isinstance(model, str | os.PathLike) or hasattr(model, "generation_config")
-
-
-def load_tokenizer(name: str | os.PathLike[str]) -> Any:
-    transformers = import_library("transformers")
-    with _loading("tokenizer", name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(name))
-    # For a folder without its files, transformers makes a tokenizer that knows at most a space.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise ValueError(f"{name} has no tokenizer: pass token ids, or another tokenizer")
-    return tokenizer
-
-
-def load_model(name: str | os.PathLike[str], dtype: Any, device: Any) -> Any:
-    with _loading("model", name):
-        return _from_pretrained(os.fspath(name), dtype).to(device)
-
-
-def _from_pretrained(name: str, dtype: Any) -> Any:
-    library = import_library("transformers")
-    config = library.AutoConfig.from_pretrained(name)
-    is_pair = config.is_encoder_decoder
-    family = library.AutoModelForSeq2SeqLM if is_pair else library.AutoModelForCausalLM
-    model = family.from_pretrained(name, dtype=dtype)
-    # Weights are mapped from their file, at any address. Misaligned, they round otherwise and
-    # can be four times slower.
-    for weight in model.parameters():
-        if weight.data_ptr() % _ALIGNMENT:
-            weight.data = weight.data.clone()
-    return model
+@contextlib.contextmanager
+def _no_bars_in_logs() -> Iterator[None]:
+    """transformers draws its progress bars even where stderr is not a terminal."""
+    logging = import_transformers().utils.logging
+    hidden = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hidden:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hidden:
+            logging.enable_progress_bar()

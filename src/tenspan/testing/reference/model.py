@@ -1,48 +1,63 @@
 """Running a Hugging Face decoder or encoder-decoder, one request at a time and unpadded."""
 
 import contextlib
-import copy
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tenspan._core.device import as_device
 from tenspan._core.dtype import as_dtype
-from tenspan.testing.reference.loading import import_library, is_model, load_model
+from tenspan.testing.reference import rope
+from tenspan.testing.reference.borrowing import borrowed
+from tenspan.testing.reference.libraries import import_torch, import_transformers
+from tenspan.testing.reference.loading import load_model
+from tenspan.testing.reference.precision import DTYPES, converted, full_precision
 
-_DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+def is_model(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) or hasattr(model, "generation_config")
 
 
 def split_rows(rows: Any, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
-    """Of a decoder's logits, the prompt's and those that choose `tokens`. They share one row."""
+    """Splits a decoder's logits into the prompt's and those that choose `tokens`.
+
+    The prompt's last row is in both.
+    """
     return rows[: len(prompt)], rows[len(prompt) - 1 :][: len(tokens)]
 
 
 class Reference:
     """A model in the dtype and on the device asked for. A caller's own model is left as it is."""
 
-    def __init__(self, model: Any, dtype: object, device: object) -> None:
+    def __init__(
+        self, model: Any, dtype: object, device: object, trust_remote_code: bool = False
+    ) -> None:
         if not is_model(model):
             raise TypeError(
                 f"model must be a Hugging Face name, folder or model that generates, "
                 f"not a {type(model).__name__}"
             )
         self._dtype_name, where = as_dtype(dtype).name, as_device(device)
-        if self._dtype_name not in _DTYPES:
-            raise ValueError(f"a model runs in {', '.join(_DTYPES)}, not {self._dtype_name}")
+        if self._dtype_name not in DTYPES:
+            raise ValueError(f"a model runs in {', '.join(DTYPES)}, not {self._dtype_name}")
         if where.kind not in ("cpu", "cuda"):
             raise ValueError(f"a model runs on cpu or cuda, not {where}")
-        self._torch, self._transformers = import_library("torch"), import_library("transformers")
+        self._torch, self._transformers = import_torch(), import_transformers()
         self._device = self._torch.device(str(where))
-        wanted = getattr(self._torch, self._dtype_name)
+        self._dtype = getattr(self._torch, self._dtype_name)
         if where.kind == "cuda" and not self._torch.cuda.is_available():
             raise ValueError("this torch finds no GPU: use device cpu, or install a CUDA build")
-        if isinstance(model, str | os.PathLike):
-            model = load_model(model, wanted, self._device)
-        elif model.dtype != wanted or model.device != self._device:
-            model = copy.deepcopy(model).to(self._device, wanted)
-        self._model = model
+        with full_precision(self._device):
+            if isinstance(model, str | os.PathLike):
+                model = load_model(os.fspath(model), self._dtype, self._device, trust_remote_code)
+            self._model = converted(model, self._dtype, self._device)
+            self._frequencies = rope.unrounded_frequencies(self._model)
+        self._lengths = rope.lengths_of(model.config)
+        self._has_encoder: bool = model.config.is_encoder_decoder
+        self._own_settings = model.generation_config
         self.name: str = model.name_or_path
+        self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -53,96 +68,166 @@ class Reference:
             "transformers": self._transformers.__version__,
         }
 
-    def special_id(self, name: str) -> int | None:
-        """Of several, the first."""
-        found = getattr(self._model.generation_config, f"{name}_token_id", None)
-        return next(iter(found), None) if isinstance(found, list | tuple) else found
+    def special_ids(self, name: str) -> list[int]:
+        """The ids that the model's generation config has for "eos", "pad" and so on."""
+        found = getattr(self._own_settings, f"{name}_token_id", None)
+        return [] if found is None else self._torch.as_tensor(found).ravel().tolist()
+
+    def forced_tokens(self, prompt: list[int]) -> list[int]:
+        """What the output must start with, such as a translation model's target language."""
+        # transformers forces the decoder's second token, which most prompts already hold.
+        return self.special_ids("forced_bos") if self._has_encoder or len(prompt) == 1 else []
+
+    def fits(self, prompt: list[int], count: int) -> bool:
+        """Whether the context has room for `count` new tokens."""
+        return self._positions(prompt, count) <= self._lengths.context
 
     def require_fit(self, what: str, prompt: list[int], tokens: list[int], count: int) -> None:
         """Refuses what would index past an embedding, which on a GPU would end the process."""
-        model = self._model
         if not prompt:
             raise ValueError(f"{what} has an empty prompt: give it a start token")
-        size = model.get_input_embeddings().num_embeddings
-        if outside := [token for token in prompt + tokens if not 0 <= token < size]:
+        require_known(what, prompt + tokens, self.vocab_size)
+        if not self.fits(prompt, count):
             raise ValueError(
-                f"{what} has the token {outside[0]}, and the model knows 0 to {size - 1}"
-            )
-        is_pair = model.config.is_encoder_decoder
-        needed = max(len(prompt), count) if is_pair else len(prompt) + count - 1
-        most = getattr(model.config, "max_position_embeddings", None)
-        if most is not None and 0 < most < needed:
-            raise ValueError(
-                f"{what} needs {needed} positions, and the model has {most}: "
-                "shorten the prompt or generate fewer tokens"
+                f"{what} needs {self._positions(prompt, count)} positions, and the model has "
+                f"{self._lengths.context}: shorten the prompt or generate fewer tokens"
             )
 
     def logits(self, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
         """The prompt's rows (None for an encoder's), and the rows that choose `tokens`."""
-        with self._running():
-            if self._model.config.is_encoder_decoder:
-                decoded = self._batch([self._start_id, *tokens[:-1]])
-                rows = self._model(self._batch(prompt), decoder_input_ids=decoded).logits[0]
-                return None, rows[: len(tokens)]
-            rows = self._model(self._batch(prompt + tokens[:-1])).logits[0]
-            return split_rows(rows, prompt, tokens)
+        if self._has_encoder:
+            rows = self._forward(prompt, decoder_input=[self._start_id, *tokens[:-1]])
+            return None, rows[: len(tokens)]
+        sequence, switch = prompt + tokens[:-1], self._lengths.longrope_switch
+        if len(tokens) > 1 and len(sequence) > self._lengths.dynamic_start:
+            # Each key is cached with the frequencies of its own step, so no one pass gives these.
+            return self.context_logits(prompt), self._decode(prompt, len(tokens), [], tokens)[1]
+        rows = self._forward(sequence)
+        if len(prompt) <= switch < len(sequence):
+            early = self._forward(sequence[: int(switch)])
+            rows = self._torch.cat([early, rows[len(early) :]])
+        return split_rows(rows, prompt, tokens)
 
-    def generate(
-        self, prompt: list[int], count: int, beams: int, end_id: int | None, length_penalty: float
-    ) -> list[tuple[list[int], Any, Any]]:
-        """Each beam's tokens, with the logits of the prompt and those that chose the tokens."""
-        is_pair = self._model.config.is_encoder_decoder
-        search = {
-            "num_beams": beams,
-            "num_return_sequences": beams,
-            "length_penalty": length_penalty,
-        }
+    def context_logits(self, prompt: list[int]) -> Any:
+        return None if self._has_encoder else self._forward(prompt)
+
+    def greedy(self, prompt: list[int], count: int, end_ids: list[int]) -> tuple[list[int], Any]:
+        """The tokens and the very rows that chose them: another pass could flip a near tie."""
+        early = self._steps_before_switch(prompt, count)
+        tokens, rows = self._decode(prompt, early, end_ids)
+        if early == count or tokens[-1] in end_ids:
+            return tokens, rows
+        later, later_rows = self._decode(prompt + tokens, count - early, end_ids)
+        return tokens + later, self._torch.cat([rows, later_rows])
+
+    def beam_search(
+        self, prompt: list[int], count: int, end_ids: list[int], width: int, length_penalty: float
+    ) -> list[list[int]]:
+        """Each beam's tokens, the best first."""
+        return self._generate(
+            prompt,
+            count,
+            end_ids,
+            num_beams=width,
+            num_return_sequences=width,
+            length_penalty=length_penalty,
+            use_cache=self._steps_before_switch(prompt, count) == count,
+        )[0]
+
+    def _positions(self, prompt: list[int], count: int) -> int:
+        return max(len(prompt), count) if self._has_encoder else len(prompt) + count - 1
+
+    def _steps_before_switch(self, prompt: list[int], count: int) -> int:
+        """How many of `count` steps one KV cache can serve, as LongRoPE's switch invalidates it.
+
+        Some releases of transformers go on with the stale cache, and some lose the prompt.
+        """
+        room = self._lengths.longrope_switch - len(prompt) + 1
+        return int(room) if 0 < room < count else count
+
+    def _decode(
+        self, prompt: list[int], count: int, end_ids: list[int], given: Sequence[int] = ()
+    ) -> tuple[list[int], Any]:
+        """Decodes with a KV cache, choosing greedily or taking the `given` tokens."""
+        beams, rows = self._generate(prompt, count, end_ids, given, output_logits=True)
+        return beams[0], self._torch.cat(rows)[: len(beams[0])].to(self._dtype)
+
+    def _generate(
+        self,
+        prompt: list[int],
+        count: int,
+        end_ids: list[int],
+        given: Sequence[int] = (),
+        **options: Any,
+    ) -> tuple[list[list[int]], Any]:
+        start = 1 if self._has_encoder else len(prompt)
+        forced = given or self.forced_tokens(prompt)
+
+        def force(ids: Any, scores: Any) -> Any:
+            if (step := ids.shape[1] - start) < len(forced):
+                scores = self._torch.full_like(scores, -math.inf)
+                scores[:, forced[step]] = 0
+            return scores
+
         settings = self._transformers.GenerationConfig(
             max_new_tokens=count,
             do_sample=False,
-            eos_token_id=end_id,
-            pad_token_id=end_id,
-            decoder_start_token_id=self._start_id if is_pair else None,
+            eos_token_id=end_ids or None,
+            pad_token_id=end_ids[0] if end_ids else None,
+            decoder_start_token_id=self._start_id if self._has_encoder else None,
             return_dict_in_generate=True,
-            **(search if beams > 1 else {"output_logits": True}),
+            **options,
         )
         ids = self._batch(prompt)
         with self._running(settings):
-            result = self._model.generate(ids, attention_mask=self._torch.ones_like(ids))
-        found = []
-        for tokens in result.sequences[:, 1 if is_pair else len(prompt) :].tolist():
-            tokens = tokens[: tokens.index(end_id) + 1] if end_id in tokens else tokens
-            if beams > 1:
-                found.append((tokens, *self.logits(prompt, tokens)))
-            else:
-                # These very rows chose the tokens; a second pass could break a near tie otherwise.
-                rows = self._torch.cat(result.logits)[: len(tokens)].to(self._model.dtype)
-                found.append((tokens, self.logits(prompt, [])[0], rows))
-        return found
+            result = self._model.generate(
+                input_ids=ids,
+                attention_mask=self._torch.ones_like(ids),
+                generation_config=settings,
+                logits_processor=self._transformers.LogitsProcessorList([force]),
+            )
+        beams = [_up_to_end(tokens, end_ids) for tokens in result.sequences[:, start:].tolist()]
+        return beams, result.logits
+
+    def _forward(self, tokens: list[int], decoder_input: list[int] | None = None) -> Any:
+        ids = self._batch(tokens)
+        inputs = {"input_ids": ids, "attention_mask": self._torch.ones_like(ids)}
+        if decoder_input is not None:
+            inputs["decoder_input_ids"] = self._batch(decoder_input)
+        with self._running(self._own_settings):
+            rows = self._model(**inputs, return_dict=True).logits[0]
+        # PEFT's prompt tuning puts rows for its virtual tokens first.
+        return rows[-len(decoder_input or tokens) :]
 
     @property
     def _start_id(self) -> int:
-        start = self.special_id("decoder_start")
-        start = self.special_id("bos") if start is None else start
-        if start is None:
-            raise ValueError("the model's generation_config has no decoder_start_token_id")
-        return start
+        if found := self.special_ids("decoder_start") or self.special_ids("bos"):
+            return found[0]
+        raise ValueError("the model's generation_config has no decoder_start_token_id")
 
     def _batch(self, tokens: list[int]) -> Any:
         return self._torch.tensor([tokens], device=self._device)
 
     @contextlib.contextmanager
-    def _running(self, settings: Any = None) -> Iterator[None]:
-        """No dropout, and none of the model's own settings, which `generate` would fill in."""
-        model = self._model
-        own_settings = model.generation_config
-        training = [module for module in model.modules() if module.training]
-        try:
-            model.eval()
-            model.generation_config = settings or own_settings
-            with self._torch.no_grad():
-                yield
-        finally:
-            model.generation_config = own_settings
-            for module in training:
-                module.training = True
+    def _running(self, settings: Any) -> Iterator[None]:
+        with (
+            self._torch.no_grad(),
+            full_precision(self._device),
+            borrowed(self._model, self._frequencies, settings),
+        ):
+            if math.isfinite(self._lengths.dynamic_start):
+                # Dynamic scaling keeps the longest sequence's frequencies until a short one comes.
+                self._model(input_ids=self._batch([0]))
+            yield
+
+
+def require_known(what: str, tokens: list[int], vocab_size: int) -> None:
+    if outside := [token for token in tokens if not 0 <= token < vocab_size]:
+        raise ValueError(
+            f"{what} has the token {outside[0]}, and the model knows 0 to {vocab_size - 1}"
+        )
+
+
+def _up_to_end(tokens: list[int], end_ids: list[int]) -> list[int]:
+    ends = (step + 1 for step, token in enumerate(tokens) if token in end_ids)
+    return tokens[: next(ends, len(tokens))]

@@ -7,9 +7,9 @@ from typing import Any
 from tenspan.testing.arguments import as_integer
 from tenspan.testing.reference.loading import load_tokenizer
 from tenspan.testing.reference.model import Reference
-from tenspan.testing.reference.scoring import add_output
-from tenspan.testing.runs import Run, by_request
-from tenspan.testing.runs.values import describe
+from tenspan.testing.reference.prompts import checked_prompts, encode, needs_tokenizer
+from tenspan.testing.reference.scoring import Progress, add_output, provenance, tracked
+from tenspan.testing.runs import Run, describe
 
 
 def record(
@@ -23,52 +23,61 @@ def record(
     device: object = "cpu",
     length_penalty: float = 0.0,
     tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
 ) -> Run:
     """A golden from a Hugging Face decoder or encoder-decoder: a name, a folder or a model.
 
-    Prompts are lists of tokens, or strings for `tokenizer`, by default the model's own. Decoding is
-    greedy, or a search of `beam_width` beams, whatever the model's own settings say; beams rank by
-    summed log-prob over length to the power `length_penalty`. An output stops after
-    `max_new_tokens`, or at the end token unless `ignore_eos` is set. The model computes in `dtype`
-    on `device`, where the logits stay. It needs the `hf` extra.
+    A prompt is a list of token ids, a string, or a list of chat messages. `tokenizer`, by default
+    the model's own, encodes strings and supplies the chat template.
+
+    Decoding is greedy, or a search of `beam_width` beams, whatever the model's own settings say.
+    Beams rank by summed log-prob over length to the power `length_penalty`. An output stops after
+    `max_new_tokens`, or at any of the model's end tokens unless `ignore_eos` is set.
+
+    The model computes in `dtype` on `device`, where the logits stay. `trust_remote_code` lets a
+    checkpoint run Python code of its own. `progress(done, total, name)` is called before each
+    request. This needs the `hf` extra.
     """
-    max_new_tokens = as_integer("max_new_tokens", max_new_tokens, 1)
+    count = as_integer("max_new_tokens", max_new_tokens, 1)
     beam_width = as_integer("beam_width", beam_width, 1)
     if not math.isfinite(length_penalty):
         raise ValueError(f"length_penalty must be finite, not {length_penalty}")
-    given = by_request(prompts)
-    if not given:
-        raise ValueError("there are no prompts to record")
-    reference = Reference(model, dtype, device)
-    if any(isinstance(prompt, str) for prompt in given.values()):
-        encode = _tokenizer(tokenizer or reference.name).encode
-        given = {r: encode(text) if isinstance(text, str) else text for r, text in given.items()}
+    given = checked_prompts(prompts)
+    reference = Reference(model, dtype, device, trust_remote_code)
+    if any(map(needs_tokenizer, given.values())):
+        tokenizer = _tokenizer(tokenizer or reference.name, trust_remote_code)
 
-    end_id, pad_id = reference.special_id("eos"), reference.special_id("pad")
+    end_ids = reference.special_ids("eos")
     golden = Run(
-        given,
-        max_new_tokens=max_new_tokens,
-        end_id=end_id,
-        ignore_eos=ignore_eos,
-        pad_id=end_id if pad_id is None else pad_id,
+        {request: encode(request, prompt, tokenizer) for request, prompt in given.items()},
+        max_new_tokens=count,
+        end_id=end_ids,
+        ignore_eos=bool(ignore_eos),
+        pad_id=next(iter(reference.special_ids("pad") + end_ids), None),
+        length_penalty=float(length_penalty) if beam_width > 1 else None,
     )
     golden.beam_width = beam_width
-    golden.meta = reference.provenance | {"stops_at_end_id": not ignore_eos}
-    if beam_width > 1:
-        golden.meta["length_penalty"] = float(length_penalty)
+    golden.meta = provenance(reference, golden)
     for request, prompt in golden.prompts.items():
-        reference.require_fit(describe(request), prompt, [], max_new_tokens)
-    for request, prompt in golden.prompts.items():
-        stop = None if ignore_eos else end_id
-        beams = reference.generate(prompt, max_new_tokens, beam_width, stop, float(length_penalty))
-        for beam, (tokens, context, logits) in enumerate(beams):
-            add_output(golden, (request, beam), tokens, context, logits)
+        reference.require_fit(describe(request), prompt, [], count)
+
+    stops = [] if ignore_eos else end_ids
+    for request in tracked(list(golden.prompts), describe, progress):
+        prompt = golden.prompts[request]
+        if beam_width == 1:
+            tokens, logits = reference.greedy(prompt, count, stops)
+            add_output(golden, (request, 0), tokens, reference.context_logits(prompt), logits)
+            continue
+        beams = reference.beam_search(prompt, count, stops, beam_width, float(length_penalty))
+        for beam, tokens in enumerate(beams):
+            add_output(golden, (request, beam), tokens, *reference.logits(prompt, tokens))
     return golden
 
 
-def _tokenizer(source: Any) -> Any:
+def _tokenizer(source: Any, trust_remote_code: bool) -> Any:
     if hasattr(source, "encode") and not isinstance(source, str):
         return source
     if not source:
         raise ValueError("this model has no name to find a tokenizer by: pass tokenizer, or ids")
-    return load_tokenizer(source)
+    return load_tokenizer(source, trust_remote_code)

@@ -1,23 +1,32 @@
 """`score`: a model's logits for the tokens that an engine chose."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 from tenspan.interop.intake import operand
-from tenspan.testing.reference.loading import is_model
-from tenspan.testing.reference.model import Reference, split_rows
-from tenspan.testing.runs import Run, share_context_logits, without_copies
-from tenspan.testing.runs.values import Key, describe
+from tenspan.testing.reference.model import Reference, is_model, require_known, split_rows
+from tenspan.testing.runs import Key, Run, describe, share_context_logits, without_copies
 from tenspan.testing.softmax import log_probs_of
 
+Progress: TypeAlias = Callable[[int, int, str], object]
+_Item = TypeVar("_Item")
 
-def score(model: Any, run: Run, *, dtype: object = "float32", device: object = "cpu") -> Run:
+
+def score(
+    model: Any,
+    run: Run,
+    *,
+    dtype: object = "float32",
+    device: object = "cpu",
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+) -> Run:
     """A golden for `run` alone: the model's logits and log-probs for the run's own tokens.
 
-    Nothing diverges from it, so every step is judged. `model`, `dtype` and `device` are as for
-    `record`. `model` may also be a function from a list of tokens to a row of logits for each,
-    which predicts the next.
+    Nothing diverges from it, so every step is judged. The arguments are as for `record`. `model`
+    may also be a function from a list of tokens to a row of logits for each, which predicts the
+    next.
     """
     if not isinstance(run, Run):
         raise TypeError(f"run must be a Run, not a {type(run).__name__}; see Run.load")
@@ -30,13 +39,17 @@ def score(model: Any, run: Run, *, dtype: object = "float32", device: object = "
     if callable(model) and not is_model(model):
         logits_for = functools.partial(_call, model)
     else:
-        reference = Reference(model, dtype, device)
+        reference = Reference(model, dtype, device, trust_remote_code)
         for key in keys:
             tokens = run[key].tokens
             reference.require_fit(describe(*key), run.prompts[key[0]], tokens, len(tokens))
-        logits_for, golden.meta = reference.logits, reference.provenance
+        logits_for, golden.meta = reference.logits, provenance(reference, run)
+        # An engine that knows only one of the model's end tokens must not pass by saying so.
+        if set(end_ids := reference.special_ids("eos")) & set(run.end_ids):
+            golden.end_ids = tuple(dict.fromkeys([*run.end_ids, *end_ids]))
     golden.meta["scored"] = True
-    for key in sorted(keys, key=lambda key: key[1]):  # other beams share beam 0's context logits
+    keys.sort(key=lambda key: key[1])  # other beams share beam 0's context logits
+    for key in tracked(keys, lambda key: describe(*key), progress):
         add_output(golden, key, run[key].tokens, *logits_for(run.prompts[key[0]], run[key].tokens))
     return golden
 
@@ -57,13 +70,25 @@ def _call(
     return split_rows(rows, prompt, tokens)
 
 
+def provenance(reference: Reference, run: Run) -> dict[str, Any]:
+    """A golden's `meta`: what made it, and the tokens that every output must start with."""
+    forced = min(map(reference.forced_tokens, run.prompts.values()), key=len)
+    return reference.provenance | ({"forced_tokens": forced} if forced else {})
+
+
+def tracked(
+    items: list[_Item], name: Callable[[_Item], str], progress: Progress | None
+) -> Iterator[_Item]:
+    for done, item in enumerate(items):
+        if progress is not None:
+            progress(done, len(items), name(item))
+        yield item
+
+
 def add_output(golden: Run, key: Key, tokens: list[int], context: Any, logits: Any) -> None:
+    """Adds `tokens` with their logits and log-probs. A request keeps one copy of `context`."""
     rows = operand(logits)
-    if outside := [token for token in tokens if not 0 <= token < rows.shape[1]]:
-        raise ValueError(
-            f"{describe(*key)} has the token {outside[0]}, "
-            f"and the model knows 0 to {rows.shape[1] - 1}"
-        )
+    require_known(describe(*key), tokens, rows.shape[1])
     log_probs = log_probs_of(tokens, rows).astype("float32")
     request, beam = key
     golden.add(

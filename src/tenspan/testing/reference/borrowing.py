@@ -1,0 +1,44 @@
+"""Running a caller's model with other settings, and giving it back as it was."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+# What we set, and what PEFT's and Qwen-VL's `generate` leave behind.
+_CHANGED = ("training", "generation_config", "prepare_inputs_for_generation", "rope_deltas")
+
+
+@contextlib.contextmanager
+def borrowed(model: Any, frequencies: dict[Any, dict[str, Any]], settings: Any) -> Iterator[None]:
+    """Without dropout, with these rotary `frequencies`, and with no generation settings but these.
+
+    `generate` fills in whatever `settings` leaves unset from the model's own, so those must go.
+    """
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            attributes = vars(module)
+            undo.callback(_put_back, attributes, dict(attributes))
+            module.training = False
+            if "generation_config" in attributes:  # a wrapper, such as PEFT's, forwards the name
+                module.generation_config = settings
+        for module, buffers in frequencies.items():
+            # Scaled embeddings rewrite their frequencies, and remember the longest sequence.
+            undo.callback(_replace, vars(module), dict(vars(module)))
+            for name, values in buffers.items():
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, values.clone())
+        yield
+
+
+def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    """Other attributes stay, as they may describe hooks or weights set up on first use."""
+    for name in _CHANGED:
+        if name in before:
+            attributes[name] = before[name]
+        else:
+            attributes.pop(name, None)
+
+
+def _replace(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(before)

@@ -1,0 +1,125 @@
+"""Turning prompts into token ids. A prompt is text, a list of chat messages, or ids already."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jinja2
+
+from tenspan.testing.runs import RequestId, by_request, describe
+
+_MESSAGE = '{"role": "user", "content": "Hi"}'
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and all(map(is_message, prompt))
+
+
+def needs_tokenizer(prompt: object) -> bool:
+    return isinstance(prompt, str) or is_chat(prompt)
+
+
+def checked_prompts(prompts: Iterable[Any] | Mapping[Any, Any]) -> dict[RequestId, Any]:
+    """Each request's prompt. This needs no tokenizer, so it can come before a model is loaded."""
+    if isinstance(prompts, Mapping):
+        if is_message(prompts) and "content" in prompts:
+            raise ValueError(f"the prompts are one chat message: put it in a list, [{_MESSAGE}]")
+        if "input_ids" in prompts and len(prompts) > 1:
+            raise ValueError("the prompts are a tokenizer's output: pass its unpadded input_ids")
+    found = by_request(prompts)
+    if not isinstance(prompts, Mapping) and is_chat(messages := list(found.values())):
+        if len(messages) > 1 and all(message["role"] == "user" for message in messages):
+            raise ValueError(
+                "these user messages could be one conversation or several: "
+                f"put each conversation in a list of its own, [[{_MESSAGE}], ...]"
+            )
+        found = {0: messages}
+    if not found:
+        raise ValueError("there are no prompts to record")
+    for request, prompt in found.items():
+        if is_chat(prompt):
+            found[request] = _checked_chat(describe(request), prompt)
+        elif _has_objects_or_text(prompt):
+            raise ValueError(
+                f"the prompt of {describe(request)} must be text, a list of token ids, "
+                f"or a list of chat messages such as [{_MESSAGE}]"
+            )
+    return found
+
+
+def _has_objects_or_text(prompt: object) -> bool:
+    if isinstance(prompt, list | tuple):
+        return any(isinstance(item, str | Mapping | None) for item in prompt)
+    return isinstance(prompt, Mapping | None)
+
+
+def _checked_chat(what: str, messages: Any) -> list[dict[str, Any]]:
+    """The messages, each with its content as one string."""
+    if messages[-1]["role"] == "assistant":
+        raise ValueError(
+            f"{what} ends with the assistant's message, which the model could continue or follow: "
+            "remove that message, or apply the chat template yourself and pass the text"
+        )
+    checked = []
+    for message in messages:
+        match message:
+            case {"content": str()} | {"tool_calls": [_, *_]}:
+                checked.append(dict(message))
+            case {"content": [{"type": "text", "text": str(text)}]}:
+                checked.append({**message, "content": text})
+            case _:
+                raise ValueError(
+                    f"{what} has a message whose content is not one text: "
+                    "give it as a string, without images or audio"
+                )
+    return checked
+
+
+def encode(request: RequestId, prompt: Any, tokenizer: Any) -> Any:
+    if isinstance(prompt, str):
+        return _encode_text(prompt, tokenizer)
+    if is_chat(prompt):
+        text = _apply_template(describe(request), prompt, tokenizer)
+        return tokenizer.encode(text, add_special_tokens=False)
+    return prompt
+
+
+def _encode_text(text: str, tokenizer: Any) -> Any:
+    """Adds the tokenizer's start and end tokens, unless the text has them from a chat template."""
+    whole = tokenizer.encode(text)
+    if not hasattr(tokenizer, "all_special_ids"):  # not a Hugging Face tokenizer
+        return whole
+    bare = tokenizer.encode(text, add_special_tokens=False)
+    for at in range(len(whole) - len(bare) + 1):
+        if whole[at : at + len(bare)] == bare:
+            start, end = whole[:at], whole[at + len(bare) :]
+            has_start, has_end = bare[: len(start)] == start, bare[-len(end) :] == end
+            return ([] if has_start else start) + bare + ([] if has_end else end)
+    return whole
+
+
+def _apply_template(what: str, messages: list[dict[str, Any]], tokenizer: Any) -> str:
+    if not getattr(tokenizer, "chat_template", None):
+        raise ValueError(
+            f"{what} is chat messages, but the tokenizer has no chat template: "
+            "pass text, or the tokenizer of an instruction-tuned model"
+        )
+    # Some templates, such as LLaVA's, take only lists of parts, and silently drop a string.
+    as_parts = [m | {"content": [{"type": "text", "text": m.get("content")}]} for m in messages]
+    for form in (messages, as_parts):
+        try:
+            text: str = tokenizer.apply_chat_template(
+                form, add_generation_prompt=True, tokenize=False
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refuses {what}: {error}") from error
+        asked = [m["content"].strip() for m in messages if m["role"] == "user"]
+        if all(content in text for content in asked):
+            return text
+    raise ValueError(
+        f"the chat template leaves out a user's message of {what}: "
+        "apply the template yourself and pass the text"
+    )
