@@ -15,7 +15,6 @@ from benchmarks.bench_cpu_kernels import COUNT as USUAL
 from benchmarks.bench_cpu_kernels import TOLERANCE, has_exact_rows
 from benchmarks.harness import Growth, Race
 from benchmarks.peers import exact_kl, logit_figures
-from tenspan.ops.cpu import kernels
 
 SIDE = 2049
 COUNT = SIDE * SIDE
@@ -90,23 +89,6 @@ def copy(job, source, dtype, expected=None):
     )
 
 
-def power(job, base, exponent):
-    t = ts.asarray(base)
-    peers = with_numpy(
-        {"torch.pow": lambda: base.pow(exponent)}, "NumPy **", lambda x: x**exponent, base
-    )
-    exact = (base.to(torch.promote_types(base.dtype, torch.double)) ** exponent).to(base.dtype)
-    rtol = 2**-23 if base.dtype == torch.cfloat else 1e-15
-    return race(
-        f"pow {exponent:g}, {job}",
-        lambda: t**exponent,
-        peers,
-        lambda result: torch.allclose(result.to_torch(), exact, rtol=rtol, atol=0),
-        (base, exact),
-        limits.HOST_COPY,
-    )
-
-
 def comparisons(a, e, holes):
     square = a.view(SIDE, SIDE)
     yield compare("odd size, unaligned", a[1:], e[1:])
@@ -144,31 +126,10 @@ def copies(a, holes):
     yield copy("transpose, three columns", a.view(-1, 3).T, torch.float32)
 
 
-def powers(a):
-    positive = a.abs()
-    yield power("float32, odd size, unaligned", a[1:], 2)
-    yield power("float32", positive, -0.5)
-    yield power("float32, transposed", positive.view(SIDE, SIDE).T, 2.5)
-    yield power("bfloat16", a.bfloat16(), 2)
-    yield power("float64", a.double(), 5)
-    yield power("1,000 elements", a[:SMALL], 2)
-    yield power("1,000 elements", positive[:SMALL], 2.5)
-    yield power("1,000 elements", positive[:SMALL], 1.7)
-    yield power("1,000 of float64", positive[:SMALL].double(), 1.7)
-
-
 def in_the_cache(a):
     """Where arithmetic and shuffles count, since memory does not hide them."""
     singles, doubles = a[:CACHED].abs(), a[:CACHED].double() / 3
     complexes = torch.view_as_complex(30 * a[: 2 * CACHED].view(-1, 2))
-    for base, exponents in [
-        (singles, (3, 0.5, -2)),
-        (doubles.abs(), (3, 0.5, -2)),
-        (complexes, (2, 3, -1)),
-        ((1000 * singles).long(), (2,)),
-    ]:
-        name = str(base.dtype).removeprefix("torch.")
-        yield from (power(f"{name}, in the cache", base, exponent) for exponent in exponents)
     # torch rounds twice on the way to float16, so NumPy gives the expected result.
     halves = torch.from_numpy(doubles.numpy().astype("f2"))
     yield copy("float64 to float16, in the cache", doubles, torch.float16, halves)
@@ -199,7 +160,7 @@ def growths(a, e):
     few_a, few_e = (x[: period * width].view(period, width) for x in (a, e))
     a, e = few_a.repeat(repeats, 1), few_e.repeat(repeats, 1)
     error = (few_a.double() - few_e.double()).abs().max().item()
-    few_kl, few_powers = exact_kl(few_a, few_e), (few_a.double() ** 2.5).float().nan_to_num(7)
+    few_kl = exact_kl(few_a, few_e)
 
     def is_repeated(rows, first):
         return all(map(first.equal, rows.split(period)))
@@ -214,13 +175,6 @@ def growths(a, e):
         lambda report: report.ok and report.max_abs_error == error,
     )
     yield growth("compare_logits", ts.compare_logits, (a, e), has_every_kl)
-    # `pow` itself would reuse the smaller result's memory, and pay the system for the larger's.
-    yield growth(
-        "pow 2.5, without allocating",
-        lambda x, y: kernels.power(ts.asarray(y), ts.asarray(x), 2.5),
-        (a, e),
-        lambda _: is_repeated(e.nan_to_num_(7), few_powers),
-    )
     halves = torch.zeros(a.shape, dtype=torch.bfloat16)
     yield growth(
         "to bfloat16",
@@ -244,7 +198,6 @@ def rows():
     yield from comparisons(a, e, holes)
     yield from logit_comparisons(a, e, holes)
     yield from copies(a, holes)
-    yield from powers(a)
     with warnings.catch_warnings():  # the peers', on dropping imaginary parts
         warnings.filterwarnings("ignore", "Casting complex values to real")
         yield from in_the_cache(a)

@@ -1,4 +1,4 @@
-"""GPU, casts, fills and powers"""
+"""GPU, casts and fills"""
 
 import functools
 
@@ -42,24 +42,6 @@ def filling(job, dst):
     )
 
 
-def raising(job, base, exponent):
-    def is_right(result):
-        exact = base.double() ** exponent
-        step = torch.finfo(base.dtype).eps
-        return torch.allclose(result.to_torch().double(), exact, 2 * step, 1e-37, equal_nan=True)
-
-    t = ts.asarray(base)
-    return Race(
-        f"pow, {job}",
-        finished(lambda: t**exponent),
-        "torch pow",
-        finished(lambda: base**exponent),
-        1,
-        is_right,
-        **rate(base, base),
-    )
-
-
 def is_all(value, t):
     return bool((t.to_torch() == value).all())
 
@@ -85,17 +67,10 @@ def rows():
     yield filling("odd size, unaligned", like(half)[1:-2])
     yield filling("every other element", like(x)[::2])
 
-    yield raising("1,000 elements", few, 2.5)
-    yield raising("float32 squared", x, 2)
-    yield raising("float32 to 2.5, half of it negative", x, 2.5)
-    yield raising("bfloat16 to 1.7, unaligned", half.abs()[1:], 1.7)
-    yield raising("float64 to 1.7", square.double().abs(), 1.7)
-
     large = ts.empty(10 * COUNT, device="cuda")
     for job, function, value in (
         ("cast", lambda t: t.astype("bfloat16"), 4),
         ("fill", lambda t: t.fill(3), 3),
-        ("pow", lambda t: t**2.5, 32),
     ):
         large.fill(4)
         sides = (finished(lambda t=t, f=function: f(t)) for t in (large[:COUNT], large))

@@ -3,11 +3,11 @@
 
 #include <stdatomic.h>
 
-#define ROUTINES(target)                                                         \
-    {#target, ts_cast_##target, ts_copy_panel_##target, ts_repeat_##target,      \
-     ts_raise_##target, ts_raise_simply_##target, ts_raise_complexes_##target,   \
-     ts_raise_integers_##target, ts_scan_pairs_##target, ts_skim_pairs_##target, \
-     ts_scan_logits_##target, ts_find_##target, &ts_float_logits_##target}
+#define ROUTINES(target)                                                           \
+    {#target, ts_cast_##target, ts_copy_panel_##target, ts_repeat_##target,        \
+     ts_raise_floats_##target, ts_raise_integers_##target, ts_scan_pairs_##target, \
+     ts_skim_pairs_##target, ts_scan_logits_##target, ts_find_##target,            \
+     &ts_float_logits_##target}
 
 static const ts_target TARGETS[] = {
     ROUTINES(baseline),

@@ -93,13 +93,8 @@ typedef struct {
     int (*find)(const char *values, int n, float wanted);
 } ts_float_logits;
 
-/* x^exponent in place, for at most CHUNK values of a real `type` that were widened to doubles.
-   Unless that is FLOAT64, results are only as exact as rounding them to it needs. Overwrites up to
-   MAX_LANES beyond n. The exponent is not 0. */
-typedef void ts_raise(double *x, ts_dtype type, int n, double exponent);
-
-/* x^exponent in one quick pass. False if there is none for this type and exponent, whatever n. */
-typedef bool ts_raise_simply(char *dst, const char *src, ts_dtype type, int64_t n, double exponent);
+/* x², or x^0.5 if `is_root`, for FLOAT64, FLOAT32, FLOAT16 or BFLOAT16. */
+typedef void ts_raise_floats(char *dst, const char *src, ts_dtype type, int64_t n, bool is_root);
 
 /* x^exponent, wrapping, for integers of `size` bytes. The exponent is not 0. */
 typedef void ts_raise_integers(char *dst, const char *src, int size, int64_t n, uint64_t exponent);
@@ -109,8 +104,7 @@ typedef struct {
     ts_cast *cast;
     ts_copy_panel *copy_panel;
     ts_repeat *repeat;
-    ts_raise *raise;
-    ts_raise_simply *raise_simply, *raise_complexes;
+    ts_raise_floats *raise_floats;
     ts_raise_integers *raise_integers;
     ts_scan_pairs *scan_pairs;
     ts_skim_pairs *skim_pairs;
@@ -126,9 +120,7 @@ const ts_target *ts_simd(void);
     ts_cast ts_cast_##target;                     \
     ts_copy_panel ts_copy_panel_##target;         \
     ts_repeat ts_repeat_##target;                 \
-    ts_raise ts_raise_##target;                   \
-    ts_raise_simply ts_raise_simply_##target;     \
-    ts_raise_simply ts_raise_complexes_##target;  \
+    ts_raise_floats ts_raise_floats_##target;     \
     ts_raise_integers ts_raise_integers_##target; \
     ts_scan_pairs ts_scan_pairs_##target;         \
     ts_skim_pairs ts_skim_pairs_##target;         \

@@ -9,12 +9,6 @@ typedef Operand<SRC_TYPE, SRC_ACCESS, GROUP> Source;
 
 enum : int { DST, SRC };
 
-// A result that is right if it is sure.
-struct Estimate {
-    Bits bits;
-    bool is_sure;
-};
-
 struct Elementwise {
     Positions origin;
     Destination dst;
@@ -23,24 +17,10 @@ struct Elementwise {
 
     template <class Operation>
     INLINE void run(Operation operation) const {
-        run(operation, [&](Bits bits) { return Estimate{operation(bits), true}; });
-    }
-
-    // `estimate` is a quicker form of the operation, which may leave a few elements to it.
-    template <class Operation, class Estimator>
-    INLINE void run(Operation operation, Estimator estimate) const {
         const u64 block_spans = (u64)blockDim.x * UNROLL;
         for (u64 first = blockIdx.x * block_spans + threadIdx.x; first < layout.spans;
              first += gridDim.x * block_spans) {
-            u64 unsure = 0;
-            u32 left = write_whole_groups(first, estimate, unsure);
-            ROLLED for (; unsure; unsure &= unsure - 1) {
-                const u32 bit = __ffsll(unsure) - 1;
-                const Span span = layout.span(origin, first + bit / GROUP * blockDim.x);
-                const i64 column = first_column(span) + bit % GROUP;
-                const Bits bits = src.load(src_at(span.start, column));
-                dst.store(dst_at(span.start, column), operation(bits));
-            }
+            u32 left = write_whole_groups(first, operation);
             ROLLED for (u64 index = first; left && index < layout.spans; index += blockDim.x) {
                 if (left & 1) write_one_by_one(layout.span(origin, index), operation);
                 left >>= 1;
@@ -62,10 +42,9 @@ struct Elementwise {
         return row[SRC] + column * src.step(layout.step[SRC]);
     }
 
-    // Returns a bit for each of the thread's spans that is still to be written, and sets one in
-    // `unsure` for each element that must be written again.
-    template <class Estimator>
-    INLINE u32 write_whole_groups(u64 first, Estimator estimate, u64 &unsure) const {
+    // Returns a bit for each of the thread's spans that is still to be written.
+    template <class Operation>
+    INLINE u32 write_whole_groups(u64 first, Operation operation) const {
         constexpr u32 ALL = (1u << UNROLL) - 1;
         if (GROUP == 1 && (DST_TYPE == ANY_TYPE || dst.is_packed())) return ALL;
         u32 left = 0;
@@ -89,9 +68,7 @@ struct Elementwise {
             if (left >> turn & 1) continue;
             Group result = {};
             UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
-                const Estimate element = estimate(src.get(loaded[turn], slot));
-                dst.put(result, slot, element.bits);
-                if (!element.is_sure) unsure |= 1ull << (turn * GROUP + slot);
+                dst.put(result, slot, operation(src.get(loaded[turn], slot)));
             }
             dst.store_group(to[turn], result);
         }

@@ -59,9 +59,7 @@ def walk_of(shape: tuple[int, ...], dst: Operand, src: Operand) -> Walk:
     )
 
 
-def plan(
-    name: str, gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand, **own_macros: int
-) -> Kernel:
+def plan(name: str, gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand) -> Kernel:
     """The launch of `<name>.cu` for these operands."""
     walk = walk_of(shape, dst, src)
     general = needs_general_kernel(shape, dst, src)
@@ -82,7 +80,6 @@ def plan(
         UNROLL=unroll,
         OUTER_AXES=layout.room(general),
         THREADS=THREADS,
-        **own_macros,
     )
     blocks, threads = min(ceil_div(layout.spans, THREADS * unroll), kernels.MAX_BLOCKS), THREADS
     if dst.bits == 4 and _interleaves(walk):

@@ -10,6 +10,17 @@ typedef long long i64;
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
+// Starts the definition of an entry point. RESIDENT_BLOCKS, where the planner gives it, limits the
+// registers so that this many blocks fit on a multiprocessor. NVRTC 12.8 and 12.9 crash when a
+// kernel for sm_12x exceeds its limit, so there every kernel may use all the registers.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDA_ARCH__ >= 1200
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#elif defined(RESIDENT_BLOCKS)
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+#else
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+#endif
+
 // Lets a kernel index its arguments in place, instead of copying them to each thread's stack.
 #define ARGUMENTS const __grid_constant__
 
@@ -47,20 +58,6 @@ INLINE u16 float_to_half(float value) {
 INLINE float rough_exp2(float x) {
     float value;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(x));
-    return value;
-}
-
-// Off by 2^-22 at most, times the result if that is beyond 1. Subnormals count as 0.
-INLINE float rough_log2(float x) {
-    float value;
-    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(x));
-    return value;
-}
-
-// To about 20 bits.
-INLINE double rough_reciprocal(double x) {
-    double value;
-    asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(value) : "d"(x));
     return value;
 }
 

@@ -1,11 +1,9 @@
-// Raises each element to one power, keeping the dtype.
-//
-// Macro: SHORT_CUT, if the build is for one of the commonest exponents.
-#include "quick_pow.cuh"
+// Raises each element to one power, keeping the dtype. Floats are computed in float64.
+#include "cast.cuh"
+#include "elementwise.cuh"
+#include "modulus.cuh"
 
-enum : int { ANY_POWER, SQUARE, CUBE, RECIPROCAL, ROOT };
-
-constexpr bool IS_COMMON = DST_TYPE == FLOAT32 || DST_TYPE == FLOAT16 || DST_TYPE == BFLOAT16;
+constexpr double MAX_FACTORS = 99;  // NumPy also multiplies complex powers out up to this one.
 
 struct Arguments {
     double exponent;
@@ -13,54 +11,87 @@ struct Arguments {
     Elementwise walk;
 };
 
-template <class Unsigned>
-INLINE Unsigned wrapping_pow(Unsigned base, u64 exponent) {
-    if (SHORT_CUT == SQUARE) return base * base;
-    if (SHORT_CUT == CUBE) return base * base * base;
-    Unsigned result = 1;
-    ROLLED for (; exponent; exponent /= 2, base *= base) {
-        if (exponent % 2) result *= base;
+INLINE Complex operator*(Complex x, Complex y) {
+    return {x.real * y.real - x.imaginary * y.imaginary,
+            x.real * y.imaginary + x.imaginary * y.real};
+}
+
+// Exponentiation by squaring. `factors` is not 0.
+template <class Number>
+INLINE Number multiply_out(Number base, u64 factors) {
+    ROLLED for (; factors % 2 == 0; factors /= 2) base = base * base;
+    Number result = base;
+    ROLLED while (factors /= 2) {
+        base = base * base;
+        if (factors % 2) result = result * base;
     }
     return result;
 }
 
-// A NaN has the sign that the CPU's has on x86: a NaN operand's, or else a negative one.
-INLINE u64 nan_from(int type, u64 base, double exponent) {
-    const bool is_operand =
-        fits_float(type) ? isnan(to_float(type, base)) : isnan(to_double(type, base));
-    return nan_bits(type, is_operand ? sign_of(type, base) : !isnan(exponent));
+INLINE bool is_small_integer(double exponent) {
+    return fabs(exponent) <= MAX_FACTORS && exponent == rint(exponent);
 }
 
-template <class Real>
-INLINE u64 rounded(int type, Real value, u64 base, double exponent) {
-    return value == value ? round_to(type, value, false) : nan_from(type, base, exponent);
+// CUDA's pow may be two ulps off even where the exact result is representable. So this prefers a
+// product if that is exact, or if its error will vanish in the rounding to a narrower dtype.
+__device__ __noinline__ double real_pow(double base, double exponent, bool is_narrowed) {
+    if (exponent == 0) return 1;
+    if (exponent == 0.5 && base > 0) return sqrt(base);
+    if (is_small_integer(exponent)) {
+        const u64 factors = fabs(exponent);
+        const double product = multiply_out(base, factors);
+        const bool is_exact = factors == 1 || (base == rint(base) && fabs(product) < 0x1p53);
+        if (is_exact || is_narrowed) return exponent < 0 ? 1 / product : product;
+    }
+    return pow(base, exponent);
 }
 
-// A product, quotient or root that was rounded to float32 rounds to 11 bits as the exact one does.
-INLINE u32 take_short_cut(int type, u32 base) {
-    const float x = to_float(type, base);
-    if (SHORT_CUT == SQUARE) return rounded(type, x * x, base, 2);
-    if (SHORT_CUT == CUBE) return rounded(type, (double)x * x * x, base, 3);
-    if (SHORT_CUT == RECIPROCAL) return rounded(type, 1 / x, base, -1);
-    // CUDA's root is slow for what is not positive, which in real data is every other element.
-    const float other = x == -INFINITE ? INFINITE : x == 0 ? 0 : NOT_A_NUMBER;
-    const float root = sqrtf(x > 0 ? x : 1);
-    return rounded(type, x > 0 ? root : other, base, 0.5);
+// Smith's method, which does not overflow on the way.
+INLINE Complex reciprocal(Complex z) {
+    if (fabs(z.real) >= fabs(z.imaginary)) {
+        const double ratio = z.imaginary / z.real, scale = 1 / (z.real + z.imaginary * ratio);
+        return {scale, (0 - ratio) * scale};
+    }
+    const double ratio = z.real / z.imaginary, scale = 1 / (z.imaginary + z.real * ratio);
+    return {ratio * scale, -scale};
+}
+
+// CUDA has no cpow. As in NumPy, small integer powers are products, so (1 + i)^2 is exactly 2i.
+__device__ __noinline__ Complex complex_pow(Complex base, double exponent) {
+    if (exponent == 0) return {1, 0};
+    if (base.real == 0 && base.imaginary == 0) {
+        return exponent > 0 ? Complex{0, 0} : Complex{NOT_A_NUMBER, NOT_A_NUMBER};
+    }
+    if (is_small_integer(exponent)) {
+        const Complex product = multiply_out(base, (u64)fabs(exponent));
+        return exponent < 0 ? reciprocal(product) : product;
+    }
+    const double size = pow(modulus(base), exponent);
+    const double angle = exponent * atan2(base.imaginary, base.real);
+    if (angle == 0) return {size, angle};
+    double sine, cosine;
+    sincos(angle, &sine, &cosine);
+    return {size * cosine, size * sine};
+}
+
+// A NaN gets the sign that it has on an x86 CPU: that of a NaN operand, or else a negative one.
+INLINE u64 rounded(int type, double value, u64 base, double exponent) {
+    if (value == value) return round_to(type, value, false);
+    return nan_bits(type, isnan(to_double(type, base)) ? sign_of(type, base) : !isnan(exponent));
 }
 
 INLINE Bits raise(int type, Bits bits, const Arguments &arguments) {
-    if (IS_COMMON && SHORT_CUT != ANY_POWER) return {take_short_cut(type, bits.low), 0};
     if (is_integer(type)) {
-        const u64 base = to_integer(type, bits.low).bits, exponent = arguments.integer_exponent;
-        if (bits_of(type) == 64) return {wrapping_pow(base, exponent), 0};
-        return {wrapping_pow((u32)base, exponent) & all_ones(type), 0};
+        const u64 base = to_integer(type, bits.low).bits, factors = arguments.integer_exponent;
+        if (factors == 0) return {1, 0};
+        if (bits_of(type) == 64) return {multiply_out(base, factors), 0};
+        return {multiply_out((u32)base, factors) & all_ones(type), 0};
     }
     const Complex base = to_complex(type, bits);
     const double exponent = arguments.exponent;
     if (!is_complex(type)) {
         const double x = base.real;
-        const bool squares = SHORT_CUT == SQUARE || exponent == 2;
-        double result = squares ? x * x : real_pow(x, exponent, type != FLOAT64);
+        double result = exponent == 2 ? x * x : real_pow(x, exponent, type != FLOAT64);
         // This format's zero would be NaN, but a power that underflows is still positive.
         if (type == E8M0FNU && result == 0 && isfinite(exponent)) result = 0x1p-1022;
         return {rounded(type, result, bits.low, exponent), 0};
@@ -71,15 +102,7 @@ INLINE Bits raise(int type, Bits bits, const Arguments &arguments) {
                         rounded(part, result.imaginary, imaginary_bits(type, bits), exponent));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) power(ARGUMENTS Arguments arguments) {
+KERNEL power(ARGUMENTS Arguments arguments) {
     const int type = arguments.walk.dst.type();
-    const auto exactly = [&](Bits bits) { return raise(type, bits, arguments); };
-    constexpr bool ESTIMATES = DST_TYPE == FLOAT64 ? SHORT_CUT == ANY_POWER || SHORT_CUT == CUBE
-                                                   : IS_COMMON && SHORT_CUT == ANY_POWER;
-    if constexpr (ESTIMATES) {
-        const QuickPower<DST_TYPE> estimate(arguments.exponent);
-        arguments.walk.run(exactly, [&](Bits bits) { return estimate(bits.low); });
-    } else {
-        arguments.walk.run(exactly);
-    }
+    arguments.walk.run([&](Bits bits) { return raise(type, bits, arguments); });
 }

@@ -69,8 +69,6 @@ INLINE void prefetch_lines_ahead(const char *start, int bytes) {
 
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
-#define BITS_AS(to, from, x) ((union { from given; to wanted; }){x}.wanted)
-
 #define STORE(base, i, vector)                                                      \
     ({                                                                              \
         __auto_type stored_ = (vector);                                             \
@@ -128,23 +126,6 @@ INLINE f32v sqrt_f32(f32v x) { return (f32v){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2
 INLINE f64v sqrt_f64(f64v x) { return (f64v){sqrt(x[0]), sqrt(x[1])}; }
 #endif
 
-/* The divider takes as long for each lane of AVX-512 as of AVX2, unlike all other arithmetic. */
-enum { SLOW_ROOTS = VECTOR_BYTES == 64 };
-
-/* 1 / √x, to 11 bits at least, where x is a normal float32. Its errors differ between CPUs. */
-#if VECTOR_BYTES == 64
-INLINE f32v rough_inverse_root_f32(f32v x) { return _mm512_rsqrt14_ps(x); }
-INLINE f64v rough_inverse_root_f64(f64v x) { return _mm512_rsqrt14_pd(x); }
-#elif VECTOR_BYTES == 32
-INLINE f32v rough_inverse_root_f32(f32v x) { return _mm256_rsqrt_ps(x); }
-INLINE f64v rough_inverse_root_f64(f64v x) {
-    return _mm256_cvtps_pd(_mm_rsqrt_ps(_mm256_cvtpd_ps(x)));
-}
-#else
-INLINE f32v rough_inverse_root_f32(f32v x) { return 1 / sqrt_f32(x); }
-INLINE f64v rough_inverse_root_f64(f64v x) { return 1 / sqrt_f64(x); }
-#endif
-
 /* SSE2 cannot compare 64-bit integers, so masks of doubles are made by comparing doubles. */
 INLINE i64v first_lanes(int count) {
     static const double NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -162,12 +143,6 @@ INLINE f64v max_f64(f64v a, f64v b) { return SELECT(a > b, a, b); }
 INLINE f64v min_f64(f64v a, f64v b) { return SELECT(a < b, a, b); }
 INLINE f32v max_f32(f32v a, f32v b) { return SELECT(a > b, a, b); }
 INLINE f32v min_f32(f32v a, f32v b) { return SELECT(a < b, a, b); }
-#endif
-
-#if defined(X86) && defined(__FMA__)
-enum { FUSED = true };
-#else
-enum { FUSED = false };
 #endif
 
 /* Fused only where the target can, so no verdict may depend on it. */
