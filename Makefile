@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # `make test TESTS=test-all` adds JAX, Paddle and the tests that download models.
 TESTS ?= test
-# `short` makes sanitize and check-dist quicker. CI runs `make sanitize FORM=short`.
+# `short` makes sanitize, check-dist and check-kernels quicker. CI runs `make sanitize FORM=short`.
 FORM ?= full
 # How long `make fuzz` gives each parser, in seconds.
 FUZZ_SECONDS ?= 60
@@ -24,7 +24,7 @@ COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]' -o
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 INSTALL := $(IN_VENV) python -m pip install --quiet --no-build-isolation
 
-.PHONY: demo test test-long sanitize fuzz bench docs lint check-dist clean
+.PHONY: demo test test-long sanitize fuzz bench docs lint check-dist check-kernels clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/built
@@ -69,6 +69,15 @@ lint: $(VENV)/with-lint
 # TRY_PYTHON names another interpreter, for the builds from the sdist and from git.
 check-dist: $(VENV)/with-test $(VENV)/with-dist
 	$(IN_VENV) python -m pytest tests/installation $(if $(filter short,$(FORM)),-m 'not heavy') $(PYTEST_FLAGS)
+
+# Compiles the planners' kernels for every GPU, with the CUDA extra's NVRTC and then with 12.8.
+CHECK_KERNELS = KERNEL_BUILDS=$(FORM) $(BIN)/python -m pytest tests/cuda/test_kernel_builds.py $(PYTEST_FLAGS)
+check-kernels: $(VENV)/with-test $(VENV)/with-$(or $(GPU_EXTRA),cu13) $(VENV)/nvrtc-12.8
+	$(CHECK_KERNELS)
+	NVRTC_VERSION=12.8 PYTHONPATH=$(abspath $(VENV))/nvrtc-12.8 $(CHECK_KERNELS)
+
+$(VENV)/nvrtc-12.8: | $(VENV)/tools
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'cuda-bindings==12.8.*' 'nvidia-cuda-nvrtc-cu12==12.8.*'
 
 clean:
 	rm -rf $(VENV) build

@@ -1,4 +1,4 @@
-"""The CUDA kernels compile, and their cache only ever saves time. Few of these need a GPU."""
+"""The compiler names what it lacks, and its cache only ever saves time. Few of these need a GPU."""
 
 import errno
 import os
@@ -10,48 +10,23 @@ from pathlib import Path
 import pytest
 
 import tenspan as ts
+from tenspan.cli import info
 from tenspan.cuda import compiler
-from tenspan.ops.gpu.layout import ANY_TYPE, Access
-from tenspan.ops.gpu.reduction import Arithmetic, Reading, general_reading
+from tenspan.cuda.devices import Properties
+from tenspan.ops.gpu.layout import Access
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="compiling needs the extra cu12 or cu13")
 
 ELF = b"\x7fELF"
 
 
-def variant(name, **macros):
-    return compiler.Variant("tenspan.ops.gpu", name, tuple({"THREADS": 128, **macros}.items()))
+def fill_variant(dtype, **extra):
+    types = {"DST_TYPE": dtype.onnx, "SRC_TYPE": dtype.onnx, "SRC_ACCESS": Access.STRIDED}
+    macros = types | {"GROUP": 1, "UNROLL": 1, "OUTER_AXES": 4, "THREADS": 128} | extra
+    return compiler.Variant("tenspan.ops.gpu", "fill", tuple(macros.items()))
 
 
-def elementwise(name, dst=ANY_TYPE, src=ANY_TYPE, access=Access.STRIDED, group=1, axes=4, **own):
-    types = {"DST_TYPE": dst, "SRC_TYPE": src, "SRC_ACCESS": access}
-    return variant(name, **types, GROUP=group, UNROLL=1, OUTER_AXES=axes, **own)
-
-
-def comparison(name, reading, axes=4):
-    tuning = {"RESIDENT_BLOCKS": 2, "PREFETCH_STEPS": 1, "TILE_SPANS": 0}
-    return variant(name, **reading._asdict(), **tuning, OUTER_AXES=axes, LISTED=10)
-
-
-BF16, F32, INT4 = ts.bfloat16.onnx, ts.float32.onnx, ts.int4.onnx
-MIXED = Reading(BF16, F32, Access.SHIFTED, Access.ALIGNED, Arithmetic.FLOAT, 4, 1)
-TILES = {"DST_GROUP": 8, "SRC_GROUP": 1, "TILE_WIDTH": 64, "TILE_HEIGHT": 64, "OUTER_AXES": 4}
-SMALL = elementwise("fill", F32, F32)
-SAMPLES = {
-    "general convert": elementwise("convert"),
-    "packed convert": elementwise("convert", INT4, BF16, Access.SHIFTED, group=8, axes=0),
-    "transpose": variant("transpose", DST_TYPE=BF16, SRC_TYPE=F32, **TILES),
-    "fill of rank 64": elementwise("fill", axes=64),
-    "general power": elementwise("power", SHORT_CUT=0),
-    "quick power": elementwise("power", BF16, BF16, Access.ALIGNED, group=2, SHORT_CUT=0),
-    "mixed compare": comparison("compare", MIXED, axes=0),
-    "integer compare of rank 64": comparison("compare", general_reading(Arithmetic.INTEGER), 64),
-    "complex compare": comparison("compare", general_reading(Arithmetic.COMPLEX)),
-    "mixed logits": comparison("logits", MIXED),
-    "blocks": variant("blocks", UNROLL=8, OUTER_AXES=4, UNIT_BYTES=16),
-    "byte blocks of rank 64": variant("blocks", UNROLL=8, OUTER_AXES=64, UNIT_BYTES=1),
-    "finish": variant("finish", LISTED=10),
-}
+SMALL = fill_variant(ts.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -73,18 +48,45 @@ def run_twice_at_once(code):
     return outputs
 
 
-@pytest.mark.parametrize("sample", SAMPLES)
-def test_kernels_compile(sample):
-    assert compiler.cubin(SAMPLES[sample], "90").startswith(ELF)
+def test_a_failed_compilation_names_the_kernel_and_the_gpu_and_shows_the_log():
+    with pytest.raises(ts.DeviceError, match=r'(?s)fill kernel for sm_90.*"DST_TYPE" is undefined'):
+        compiler.cubin(SMALL._replace(macros=()), "90")
 
 
-def test_kernels_need_nothing_from_recent_gpus():
-    assert compiler.cubin(SAMPLES["mixed logits"], "75").startswith(ELF)  # NVRTC 13's oldest
+KNOWN_ARCHS = {(12, 1): [50, 70, 75, 90], (12, 8): [50, 70, 75, 90, 120], (13, 0): [75, 90, 120]}
 
 
-def test_a_failed_compilation_names_the_kernel_and_the_gpu():
-    with pytest.raises(ts.DeviceError, match="fill kernel for sm_10"):
-        compiler.cubin(SMALL, "10")
+@pytest.mark.parametrize(
+    ("version", "driver", "arch", "remedy"),
+    [
+        ((13, 0), 13000, "70", r"uninstall nvidia-cuda-nvrtc, and install tenspan\[cu12\]"),
+        ((13, 0), 12080, "90", r"uninstall nvidia-cuda-nvrtc, and install tenspan\[cu12\]"),
+        ((13, 0), 13050, "130", "upgrade nvidia-cuda-nvrtc$"),
+        ((12, 1), 12080, "120", "upgrade nvidia-cuda-nvrtc-cu12$"),
+        ((12, 8), 13000, "110", r"install tenspan\[cu13\]$"),
+        ((12, 8), 12080, "61", r"only on GPUs from sm_70"),
+    ],
+)
+def test_an_nvrtc_that_cannot_serve_a_gpu_names_one_that_can(
+    monkeypatch, version, driver, arch, remedy
+):
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (0, *version))
+    monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (0, KNOWN_ARCHS[version]))
+    monkeypatch.setattr(compiler, "driver_version", lambda: driver)
+    with pytest.raises(ts.DeviceError, match=f"fill kernel for sm_{arch}: .*{remedy}"):
+        compiler.cubin(SMALL, arch)
+
+
+def test_info_says_when_the_installed_nvrtc_cannot_serve_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (0, [75, 90]))
+    monkeypatch.setattr(info, "require_gpu", lambda index: None)
+    monkeypatch.setattr(ts, "device_count", lambda: 2)
+    gpus = [Properties("V100", "70", 80, 32 << 30), Properties("H100", "90", 132, 80 << 30)]
+    monkeypatch.setattr(info, "properties", gpus.__getitem__)
+    info.info()
+    facts = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert "install tenspan[cu12]" in facts["cuda:0"]
+    assert facts["cuda:1"] == "H100, sm_90, 80 GiB"
 
 
 def test_a_warm_cache_spares_the_compiler(monkeypatch):
@@ -94,7 +96,7 @@ def test_a_warm_cache_spares_the_compiler(monkeypatch):
 
 
 def test_other_macros_or_gpus_get_their_own_code():
-    other = elementwise("fill", BF16, BF16)
+    other = fill_variant(ts.bfloat16)
     builds = [compiler.cubin(*build) for build in [(SMALL, "90"), (SMALL, "80"), (other, "90")]]
     assert len(set(builds)) == 3
 
@@ -170,7 +172,7 @@ def test_kernels_run_from_a_cold_and_then_a_warm_cache():
 
 @pytest.mark.gpu
 def test_code_that_the_driver_refuses_is_not_kept(cache, monkeypatch):
-    unused = elementwise("fill", F32, F32, UNUSED=1)
+    unused = fill_variant(ts.float32, UNUSED=1)
     monkeypatch.setattr(compiler, "_run_nvrtc", lambda code, options: bytes(4096))
     with pytest.raises(ts.DeviceError, match="cannot load the fill kernel"):
         compiler.load(unused, 0)

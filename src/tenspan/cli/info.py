@@ -4,7 +4,7 @@ import importlib.metadata
 
 import tenspan
 from tenspan._core.driver import driver_version, require_gpu
-from tenspan.cuda import extra
+from tenspan.cuda import compiler, extra
 from tenspan.cuda.devices import properties
 from tenspan.ops.cpu.kernels import simd_target, simd_targets
 
@@ -52,7 +52,9 @@ def _gpu(index: int) -> str:
         gpu = properties(index)
     except tenspan.DeviceError:
         return "present; the CUDA extra is needed to describe it and to compute on it"
-    return f"{gpu.name}, sm_{gpu.arch}, {gpu.memory / 2**30:.0f} GiB"
+    description = f"{gpu.name}, sm_{gpu.arch}, {gpu.memory / 2**30:.0f} GiB"
+    reason = compiler.why_unsupported(gpu.arch)
+    return f"{description}; no kernel can run on it: {reason}" if reason else description
 
 
 def _extra(needs: list[tuple[str, ...]], remedy: str) -> str:

@@ -18,6 +18,9 @@ _INCLUDE = re.compile(r'#include "(.+)"')
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Without the second, a * b + c would round differently here and on the CPU.
 _OPTIONS = ("--std=c++17", "--fmad=false")
+_OLDEST_ARCH = 70  # The kernels use __grid_constant__.
+# While NVRTC 13 is installed, even the CUDA 12 bindings load it.
+_USE_CUDA_12 = "uninstall nvidia-cuda-nvrtc, and install tenspan[cu12]"
 
 
 class Variant(NamedTuple):
@@ -79,6 +82,31 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tenspan"
 
 
+def why_unsupported(arch: str) -> str | None:
+    """What keeps the installed NVRTC from building for this architecture, with the remedy."""
+    if int(arch) < _OLDEST_ARCH:
+        return f"tenspan computes only on GPUs from sm_{_OLDEST_ARCH} (V100) on"
+    try:
+        major, minor = _nvrtc("Version")
+        (known,) = _nvrtc("GetSupportedArchs")
+    except DeviceError as error:  # The bindings are missing.
+        return str(error)
+    except RuntimeError as error:  # The library is missing.
+        return f"NVRTC cannot be loaded ({error}); {REMEDY}"
+    driver_major = (driver_version() or 0) // 1000
+    if 0 < driver_major < major:
+        return f"a CUDA {driver_major} driver cannot run NVRTC {major}'s code; {_USE_CUDA_12}"
+    if int(arch) in known:
+        return None
+    if int(arch) < min(known):
+        return f"NVRTC {major} has dropped sm_{arch}; {_USE_CUDA_12}, whatever the driver"
+    if major > 12:
+        remedy = "upgrade nvidia-cuda-nvrtc"
+    else:
+        remedy = "install tenspan[cu13]" if driver_major > 12 else "upgrade nvidia-cuda-nvrtc-cu12"
+    return f"NVRTC {major}.{minor} is too old for sm_{arch}; {remedy}"
+
+
 def _load(variant: Variant, gpu: int) -> int:
     arch = properties(gpu).arch
     binary = cubin(variant, arch)
@@ -107,13 +135,13 @@ class _Entry:
         self._file_name = f"{variant.name}-{hashlib.sha256(recipe).hexdigest()}"
 
     def compile(self) -> bytes:
+        failure = f"cannot compile the {self._name} kernel for sm_{self._arch}"
+        if reason := why_unsupported(self._arch):
+            raise DeviceError(f"{failure}: {reason}")
         try:
             return _run_nvrtc(self._code, self._options)
-        except RuntimeError as error:  # also how a missing library is reported
-            raise DeviceError(
-                f"cannot compile the {self._name} kernel for sm_{self._arch}: {error}\n"
-                f"If NVRTC is missing or does not know this GPU, {REMEDY}"
-            ) from error
+        except RuntimeError as error:
+            raise DeviceError(f"{failure}: {error}") from error
 
     def read(self) -> bytes | None:
         with _cache_may_fail():
@@ -145,24 +173,27 @@ def _cache_may_fail() -> contextlib.suppress:
     return contextlib.suppress(OSError, RuntimeError)  # RuntimeError: the user has no home folder
 
 
+def _nvrtc(name: str, *arguments: object) -> list[Any]:
+    """The results of `nvrtc<name>`."""
+    status, *results = getattr(require("cuda.bindings.nvrtc"), f"nvrtc{name}")(*arguments)
+    if status:
+        raise RuntimeError(status.name)
+    return list(results)
+
+
 def _run_nvrtc(code: bytes, options: list[bytes]) -> bytes:
-    nvrtc = require("cuda.bindings.nvrtc")
-
-    def checked(status: Any, *results: Any) -> Any:
-        if status:
-            raise RuntimeError(status.name)
-        return results[0] if results else None
-
     def output(kind: str) -> bytes:
-        buffer = bytearray(checked(*getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
-        checked(*getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
+        buffer = bytearray(*_nvrtc(f"Get{kind}Size", program))
+        _nvrtc(f"Get{kind}", program, buffer)
         return bytes(buffer)
 
-    program = checked(*nvrtc.nvrtcCreateProgram(code, b"kernel.cu", 0, [], []))
+    (program,) = _nvrtc("CreateProgram", code, b"kernel.cu", 0, [], [])
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        if status:
-            raise RuntimeError(output("ProgramLog").rstrip(b"\0").decode(errors="replace"))
+        _nvrtc("CompileProgram", program, len(options), options)
+    except RuntimeError as error:
+        log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        raise RuntimeError(f"{error}\n{log}") from None
+    else:
         return output("CUBIN")
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        _nvrtc("DestroyProgram", program)

@@ -7,7 +7,7 @@ from typing import Any
 from tenspan._core.driver import check
 from tenspan._core.errors import DeviceError
 
-REMEDY = "install tenspan[cu13], or tenspan[cu12] for a CUDA 12 driver"
+REMEDY = "install tenspan[cu13], or tenspan[cu12] for a CUDA 12 driver or a V100"
 OUT_OF_MEMORY = 2
 FOR_EVERY_GPU = 1 | 2  # how host memory is page-locked: portable and mapped
 

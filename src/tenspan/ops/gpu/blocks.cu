@@ -25,7 +25,7 @@ struct Arguments {
     Layout units;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) blocks(ARGUMENTS Arguments arguments) {
+KERNEL blocks(ARGUMENTS Arguments arguments) {
     const Layout &units = arguments.units;
     const u64 warps = (u64)gridDim.x * (THREADS / LANES);
     u64 span = (u64)blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES;

@@ -35,8 +35,7 @@ INLINE Place place_in_step(const Comparison &comparison, u64 step, int number) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    compare(ARGUMENTS Comparison comparison) {
+KERNEL compare(ARGUMENTS Comparison comparison) {
     Tally<OUTER_AXES == 0> tally(comparison);
     const u64 steps = steps_in(comparison.layout);
     for (u64 step = warp_in_grid(); step < steps; step += warps_in_grid()) {

@@ -7,7 +7,7 @@ struct Arguments {
     Elementwise walk;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) convert(ARGUMENTS Arguments arguments) {
+KERNEL convert(ARGUMENTS Arguments arguments) {
     const int to = arguments.walk.dst.type(), from = arguments.walk.src.type();
     const bool saturate = arguments.saturate;
     arguments.walk.run([=](Bits bits) { return cast(to, from, bits, saturate); });

@@ -6,7 +6,7 @@ struct Arguments {
     Elementwise walk;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) fill(ARGUMENTS Arguments arguments) {
+KERNEL fill(ARGUMENTS Arguments arguments) {
     Bits pattern = arguments.pattern;
     if (arguments.walk.dst.is_packed()) pattern.low &= 0xF;
     arguments.walk.run([=](Bits) { return pattern; });

@@ -27,7 +27,7 @@ INLINE RowPiece join_pieces(const RowPiece *pieces, u32 count) {
     return row;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) finish(ARGUMENTS Arguments arguments) {
+KERNEL finish(ARGUMENTS Arguments arguments) {
     if (blockIdx.x == 0) {
         const Report *reports = global<const Report>(arguments.reports);
         report_block(arguments.result, [&](Report &own) {

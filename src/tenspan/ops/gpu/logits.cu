@@ -175,8 +175,7 @@ struct Scan {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    logits(ARGUMENTS Arguments arguments) {
+KERNEL logits(ARGUMENTS Arguments arguments) {
     const Comparison &comparison = arguments.comparison;
     const Layout &layout = comparison.layout;
     Tally<true> tally(comparison);

@@ -67,7 +67,7 @@ INLINE void write_tile(const Arguments &arguments, Tile &tile, i64 corner, int w
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) transpose(ARGUMENTS Arguments arguments) {
+KERNEL transpose(ARGUMENTS Arguments arguments) {
     __shared__ Tile tile;
     const Layout &layout = arguments.layout;
     for (u64 index = blockIdx.x; index < layout.spans; index += gridDim.x) {
