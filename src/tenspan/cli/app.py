@@ -1,7 +1,8 @@
-"""The list of commands."""
+"""The list of commands, and the standard streams that they write to."""
 
 import io
 import sys
+from typing import Any, TextIO
 
 import typer
 
@@ -11,7 +12,34 @@ from tenspan.cli.record import record
 from tenspan.cli.show import show
 from tenspan.cli.verify import verify
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+class _Output(io.FileIO):
+    """Discards what is written once the reader, such as `head`, has closed the pipe."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _ignoring_closed_pipe(stream: TextIO) -> TextIO:
+    raw = _Output(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(
+        io.BufferedWriter(raw), stream.encoding, stream.errors, line_buffering=True
+    )
+
+
+class _App(typer.Typer):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        # The exit code is the verdict. On a closed pipe, typer and rich would both exit with 1.
+        for name in ("stdout", "stderr"):
+            if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
+                setattr(sys, name, _ignoring_closed_pipe(stream))
+        return super().__call__(*arguments, **options)
+
+
+app = _App(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 @app.callback()
