@@ -1,6 +1,7 @@
 """How a command ends when it does not succeed."""
 
 import contextlib
+import errno
 import sys
 from collections.abc import Iterator
 
@@ -17,8 +18,6 @@ def bad_input_exits() -> Iterator[None]:
     """Turns an error that the user can mend into one line on stderr and exit code 2."""
     try:
         yield
-    except BrokenPipeError:
-        raise  # the reader, such as `head`, has seen enough: typer ends quietly
     except (
         OSError,
         ValueError,
@@ -33,8 +32,9 @@ def bad_input_exits() -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, OSError):
+        cause = str(error) if error.filename is None else f"{error.filename}: {error.strerror}"
+        return cause + "; raise the limit with `ulimit -n`" * (error.errno == errno.EMFILE)
     if isinstance(error, KeyError) and error.args:
         return str(error.args[0])  # str(error) would put quotes around a sentence
     return str(error) or type(error).__name__

@@ -15,6 +15,7 @@ from tenspan._core.errors import FormatError
 from tenspan.cli import options
 from tenspan.cli.failures import bad_input_exits
 from tenspan.io.files import load_named
+from tenspan.io.formats import ANY_FORMAT
 from tenspan.io.mapping import TensorFile
 from tenspan.io.opened import quoted
 from tenspan.ops.comparison.result import strict_json
@@ -23,15 +24,13 @@ from tenspan.tensor import Tensor
 from tenspan.testing.text import printable
 
 _PIECE_ELEMENTS = 1 << 20
-_WORDS = ("name", "shape", "dtype")
-_FIGURES = ("min", "max", "nan_count", "inf_count")
-_HEADINGS = [*_WORDS, "min", "max", "NaN", "inf"]
+_LABELS = ("name", "shape", "dtype")
+_STATISTICS = ("min", "max", "nan_count", "inf_count")
+_HEADINGS = [*_LABELS, "min", "max", "NaN", "inf"]
 
 
 def show(
-    file: Annotated[
-        Path, typer.Argument(help="A .npy, .npz or .safetensors file, a checkpoint or a raw dump.")
-    ],
+    file: Annotated[Path, typer.Argument(help=f"A {ANY_FORMAT} file, a checkpoint or a raw dump.")],
     name: Annotated[
         str | None, typer.Argument(help="One tensor, whose values are printed too, or a glob.")
     ] = None,
@@ -72,31 +71,31 @@ def _chosen(tensors: TensorFile, name: str | None, file: Path) -> list[str]:
 
 def _row(tensors: TensorFile, name: str) -> dict[str, Any]:
     """A tensor that cannot be read does not hide the others."""
-    row: dict[str, Any] = dict.fromkeys((*_WORDS, *_FIGURES, "error")) | {"name": name}
+    row: dict[str, Any] = dict.fromkeys((*_LABELS, *_STATISTICS, "error")) | {"name": name}
     try:
         shape, dtype = tensors._describe(name)
         row |= {"shape": shape, "dtype": dtype and dtype.name}
-        row |= _figures(tensors[name])
+        row |= _statistics(tensors[name])
     except FormatError as error:
         row["error"] = str(error)
     return row
 
 
-def _figures(t: Tensor) -> dict[str, Any]:
+def _statistics(t: Tensor) -> dict[str, Any]:
     """The range is of the finite values, and of the magnitudes of complex ones."""
-    ends, nans, infinities = [], 0, 0
+    extremes, nans, infinities = [], 0, 0
     for _, key in pieces(t.shape, _PIECE_ELEMENTS):
         values = _computable(t._select(key))
-        piece_ends = _ends(values)
-        if not np.isfinite(piece_ends).all():
+        piece_range = _min_and_max(values)
+        if not np.isfinite(piece_range).all():
             finite = values[np.isfinite(values)]
             piece_nans = int(np.count_nonzero(np.isnan(values)))
             nans += piece_nans
             infinities += values.size - finite.size - piece_nans
-            piece_ends = _ends(finite)
-        ends += piece_ends
-    figures = (min(ends, default=None), max(ends, default=None), nans, infinities)
-    return dict(zip(_FIGURES, figures, strict=True))
+            piece_range = _min_and_max(finite)
+        extremes += piece_range
+    statistics = (min(extremes, default=None), max(extremes, default=None), nans, infinities)
+    return dict(zip(_STATISTICS, statistics, strict=True))
 
 
 def _computable(t: Tensor) -> np.ndarray:
@@ -109,7 +108,7 @@ def _computable(t: Tensor) -> np.ndarray:
     return values
 
 
-def _ends(values: np.ndarray) -> list[Any]:
+def _min_and_max(values: np.ndarray) -> list[Any]:
     if values.dtype.kind == "c":
         values = np.abs(values.astype(np.complex128))
     return [values.min().item(), values.max().item()] if values.size else []
@@ -123,14 +122,14 @@ def _cell(value: object) -> str:
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
     """One line a tensor, however narrow the terminal, so that names stay whole for `grep`."""
-    lines = [_HEADINGS, *([_cell(row[key]) for key in (*_WORDS, *_FIGURES)] for row in rows)]
+    lines = [_HEADINGS, *([_cell(row[key]) for key in (*_LABELS, *_STATISTICS)] for row in rows)]
     # One very long name would otherwise pad every line to its length.
     widths = [min(max(map(cell_len, column)), 100) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = []
         for column, (text, width) in enumerate(zip(line, widths, strict=True)):
             padding = " " * (width - cell_len(text))
-            cells.append(text + padding if column < len(_WORDS) else padding + text)
+            cells.append(text + padding if column < len(_LABELS) else padding + text)
         print("  ".join(cells))
 
 

@@ -1,1 +1,1 @@
-"""Reading and writing files, one format a module."""
+"""Reading and writing files. `files` has the entry points, and `formats` the table of formats."""

@@ -1,10 +1,13 @@
-"""`load` and `save`: checking their arguments and choosing the file's format."""
+"""`load` and `save`: checking their arguments, whatever the file's format.
+
+The formats are imported on first use, since their libraries would slow `import tenspan`.
+"""
 
 import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tenspan._core.device import as_device
 from tenspan._core.dtype import DType, as_dtype
@@ -12,17 +15,10 @@ from tenspan.interop.intake import operand
 from tenspan.io.atomic import replacing
 from tenspan.io.entry import Contents, Entry
 from tenspan.io.mapping import TensorFile
-from tenspan.io.npy import open_npy, write_npy
-from tenspan.io.opened import OpenFile
-from tenspan.io.raw import as_shape, fits_exactly, open_raw
+from tenspan.io.raw import as_shape
 from tenspan.io.reading import map_tensor, read_tensor
-from tenspan.io.recognise import format_of
 from tenspan.io.writing import Outgoing
 from tenspan.tensor import Tensor
-
-_RAW = (".bin", ".raw")
-
-_Writer = Callable[[IO[bytes]], None]
 
 
 def load(
@@ -93,30 +89,9 @@ def _matches(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 
 def _open(path: Path, dtype: DType | None, shape: tuple[int, ...] | None) -> Entry | Contents:
-    # Imported late, so that a .npy does not pay for json, zipfile and safetensors.
-    if path.is_dir():
-        from tenspan.io.sharded import checkpoint_in
+    from tenspan.io import formats
 
-        path = checkpoint_in(path)
-    file = OpenFile(path)
-    kind = path.suffix.lower()
-    if kind in (".npy", ".npz", ".safetensors") or not fits_exactly(file, dtype, shape):
-        kind = format_of(file) or kind
-    if kind == ".npy":
-        return open_npy(file, dtype)
-    if kind == ".npz":
-        from tenspan.io.npz import open_npz
-
-        return open_npz(file, dtype)
-    if kind == ".safetensors":
-        from tenspan.io.safetensors import open_safetensors
-
-        return open_safetensors(file)
-    if kind == ".json":
-        from tenspan.io.sharded import open_sharded
-
-        return open_sharded(file)
-    return open_raw(file, dtype, shape)
+    return formats.open_file(path, dtype, shape)
 
 
 def save(
@@ -132,46 +107,32 @@ def save(
     Tensors may have any strides and devices. If it fails or is killed, the old file stays whole.
     `metadata` maps strings to strings; by default, a mapping from `load` keeps its own.
     """
-    name = os.fsdecode(path)
-    path = Path(name)
-    suffix = path.suffix.lower()
-    if suffix in (".safetensors", ".npz"):
-        write = _mapping_writer(suffix, tensor_or_mapping, metadata, stream)
-    elif suffix in (".npy", *_RAW):
-        write = _tensor_writer(suffix, tensor_or_mapping, metadata, stream)
+    from tenspan.io import formats
+
+    path = Path(os.fsdecode(path))
+    arguments: tuple[object, ...]
+    write: Callable[..., None]
+    if isinstance(tensor_or_mapping, Mapping):
+        write = formats.mapping_writer(path)
+        tensors = {
+            name: _named_outgoing(tensor_or_mapping, name, stream) for name in tensor_or_mapping
+        }
+        arguments = tensors, _checked_metadata(metadata, tensor_or_mapping)
     else:
-        raise ValueError(
-            f"cannot tell a format from the name {name!r}; end it in .safetensors or .npz for "
-            "a mapping, .npy for one tensor, or .bin or .raw for its bare bytes"
-        )
+        write = formats.tensor_writer(path)
+        if metadata:
+            raise ValueError(
+                f"{path.suffix} has no room for metadata; use {formats.MAPPING_FORMAT}"
+            )
+        arguments = (_outgoing(tensor_or_mapping, stream),)
     with replacing(path) as temporary, temporary.open("wb") as out:
-        write(out)
+        write(out, *arguments)
 
 
-def _tensor_writer(suffix: str, value: object, metadata: object, stream: object) -> _Writer:
-    if isinstance(value, Mapping):
-        raise TypeError(f"{suffix} holds one tensor; save a mapping as .safetensors or .npz")
-    if metadata:
-        raise ValueError(f"{suffix} has no room for metadata; use .safetensors or .npz")
-    tensor = _outgoing(value, stream)
-    return tensor.write if suffix in _RAW else functools.partial(write_npy, tensor=tensor)
-
-
-def _mapping_writer(suffix: str, values: object, metadata: object, stream: object) -> _Writer:
-    if not isinstance(values, Mapping):
-        raise TypeError(f"{suffix} holds named tensors; pass {{'name': tensor}}, or use .npy")
+def _checked_metadata(metadata: object, values: Mapping[Any, object]) -> dict[str, str]:
     if metadata is None:
         own = values.metadata if isinstance(values, TensorFile) else {}
-        metadata = {key: text for key, text in own.items() if isinstance(text, str)}
-    if suffix == ".npz":
-        from tenspan.io.npz import write_npz as write
-    else:
-        from tenspan.io.safetensors import write_safetensors as write
-    tensors = {name: _named_outgoing(values, name, stream) for name in values}
-    return functools.partial(write, tensors=tensors, metadata=_checked_metadata(metadata))
-
-
-def _checked_metadata(metadata: object) -> dict[str, str]:
+        return {key: text for key, text in own.items() if isinstance(text, str)}
     if not isinstance(metadata, Mapping):
         raise TypeError(f"metadata must map strings to strings, not be a {type(metadata).__name__}")
     for key, text in metadata.items():

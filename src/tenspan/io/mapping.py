@@ -51,7 +51,7 @@ class TensorFile(Mapping[str, Tensor]):
         raise TypeError("an open file cannot be pickled or copied; use its path, or dict() of it")
 
     def close(self) -> None:
-        """Lets go of the file. Tensors already taken, mapped ones too, stay valid."""
+        """Closes the file. Tensors already taken, mapped ones too, stay valid."""
         message = f"{self._path} was closed; load it again"
 
         def closed() -> NoReturn:

@@ -13,9 +13,10 @@ import numpy as np
 from tenspan._core.dtype import DType, from_numpy_dtype
 from tenspan.io.entry import Entry, about, byte_count, checked_shape
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
-from tenspan.io.recognise import NAME_THE_TYPE, NEVER_UNPICKLED, NPY_MAGIC, refuse_known_contents
+from tenspan.io.recognise import NAME_THE_TYPE, NEVER_UNPICKLED, refuse_known_contents
 from tenspan.io.writing import Outgoing
 
+NPY_MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 16
 
 _FOREIGN_ORDER = ">" if sys.byteorder == "little" else "<"
@@ -28,8 +29,12 @@ class _BadHeader(Exception):
     """The cause alone: `parse` knows the file and the tensor."""
 
 
+def is_npy(file: OpenFile) -> bool:
+    return file.read(0, len(NPY_MAGIC)) == NPY_MAGIC
+
+
 def open_npy(file: OpenFile, dtype: DType | None) -> Entry:
-    if file.read(0, len(NPY_MAGIC)) != NPY_MAGIC:
+    if not is_npy(file):
         refuse_known_contents(file)
     return parse(file, None, file.read, file.size, dtype)
 

@@ -15,7 +15,7 @@ from tenspan._core.dtype import DType
 from tenspan.io import npy
 from tenspan.io.entry import Contents, Entry, Reader, about, reader_at
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
-from tenspan.io.recognise import NEVER_UNPICKLED, NPY_MAGIC, refuse_known_contents
+from tenspan.io.recognise import NEVER_UNPICKLED, refuse_known_contents
 from tenspan.io.writing import Outgoing
 from tenspan.memory.sizes import in_units
 
@@ -30,6 +30,7 @@ _INFLATE_BYTES = 1 << 20
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _MACOS_NOTES = "__MACOSX/"
 _ENCRYPTED = 1
+_MEMBER_MAGIC = b"PK\x03\x04"
 _END_MAGIC = b"PK\x05\x06"
 _END_RECORD = struct.Struct("<10xH10x")  # the number of members
 _END64_MAGIC = b"PK\x06\x06"
@@ -85,14 +86,20 @@ def _zip_errors(file: OpenFile, name: str | None) -> Iterator[None]:
         OSError,
         UnicodeError,
     ) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise  # the system failed, and the archive may be sound
         file.require_unchanged()
         detail = quoted(str(error)) if str(error) else "it ends early"
         cause = f"the zip archive is truncated or damaged ({detail})"
         raise file.bad(about(name, f"{cause}; {GET_IT_AGAIN}")) from error
 
 
+def is_npz(file: OpenFile) -> bool:
+    return file.read(0, 4) in (_MEMBER_MAGIC, _END_MAGIC)
+
+
 def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
-    if file.read(0, 2) != b"PK":
+    if not is_npz(file):
         refuse_known_contents(file)
     with _zip_errors(file, None):
         archive = zipfile.ZipFile(_Cursor(file))
@@ -143,7 +150,7 @@ def _tensor_name(file: OpenFile, archive: zipfile.ZipFile, member: zipfile.ZipIn
         return name  # it may be an array, so it is refused and not left out
     # Opening compares the name with the member's own copy, so damage to it hides no tensor.
     with _zip_errors(file, None), archive.open(member) as source:
-        is_array = source.read(len(NPY_MAGIC)) == NPY_MAGIC
+        is_array = source.read(len(npy.NPY_MAGIC)) == npy.NPY_MAGIC
     return name if is_array else None
 
 

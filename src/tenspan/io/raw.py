@@ -2,12 +2,15 @@
 
 import math
 import operator
-from typing import Any
+from typing import IO, Any
 
 from tenspan._core.dtype import DType
 from tenspan.io.entry import Entry, byte_count, checked_shape
 from tenspan.io.opened import OpenFile
-from tenspan.io.recognise import NAME_THE_TYPE, refuse_known_contents
+from tenspan.io.recognise import refuse_known_contents
+from tenspan.io.writing import Outgoing
+
+SUFFIXES = (".bin", ".raw")  # for `save`: `load` takes a raw dump by any name
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
@@ -24,12 +27,7 @@ def fits_exactly(file: OpenFile, dtype: DType | None, shape: tuple[int, ...] | N
     return byte_count(shape, dtype.bits) == file.size
 
 
-def open_raw(file: OpenFile, dtype: DType | None, shape: tuple[int, ...] | None) -> Entry:
-    if dtype is None:
-        refuse_known_contents(file)
-        raise file.bad(
-            f"it is not .npy, .npz or .safetensors; if it is a raw dump, {NAME_THE_TYPE}"
-        )
+def open_raw(file: OpenFile, dtype: DType, shape: tuple[int, ...] | None) -> Entry:
     wanted = (-1,) if shape is None else shape
     if not fits_exactly(file, dtype, wanted):
         refuse_known_contents(file)
@@ -41,3 +39,7 @@ def open_raw(file: OpenFile, dtype: DType | None, shape: tuple[int, ...] | None)
         needed = f"{byte_count(found, dtype.bits)} bytes" if -1 not in shape else "whole rows"
         raise file.bad(f"it has {file.size} bytes, but shape {shape} of {dtype} takes {needed}")
     return Entry(file, checked_shape(found, file, None), dtype, 0)
+
+
+def write_raw(out: IO[bytes], tensor: Outgoing) -> None:
+    tensor.write(out)

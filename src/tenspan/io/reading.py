@@ -106,7 +106,7 @@ def _upload_bytes(raw: Handle, file: OpenFile, offset: int, stream: StreamRef) -
 
 
 def _read_in_pieces(target: Handle, entry: Entry, stream: object) -> None:
-    """Fills `target` in row-major order. The link moves one piece while the next is read."""
+    """Fills `target` in row-major order. One piece is uploaded while the next is read."""
     width = max(target.dtype.bits // 8, 1)
     read, ring = entry.reader(), None
     if target.device.kind not in HOST_KINDS:

@@ -8,6 +8,8 @@ import contextlib
 import functools
 import json
 import math
+import os
+import re
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -18,12 +20,14 @@ from tenspan._core.geometry import MAX_AXES
 from tenspan.io.entry import Contents, Entry, about, byte_count, checked_shape
 from tenspan.io.json_objects import MAX_JSON_BYTES, parse_object
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
-from tenspan.io.recognise import format_of, refuse_known_contents
+from tenspan.io.recognise import refuse_known_contents
 from tenspan.io.writing import Outgoing
 
 _METADATA = "__metadata__"
 # The library, which sorts the names, pads a header with fewer spaces than these.
 _KEPT_ORDER = b" " * 8
+# A dump of token ids can begin like a length and a brace, but a zero byte follows.
+_JSON_OBJECT = re.compile(rb'\s*\{\s*["}](?!\0)')
 _DTYPES = {
     code: as_dtype(name)
     for code, name in {
@@ -44,8 +48,16 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
+def is_safetensors(file: OpenFile) -> bool:
+    head = file.read(0, 256)
+    if not _JSON_OBJECT.match(head, 8):
+        return False
+    header_end = 7 + int.from_bytes(head[:8], "little")
+    return file.read(header_end, 1) in (b"}", b" ", b"\n", b"\r", b"\t")
+
+
 def open_safetensors(file: OpenFile) -> Contents:
-    if format_of(file) != ".safetensors":
+    if not is_safetensors(file):
         refuse_known_contents(file)
     length = int.from_bytes(file.read(0, 8), "little")
     if length > MAX_JSON_BYTES:
@@ -60,8 +72,7 @@ def open_safetensors(file: OpenFile) -> Contents:
     header = parse_object(file, text, "header")
     metadata = header.pop(_METADATA, None) or {}
     try:
-        # By descriptor, as the path may name another file by now.
-        safe_open(f"/proc/self/fd/{file.descriptor}", "numpy", backend="pread")
+        _validate(file)
     except SafetensorError as error:
         cause = _wrong_size(header, start, file) or f"it is not valid: {quoted(str(error))}"
         raise file.bad(cause) from error
@@ -71,8 +82,23 @@ def open_safetensors(file: OpenFile) -> Contents:
     return contents
 
 
+def _validate(file: OpenFile) -> None:
+    by_descriptor = f"/proc/self/fd/{file.descriptor}"  # the path may name another file by now
+    try:
+        safe_open(by_descriptor, "numpy", backend="pread")
+    except FileNotFoundError:
+        # The library gives this error whatever kept it from opening the file. Find the real one.
+        try:
+            os.close(os.open(by_descriptor, os.O_RDONLY))
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):
+                error.filename = str(file.path)
+            raise error from None
+        raise
+
+
 def _wrong_size(header: dict[str, Any], start: int, file: OpenFile) -> str | None:
-    """The figures that the library's messages leave out, if the header is sound enough to tell."""
+    """The sizes that the library's messages leave out, if the header is sound enough to tell."""
     with contextlib.suppress(TypeError, KeyError, ValueError):
         end = start
         for name, fields in header.items():

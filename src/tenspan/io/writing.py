@@ -16,7 +16,7 @@ PIECE_BYTES = 32 << 20
 
 
 def _write_bytes(raw: memoryview, out: IO[bytes]) -> None:
-    """In pieces, between which Ctrl-C is heard."""
+    """In pieces, so that Ctrl-C can interrupt it."""
     for start in range(0, len(raw), PIECE_BYTES):
         out.write(raw[start : start + PIECE_BYTES])
 
@@ -45,9 +45,9 @@ class Outgoing:
             self._write_in_pieces(t, out)
 
     def _write_in_pieces(self, t: Handle, out: IO[bytes]) -> None:
-        most = min(PIECE_BYTES * 8 // t.dtype.bits, t.size)
-        buffer = empty(most, t.dtype)
-        for _, key in pieces(t.shape, most):
+        piece_size = min(PIECE_BYTES * 8 // t.dtype.bits, t.size)
+        buffer = empty(piece_size, t.dtype)
+        for _, key in pieces(t.shape, piece_size):
             piece = t._select(key)
             stage = buffer[: piece.size]
             copy_into(stage.reshape(piece.shape), piece, stream=self.stream)
