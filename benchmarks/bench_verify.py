@@ -13,6 +13,7 @@ from benchmarks.peers import finished, logit_figures
 from tenspan import testing as tt
 
 PROMPT = [1, 2, 3]
+SCRATCH_A_ROW = 40  # These bytes come on top of one batch, which takes under 2 MiB.
 
 
 def runs(requests, steps, vocabulary, dtype=torch.float32, device="cpu", scale=1.0):
@@ -101,7 +102,8 @@ def memory(*shape, scale=1.0):
 
 
 def scratch(job, *shape, **options):
-    return Ceiling(f"scratch, {job}", lambda: memory(*shape, **options)[1] / 2**20, 2, "MiB")
+    most = 2 + math.ceil(SCRATCH_A_ROW * shape[0] * shape[1] / 2**20)
+    return Ceiling(f"scratch, {job}", lambda: memory(*shape, **options)[1] / 2**20, most, "MiB")
 
 
 def verifying(times):

@@ -12,8 +12,7 @@ from tenspan.testing.runs.run import Run
 from tenspan.testing.tokens import almost_equal, consecutive_tokens, prompt_lengths, random_logits
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.policy import Policy
-from tenspan.testing.verification.report import Report
-from tenspan.testing.verification.verify import verify
+from tenspan.testing.verification.verify import Report, verify
 
 __all__ = [
     "Diff",

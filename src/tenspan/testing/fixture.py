@@ -7,8 +7,7 @@ from typing import Any
 
 from tenspan.testing.runs import Run, without_copies
 from tenspan.testing.verification.policy import Policy, as_policy
-from tenspan.testing.verification.report import Report
-from tenspan.testing.verification.verify import verify
+from tenspan.testing.verification.verify import Report, verify
 
 _LONGEST_NAME = 200  # bytes; file systems allow 255
 

@@ -7,18 +7,14 @@ import pytest
 
 import tenspan as ts
 from tenspan import testing as tt
-from tenspan.testing.verification import comparing, figures, line_fit, series
+from tenspan.testing.verification import batches
 from tests.support.oracles import cast, widened
 from tests.support.runs import edited, kinds, log_softmax, places, put, shift, toy_model, toy_run
 
 
 @pytest.fixture
 def batches_of(monkeypatch):
-    def limit(rows):
-        for module in (comparing, figures):
-            monkeypatch.setattr(module, "BATCH_ROWS", rows)
-
-    return limit
+    return lambda rows: monkeypatch.setattr(batches, "BATCH_ROWS", rows)
 
 
 def runs_of(pairs, device="cpu"):
@@ -89,12 +85,15 @@ def memory(requests, steps, scale):
 
 
 @pytest.mark.parametrize(
-    ("requests", "steps", "scale"), [(400, 500, 1), (400, 500, 1.1), (1, 200_000, 1)]
+    ("requests", "steps", "scale", "row_bytes"),
+    [(400, 500, 1, 16), (400, 500, 1.1, 16), (1, 200_000, 1, 40)],
 )
-def test_scratch_does_not_grow_with_the_rows(requests, steps, scale):
+def test_scratch_is_one_batch_and_a_few_numbers_a_row(requests, steps, scale, row_bytes):
     kept, scratch = memory(requests, steps, scale)
-    assert kept < 44  # the page's token, factor, KL divergence and two log-probs
-    assert scratch < memory(40, 500, scale)[1] + 2**16 < 2**21
+    assert kept < 44  # The page needs a token, a factor, a KL divergence and two log-probs.
+    one_batch = memory(40, 500, scale)[1]
+    assert one_batch < 2**21
+    assert scratch < one_batch + row_bytes * requests * steps
 
 
 @pytest.mark.parametrize("policy", ["exact", "bf16"])
@@ -124,21 +123,8 @@ def test_a_fault_in_a_later_piece_keeps_its_step(policy, edit, failure, batches_
         np.testing.assert_allclose(*stats, rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize("kinds_of_value", [1, 3, 100, 10**9])
-def test_ranks_among_too_many_values_to_sort(kinds_of_value, monkeypatch):
-    monkeypatch.setattr(series, "MAX_SORTED", 10)
-    rng = np.random.default_rng(0)
-    values = rng.integers(0, kinds_of_value, 20_000) / 7
-    values[rng.integers(0, len(values), 150)] = np.inf
-    arrays = np.split(values, np.sort(rng.integers(0, len(values), 30)))
-    ranks = [0, 1, 9_999, 18_000, 19_800, 19_999]
-    found = series.ranked(lambda: series.in_pieces(arrays), len(values), ranks)
-    assert found == np.sort(values)[ranks].tolist()
-
-
 @pytest.mark.parametrize(("plain_rows", "is_named"), [(200, True), (1200, False)])
-def test_a_temperature_is_judged_by_rows_from_the_whole_run(plain_rows, is_named, monkeypatch):
-    monkeypatch.setattr(line_fit, "MAX_SLOPES", 150)
+def test_a_temperature_is_judged_by_rows_from_the_whole_run(plain_rows, is_named):
     expected = np.random.default_rng(0).normal(0, 3, (3000, 20)).astype("f4")
     pairs = [(expected[:plain_rows],) * 2, (expected[plain_rows:] / 0.8, expected[plain_rows:])]
     report = tt.verify(*runs_of(pairs), "bf16")

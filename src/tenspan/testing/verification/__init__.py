@@ -1,1 +1,1 @@
-"""Verifying a run: first measuring it against the golden, then judging by a policy."""
+"""`verify`, in stages: scope, measure, rules, causes, and then text or HTML."""

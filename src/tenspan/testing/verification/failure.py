@@ -1,14 +1,29 @@
 """One thing that `verify` found."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
-from tenspan.testing.runs.output import ResponseFault
-from tenspan.testing.runs.values import Key, RequestId
+from tenspan.testing.runs import Key, RequestId
 
-# What several checks can find.
-UNUSABLE_ROW = "row has a NaN or +inf, or masks every token"
-UNKNOWN_TOKEN = "the token is outside the vocabulary"
+# Reports list failures in this order, which puts a kind before those that it would explain.
+Kind = Literal[
+    "missing",
+    "unexpected",
+    "prompt",
+    "shape",
+    "stream",
+    "token",
+    "sampler",
+    "length",
+    "scale",
+    "logits",
+    "log_probs",
+    "context_logits",
+    "coverage",
+]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+INVALID_ROW = "row has a NaN or +inf, or masks every token"
 
 
 @dataclass(frozen=True)
@@ -19,13 +34,13 @@ class Failure:
     says how, and `cause` is a guess at why.
 
     `step` 0 is the first new token, and −1 the last of the prompt. `expected` and `actual` are
-    the golden's and the run's token or value; for a figure with a limit, the limit and the figure.
+    the golden's and the run's token or value; for a metric with a limit, the limit and the metric.
     `margin` is the golden's best logit minus its logit for the run's token.
     """
 
     __module__ = "tenspan.testing"
 
-    kind: str
+    kind: Kind
     request: RequestId | None = None
     beam: int | None = None
     step: int | None = None
@@ -37,7 +52,7 @@ class Failure:
 
 
 def failure_at(
-    kind: str,
+    kind: Kind,
     key: Key,
     message: str,
     step: int | None = None,
@@ -46,7 +61,3 @@ def failure_at(
     margin: float | None = None,
 ) -> Failure:
     return Failure(kind, *key, step, expected, actual, margin, message=message)
-
-
-def from_slip(kind: str, key: Key, slip: ResponseFault) -> Failure:
-    return failure_at(kind, key, *slip)

@@ -1,38 +1,19 @@
-"""How far a run may be from its golden."""
+"""`Policy`: the name of a rule and its limits, as users choose or fit them."""
 
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tenspan.ops.comparison.tolerances import Tolerance, checked_limit
+from tenspan.ops.comparison.tolerances import checked_limit
 from tenspan.testing.arguments import as_real
+from tenspan.testing.runs import Run
+from tenspan.testing.verification.findings import judge
+from tenspan.testing.verification.rules import LIMITS, RULES, Preset, Rule
+from tenspan.testing.verification.scope import scope_of
+from tenspan.testing.verification.text import Text
 
-if TYPE_CHECKING:
-    from tenspan.testing.runs.run import Run
-
-LIMITS = ("margin", "max_log_prob", "mean_log_prob", "max_kl", "mean_kl", "scale")
-
-# Strictest first.
-PRESETS = {
-    "fp32": (1e-3, 1e-3, 1e-4, 1e-5, 1e-6, 1e-4),
-    "fp16": (0.08, 0.08, 0.012, 1.5e-3, 7e-5, 1e-3),
-    "bf16": (0.5, 0.5, 0.1, 0.1, 6e-3, 0.01),
-    "w8a16": (0.8, 0.8, 0.12, 0.25, 0.012, 0.015),
-    "w8a8": (1.5, 3.0, 0.4, 1.0, 0.12, 0.2),
-}
-
-EXACT_LOGITS = Tolerance(1e-2, 1e-3)
-EXACT_LOG_PROBS = Tolerance(5e-2, 5e-2)
-EXACT_SUM = Tolerance(0.2, 5e-2)
-
-_COVERAGE = {"min_coverage": 0.25}
-_DEFAULTS: dict[str, dict[str, float]] = {
-    "exact": EXACT_LOGITS._asdict() | _COVERAGE,
-    "differs": {},
-    **{name: dict(zip(LIMITS, row, strict=True)) | _COVERAGE for name, row in PRESETS.items()},
-}
-_OPTIONS = (*LIMITS, *_COVERAGE, *EXACT_LOGITS._fields)
+_DEFAULTS = {name: rule.POLICIES[name] for name, rule in RULES.items()}
+_OPTIONS = {limit for limits in _DEFAULTS.values() for limit in limits}
+_MIN_FITTED_SCALE = 0.015  # One run's slope can be near 1 by luck.
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -80,8 +61,8 @@ class Policy:
 
     @staticmethod
     def fit(
-        golden: "Run",
-        honest_run: "Run",
+        golden: Run,
+        honest_run: Run,
         slack: float = 3,
         *,
         sequences: int | None = None,
@@ -93,48 +74,45 @@ class Policy:
         the two runs do not share comes from the strictest preset that covers the rest.
         `sequences` and `vocab_size` mean what they do in `verify`.
         """
-        from tenspan.testing.verification.fitting import fit
+        if as_real("slack", slack) < 1:
+            raise ValueError(f"slack={slack} would fail the trusted run itself: pass 1 or more")
+        scope = scope_of(golden, honest_run, sequences=sequences, vocab_size=vocab_size)
+        unlimited = Preset("fp32", dict.fromkeys(LIMITS, math.inf))
+        findings = judge(scope, unlimited)
+        if findings.failures:
+            report = "\n".join(Text(findings, "any limits").lines())
+            raise ValueError(
+                f"no limits would make this run pass, so none can be fitted:\n{report}"
+            )
+        fitted = {metric.name: slack * metric.value for metric in findings.metrics}
+        if not fitted.keys() - {"margin"} and not fitted.get("margin"):
+            raise ValueError(
+                "there are no errors to fit limits to: both runs must hold log_probs or logits"
+            )
 
-        return fit(golden, honest_run, slack, sequences, vocab_size)
+        presets = Preset.POLICIES
+        covering = (p for p in presets if all(v <= presets[p][n] for n, v in fitted.items()))
+        base = next(covering, list(presets)[-1])
+        limits = {name: fitted.get(name, presets[base][name]) for name in LIMITS}
+        limits["margin"] = max(fitted.get("margin", 0), limits["max_log_prob"])
+        limits["scale"] = max(limits["scale"], _MIN_FITTED_SCALE)
+        return Policy(base, **limits)
 
     def __repr__(self) -> str:
-        changes = [f"{limit}={value!r}" for limit, value in self._changes.items()]
+        changes = [f"{limit}={value!r}" for limit, value in self._changes().items()]
         return f"Policy({', '.join([repr(self.name), *changes])})"
 
     def __str__(self) -> str:
-        changes = ", ".join(f"{limit}={value:.3g}" for limit, value in self._changes.items())
+        changes = ", ".join(f"{limit}={value:.3g}" for limit, value in self._changes().items())
         return f"{self.name} with {changes}" if changes else self.name
 
-    @property
     def _changes(self) -> dict[str, float]:
-        usual = _DEFAULTS[self.name]
-        return {
-            limit: getattr(self, limit) for limit in usual if getattr(self, limit) != usual[limit]
-        }
-
-    @property
-    def _is_preset(self) -> bool:
-        return self.name in PRESETS
-
-    @property
-    def _logits_tolerance(self) -> Tolerance:
-        if self.atol is None or self.rtol is None:
-            return EXACT_LOGITS
-        return Tolerance(self.atol, self.rtol)
-
-    def _allowed_log_prob_errors(self, expected: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        if self._is_preset:
-            return np.asarray(self._limit("max_log_prob") * factors[: len(expected)])
-        return allowance(EXACT_LOG_PROBS, expected)
-
-    def _limit(self, name: str) -> float:
-        """Zero where the policy has no such limit: `exact` allows no margin."""
-        return float(getattr(self, name) or 0)
+        return {n: v for n, v in rule_for(self).limits.items() if v != _DEFAULTS[self.name][n]}
 
 
-def allowance(tolerance: Tolerance, expected: np.ndarray | float) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return np.asarray(tolerance.atol + tolerance.finite_rtol * np.abs(expected))
+def rule_for(policy: Policy) -> Rule:
+    limits = {limit: getattr(policy, limit) for limit in _DEFAULTS[policy.name]}
+    return RULES[policy.name](policy.name, limits)
 
 
 def as_policy(policy: object) -> Policy:

@@ -1,17 +1,62 @@
-"""`verify`: a run against its golden."""
+"""`verify`, and the `Report` that it returns."""
 
+import dataclasses
+import os
 from collections.abc import Iterable
+from typing import Any
 
-from tenspan.testing.runs.run import Run
-from tenspan.testing.runs.values import RequestId
-from tenspan.testing.verification.causes import with_causes
-from tenspan.testing.verification.judging import Verdict
-from tenspan.testing.verification.matching import Measurement
-from tenspan.testing.verification.policy import PRESETS, Policy, as_policy
-from tenspan.testing.verification.report import Report
-from tenspan.testing.verification.sampling import Draws, require_judgeable
-from tenspan.testing.verification.structure import scope_of, structural_failures
-from tenspan.testing.verification.wording import decoder_for
+from tenspan.ops.comparison.result import Result
+from tenspan.testing.reference.loading import load_tokenizer
+from tenspan.testing.runs import RequestId, Run
+from tenspan.testing.verification.failure import Failure
+from tenspan.testing.verification.findings import Findings, judge
+from tenspan.testing.verification.html import page
+from tenspan.testing.verification.policy import Policy, as_policy, rule_for
+from tenspan.testing.verification.scope import scope_of
+from tenspan.testing.verification.text import Decoder, Text
+
+
+class Report(Result):
+    """Truthy when the run passes. Printing it shows the failures and their likely cause.
+
+    `failures` and `divergences`, those that `policy` tolerated, are lists of `Failure`. `coverage`
+    is the share of the golden's tokens that were compared. `stats` has the run's value under each
+    limit's name, `top1_agreement`, `kl_p50`, `kl_p90`, `kl_p99` and `sampling_sigmas`, with None
+    where nothing was compared. `to_dict` gives `ok` and those four.
+    """
+
+    __module__ = "tenspan.testing"
+
+    policy: Policy
+    failures: list[Failure]
+    divergences: list[Failure]
+    coverage: float
+    stats: dict[str, float | None]
+
+    def __init__(self, policy: Policy, findings: Findings, decode: Decoder | None) -> None:
+        self.policy, self.coverage, self.stats = policy, findings.extent.coverage, findings.stats
+        self.failures, self.divergences = findings.failures, findings.divergences
+        self._text = Text(findings, str(policy), decode)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the run passed."""
+        return not self.failures
+
+    def to_html(self) -> str:
+        """One self-contained page that shows every step, coloured by its error."""
+        return page(self._text)
+
+    def _json_fields(self) -> dict[str, object]:
+        return {
+            "failures": [dataclasses.asdict(failure) for failure in self.failures],
+            "divergences": [dataclasses.asdict(failure) for failure in self.divergences],
+            "coverage": self.coverage,
+            "stats": self.stats,
+        }
+
+    def _report_lines(self) -> list[str]:
+        return self._text.lines()
 
 
 def verify(
@@ -36,28 +81,16 @@ def verify(
     """
     policy = as_policy(policy)
     scope = scope_of(golden, run, fields, sequences, flaky, vocab_size)
-    require_judgeable(golden, run, policy)
-    decode = decoder_for(tokenizer)
+    decode = _decoder(tokenizer)
+    return Report(policy, judge(scope, rule_for(policy)), decode)
 
-    settled = structural_failures(scope)  # no preset would pass these
-    measured = Measurement(scope, policy)
-    verdict = Verdict(measured, policy)
-    draws = Draws(measured, policy) if run.temperature > 0 and policy.name != "differs" else None
-    settled += draws.failures if draws else []
-    failures = [*settled, *verdict.failures()]
-    if failures:
-        failures = with_causes(
-            failures, verdict, lambda: None if settled else _looser_preset(measured, policy)
+
+def _decoder(tokenizer: Any) -> Decoder | None:
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(tokenizer)
+    decode: Decoder | None = getattr(tokenizer, "decode", tokenizer)
+    if decode is not None and not callable(decode):
+        raise TypeError(
+            f"a tokenizer needs a decode method, which {type(tokenizer).__name__} lacks"
         )
-    stats = verdict.totals.stats() | {"sampling_sigmas": draws.sigmas if draws else None}
-    return Report(verdict, failures, stats, decode)
-
-
-def _looser_preset(measured: Measurement, policy: Policy) -> str | None:
-    """The strictest preset that passes, among those looser than `policy`."""
-    names = list(PRESETS)
-    if policy._is_preset:
-        names = names[names.index(policy.name) + 1 :]
-    elif measured.scope.is_search:
-        measured = Measurement(measured.scope, Policy(names[0]))  # presets pair beams otherwise
-    return next((n for n in names if not any(Verdict(measured, Policy(n)).failures())), None)
+    return decode

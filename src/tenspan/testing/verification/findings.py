@@ -1,0 +1,95 @@
+"""Running the stages on a scope, and the finished findings that the text and the page show."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tenspan.testing.runs import FIELDS
+from tenspan.testing.verification.causes import with_causes
+from tenspan.testing.verification.failure import KINDS, Failure
+from tenspan.testing.verification.measure import measure
+from tenspan.testing.verification.measurement import Match, Measurement
+from tenspan.testing.verification.rules import LIMITS, Rule
+from tenspan.testing.verification.scope import Scope
+
+_LEADING_FAILURES, _LEADING_CAUSES = 8, 3
+
+
+class Metric(NamedTuple):
+    name: str
+    value: float
+    limit: float | None
+
+
+class Extent(NamedTuple):
+    """How much was compared, so that a pass claims no more than that."""
+
+    tokens: int
+    golden_tokens: int
+    coverage: float
+    fields: list[str]
+    uncompared_fields: list[str]
+    flaky_outputs: int
+    unjudged_beams: int
+    has_beams: bool
+
+
+@dataclass(frozen=True)
+class Findings:
+    """It holds neither run, so it keeps no logits alive."""
+
+    rule: Rule
+    failures: list[Failure]
+    divergences: list[Failure]
+    stats: dict[str, float | None]
+    extent: Extent
+    matches: list[Match]
+
+    @property
+    def metrics(self) -> list[Metric]:
+        values = [(name, self.stats[name]) for name in LIMITS]
+        return [Metric(n, v, self.rule.limits.get(n)) for n, v in values if v is not None]
+
+    @property
+    def leading_causes(self) -> list[str]:
+        causes = Counter(failure.cause for failure in self.failures if failure.cause)
+        return [cause for cause, _ in causes.most_common(_LEADING_CAUSES)]
+
+    @property
+    def leading_failures(self) -> list[Failure]:
+        """The first few of each kind."""
+        kinds = [list(group) for _, group in itertools.groupby(self.failures, lambda f: f.kind)]
+        in_turns = [f for turn in itertools.zip_longest(*kinds) for f in turn if f is not None]
+        chosen = set(map(id, in_turns[: max(_LEADING_FAILURES, len(kinds))]))
+        return [failure for failure in self.failures if id(failure) in chosen]
+
+
+def judge(scope: Scope, rule: Rule) -> Findings:
+    measured = measure(scope, rule.method(scope))
+    failures = sorted(rule.failures(measured), key=lambda failure: KINDS.index(failure.kind))
+    if failures and rule.follows_golden:
+        failures = with_causes(failures, measured, rule)
+    divergences = list(rule.divergences(measured))
+    extent = _extent(measured, divergences)
+    return Findings(rule, failures, divergences, measured.stats(), extent, measured.matches)
+
+
+def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
+    scope = measured.scope
+    counts = {
+        "log_probs": measured.log_prob_errors.size,
+        "logits": len(measured.generated_fit.slopes),
+        "context_logits": len(measured.context_fit.slopes),
+    }
+    held = {name for match in measured.matches for name in scope.run[match.key].fields}
+    return Extent(
+        measured.compared_tokens,
+        scope.golden_tokens,
+        measured.coverage,
+        fields=[name for name in FIELDS if counts[name]],
+        uncompared_fields=[name for name in FIELDS if name in held and not counts[name]],
+        flaky_outputs=len(scope.pairs) - len(measured.matches),
+        unjudged_beams=sum(d.step == 0 for d in divergences) * measured.method.nearest_beam,
+        has_beams=scope.beams > 1,
+    )

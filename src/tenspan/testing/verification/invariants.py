@@ -1,0 +1,180 @@
+"""What must hold under every rule, whatever its limits."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import cast
+
+import numpy as np
+
+from tenspan.testing.runs import (
+    FIELDS,
+    VALUES,
+    Key,
+    Output,
+    Run,
+    lacking,
+    prompt_fault,
+    response_faults,
+    shape_faults,
+)
+from tenspan.testing.verification.failure import INVALID_ROW, Failure, Kind, failure_at
+from tenspan.testing.verification.measurement import Match, Measurement
+from tenspan.testing.verification.scope import Scope
+
+
+def invariant_failures(measured: Measurement) -> Iterator[Failure]:
+    for check in (_presence, _prompts, _fields, _responses, _equal_beams):
+        yield from check(measured.scope)
+    for match in measured.matches:
+        yield from _impossible_values(measured, match)
+    yield from _lengths(measured)
+
+
+def _presence(scope: Scope) -> Iterator[Failure]:
+    golden, run = scope.golden, scope.run
+    if not golden.prompts:
+        yield Failure("missing", message="the golden has no prompts, so nothing can be checked")
+    for key, golden_key in scope.expected_keys():
+        if key not in run:
+            is_unreturned = key[1] > 0 and (key[0], 0) in run
+            hint = "; if it returns only the best beams, pass sequences" if is_unreturned else ""
+            yield failure_at("missing", key, f"the run has no such output{hint}")
+        elif golden_key not in golden:
+            yield failure_at("missing", key, "the golden has no such output")
+    for request, beam in run:
+        if request not in golden.prompts:
+            yield failure_at("unexpected", (request, beam), "the golden has no such request")
+        elif beam >= scope.beams:
+            message = f"only {scope.beams} of each request should be here (sequences sets that)"
+            yield failure_at("unexpected", (request, beam), message)
+
+
+def _prompts(scope: Scope) -> Iterator[Failure]:
+    for request, prompt in scope.golden.prompts.items():
+        given = scope.run.prompts.get(request)
+        if given is None and (request, 0) in scope.run:
+            yield Failure("prompt", request, message="the run has an output but no prompt")
+        elif given is not None and (fault := prompt_fault(prompt, given, "the prompt")):
+            yield Failure("prompt", request, None, *fault[1:], message=fault.message)
+
+
+def _fields(scope: Scope) -> Iterator[Failure]:
+    if not scope.pairs:
+        return
+    named = scope.fields
+    in_golden = _holdings(scope.golden, (pair.golden_key for pair in scope.pairs))
+    in_run = _holdings(scope.run, (pair.key for pair in scope.pairs))
+    for name in VALUES:
+        for key in in_golden.get(name, ()):
+            message = f"in the golden, it lacks the {name} of other outputs"
+            yield failure_at("missing", key, message, None, name)
+        if name not in in_run:
+            if named is not None and name in named:
+                yield Failure("missing", expected=name, message=f"the run holds no {name}")
+        elif named is not None and name not in named and name in FIELDS:
+            message = f"the run holds {name}, which fields does not name"
+            yield Failure("unexpected", actual=name, message=message)
+        else:
+            for key in in_run[name]:
+                message = f"it lacks the {name} of other outputs"
+                yield failure_at("missing", key, message, None, name)
+
+
+def _holdings(run: Run, keys: Iterable[Key]) -> dict[str, list[Key]]:
+    """For each value that any of these outputs holds, the outputs that wrongly lack it."""
+
+    def names(output: Output) -> tuple[str, ...]:
+        return output.fields if output.cum_log_prob is None else (*output.fields, "cum_log_prob")
+
+    unique, outputs = list(dict.fromkeys(keys)), run.outputs
+    variants = {names(outputs[key]) for key in unique}
+    return {
+        name: [] if all(name in held for held in variants) else lacking(run, unique, name)[1]
+        for name in set().union(*variants)
+    }
+
+
+def _responses(scope: Scope) -> Iterator[Failure]:
+    for key, output, _, golden_output in scope.pairs:
+        prompt = scope.golden.prompts[key[0]]
+        for kind, fault in response_faults(output).items():
+            if kind != "stream" or not scope.is_search:
+                yield failure_at(cast("Kind", kind), key, *fault)
+        for fault in shape_faults(output, len(scope.run.prompts.get(key[0], prompt))):
+            yield failure_at("shape", key, *fault)
+        broken = [f for kind, f in response_faults(golden_output).items() if kind == "shape"]
+        for fault in broken + shape_faults(golden_output, len(prompt)):
+            yield failure_at("shape", key, f"in the golden, {fault.message}", *fault[1:])
+
+
+def _equal_beams(scope: Scope) -> Iterator[Failure]:
+    judged = (pair for pair in scope.pairs if pair.key not in scope.flaky)
+    for _, beams in itertools.groupby(judged if scope.is_search else (), lambda pair: pair.key[0]):
+        first_with: dict[tuple[int, ...], int] = {}
+        for key, output, _, _ in beams:
+            if (first := first_with.setdefault(tuple(output.tokens), key[1])) != key[1]:
+                message = f"it equals beam {first}, and a search never gives a sequence twice"
+                yield failure_at("sampler", key, message)
+
+
+def _impossible_values(measured: Measurement, match: Match) -> Iterator[Failure]:
+    """These are wrong even where they have nothing to be compared with."""
+    key, tokens = match.key, match.aligned.tokens
+    for errors in match.row_errors:
+        if errors.widths:
+            message = (
+                f"{errors.field} has {errors.widths[1]} columns and the golden's "
+                f"{errors.widths[0]}; if they are only padded differently, pass vocab_size"
+            )
+            yield failure_at("shape", key, message, None, *errors.widths)
+        for owner, step in errors.invalid_rows:
+            yield failure_at(errors.field, key, f"the {owner}'s {INVALID_ROW}", step)
+
+    if match.lesser_choice and measured.golden_is_greedy:
+        step, (best, gap) = match.lesser_choice
+        message = f"a greedy token lies {gap:.3g} below the best of the run's own logits"
+        yield failure_at("sampler", key, message, step, best, tokens[step])
+
+    size = match.vocab_size or math.inf
+    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        # A greedy token that has a margin, or should have one, already fails by that.
+        judges_margins = measured.scope.is_greedy and measured.method.compares_values
+        divergence = range(match.aligned.shared, match.aligned.compared)
+        judged = {*match.margins, *divergence} if judges_margins else set()
+        unknown = (n for n, token in enumerate(tokens) if not 0 <= token < size and n not in judged)
+        for step in itertools.islice(unknown, 1):
+            message = "the token is outside the vocabulary"
+            yield failure_at("token", key, message, step, None, tokens[step])
+
+    if not measured.has_finite_log_probs:
+        is_bad = ~np.isfinite(match.log_probs)
+        # A compared one fails by its error, unless both sides have +inf.
+        compared = match.compared_log_probs
+        is_bad[: len(compared)] &= (compared > 0) & (match.log_prob_errors == 0)
+        for step in np.flatnonzero(is_bad)[:1].tolist():
+            value = float(match.log_probs[step])
+            yield failure_at("log_probs", key, f"the run's log-prob is {value}", step, None, value)
+    total = match.cum_log_prob
+    if total is not None and match.golden_cum_log_prob is None and not math.isfinite(total):
+        yield failure_at("log_probs", key, f"the run's cum_log_prob is {total}", None, None, total)
+
+
+def _lengths(measured: Measurement) -> Iterator[Failure]:
+    golden, run = measured.scope.golden, measured.scope.run
+    lengths = (len(output.tokens) for output in golden.outputs.values())
+    full = golden.max_new_tokens or run.max_new_tokens or max(lengths, default=0)
+    for aligned in (match.aligned for match in measured.matches):
+        length, expected = len(aligned.tokens), len(aligned.golden_tokens)
+        if not aligned.diverges and length != expected and not aligned.drops_end:
+            message = f"it has {length} new tokens and the golden {expected}"
+            yield failure_at("length", aligned.key, message, aligned.shared, expected, length)
+        elif aligned.diverges or (golden.scored and not aligned.drops_end):
+            is_ended = 0 < length < full and aligned.tokens[-1] == golden.end_id
+            # make_drafts cuts a golden short, and the run should then stop at the same step.
+            is_cut = not golden.scored and aligned.golden_tokens[-1] != golden.end_id
+            if length != full and not is_ended and not (is_cut and length == expected):
+                wanted = expected if is_cut else full
+                message = f"it has {length} new tokens: neither {wanted}, nor fewer ended by end_id"
+                step = min(length, wanted)
+                yield failure_at("length", aligned.key, message, step, wanted, length)

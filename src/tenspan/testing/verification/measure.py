@@ -1,0 +1,279 @@
+"""Measuring each output of a run against the golden's. Nothing here knows a limit."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.interop.values import on_host
+from tenspan.ops.comparison.logits import tally_logits
+from tenspan.tensor import Tensor
+from tenspan.testing.runs import Output, context_logits_of, shared_prefix
+from tenspan.testing.verification.batches import NO_ROWS, Job, LineFit, Rows, compare_rows
+from tenspan.testing.verification.draws import measure_draws
+from tenspan.testing.verification.measurement import (
+    FACTOR_WITHOUT_LOGITS,
+    LEADING_TOKENS,
+    Alignment,
+    LogitsField,
+    Margin,
+    Match,
+    Measurement,
+    Method,
+    RowErrors,
+    Summary,
+    distance,
+    joined,
+)
+from tenspan.testing.verification.scope import Pair, Scope
+
+_GROUP_SIZE = 32  # The errors of this many outputs are summed at once.
+_NO_VALUES = np.empty(0)
+
+
+class _Sides(NamedTuple):
+    """One field of logits of one output, in the run and in the golden."""
+
+    field: LogitsField
+    aligned: Alignment
+    actual: Tensor | None
+    expected: Tensor | None
+
+
+class _Field(NamedTuple):
+    sides: _Sides
+    errors: RowErrors
+    golden_rows: Rows  # Those of the compared steps.
+    actual_tops: Sequence[np.ndarray]  # The best token of each of the run's rows, in parts.
+
+
+def measure(scope: Scope, method: Method) -> Measurement:
+    pairs = [pair for pair in scope.pairs if pair.key not in scope.flaky]
+    if scope.is_search and method.nearest_beam:
+        pairs = [_with_nearest_beam(scope, pair) for pair in pairs]
+    alignments = [_align(scope, pair) for pair in pairs]
+    sides = [
+        _Sides("logits", aligned, scope.logits(pair.output), scope.logits(pair.golden_output))
+        for pair, aligned in zip(pairs, alignments, strict=True)
+    ]
+    generated, generated_fit = _measure_fields(sides, method)
+    contexts, context_fit = _measure_fields(list(_context_sides(scope, alignments)), method)
+    context_errors = defaultdict(list)
+    for context in contexts:
+        context_errors[context.sides.aligned.key].append(context.errors)
+    matches = [
+        _match(scope, method, pair, logits, context_errors.get(pair.key, ()))
+        for pair, logits in zip(pairs, generated, strict=True)
+    ]
+
+    groups = [matches[start : start + _GROUP_SIZE] for start in range(0, len(matches), _GROUP_SIZE)]
+    margins = [gap / m.factors[step] for m in matches for step, (_, gap) in m.margins.items()]
+    is_greedy = scope.is_greedy and method.compares_values
+    has_margins = is_greedy and any("logits" in pair.golden_output.fields for pair in pairs)
+    needs_golden_check = not scope.golden.scored and any(m.lesser_choice for m in matches)
+    has_draws = scope.is_sampled and method.compares_values
+    return Measurement(
+        scope,
+        method,
+        matches,
+        margins=Summary.of([np.array([0.0, *margins])] if has_margins else []),
+        log_prob_errors=Summary.of(map(_log_prob_errors, groups)),
+        kl=Summary.of(joined(e.kl for m in group for e in m.row_errors) for group in groups),
+        generated_fit=generated_fit,
+        context_fit=context_fit,
+        has_finite_log_probs=all(
+            np.isfinite(joined(match.log_probs for match in group)).all() for group in groups
+        ),
+        golden_is_greedy=not needs_golden_check or _golden_is_greedy(scope),
+        draws={a.key: measure_draws(scope, a) for a in alignments} if has_draws else None,
+    )
+
+
+def _align(scope: Scope, pair: Pair) -> Alignment:
+    # The lists are copied because a report keeps them, and the runs may grow afterwards.
+    tokens = golden_tokens = list(pair.output.tokens)
+    shared, diverges, drops_end = len(tokens), False, False
+    if tokens != pair.golden_output.tokens:
+        golden_tokens = list(pair.golden_output.tokens)
+        shared = shared_prefix(tokens, golden_tokens)
+        diverges = shared < min(len(tokens), len(golden_tokens))
+        drops_end = [*tokens, scope.golden.end_id] == golden_tokens
+    prompt = list(scope.golden.prompts[pair.key[0]])
+    return Alignment(
+        pair.key, pair.golden_key, prompt, tokens, golden_tokens, shared, diverges, drops_end
+    )
+
+
+def _with_nearest_beam(scope: Scope, pair: Pair) -> Pair:
+    """The golden beam with the longest shared prefix; of several, the one of the same rank."""
+    if pair.output.tokens == pair.golden_output.tokens:
+        return pair
+
+    def nearness(other: Pair) -> tuple[int, bool, bool]:
+        aligned = _align(scope, other)
+        is_whole = aligned.drops_end or aligned.tokens == aligned.golden_tokens
+        return aligned.shared, is_whole, other.golden_key == pair.key
+
+    golden = scope.golden
+    keys = [(pair.key[0], beam) for beam in range(golden.beam_width)]
+    return max((Pair(*pair[:2], key, golden[key]) for key in keys if key in golden), key=nearness)
+
+
+def _context_sides(scope: Scope, alignments: list[Alignment]) -> Iterator[_Sides]:
+    """A request's context logits count once, with its first beam, unless its beams disagree."""
+    is_held = any("context_logits" in output.fields for output in scope.run.outputs.values())
+    for request, beams in itertools.groupby(alignments if is_held else (), lambda a: a.key[0]):
+        first, held = next(beams), context_logits_of(scope.golden, request)
+        expected = scope.rows(held[0][1] if held else None, len(first.prompt))
+        for _, logits in context_logits_of(scope.run, request):
+            if (actual := scope.rows(logits, len(first.prompt))) is not None:
+                yield _Sides("context_logits", first, actual, expected)
+
+
+def _measure_fields(sides: list[_Sides], method: Method) -> tuple[list[_Field], LineFit]:
+    jobs = [_jobs(each, method) for each in sides]
+    compared, fit = compare_rows([job[0] for job in jobs], method.tolerance)
+    run_only, golden_only = (compare_rows([job[n] for job in jobs])[0] for n in (1, 2))
+    fields = []
+    for each, both, run, golden in zip(sides, compared, run_only, golden_only, strict=True):
+        errors = _row_errors(each, both, run, golden, method)
+        golden_rows = golden if both is NO_ROWS else both
+        fields.append(_Field(each, errors, golden_rows, (both.actual_top, run.actual_top)))
+    return fields, fit
+
+
+def _jobs(sides: _Sides, method: Method) -> tuple[Job | None, Job | None, Job | None]:
+    """The rows to compare, then those of the run and of the golden that have no counterpart."""
+    field, aligned, actual, expected = sides
+    count = aligned.compared if field == "logits" else len(aligned.prompt)
+    starts_prompt = field == "context_logits" or len(aligned.prompt) == 1
+    if expected is not None and len(expected) > count:
+        expected = expected[:count]
+    run_only = None if actual is None else Job(actual, actual)
+    if expected is None:
+        return None, run_only, None
+    if actual is None or actual.shape[1] != expected.shape[1] or not method.compares_values:
+        return None, run_only, Job(expected, expected, starts_prompt)
+    if len(actual) == count:
+        return Job(actual, expected, starts_prompt), None, None
+    return Job(actual[:count], expected, starts_prompt), Job(actual[count:], actual[count:]), None
+
+
+def _row_errors(sides: _Sides, both: Rows, run: Rows, golden: Rows, method: Method) -> RowErrors:
+    field, aligned, actual, expected = sides
+    first_step = 0 if field == "logits" else -len(aligned.prompt)
+    invalid, widths, masked, first_mismatch = [], None, 0, None
+    for owner, rows, start in (("golden", golden, 0), ("run", run, len(both.kl))):
+        if not rows.is_clean and (owner == "run" or method.compares_values):
+            invalid.append((owner, first_step + start + int(np.isnan(rows.kl).argmax())))
+    if actual is not None and expected is not None:
+        if actual.shape[1] != expected.shape[1]:
+            widths = expected.shape[1], actual.shape[1]
+        for row in [] if both.is_clean else np.flatnonzero(both.kl == np.inf)[:1].tolist():
+            is_masked = [on_host(side[row]) == -np.inf for side in (actual, expected)]
+            masked = int(np.count_nonzero(is_masked[0] != is_masked[1]))
+        if method.tolerance and not both.is_clean and both.mismatches.any():
+            row = int(both.mismatches.nonzero()[0][0])
+            tally, _ = tally_logits(actual[row], expected[row], method.tolerance, None)
+            token = tally.first_mismatches[0]
+            first_mismatch = token, expected[row, token].item(), actual[row, token].item()
+    details = masked, first_mismatch, tuple(invalid), widths
+    return RowErrors(field, first_step, both.kl, both.mismatches, *details)
+
+
+def _match(
+    scope: Scope, method: Method, pair: Pair, logits: _Field, context: Sequence[RowErrors]
+) -> Match:
+    _, aligned, actual, expected = logits.sides
+    is_greedy = scope.is_greedy and method.compares_values
+    factors, margins = logits.golden_rows.factors, {}
+    # A scored golden copies the run's tokens, so each of them needs a margin.
+    first = 0 if is_greedy and scope.golden.scored else aligned.shared
+    if expected is None:
+        factors = np.full(aligned.compared, FACTOR_WITHOUT_LOGITS)
+    elif first < aligned.compared:
+        tops = logits.golden_rows.expected_top[first:].tolist()
+        margins = dict(_margins(expected, tops, aligned.tokens, first))
+        if aligned.diverges:
+            margins.setdefault(aligned.shared, Margin(aligned.tokens[aligned.shared], 0.0))
+
+    lesser_choice, leading_tops = None, []
+    tops = logits.actual_tops[0].tolist() + logits.actual_tops[1].tolist()
+    if actual is not None and tops != aligned.tokens:
+        leading_tops = tops[:LEADING_TOKENS]
+        lesser_choice = _lesser_choice(actual, tops, aligned.tokens) if is_greedy else None
+
+    log_probs, golden_log_probs = _log_probs(pair.output), _log_probs(pair.golden_output)
+    compared = aligned.shared if method.compares_values and len(log_probs) else 0
+    either = expected if actual is None else actual
+    return Match(
+        aligned,
+        factors,
+        margins,
+        log_probs,
+        golden_log_probs[:compared] if compared else _NO_VALUES,
+        pair.output.cum_log_prob,
+        _golden_sum(pair, aligned, golden_log_probs) if method.compares_values else None,
+        logits.errors,
+        context,
+        scope.vocab_size if either is None else either.shape[1],
+        lesser_choice,
+        leading_tops,
+    )
+
+
+def _margins(
+    logits: Tensor, tops: list[int], tokens: list[int], first_step: int = 0
+) -> Iterator[tuple[int, Margin]]:
+    """Each step, from `first_step` on, whose token is not that of `tops`."""
+    for step, top in enumerate(tops, first_step):
+        if (token := tokens[step]) != top:
+            gap = math.inf
+            if 0 <= token < logits.shape[1]:
+                gap = float(logits[step, top].item()) - float(logits[step, token].item())
+            yield step, Margin(top, gap)
+
+
+def _lesser_choice(logits: Tensor, tops: list[int], tokens: list[int]) -> tuple[int, Margin] | None:
+    return next((found for found in _margins(logits, tops, tokens) if found[1].gap > 0), None)
+
+
+def _golden_is_greedy(scope: Scope) -> bool:
+    outputs = [output for output in scope.golden.outputs.values() if output.tokens]
+    jobs = [Job(rows, rows) for rows in map(scope.logits, outputs) if rows is not None]
+    return len(jobs) == len(outputs) and not any(
+        _lesser_choice(job.actual, rows.actual_top.tolist(), output.tokens)
+        for output, job, rows in zip(outputs, jobs, compare_rows(jobs)[0], strict=True)
+    )
+
+
+def _log_probs(output: Output) -> np.ndarray:
+    """A copy, which is empty unless the output has a log-prob for each token."""
+    held = output.log_probs
+    if held is None or len(held) != len(output.tokens):
+        return _NO_VALUES
+    return on_host(held).astype(np.float64)
+
+
+def _golden_sum(pair: Pair, aligned: Alignment, golden_log_probs: np.ndarray) -> float | None:
+    """The golden's `cum_log_prob`, if the run has one for the same tokens."""
+    actual, expected = pair.output.cum_log_prob, pair.golden_output.cum_log_prob
+    if actual is None or expected is None:
+        return None
+    if aligned.drops_end and len(golden_log_probs):
+        # An engine that leaves out the end token may or may not count it in the sum.
+        without_end = expected - float(golden_log_probs[-1])
+        return min(expected, without_end, key=lambda total: abs(total - actual))
+    return expected if aligned.drops_end or aligned.tokens == aligned.golden_tokens else None
+
+
+def _log_prob_errors(matches: list[Match]) -> np.ndarray:
+    errors = distance(
+        joined(match.compared_log_probs for match in matches),
+        joined(match.golden_log_probs for match in matches),
+    )
+    errors /= joined(match.factors[: len(match.golden_log_probs)] for match in matches)
+    return errors

@@ -1,0 +1,231 @@
+"""What measuring gives. It is data only: the rules decide what fails."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tenspan.ops.comparison.tolerances import Tolerance
+from tenspan.testing.runs import Key
+from tenspan.testing.verification.batches import LineFit
+from tenspan.testing.verification.scope import Scope
+
+LogitsField = Literal["logits", "context_logits"]
+
+FACTOR_WITHOUT_LOGITS = 2.0
+LEADING_TOKENS = 8  # An output is recognised by this many.
+
+_PERCENTILES = (50, 90, 99)
+_DISTINCTIVE_VARIETY = 5
+
+
+class Method(NamedTuple):
+    """What a rule needs measured."""
+
+    compares_values: bool = True
+    nearest_beam: bool = False  # Pair a beam with the most similar golden beam, whatever its rank.
+    tolerance: Tolerance | None = None  # Count the logits that lie outside this.
+
+
+class Alignment(NamedTuple):
+    """An output's tokens beside the golden's."""
+
+    key: Key
+    golden_key: Key
+    prompt: list[int]
+    tokens: list[int]
+    golden_tokens: list[int]
+    shared: int  # The number of leading tokens that are equal.
+    diverges: bool  # Both have a token at step `shared`, and those differ.
+    drops_end: bool  # The output is the golden's without its final end token.
+
+    @property
+    def compared(self) -> int:
+        """The number of steps that both sides computed from the same tokens."""
+        return self.shared + self.diverges
+
+
+class Margin(NamedTuple):
+    """The best token of a row of logits, and how far below it the chosen token lies."""
+
+    best: int
+    gap: float
+
+
+class RowErrors(NamedTuple):
+    """What was measured of one field of logits. The arrays describe the compared rows."""
+
+    field: LogitsField
+    first_step: int
+    kl: np.ndarray  # As in `Rows`.
+    mismatches: np.ndarray
+    masked: int  # Tokens masked on one side only, in the first row that has any.
+    first_mismatch: tuple[int, float, float] | None  # A token, expected and actual logit.
+    # The first row of the "run" or the "golden" that is no distribution, and its step, among the
+    # rows that had nothing to be compared with.
+    invalid_rows: Sequence[tuple[str, int]]
+    widths: tuple[int, int] | None  # The golden's and the run's, if they differ.
+
+
+class Match(NamedTuple):
+    """What was measured of one output. It holds no logits, so a report may keep it."""
+
+    aligned: Alignment
+    factors: np.ndarray  # One for each compared step.
+    margins: dict[int, Margin]  # By step, in the golden's logits.
+    log_probs: np.ndarray  # All of the run's.
+    golden_log_probs: np.ndarray  # Those of the shared tokens, if they are compared.
+    cum_log_prob: float | None
+    golden_cum_log_prob: float | None  # It is None unless it is compared.
+    logits: RowErrors
+    context: Sequence[RowErrors]  # A request's are kept with its first beam.
+    vocab_size: int | None
+    # The first step of a greedy run whose token is not the best of the run's own logits.
+    lesser_choice: tuple[int, Margin] | None
+    leading_tops: Sequence[int]  # The best tokens of the run's first rows, unless it chose those.
+
+    @property
+    def key(self) -> Key:
+        return self.aligned.key
+
+    @property
+    def row_errors(self) -> list[RowErrors]:
+        return [*self.context, self.logits]
+
+    @property
+    def compared_log_probs(self) -> np.ndarray:
+        return self.log_probs[: len(self.golden_log_probs)]
+
+    @property
+    def log_prob_errors(self) -> np.ndarray:
+        """Absolute, and divided by the factors."""
+        factors = self.factors[: len(self.golden_log_probs)]
+        return np.asarray(distance(self.compared_log_probs, self.golden_log_probs) / factors)
+
+
+class Summary(NamedTuple):
+    """Of some errors. `largest` is NaN if any of them is, and None if there are none."""
+
+    size: int
+    total: float
+    largest: float | None
+
+    @staticmethod
+    def of(pieces: Iterable[np.ndarray]) -> "Summary":
+        size, total, largest = 0, 0.0, -math.inf
+        for piece in pieces:
+            size, total = size + len(piece), total + float(piece.sum())
+            largest = float(piece.max(initial=largest))
+        return Summary(size, total, largest if size else None)
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.size if self.size else None
+
+    def is_within(self, limit: float = math.inf) -> bool:
+        """Whether every error is finite, and at most `limit`."""
+        return self.largest is None or (math.isfinite(self.largest) and self.largest <= limit)
+
+
+class Excluded(NamedTuple):
+    """A sampled token that the run's settings give no chance, according to the golden's logits."""
+
+    step: int
+    gap: float  # How far the logits would have to move to admit it.
+    best_logit: float
+
+
+class Draws(NamedTuple):
+    """The summed log-prob of one output's sampled tokens, and what the settings predict for it."""
+
+    log_prob: float
+    mean: float
+    variance: float
+    excluded: list[Excluded]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    scope: Scope
+    method: Method
+    matches: list[Match]
+    # These three are over the whole run, and divided by the factors.
+    margins: Summary
+    log_prob_errors: Summary
+    kl: Summary
+    generated_fit: LineFit
+    context_fit: LineFit
+    has_finite_log_probs: bool
+    # It is false if the golden's own tokens show that a token need not be the best of its row.
+    golden_is_greedy: bool
+    draws: dict[Key, Draws] | None  # It is None unless a sampled run's tokens were scored.
+
+    @property
+    def compared_tokens(self) -> int:
+        return sum(match.aligned.compared + match.aligned.drops_end for match in self.matches)
+
+    @property
+    def coverage(self) -> float:
+        return min(self.compared_tokens / max(self.scope.golden_tokens, 1), 1.0)
+
+    @property
+    def slope(self) -> float | None:
+        """Of the run's row-centred logits against the golden's.
+
+        It is the worse of two fits, since a long prompt would hide a temperature on the new rows.
+        """
+        slopes = [
+            sum(fit.covariance for fit in fits) / variance
+            for fits in ((self.context_fit, self.generated_fit), (self.generated_fit,))
+            if (variance := sum(fit.variance for fit in fits)) > 0
+        ]
+        return max(slopes, key=lambda slope: abs(slope - 1), default=None)
+
+    @property
+    def sampling_sigmas(self) -> float | None:
+        """How many standard deviations the draws' summed log-prob lies above its expectation."""
+        if self.draws is None:
+            return None
+        excess = sum(draws.log_prob - draws.mean for draws in self.draws.values())
+        variance = sum(draws.variance for draws in self.draws.values())
+        return excess / math.sqrt(variance) if variance > 0 else 0.0
+
+    def stats(self) -> dict[str, float | None]:
+        """The whole run's metrics, with None where nothing was compared."""
+        slope, rows = self.slope, self.kl.size
+        same_tops = self.generated_fit.same_tops + self.context_fit.same_tops
+        percentiles = [None] * len(_PERCENTILES)
+        if rows:
+            kl = joined(errors.kl for match in self.matches for errors in match.row_errors)
+            found = np.percentile(kl, _PERCENTILES, method="higher", overwrite_input=True)
+            percentiles = found.tolist()
+        return {
+            "margin": self.margins.largest,
+            "max_log_prob": self.log_prob_errors.largest,
+            "mean_log_prob": self.log_prob_errors.mean,
+            "max_kl": self.kl.largest,
+            "mean_kl": self.kl.mean,
+            "scale": None if slope is None else abs(slope - 1),
+            "top1_agreement": same_tops / rows if rows else None,
+            **{f"kl_p{q}": value for q, value in zip(_PERCENTILES, percentiles, strict=True)},
+            "sampling_sigmas": self.sampling_sigmas,
+        }
+
+
+def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """One new float64 array."""
+    return np.concatenate([np.empty(0), *parts])
+
+
+def distance(actual: np.ndarray | float, expected: np.ndarray | float) -> np.ndarray:
+    """|actual − expected|, which is zero for two equal infinities."""
+    errors = np.zeros(np.shape(actual))
+    np.subtract(actual, expected, out=errors, where=actual != expected)
+    return np.abs(errors, out=errors)
+
+
+def is_distinctive(tokens: Sequence[int]) -> bool:
+    """Whether two requests are unlikely to give these tokens by chance, as they may give a loop."""
+    return len(set(tokens)) >= _DISTINCTIVE_VARIETY

@@ -1,0 +1,399 @@
+"""The rules that judge a measurement. Each is one class, and `RULES` lists them by policy name."""
+
+import abc
+import math
+from collections.abc import Iterator, Mapping
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from tenspan.ops.comparison.tolerances import LOGITS_TOLERANCE, Tolerance
+from tenspan.testing.verification.failure import INVALID_ROW, Failure, Kind, failure_at
+from tenspan.testing.verification.invariants import invariant_failures
+from tenspan.testing.verification.measurement import (
+    FACTOR_WITHOUT_LOGITS,
+    Match,
+    Measurement,
+    Method,
+    RowErrors,
+    Summary,
+    is_distinctive,
+)
+from tenspan.testing.verification.sampling import sampling_failures
+from tenspan.testing.verification.scope import Scope
+
+LIMITS = ("margin", "max_log_prob", "mean_log_prob", "max_kl", "mean_kl", "scale")
+_PRESETS = {  # The strictest comes first.
+    "fp32": (1e-3, 1e-3, 1e-4, 1e-5, 1e-6, 1e-4),
+    "fp16": (0.08, 0.08, 0.012, 1.5e-3, 7e-5, 1e-3),
+    "bf16": (0.5, 0.5, 0.1, 0.1, 6e-3, 0.01),
+    "w8a16": (0.8, 0.8, 0.12, 0.25, 0.012, 0.015),
+    "w8a8": (1.5, 3.0, 0.4, 1.0, 0.12, 0.2),
+}
+_COVERAGE = {"min_coverage": 0.25}
+_EXACT_LOG_PROBS, _EXACT_SUM = Tolerance(5e-2, 5e-2), Tolerance(0.2, 5e-2)
+_RESCORE = "the golden scored another run's tokens: score this one"
+
+
+class StepError(NamedTuple):
+    """One error of one step, for a page to show."""
+
+    step: int
+    description: str
+    share: float  # Of its limit.
+
+
+class Rule(abc.ABC):
+    """Decides what in a measurement fails. It keeps nothing but its name and its limits."""
+
+    POLICIES: ClassVar[Mapping[str, Mapping[str, float]]]  # The default limits, by policy name.
+    follows_golden: ClassVar[bool] = True  # A run passes by agreeing with the golden.
+
+    def __init__(self, name: str, limits: Mapping[str, float] | None = None) -> None:
+        self.name, self.limits = name, self.POLICIES[name] if limits is None else limits
+
+    @abc.abstractmethod
+    def method(self, scope: Scope) -> Method:
+        """How to measure `scope`. It raises `ValueError` if this rule cannot judge that."""
+
+    def failures(self, measured: Measurement) -> Iterator[Failure]:
+        yield from invariant_failures(measured)
+        yield from self._own_failures(measured)
+        yield from self._coverage(measured)
+
+    @abc.abstractmethod
+    def divergences(self, measured: Measurement) -> Iterator[Failure]:
+        """The divergences that this rule tolerates."""
+
+    def step_errors(self, match: Match) -> Iterator[StepError]:
+        return iter(())
+
+    def looser_rules(self) -> list["Rule"]:
+        """The rules to try, strictest first, to learn whether rounding explains a failure."""
+        return []
+
+    @abc.abstractmethod
+    def _own_failures(self, measured: Measurement) -> Iterator[Failure]: ...
+
+    def _coverage(self, measured: Measurement) -> Iterator[Failure]:
+        least, coverage = self.limits.get("min_coverage", 0.0), measured.coverage
+        is_low = coverage < least or (self.follows_golden and not coverage)
+        # With no output to compare, the missing outputs say it all, unless every one is flaky.
+        if is_low if measured.matches else measured.scope.pairs:
+            counts = f"{measured.compared_tokens} of {measured.scope.golden_tokens}"
+            message = f"only {counts} tokens were compared"
+            if any(match.aligned.diverges for match in measured.matches):
+                message += "; verify against score(model, run), which cannot diverge"
+            yield Failure("coverage", expected=least, actual=coverage, message=message)
+
+
+class Differs(Rule):
+    """Every output must differ from the golden's, as it does when sampling is on."""
+
+    POLICIES: ClassVar = {"differs": {}}
+    follows_golden = False
+
+    def method(self, scope: Scope) -> Method:
+        return Method(compares_values=False)
+
+    def divergences(self, measured: Measurement) -> Iterator[Failure]:
+        for match in measured.matches:
+            if match.aligned.diverges:
+                yield _divergence(match, "it differs, as it should")
+
+    def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
+        for match in measured.matches:
+            if not match.aligned.diverges:
+                message = "it equals the golden, but a sampled output should differ"
+                yield failure_at("token", match.key, message)
+
+
+class Tolerant(Rule):
+    """The run must agree with the golden. A subclass says how much error each value may have."""
+
+    @abc.abstractmethod
+    def allowed_margin(self, match: Match, step: int) -> float:
+        """How far below the golden's best logit a greedy token may lie, before the factor."""
+
+    @abc.abstractmethod
+    def allowed_gap(self, match: Match, step: int, best_logit: float) -> float:
+        """How much the difference between two logits of one row may be off."""
+
+    @abc.abstractmethod
+    def allowed_log_prob_errors(self, match: Match) -> np.ndarray:
+        """One for each compared log-prob, before the factors."""
+
+    @abc.abstractmethod
+    def allowed_sum_error(self, match: Match, total: float) -> float:
+        """How much a `cum_log_prob` near `total` may be off."""
+
+    @abc.abstractmethod
+    def _row_shares(self, errors: RowErrors) -> np.ndarray:
+        """Each row's error as a share of its limit."""
+
+    @abc.abstractmethod
+    def _row_finding(self, errors: RowErrors, row: int) -> tuple[str, float, float]:
+        """The message, `expected` and `actual` for the first row that fails with a finite KL."""
+
+    @abc.abstractmethod
+    def _excuse(self, measured: Measurement, match: Match) -> tuple[bool, str]:
+        """Whether the output's divergence is tolerated, and why."""
+
+    def _may_exceed(self, errors: Summary, limit: str) -> bool:
+        """A look at the whole run's largest error can spare a look at each output."""
+        return limit not in self.limits or not errors.is_within(self.limits[limit])
+
+    def divergences(self, measured: Measurement) -> Iterator[Failure]:
+        for match in measured.matches:
+            if match.aligned.diverges and (excuse := self._excuse(measured, match))[0]:
+                yield _divergence(match, excuse[1])
+
+    def step_errors(self, match: Match) -> Iterator[StepError]:
+        for errors in match.row_errors:
+            for row, share in enumerate(self._row_shares(errors).tolist()):
+                text = f"KL {errors.kl[row]:.3g}"
+                if len(errors.mismatches):
+                    text += f", {errors.mismatches[row]} logits outside the tolerance"
+                yield StepError(errors.first_step + row, text, share)
+        for step, share in enumerate(self._log_prob_shares(match).tolist()):
+            actual, expected = match.log_probs[step], match.golden_log_probs[step]
+            yield StepError(step, f"log-prob {actual:.5g}, the golden's {expected:.5g}", share)
+        for step, (_, gap) in match.margins.items():
+            # Not every margin is judged. One that fails is shown as a failure.
+            yield StepError(step, f"margin {gap:.3g}", min(1, self._margin_share(match, step)))
+
+    def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
+        yield from sampling_failures(measured, self.allowed_gap)
+        checks_log_probs = self._may_exceed(measured.log_prob_errors, "max_log_prob")
+        checks_rows = self._may_exceed(measured.kl, "max_kl")
+        for match in measured.matches:
+            if measured.scope.golden.scored:
+                yield from self._scored_tokens(measured.scope, match)
+            if match.aligned.diverges and not (excuse := self._excuse(measured, match))[0]:
+                yield _divergence(match, excuse[1])
+            if checks_log_probs:
+                yield from self._log_probs(match)
+            yield from self._sum(match)
+            for errors in match.row_errors if checks_rows else ():
+                yield from self._rows(match, errors)
+
+    def _scored_tokens(self, scope: Scope, match: Match) -> Iterator[Failure]:
+        """A scored golden copies the run's tokens, so each is judged by its margin."""
+        aligned = match.aligned
+        for step, (best, gap) in match.margins.items():
+            is_near_tie, allowed = self._judge_margin(match, step)
+            if step < aligned.shared and not is_near_tie:
+                message = f"the model prefers another token, and {allowed}"
+                yield failure_at("token", match.key, message, step, best, aligned.tokens[step], gap)
+        has_logits = "logits" in scope.golden[aligned.golden_key].fields
+        has_values = len(match.golden_log_probs) or len(match.logits.kl)
+        has_values = has_values or match.golden_cum_log_prob is not None
+        if aligned.shared and not has_values and (scope.is_search or not has_logits):
+            message = "against this scored golden only log_probs can judge the tokens"
+            yield failure_at("missing", match.key, message, None, "log_probs")
+
+    def _margin_share(self, match: Match, step: int) -> float:
+        margin = match.margins[step].gap / float(match.factors[step])
+        return float(_shares(np.float64(margin), self.allowed_margin(match, step)))
+
+    def _judge_margin(self, match: Match, step: int) -> tuple[bool, str]:
+        allowed = self.allowed_margin(match, step) * match.factors[step]
+        return self._margin_share(match, step) <= 1, f"{allowed:.3g} is allowed"
+
+    def _log_prob_shares(self, match: Match) -> np.ndarray:
+        return _shares(match.log_prob_errors, self.allowed_log_prob_errors(match))
+
+    def _log_probs(self, match: Match) -> Iterator[Failure]:
+        bad = _over(self._log_prob_shares(match))
+        for step in bad[:1]:
+            values = float(match.golden_log_probs[step]), float(match.log_probs[step])
+            allowed = self.allowed_log_prob_errors(match)[step] * match.factors[step]
+            message = _value_message("log-prob", *values, allowed) + _and_later(bad)
+            yield failure_at("log_probs", match.key, message, step, *values)
+
+    def _sum(self, match: Match) -> Iterator[Failure]:
+        expected, actual = match.golden_cum_log_prob, match.cum_log_prob
+        if expected is not None and actual is not None and actual != expected:
+            allowed = self.allowed_sum_error(match, expected)
+            if not (math.isfinite(error := abs(actual - expected)) and error <= allowed):
+                message = _value_message("cum_log_prob", expected, actual, allowed)
+                yield failure_at("log_probs", match.key, message, None, expected, actual)
+
+    def _rows(self, match: Match, errors: RowErrors) -> Iterator[Failure]:
+        bad = _over(self._row_shares(errors))
+        for row in bad[:1]:
+            expected = actual = None
+            if errors.kl[row] == np.inf and errors.masked:
+                message = f"tokens masked (-inf) on one side only: {errors.masked}"
+            elif not math.isfinite(errors.kl[row]):
+                message = f"the run's or the golden's {INVALID_ROW}"
+            else:
+                message, expected, actual = self._row_finding(errors, row)
+            message, step = message + _and_later(bad), errors.first_step + row
+            yield failure_at(errors.field, match.key, message, step, expected, actual)
+
+
+class Exact(Tolerant):
+    """The tokens must be equal, beam by beam, and each value within its `atol` and `rtol`."""
+
+    POLICIES: ClassVar = {"exact": LOGITS_TOLERANCE._asdict() | _COVERAGE}
+
+    @property
+    def _tolerance(self) -> Tolerance:
+        return Tolerance(self.limits["atol"], self.limits["rtol"])
+
+    def method(self, scope: Scope) -> Method:
+        _require_scored_samples(scope)
+        return Method(tolerance=self._tolerance)
+
+    def looser_rules(self) -> list[Rule]:
+        return [Preset(name) for name in _PRESETS]
+
+    def allowed_margin(self, match: Match, step: int) -> float:
+        return 0.0
+
+    def allowed_gap(self, match: Match, step: int, best_logit: float) -> float:
+        return 2 * float(_allowance(self._tolerance, best_logit))
+
+    def allowed_log_prob_errors(self, match: Match) -> np.ndarray:
+        expected = match.golden_log_probs
+        return np.asarray(_allowance(_EXACT_LOG_PROBS, expected) / match.factors[: len(expected)])
+
+    def allowed_sum_error(self, match: Match, total: float) -> float:
+        return float(_allowance(_EXACT_SUM, total))
+
+    def _row_shares(self, errors: RowErrors) -> np.ndarray:
+        return np.where((errors.mismatches > 0) | ~np.isfinite(errors.kl), np.inf, 0)
+
+    def _row_finding(self, errors: RowErrors, row: int) -> tuple[str, float, float]:
+        assert errors.first_mismatch is not None
+        token, expected, actual = errors.first_mismatch
+        allowed = float(_allowance(self._tolerance, expected))
+        return _value_message(f"logit {token}", expected, actual, allowed), expected, actual
+
+    def _excuse(self, measured: Measurement, match: Match) -> tuple[bool, str]:
+        return False, _RESCORE if measured.scope.is_sampled else "exact allows no other token"
+
+
+class Preset(Tolerant):
+    """A token may differ at a near tie, and the errors must be within fixed limits."""
+
+    POLICIES: ClassVar = {
+        name: dict(zip(LIMITS, row, strict=True)) | _COVERAGE for name, row in _PRESETS.items()
+    }
+
+    def method(self, scope: Scope) -> Method:
+        _require_scored_samples(scope)
+        return Method(nearest_beam=scope.is_search)
+
+    def looser_rules(self) -> list[Rule]:
+        names = list(_PRESETS)
+        return [Preset(name) for name in names[names.index(self.name) + 1 :]]
+
+    def allowed_margin(self, match: Match, step: int) -> float:
+        return self.limits["margin"]
+
+    def allowed_gap(self, match: Match, step: int, best_logit: float) -> float:
+        return self.allowed_margin(match, step) * float(match.factors[step])
+
+    def allowed_log_prob_errors(self, match: Match) -> np.ndarray:
+        return np.full(len(match.golden_log_probs), self.limits["max_log_prob"])
+
+    def allowed_sum_error(self, match: Match, total: float) -> float:
+        factor = float(match.factors.mean()) if len(match.factors) else FACTOR_WITHOUT_LOGITS
+        mean, largest = self.limits["mean_log_prob"], self.limits["max_log_prob"]
+        return (len(match.aligned.tokens) * mean + largest) * factor
+
+    def _row_shares(self, errors: RowErrors) -> np.ndarray:
+        return _shares(errors.kl, self.limits["max_kl"])
+
+    def _row_finding(self, errors: RowErrors, row: int) -> tuple[str, float, float]:
+        limit, kl = self.limits["max_kl"], float(errors.kl[row])
+        return f"KL divergence {kl:.3g}, where {limit:.3g} is allowed", limit, kl
+
+    def _excuse(self, measured: Measurement, match: Match) -> tuple[bool, str]:
+        scope, aligned = measured.scope, match.aligned
+        if scope.is_sampled:
+            return False, _RESCORE
+        if scope.is_search:
+            outputs = scope.run[match.key], scope.golden[aligned.golden_key]
+            if any("log_probs" not in output.fields for output in outputs):
+                return False, "it leaves every golden beam, with no log_probs to judge it by"
+            # With no shared prefix there is nothing to judge, so a swap would go unnoticed.
+            is_unjudged = not aligned.shared and is_distinctive(aligned.tokens)
+            if is_unjudged and scope.golden_has(aligned.tokens):
+                return False, "it is the golden's output for another request"
+            return True, f"it leaves the golden's beam {aligned.golden_key[1]}, the nearest"
+        if aligned.shared not in match.margins:
+            return False, "the golden has no logits to show a near tie"
+        return self._judge_margin(match, aligned.shared)
+
+    def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
+        yield from super()._own_failures(measured)
+        yield from self._mean("log_probs", "log_prob", "log-prob error", measured.log_prob_errors)
+        if not measured.kl.is_within(self.limits["mean_kl"]):
+            generated = sum(match.logits.kl.sum() for match in measured.matches)
+            kind: Kind = "logits" if 2 * generated >= measured.kl.total else "context_logits"
+            yield from self._mean(kind, "kl", "KL divergence", measured.kl)
+        slope, limit = measured.slope, self.limits["scale"]
+        if slope is not None and abs(slope - 1) > limit:
+            message = f"the logits are {slope:.5g} times the golden's; 1 ± {limit:.3g} is allowed"
+            yield Failure("scale", expected=limit, actual=abs(slope - 1), message=message)
+
+    def _mean(self, kind: Kind, limit: str, noun: str, errors: Summary) -> Iterator[Failure]:
+        """The mean of n errors must be at most `mean_limit + max_limit / n`."""
+        # An error that is not finite has already failed at its own step.
+        if (mean := errors.mean) is not None and math.isfinite(mean):
+            allowed = self.limits[f"mean_{limit}"] + self.limits[f"max_{limit}"] / errors.size
+            if mean > allowed:
+                message = f"the mean {noun} is {mean:.3g}, where {allowed:.3g} is allowed"
+                yield Failure(kind, expected=allowed, actual=mean, message=message)
+
+
+RULES: dict[str, type[Rule]] = {
+    name: rule for rule in (Exact, Differs, Preset) for name in rule.POLICIES
+}
+
+
+def _require_scored_samples(scope: Scope) -> None:
+    golden = scope.golden
+    if scope.is_sampled and (
+        not golden.scored
+        or any(o.tokens and "logits" not in o.fields for o in golden.outputs.values())
+    ):
+        raise ValueError(
+            f"a run sampled at temperature {scope.run.temperature:g} follows no golden: verify it "
+            "against score(model, run) (`tenspan record --score`), which holds the model's logits "
+            'for its own tokens, or use the policy "differs"'
+        )
+
+
+def _divergence(match: Match, message: str) -> Failure:
+    aligned, step = match.aligned, match.aligned.shared
+    margin = match.margins[step].gap if step in match.margins else None
+    tokens = aligned.golden_tokens[step], aligned.tokens[step]
+    return failure_at("token", match.key, message, step, *tokens, margin)
+
+
+def _allowance(tolerance: Tolerance, expected: np.ndarray | float) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.asarray(tolerance.atol + tolerance.finite_rtol * np.abs(expected))
+
+
+def _shares(errors: np.ndarray | np.float64, allowed: np.ndarray | float) -> np.ndarray:
+    """Each error over its limit. An error that is not finite gives inf or NaN, under any limit."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(errors == 0, 0, errors / allowed)
+
+
+def _over(shares: np.ndarray) -> list[int]:
+    return list(np.flatnonzero(~(shares <= 1)).tolist())
+
+
+def _value_message(name: str, expected: float, actual: float, allowed: float) -> str:
+    return f"{name} is {actual:.5g} and the golden's {expected:.5g}; ±{allowed:.3g} is allowed"
+
+
+def _and_later(bad_steps: list[int]) -> str:
+    later = len(bad_steps) - 1
+    return f" (and {later} later step{'s' * (later > 1)})" if later else ""

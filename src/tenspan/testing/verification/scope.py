@@ -1,0 +1,116 @@
+"""What `verify` was asked to compare: its checked arguments, and the outputs that they pair up."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tenspan.ops.comparison.logits import cut_to_vocab
+from tenspan.tensor import Tensor
+from tenspan.testing.arguments import as_integer, as_optional_integer
+from tenspan.testing.runs import FIELDS, VALUES, Key, Output, RequestId, Run, as_request
+
+
+class Pair(NamedTuple):
+    """An output of the run, and the golden's output that it is compared with."""
+
+    key: Key
+    output: Output
+    golden_key: Key
+    golden_output: Output
+
+
+@dataclass(frozen=True)
+class Scope:
+    golden: Run
+    run: Run
+    beams: int  # The number of outputs that each request should have.
+    fields: frozenset[str] | None
+    flaky: frozenset[Key]
+    vocab_size: int | None
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.run.temperature > 0
+
+    @property
+    def is_search(self) -> bool:
+        return self.golden.is_search and not self.is_sampled
+
+    @property
+    def is_greedy(self) -> bool:
+        return not self.is_sampled and not self.is_search
+
+    def expected_keys(self) -> Iterator[tuple[Key, Key]]:
+        """Each key that the run should hold, request by request, and the golden's key for it."""
+        has_beams = self.golden.beam_width > 1
+        for request in self.golden.prompts:
+            for beam in range(self.beams):
+                # A greedy golden's one output stands for every copy of it.
+                yield (request, beam), (request, beam if has_beams else 0)
+
+    @functools.cached_property
+    def pairs(self) -> list[Pair]:
+        """The expected outputs that both runs hold, including the flaky ones."""
+        outputs, golden_outputs = self.run.outputs, self.golden.outputs
+        return [
+            Pair(key, outputs[key], golden_key, golden_outputs[golden_key])
+            for key, golden_key in self.expected_keys()
+            if key in outputs and golden_key in golden_outputs
+        ]
+
+    @functools.cached_property
+    def golden_tokens(self) -> int:
+        outputs = self.golden.outputs
+        return sum(len(outputs[key].tokens) for _, key in self.expected_keys() if key in outputs)
+
+    def golden_has(self, tokens: list[int]) -> bool:
+        """Whether any request of the golden has this output."""
+        return tuple(tokens) in self._golden_outputs
+
+    @functools.cached_property
+    def _golden_outputs(self) -> set[tuple[int, ...]]:
+        return {tuple(output.tokens) for output in self.golden.outputs.values()}
+
+    def rows(self, logits: Tensor | None, count: int) -> Tensor | None:
+        """`logits` without their padding, or None unless they have `count` rows."""
+        if logits is None or len(logits) != count or logits.size == 0:
+            return None
+        if self.vocab_size is None:
+            return logits
+        return cut_to_vocab(logits, self.vocab_size, "the logits")
+
+    def logits(self, output: Output) -> Tensor | None:
+        return self.rows(output.logits, len(output.tokens))
+
+
+def scope_of(
+    golden: Run,
+    run: Run,
+    fields: Iterable[str] | None = None,
+    sequences: int | None = None,
+    flaky: Iterable[tuple[RequestId, int]] = (),
+    vocab_size: int | None = None,
+) -> Scope:
+    for name, given in (("golden", golden), ("run", run)):
+        if not isinstance(given, Run):
+            raise TypeError(f"{name} must be a Run, not a {type(given).__name__}; see Run.load")
+    beams = golden.beam_width if sequences is None else as_integer("sequences", sequences, 1)
+    if 1 < golden.beam_width < beams:
+        raise ValueError(f"sequences={beams}, but the golden has only {golden.beam_width} beams")
+    named = None if fields is None else frozenset([fields] if isinstance(fields, str) else fields)
+    if named and (unknown := named - set(VALUES)):
+        raise ValueError(f"there is no field {min(unknown)!r}: choose from {', '.join(FIELDS)}")
+    skipped = frozenset(_flaky_key(golden, pair) for pair in flaky)
+    return Scope(
+        golden, run, beams, named, skipped, as_optional_integer("vocab_size", vocab_size, 1)
+    )
+
+
+def _flaky_key(golden: Run, pair: object) -> Key:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"flaky holds (request, beam) pairs, not {pair!r}")
+    request = as_request(pair[0])
+    if request not in golden.prompts:
+        raise ValueError(f"flaky names request {request!r}, which the golden does not have")
+    return request, as_integer("a flaky beam", pair[1], 0)

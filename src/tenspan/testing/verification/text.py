@@ -1,0 +1,117 @@
+"""Findings in words, for the terminal and the page alike."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tenspan.testing.runs import describe
+from tenspan.testing.text import printable
+from tenspan.testing.verification.failure import Failure, Kind
+from tenspan.testing.verification.findings import Findings, Metric
+
+Decoder = Callable[[list[int]], str]
+
+_LISTED_DIVERGENCES = 3
+_TOKEN_KINDS: tuple[Kind, ...] = ("token", "sampler", "stream", "prompt")
+
+
+@dataclass(frozen=True)
+class Text:
+    findings: Findings
+    policy: str
+    decode: Decoder | None = None
+
+    def lines(self) -> list[str]:
+        """The printed report."""
+        return [printable(line) for line in self._lines()]
+
+    def _lines(self) -> Iterator[str]:
+        found = self.findings
+        yield self.headline()
+        yield from (f"likely cause: {cause}" for cause in found.leading_causes)
+        listed = found.leading_failures
+        yield from (f"  {self.place(f)}: {f.kind}: {self.finding(f)}" for f in listed)
+        yield from _more(len(found.failures) - len(listed))
+        yield self.extent()
+        if not found.failures and found.rule.follows_golden:
+            listed = found.divergences[:_LISTED_DIVERGENCES]
+            yield from (f"  {self.place(d)}: {self.finding(d)}" for d in listed)
+            yield from _more(len(found.divergences) - len(listed))
+        for m in found.metrics:
+            if m.limit is not None:
+                yield f"  {m.name:<14} {m.value:<9.3g} limit {m.limit:<8.3g} {share(m)}".rstrip()
+        if unlimited := [m for m in found.metrics if m.limit is None]:
+            yield "  " + ", ".join(f"{m.name} {m.value:.3g}" for m in unlimited)
+
+    def headline(self) -> str:
+        if not (kinds := Counter(failure.kind for failure in self.findings.failures)):
+            return f"PASS under {self.policy}"
+        return f"FAIL under {self.policy}: {', '.join(f'{n} {kind}' for kind, n in kinds.items())}"
+
+    def extent(self) -> str:
+        found, extent = self.findings, self.findings.extent
+        line = (
+            f"compared {extent.tokens:,} of {counted(extent.golden_tokens, 'token')} "
+            f"({extent.coverage:.0%}) in {counted(len(found.matches), 'output')}"
+        )
+        if extent.fields:
+            line += f", with {', '.join(extent.fields)}"
+        if extent.uncompared_fields:
+            line += f"; not compared: {', '.join(extent.uncompared_fields)}"
+        if extent.flaky_outputs:
+            line += f"; {counted(extent.flaky_outputs, 'flaky output')} skipped"
+        if found.divergences:
+            line += f"; {counted(len(found.divergences), 'divergence')} tolerated"
+        if count := extent.unjudged_beams:
+            line += f", {count:,} at step 0, where only score(model, run) can judge a beam"
+        return line
+
+    def decoded(self, token: int) -> str | None:
+        """None without a tokenizer, or if it knows no text for this id."""
+        if self.decode is None or token < 0:
+            return None
+        try:
+            return str(self.decode([token])) or None
+        except (LookupError, OverflowError, ValueError):  # A faulty run may hold any id.
+            return None
+
+    def token(self, token: int | None) -> str:
+        if token is None:
+            return "nothing"
+        text = self.decoded(token)
+        return str(token) if text is None else f"{text!r} ({token})"
+
+    def place(self, failure: Failure) -> str:
+        if failure.request is None:
+            return "whole run"
+        names_beam = self.findings.extent.has_beams or failure.beam
+        where = describe(failure.request, failure.beam if names_beam else None)
+        if failure.step is None:
+            return where
+        return f"{where}, step {failure.step}{' (prompt)' if failure.step < 0 else ''}"
+
+    def finding(self, failure: Failure) -> str:
+        expected, actual = failure.expected, failure.actual
+        if failure.kind not in _TOKEN_KINDS or int not in (type(expected), type(actual)):
+            return failure.message
+        parts = [f"got {self.token(actual)}"]
+        if expected is not None or failure.kind == "prompt":
+            parts.insert(0, f"expected {self.token(expected)}")
+        if failure.margin is not None:
+            parts.append(f"margin {failure.margin:.3g}")
+        return f"{', '.join(parts)}; {failure.message}"
+
+
+def share(metric: Metric) -> str:
+    if not metric.limit:
+        return ""
+    ratio = metric.value / metric.limit
+    return f"{ratio:.0%}" if ratio <= 1 else f"{ratio:,.{int(ratio < 10)}f}×"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _more(count: int) -> list[str]:
+    return [f"  and {count:,} more"] if count else []
