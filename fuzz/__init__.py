@@ -11,6 +11,7 @@ TARGETS = (
     "safetensors_file",
     "checkpoint_index",
     "raw_dump",
+    "run_file",
     "run_folder",
     "trtllm_files",
     "share_handle",

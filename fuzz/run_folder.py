@@ -1,4 +1,4 @@
-"""A golden's folder, `meta.json` and the arrays, against json and NumPy."""
+"""A folder of format 1, `meta.json` and the arrays, against json and NumPy."""
 
 import json
 from collections.abc import Iterator

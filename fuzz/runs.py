@@ -1,6 +1,7 @@
 """What the targets for runs share. An input is several files, whose names are fixed."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def lay_out(data: bytes, paths: Sequence[Path]) -> None:
 
 
 def _is_unstorable(run: tt.Run) -> bool:
-    ids = [run.pad_id or 0, run.end_id or 0]
+    ids: list[int] = []
     for tokens in (*run.prompts.values(), *(run[key].tokens for key in run)):
         ids += tokens
     meta = json.dumps(run.meta)
@@ -53,6 +54,7 @@ def use(run: tt.Run, folder: Path) -> None:
     str(report).encode()
     if report:
         assert any(run[key].tokens for key in run), "a check of nothing passed"
+    shutil.rmtree(folder / "saved", ignore_errors=True)
     try:
         run.save(folder / "saved")
     except ValueError:

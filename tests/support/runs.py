@@ -17,6 +17,14 @@ def sample(name):
     return tt.Run.load(GOLDENS / name)
 
 
+def contents(folder):
+    """Every file below the folder, hidden ones too, and None for each folder."""
+    return {
+        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
+        for path in folder.rglob("*")
+    }
+
+
 def toy_model(tokens):
     """Logits that depend on each token and its position. It never wants the end token."""
     return _TABLES[0, tokens] + _TABLES[1, : len(tokens)]

@@ -10,7 +10,7 @@ from tenspan.cli import options
 from tenspan.cli.failures import bad_input_exits
 from tenspan.cli.progress import progress_bar
 from tenspan.cli.prompts_file import read_prompts
-from tenspan.testing.runs.folders import replaces, require_replaceable
+from tenspan.testing.runs import replaces, require_replaceable
 from tenspan.testing.text import printable
 
 

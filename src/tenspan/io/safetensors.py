@@ -21,7 +21,7 @@ from tenspan.io.entry import Contents, Entry, about, byte_count, checked_shape
 from tenspan.io.json_objects import MAX_JSON_BYTES, parse_object
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
 from tenspan.io.recognise import refuse_known_contents
-from tenspan.io.writing import Outgoing
+from tenspan.io.writing import Writable
 
 _METADATA = "__metadata__"
 # The library, which sorts the names, pads a header with fewer spaces than these.
@@ -128,7 +128,7 @@ def _entry(file: OpenFile, name: str, fields: Any, start: int) -> Entry:
 
 
 def write_safetensors(
-    out: IO[bytes], tensors: Mapping[str, Outgoing], metadata: dict[str, str]
+    out: IO[bytes], tensors: Mapping[str, Writable], metadata: dict[str, str]
 ) -> None:
     """The header keeps the mapping's order. The data goes widest first, which aligns all of it."""
     header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
@@ -150,7 +150,7 @@ def write_safetensors(
         tensor.write(out)
 
 
-def _describe(name: str, tensor: Outgoing) -> dict[str, Any]:
+def _describe(name: str, tensor: Writable) -> dict[str, Any]:
     dtype = tensor.dtype
     if name == _METADATA:
         raise ValueError(f"safetensors keeps the name {_METADATA!r} for itself; choose another")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Protocol
 
 from tenspan._core.allocate import empty
 from tenspan._core.dtype import DType
@@ -19,6 +19,18 @@ def _write_bytes(raw: memoryview, out: IO[bytes]) -> None:
     """In pieces, so that Ctrl-C can interrupt it."""
     for start in range(0, len(raw), PIECE_BYTES):
         out.write(raw[start : start + PIECE_BYTES])
+
+
+class Writable(Protocol):
+    """What a format needs of a tensor to save: its description, and then its row-major bytes."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+    def write(self, out: IO[bytes]) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -89,9 +89,10 @@ def test_copies_and_samples_are_not_scored_as_a_search(settings, failing, tmp_pa
 
 def test_a_folder_that_does_not_say_it_holds_copies_holds_a_search(tmp_path):
     twice().save(tmp_path)
-    stored = json.loads((meta := tmp_path / "meta.json").read_text())
-    assert stored.pop("beams_are_copies") is True
-    meta.write_text(json.dumps(stored))
+    with ts.load(path := tmp_path / "run.safetensors") as file:
+        stored = json.loads(file.metadata["tenspan.run"])
+        assert stored.pop("beams_are_copies") is True
+        ts.save(path, file, metadata={"tenspan.run": json.dumps(stored)})
     assert failures_when_scored(tt.Run.load(tmp_path)) == {"sampler"}
 
 

@@ -175,7 +175,7 @@ def test_json_keeps_a_prompt_exactly(tmp_path):
         ("p --prompts p", b"a", "this is a file"),
         ("run --score run", b"a", "would replace the run"),
         (
-            "run --score run/output_tokens.npy --inputs run/input_tokens.npy --pad-id 0",
+            "run --score run/run.safetensors",
             b"a",
             "would replace the run",
         ),

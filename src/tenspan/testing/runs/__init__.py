@@ -1,5 +1,6 @@
 """What an engine generated, in memory and as files. Other packages import these names only."""
 
+from tenspan.testing.runs.folder import holds_run, replaces, require_replaceable
 from tenspan.testing.runs.holdings import VALUES, context_logits_of, lacking
 from tenspan.testing.runs.output import (
     FIELDS,
@@ -27,8 +28,11 @@ __all__ = [
     "by_request",
     "context_logits_of",
     "describe",
+    "holds_run",
     "lacking",
     "prompt_fault",
+    "replaces",
+    "require_replaceable",
     "response_faults",
     "shape_faults",
     "share_context_logits",

@@ -35,7 +35,15 @@ FILES = (OUTPUT_TOKENS, INPUT_TOKENS, META, *(f"{kind}.npy" for kind in VALUE_KI
 _REQUIRED_KEYS = ("format", "beam_width", "request_ids", "input_lengths", "output_lengths")
 # The other settings were once free for `run.meta` to use, so they stay there.
 _SETTING_KEYS = tuple(name for name in SETTINGS if name not in ("ignore_eos", "length_penalty"))
-OWN_KEYS = frozenset([*_REQUIRED_KEYS, *_SETTING_KEYS, "beams_are_copies"])
+_OWN_KEYS = frozenset([*_REQUIRED_KEYS, *_SETTING_KEYS, "beams_are_copies"])
+
+
+class Options(NamedTuple):
+    """What the caller of `Run.load` says about files that do not describe themselves."""
+
+    inputs: Path | None = None
+    pad_id: int | None = None
+    end_ids: tuple[int, ...] = ()
 
 
 class _Files(NamedTuple):
@@ -53,39 +61,63 @@ class _Index(NamedTuple):
     beam_width: int
 
 
-def read_folder(
-    folder: Path, inputs: Path | None, pad_id: int | None, end_ids: tuple[int, ...]
-) -> StoredRun:
+def read_folder(folder: Path, options: Options) -> StoredRun:
     """A folder of format 1. Without `meta.json`, it is read as TensorRT-LLM's files are."""
-    # This comes first, because a later format may have other files.
-    meta = _read_meta(folder / META) if os.path.lexists(folder / META) else None
-    if not (folder / OUTPUT_TOKENS).exists():
-        raise FormatError(
-            f"{folder} has no {OUTPUT_TOKENS}, so it holds no run: pass a folder that Run.save or "
-            "`tenspan record` wrote, or TensorRT-LLM's tokens file"
-        )
-    prompts = inputs if meta is None and inputs is not None else folder / INPUT_TOKENS
+    meta = read_meta(folder)
+    prompts = options.inputs if meta is None and options.inputs else folder / INPUT_TOKENS
     files = _Files(prompts, folder / OUTPUT_TOKENS, _value_files(folder, ""))
     if meta is not None:
         return _read_described(folder / META, meta, files)
-    if pad_id is None:
+    if options.pad_id is None:
         raise FormatError(_needs_pad_id(folder))
-    return _read_padded(files, pad_id, end_ids)
+    return _read_padded(files, options.pad_id, options.end_ids)
 
 
-def read_trtllm(
-    path: Path, inputs: Path | None, pad_id: int | None, end_ids: tuple[int, ...]
-) -> StoredRun:
+def read_trtllm(path: Path, options: Options) -> StoredRun:
     """TensorRT-LLM's tokens file, with the value files beside it."""
-    if inputs is None:
+    if options.inputs is None:
         raise ValueError(
             f"{path} is a lone tokens file, as TensorRT-LLM writes: pass its prompts file as "
             "inputs (--inputs) and pad_id (--pad-id), or pass a run's folder"
         )
-    if pad_id is None:
+    if _mapped(options.inputs).ndim == 1:
+        return _read_encoder_decoder(path, options.inputs, options.end_ids)
+    if options.pad_id is None:
         raise ValueError(_needs_pad_id(path))
-    files = _Files(inputs, path, _value_files(path.parent, f"{path.stem}_"))
-    return _read_padded(files, pad_id, end_ids)
+    files = _Files(options.inputs, path, _value_files(path.parent, f"{path.stem}_"))
+    return _read_padded(files, options.pad_id, options.end_ids)
+
+
+def _read_encoder_decoder(path: Path, inputs: Path, end_ids: tuple[int, ...]) -> StoredRun:
+    """The prompts are joined end to end, and their lengths lie in a file beside them.
+
+    Each row of outputs is the decoder's start token and the best beam, filled with end tokens.
+    """
+    lengths_file = inputs.with_name("input_lengths.npy")
+    if not lengths_file.exists():
+        raise FormatError(
+            f"{inputs} is flat, as an encoder-decoder's prompts are, but {lengths_file.name} is "
+            "not beside it"
+        )
+    tokens, lengths = _token_array(inputs, 1), _token_array(lengths_file, 1).tolist()
+    if min(lengths, default=0) < 0 or sum(lengths) != len(tokens):
+        raise FormatError(f"{lengths_file} does not divide up the {len(tokens)} tokens of {inputs}")
+    sequences = _token_array(path)
+    if len(sequences) != len(lengths) or not sequences.size or np.ptp(sequences[:, 0]):
+        raise FormatError(
+            f"{path} has shape {sequences.shape}, but needs a row for each of the {len(lengths)} "
+            f"prompts in {inputs}, all beginning with the decoder's start token"
+        )
+    if not end_ids:
+        raise ValueError(f"{path} is filled out with end tokens: pass end_id (--end-id)")
+    prompts = [prompt.tolist() for prompt in np.split(tokens, np.cumsum(lengths)[:-1])]
+    outputs = [Output(through_end(new, end_ids)) for new in sequences[:, 1:].tolist()]
+    return StoredRun(
+        dict(enumerate(prompts)),
+        {(request, 0): output for request, output in enumerate(outputs)},
+        {"max_new_tokens": sequences.shape[1] - 1},
+        beam_width=1,
+    )
 
 
 def _needs_pad_id(path: Path) -> str:
@@ -99,7 +131,9 @@ def _value_files(folder: Path, prefix: str) -> dict[str, Path]:
     return {kind: path for kind, path in paths.items() if os.path.lexists(path)}
 
 
-def _read_meta(path: Path) -> dict[str, Any]:
+def read_meta(folder: Path) -> dict[str, Any] | None:
+    if not os.path.lexists(path := folder / META):
+        return None
     stored = read_object(OpenFile(path), "text")
     version = stored.get("format")
     if type(version) is not int or version < 1:
@@ -130,7 +164,8 @@ def _read_described(path: Path, stored: dict[str, Any], files: _Files) -> Stored
         settings["length_penalty"] = float(stored["length_penalty"])
     run = _cut(files, index, prompts, sequences, settings)
     run.beams_are_copies = are_copies
-    run.meta = {key: value for key, value in stored.items() if key not in OWN_KEYS}
+    run.meta = {key: value for key, value in stored.items() if key not in _OWN_KEYS}
+    # Run.save listed no files, but always wrote "scored", which an engine has no reason to write.
     run.may_have_lost_values = "scored" in stored and not files.values
     return run
 
@@ -248,14 +283,13 @@ def _mapped(path: Path) -> Tensor:
     return t
 
 
-def _token_array(path: Path) -> np.ndarray:
+def _token_array(path: Path, rank: int = 2) -> np.ndarray:
     if not path.exists():
         raise FormatError(f"{path} is missing: a run needs both its prompts and its outputs")
     tokens = on_host(_mapped(path))
-    if tokens.dtype.kind not in "iu" or tokens.ndim != 2:
-        raise FormatError(
-            f"{path} holds {tokens.dtype} of shape {tokens.shape}, not a matrix of token ids"
-        )
+    if tokens.dtype.kind not in "iu" or tokens.ndim != rank:
+        wanted = "a matrix of token ids" if rank == 2 else "a list of integers"
+        raise FormatError(f"{path} holds {tokens.dtype} of shape {tokens.shape}, not {wanted}")
     return tokens
 
 

@@ -9,7 +9,21 @@ from tenspan.tensor import Tensor
 from tenspan.testing.runs.rows import Rows
 from tenspan.testing.runs.values import as_numbers
 
-FIELDS = ("log_probs", "logits", "context_logits")
+
+class FieldSpec(NamedTuple):
+    """A field has one row for each new token, or if `per_prompt`, for each token of the prompt."""
+
+    rank: int  # 1 if a row is one number, and 2 if it is a vector
+    per_prompt: bool = False
+
+
+# A new field needs a row here, a property of `Output` and an argument of `Run.add`.
+FIELD_SPECS = {
+    "log_probs": FieldSpec(rank=1),
+    "logits": FieldSpec(rank=2),
+    "context_logits": FieldSpec(rank=2, per_prompt=True),
+}
+FIELDS = tuple(FIELD_SPECS)
 
 
 class ResponseFault(NamedTuple):
@@ -72,10 +86,10 @@ def shape_faults(output: Output, prompt_length: int) -> list[ResponseFault]:
     """A fault for each field that does not have one row for each token."""
     found = []
     for name, rows in output._fields.items():
-        count = len(rows)
-        needed = prompt_length if name == "context_logits" else len(output.tokens)
+        count, per_prompt = len(rows), FIELD_SPECS[name].per_prompt
+        needed = prompt_length if per_prompt else len(output.tokens)
         if count != needed:
-            tokens = "prompt tokens" if name == "context_logits" else "new tokens"
+            tokens = "prompt tokens" if per_prompt else "new tokens"
             message = f"{name} has {count} rows for {needed} {tokens}"
             found.append(ResponseFault(message, None, needed, count))
     return found
@@ -174,7 +188,7 @@ def _as_rows(name: str, given: object) -> Handle | ResponseFault:
     t = as_numbers(name, given)
     if t.dtype._category in ("complex", "bool") or t.dtype.bits < 8:
         raise TypeError(f"{name} must hold real numbers of 8 bits or more, not {t.dtype}")
-    rank = 1 if name == "log_probs" else 2
+    rank = FIELD_SPECS[name].rank
     if t.size == 0:  # kept, since no rows for some tokens is a fault, and no field is not
         return empty((0, *t.shape[-1:])[:rank], t.dtype)
     given_shape = t.shape
@@ -184,4 +198,4 @@ def _as_rows(name: str, given: object) -> Handle | ResponseFault:
         t = t.unsqueeze(0)
     if t.ndim != rank:
         return ResponseFault(f"{name} of shape {given_shape} is not a row for each token")
-    return converted(t, "cpu") if name == "log_probs" and t.device.kind != "cpu" else t
+    return converted(t, "cpu") if rank == 1 and t.device.kind != "cpu" else t

@@ -1,18 +1,16 @@
 """`Run`: prompts, settings, and what was generated for them."""
 
-import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from tenspan._core.errors import FormatError
 from tenspan.interop.values import item
 from tenspan.testing.arguments import as_integer, as_optional_integer
-from tenspan.testing.runs import format1
+from tenspan.testing.runs.folder import read_run, write_run
+from tenspan.testing.runs.format1 import Options
 from tenspan.testing.runs.output import Output, add_response
-from tenspan.testing.runs.saving import write_run
 from tenspan.testing.runs.stored import StoredRun
 from tenspan.testing.runs.values import (
     SETTINGS,
@@ -212,12 +210,15 @@ class Run:
     ) -> "Run":
         """Maps a folder that `save` wrote, or TensorRT-LLM's tokens file and those beside it.
 
-        TensorRT-LLM's files need `inputs`, its prompts file, and `pad_id`; there an output ends
-        with its first `end_id`. Broken or inconsistent files are a `FormatError`.
+        TensorRT-LLM's files need `inputs`, which is their prompts file, and a decoder's also need
+        `pad_id`. There an output ends with its first `end_id`, which may be one id or several.
+        Broken or inconsistent files raise `FormatError`.
         """
         pad_id = as_optional_integer("pad_id", pad_id)
         end_ids = as_end_ids(end_id)
-        stored = _read(Path(path), None if inputs is None else Path(inputs), pad_id, end_ids)
+        stored = read_run(
+            Path(path), Options(None if inputs is None else Path(inputs), pad_id, end_ids)
+        )
         given: dict[str, Any] = {"pad_id": pad_id, "end_id": end_ids or None}
         run = Run(**stored.settings | {name: id_ for name, id_ in given.items() if id_ is not None})
         run.prompts, run.meta = stored.prompts, stored.meta
@@ -228,7 +229,10 @@ class Run:
         return run
 
     def save(self, folder: PathLike) -> None:
-        """Writes the run into `folder`, whole or not at all. Other files there are kept."""
+        """Writes the run as `run.safetensors` in `folder`, whole or not at all.
+
+        It replaces a run that is there, of either format, and never changes any other file.
+        """
         checked = self.blank()  # The settings are attributes, so they may have been changed.
         stored = StoredRun(
             checked.prompts,
@@ -246,19 +250,6 @@ class Run:
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SETTINGS} | {"end_id": self.end_ids}
-
-
-def _read(
-    path: Path, inputs: Path | None, pad_id: int | None, end_ids: tuple[int, ...]
-) -> StoredRun:
-    for given in (path, inputs):
-        if given is not None and not given.exists():
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(given))
-    if path.is_dir():
-        return format1.read_folder(path, inputs, pad_id, end_ids)
-    if path.suffix != ".npy":
-        raise FormatError(f"{path} is neither a run's folder nor TensorRT-LLM's .npy tokens file")
-    return format1.read_trtllm(path, inputs, pad_id, end_ids)
 
 
 def stop_length(run: Run, tokens: list[int]) -> int | None:
