@@ -5,7 +5,6 @@ and imports nothing of that, or NumPy, until a test uses the fixture.
 """
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["check_golden"]
 
-_UPDATED = pytest.StashKey[set[Path]]()
+_UPDATE = "tenspan_update"
 _PASSED = pytest.StashKey[bool]()
 
 
@@ -32,30 +31,54 @@ def pytest_runtest_makereport(item: pytest.Item, call: "pytest.CallInfo[None]") 
     item.stash[_PASSED] = call.when == "call" and call.excinfo is None
 
 
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """Lists what an update did. The tests' reports carry it, so it also arrives from xdist."""
+    if not terminalreporter.config.getoption(_UPDATE):
+        return
+    lines = {
+        line
+        for reports in terminalreporter.stats.values()
+        for report in reports
+        if isinstance(report, pytest.TestReport)
+        for name, line in report.user_properties
+        if name == _UPDATE
+    }
+    terminalreporter.section("goldens")
+    for line in sorted(map(str, lines)) or ["none was written"]:
+        terminalreporter.line(line)
+
+
 @pytest.fixture
 def check_golden(request: pytest.FixtureRequest) -> "Iterator[Callable[..., Report]]":
     """`check_golden(run, policy="exact", **options)` verifies against `goldens/<test name>`.
 
     The folder lies beside the test file, and `options` are those of `verify`. A missing golden
-    fails, and `pytest --tenspan-update` writes it.
+    fails, and `pytest --tenspan-update` writes it, but never over a recorded reference.
     """
-    from tenspan.testing.fixture import can_be_golden, check_against, golden_folder
+    from tenspan.testing.fixture import Golden, can_be_golden
 
-    folder = golden_folder(request.path, request.node.name)
-    updated = request.config.stash.setdefault(_UPDATED, set())
-    was_called = False
+    node = request.node
+    was_called = was_updated = False
 
     def check(run: "Run", policy: "str | Policy" = "exact", **options: Any) -> "Report":
         __tracebackhide__ = True
-        nonlocal was_called
+        nonlocal was_called, was_updated
         was_called = True
-        # A second run for the same folder is checked against the first, as it will be from now on.
-        update = request.config.getoption("tenspan_update") and folder not in updated
-        report = check_against(folder, run, policy, options, update)
-        if can_be_golden(policy):
-            updated.add(folder)
-        return report
+        classes = [parent.name for parent in node.listchain() if isinstance(parent, pytest.Class)]
+        golden = Golden(request.path, classes, node.name, _is_inherited(node, classes))
+        if request.config.getoption(_UPDATE) and can_be_golden(policy) and not was_updated:
+            node.user_properties.append((_UPDATE, golden.update(run, policy, options)))
+            was_updated = True  # The test's other runs are checked against this one.
+        return golden.check(run, policy, options)
 
     yield check
-    if request.node.stash.get(_PASSED, False) and not was_called:  # a loop over no runs, say
-        request.node.warn(pytest.PytestWarning("this test passed without calling check_golden"))
+    if node.stash.get(_PASSED, False) and not was_called:  # A loop over no runs, for example.
+        node.warn(pytest.PytestWarning("this test passed without calling check_golden"))
+
+
+def _is_inherited(node: pytest.Item, classes: list[str]) -> bool:
+    """Whether the test was defined elsewhere, so that one definition may serve several tests."""
+    if not isinstance(node, pytest.Function):
+        return True
+    defined_as = (node.function.__module__, getattr(node.function, "__qualname__", None))
+    return defined_as != (node.module.__name__, ".".join([*classes, node.originalname]))

@@ -1,6 +1,7 @@
 """The fixture `check_golden`, in test runs of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -9,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tenspan import testing as tt
-from tenspan.testing.fixture import check_against, golden_folder
-from tests.support.runs import toy_run
+from tenspan.testing.fixture import Golden, golden_folder
+from tests.support.runs import GOLDENS, assert_same, contents, edited, sample, toy_model, toy_run
 
 SUITE = """
 import os, pytest
@@ -89,17 +90,143 @@ def test_other_projects_import_nothing_of_tenspan(tmp_path):
     assert "1 passed" in run_pytest(tmp_path).stdout
 
 
-def test_an_update_never_stores_a_run_that_cannot_pass(tmp_path):
-    check_against(tmp_path / "golden", toy_run(steps=3), "exact", {}, update=True)
-    half = toy_run().blank()
-    half.add(0, [1])
-    with pytest.raises(AssertionError, match="missing"):
-        check_against(tmp_path / "golden", half, "exact", {}, update=True)
+@pytest.fixture
+def golden(tmp_path):
+    (tmp_path / "test_it.py").write_text("def test_engine(): ...")
+    return Golden(tmp_path / "test_it.py", [], "test_engine", is_inherited=False)
+
+
+def test_an_update_never_stores_a_run_that_cannot_pass(golden):
     sampled = toy_run(steps=3, choose=lambda _: 7, temperature=1.0)
-    assert check_against(tmp_path / "golden", sampled, "differs", {}, update=True)
     with pytest.raises(AssertionError, match="check a greedy run before"):
-        check_against(tmp_path / "absent", sampled, "differs", {}, update=True)
-    assert tt.verify(tt.Run.load(tmp_path / "golden"), toy_run(steps=3))
+        golden.check(sampled, "differs", {})
+    golden.update(toy_run(steps=3), "exact", {})
+    with pytest.raises(AssertionError, match="missing"):
+        golden.update(edited(toy_run(), lambda _: False, at=1), "exact", {})
+    assert golden.check(sampled, "differs", {})
+    assert tt.verify(tt.Run.load(golden.folder), toy_run(steps=3))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "settings", "is_finished"),
+    [
+        ([4, 5, 6], {"max_new_tokens": 3, "end_id": 9}, True),
+        ([4, 8], {"max_new_tokens": 3, "end_id": [9, 8]}, True),
+        ([9, 5, 6], {"max_new_tokens": 3, "end_id": 9, "ignore_eos": True}, True),
+        ([4, 5], {}, True),
+        ([], {}, False),
+        ([4, 5], {"max_new_tokens": 3}, False),
+        ([4, 5], {"end_id": 9}, False),
+        ([4, 9], {"max_new_tokens": 3, "end_id": 9, "ignore_eos": True}, False),
+        ([9, 5, 6], {"max_new_tokens": 3, "end_id": 9}, False),
+        ([4, 5, 6, 7], {"max_new_tokens": 3}, False),
+    ],
+)
+def test_an_update_stores_only_finished_outputs(tokens, settings, is_finished, golden):
+    (run := tt.Run([[1]], **settings)).add(0, tokens)
+    if is_finished:
+        golden.update(run, "exact", {})
+    else:
+        with pytest.raises(AssertionError, match="is unchanged"):
+            golden.update(run, "exact", {})
+    assert golden.folder.parent.exists() == is_finished
+
+
+@pytest.mark.parametrize("reference", ["format 1", "format 2", "scored", "with more values"])
+def test_an_update_never_replaces_a_reference(reference, golden):
+    if reference.startswith("format"):
+        shutil.copytree(GOLDENS / "fp32", golden.folder)
+        right, wrong = edited(sample("bf16")), edited(sample("bug_mask"))
+        right.meta = wrong.meta = {}
+        if reference == "format 2":
+            sample("fp32").save(golden.folder)
+    else:
+        right, wrong = toy_run(), toy_run(choose=lambda _: 7)
+        (tt.score(toy_model, right) if reference == "scored" else right).save(golden.folder)
+        if reference != "scored":
+            right, wrong = edited(right, keep=["log_probs"]), edited(wrong, keep=["log_probs"])
+    before = contents(golden.folder)
+    for run in (right, wrong):
+        assert golden.update(run, "bf16", {}).startswith(f"kept {golden.folder}, because")
+    assert golden.check(right, "bf16", {})
+    with pytest.raises(AssertionError, match="--tenspan-update keeps it"):
+        golden.check(wrong, "bf16", {})
+    assert contents(golden.folder) == before
+
+
+def test_an_update_leaves_a_golden_that_it_cannot_read(golden):
+    golden.folder.mkdir(parents=True)
+    (pointer := golden.folder / "run.safetensors").write_text(
+        "version https://git-lfs.github.com/spec/v1"
+    )
+    with pytest.raises(ValueError, match="git lfs pull"):
+        golden.update(toy_run(), "exact", {})
+    assert pointer.read_text().startswith("version")
+
+
+def test_an_update_does_not_hide_a_reference_that_tests_share(golden, tmp_path):
+    (tmp_path / "test_other.py").write_text("def test_engine(): ...")
+    sample("fp32").save(golden.folder)
+    golden.update(sample("bug_mask"), "bf16", {})
+    assert os.listdir(tmp_path / "goldens") == ["test_engine"]
+    assert_same(tt.Run.load(golden.folder), sample("fp32"))
+
+
+SAME_NAMES = """
+from tenspan import testing as tt
+
+def one_token(token):
+    run = tt.Run([[1]])
+    run.add(0, [token])
+    return run
+
+def test_engine(check_golden):
+    check_golden(one_token({token}))
+
+class Base:
+    def test_inherited(self, check_golden):
+        check_golden(one_token(self.token))
+
+class TestFirst(Base):
+    token = 10 + {token}
+
+class TestSecond(Base):
+    token = 20 + {token}
+"""
+
+
+def test_tests_of_one_name_get_goldens_of_their_own(tmp_path):
+    for module, token in (("a", 1), ("b", 2)):
+        (tmp_path / f"test_{module}.py").write_text(SAME_NAMES.format(token=token))
+    (earlier := tt.Run([[1]])).add(0, [1])
+    earlier.save(tmp_path / "goldens/test_engine")
+
+    output = run_pytest(tmp_path, "--tenspan-update", "test_b.py").stdout
+    assert f"other tests of this name may still use {tmp_path}/goldens/test_engine" in output
+    run_pytest(tmp_path, "--tenspan-update", "test_a.py", "-k", "inherited")
+    assert "6 passed" in run_pytest(tmp_path).stdout
+    stored = {path.name: tt.Run.load(path)[0].tokens for path in (tmp_path / "goldens").iterdir()}
+    assert stored == {
+        "test_engine": [1],
+        "test_b.test_engine": [2],
+        "test_a.TestFirst.test_inherited": [11],
+        "test_a.TestSecond.test_inherited": [21],
+        "test_b.TestFirst.test_inherited": [12],
+        "test_b.TestSecond.test_inherited": [22],
+    }
+
+
+@pytest.mark.parametrize("options", [[], ["-p", "xdist.plugin", "-n", "2"]])
+def test_an_update_lists_what_it_wrote_and_kept(options, tmp_path):
+    (tmp_path / "test_it.py").write_text(SUITE)
+    sample("fp32").save(tmp_path / "goldens/test_engine[plain]")
+    lines = run_pytest(tmp_path, "--tenspan-update", *options).stdout.splitlines()
+    assert [line for line in lines if line.startswith(("wrote", "kept"))] == [
+        f"kept {tmp_path}/goldens/test_engine[plain], "
+        "because it was recorded from a reference model",
+        f"wrote {tmp_path}/goldens/test_engine[..%2Fup]",
+    ]
+    assert "1 failed, 1 passed" in lines[-1]
 
 
 def test_long_names_get_folders_of_their_own(tmp_path):

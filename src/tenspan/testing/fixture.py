@@ -1,22 +1,85 @@
-"""What the pytest fixture `check_golden` does."""
+"""The work of the pytest fixture `check_golden`: finding, checking and updating a golden."""
 
 import hashlib
 import re
 from pathlib import Path
 from typing import Any
 
-from tenspan.testing.runs import Run, without_copies
+from tenspan.testing.runs import VALUES, Run, describe, holds_run, stop_length, without_copies
 from tenspan.testing.verification.policy import Policy, as_policy
 from tenspan.testing.verification.verify import Report, verify
 
-_LONGEST_NAME = 200  # bytes; file systems allow 255
+_MAX_NAME_BYTES = 200  # File systems allow 255.
+
+
+class Golden:
+    """The golden of one test.
+
+    It lies at `goldens/<test name>`, unless the test has one of its own at
+    `goldens/<module>.<classes>.<test name>`. An update writes there if other tests have its name.
+    """
+
+    def __init__(self, test_file: Path, classes: list[str], name: str, is_inherited: bool) -> None:
+        self._test_file, self._name, self._is_inherited = test_file, name, is_inherited
+        self._shared = golden_folder(test_file, name)
+        self._own = golden_folder(test_file, ".".join([test_file.stem, *classes, name]))
+
+    @property
+    def folder(self) -> Path:
+        return self._own if holds_run(self._own) else self._shared
+
+    def check(self, run: Run, policy: str | Policy, options: dict[str, Any]) -> Report:
+        """Raises `AssertionError` unless `run` passes."""
+        __tracebackhide__ = True
+        if not holds_run(folder := self.folder):
+            greedy_first = 'check a greedy run before the one that "differs", and '
+            first = "" if can_be_golden(policy) else greedy_first
+            raise AssertionError(
+                f"there is no golden at {folder}: {first}write it with pytest --tenspan-update"
+            )
+        golden = Run.load(folder)
+        if report := verify(golden, run, policy, **options):
+            return report
+        if reason := _reason_to_keep(golden, run):
+            remedy = f"--tenspan-update keeps it, because {reason}: delete it to replace it"
+        else:
+            remedy = "--tenspan-update replaces it"
+        raise AssertionError(f"{report}\nthe golden is {folder}; {remedy}")
+
+    def update(self, run: Run, policy: str | Policy, options: dict[str, Any]) -> str:
+        """Makes `run` the golden unless the present one must be kept, and says what it did."""
+        __tracebackhide__ = True
+        if not isinstance(run, Run):
+            raise TypeError(f"check_golden takes a Run, not a {type(run).__name__}")
+        folder = self.folder
+        if holds_run(folder) and (reason := _reason_to_keep(Run.load(folder), run)):
+            return f"kept {folder}, because {reason}"
+        golden = without_copies(run)
+        if not (report := verify(golden, run, policy, **options)):
+            raise AssertionError(
+                f"this run fails against itself, so {folder} is unchanged:\n{report}"
+            )
+        if fault := _unfinished_output(run):
+            raise AssertionError(f"{fault}, so {folder} is unchanged")
+        target = self._own if self._name_is_shared() else folder
+        golden.save(target)
+        if target != folder and holds_run(folder):
+            return f"wrote {target}; other tests of this name may still use {folder}"
+        return f"wrote {target}"
+
+    def _name_is_shared(self) -> bool:
+        """This reads the source files, because pytest may have collected only some of them."""
+        definition = re.compile(rb"\bdef +%b\b" % re.escape(self._name.partition("[")[0].encode()))
+        sources = (path for path in self._test_file.parent.glob("*.py") if path.is_file())
+        count = sum(len(definition.findall(path.read_bytes())) for path in sources)
+        return self._is_inherited or count != 1
 
 
 def golden_folder(test_file: Path, test_name: str) -> Path:
     """A parameter may put anything in a test's name, and must not lead to another folder."""
     name = re.sub(r"[%/\\\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", test_name)
-    if len(raw := name.encode()) > _LONGEST_NAME:
-        start = raw[:_LONGEST_NAME].decode(errors="ignore")
+    if len(raw := name.encode()) > _MAX_NAME_BYTES:
+        start = raw[:_MAX_NAME_BYTES].decode(errors="ignore")
         name = f"{start}-{hashlib.sha256(raw).hexdigest()[:12]}"
     return test_file.parent / "goldens" / name
 
@@ -26,27 +89,30 @@ def can_be_golden(policy: str | Policy) -> bool:
     return as_policy(policy).name != "differs"
 
 
-def check_against(
-    folder: Path, run: Run, policy: str | Policy, options: dict[str, Any], update: bool
-) -> Report:
-    """Raises `AssertionError` unless `run` passes. With `update`, it becomes the golden first."""
-    __tracebackhide__ = True
-    if update and can_be_golden(policy):
-        if not isinstance(run, Run):
-            raise TypeError(f"check_golden takes a Run, not a {type(run).__name__}")
-        golden = without_copies(run)
-        if not (report := verify(golden, run, policy, **options)):
-            raise AssertionError(
-                f"this run fails against itself, so {folder} is unchanged:\n{report}"
+def _reason_to_keep(golden: Run, run: Run) -> str | None:
+    """Why an engine's run must not take this golden's place, if it must not."""
+    if golden.scored or "transformers" in golden.meta:
+        return "it was recorded from a reference model"
+    if lost := [name for name in VALUES if _holds(golden, name) and not _holds(run, name)]:
+        return f"it holds {lost[0]}, which this run lacks"
+    return None
+
+
+def _holds(run: Run, name: str) -> bool:
+    return any(getattr(output, name) is not None for output in run.outputs.values())
+
+
+def _unfinished_output(run: Run) -> str | None:
+    """Describes the first output that does not end where the run's settings end it."""
+    has_end = bool(run.end_ids) and not run.ignore_eos
+    for key, output in run.outputs.items():
+        count, expected = len(output.tokens), stop_length(run, output.tokens)
+        if expected is not None and count > expected:
+            return f"{describe(*key)} has {count} tokens, but should have ended after {expected}"
+        # With neither an end token nor a limit, only an empty output is known to be unfinished.
+        if count != expected and (expected is not None or has_end or not count):
+            return (
+                f"{describe(*key)} is unfinished: its {count} tokens neither end with an end "
+                "token nor reach max_new_tokens"
             )
-        golden.save(folder)
-    if not folder.exists():
-        greedy_first = 'check a greedy run before the one that "differs", and '
-        first = "" if can_be_golden(policy) else greedy_first
-        raise AssertionError(
-            f"there is no golden at {folder}: {first}write it with pytest --tenspan-update"
-        )
-    report = verify(Run.load(folder), run, policy, **options)
-    if not report:
-        raise AssertionError(f"{report}\nthe golden is {folder}; --tenspan-update replaces it")
-    return report
+    return None
