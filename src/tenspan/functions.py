@@ -11,7 +11,7 @@ from tenspan._core.dtype import as_dtype, float32
 from tenspan._core.errors import CopyRefusedError
 from tenspan._core.failing import drops_views_on_error
 from tenspan._core.handle import Handle
-from tenspan._core.ordering import export_to_stream, host_access, stream_for
+from tenspan._core.ordering import export_to_stream, expose, forget_arrival, host_access, stream_for
 from tenspan.cuda.stream import Event
 from tenspan.interop.intake import asarray, lasts_without_import, operand
 from tenspan.memory.pools import Pool
@@ -168,6 +168,7 @@ def data_ptr(
     if shared.size == 0:
         return 0 if allow_null else _dummy_on(shared.device)
     shared._storage._validate()
+    expose(shared)
     if stream is not None and shared.device.kind != "cpu":
         export_to_stream(shared, stream_for(stream, shared), standing=True)
     elif shared.device.kind != "cuda":
@@ -210,13 +211,14 @@ def copy_blocks(
 
     `dst` and `src` are tensors, or equally long lists of them, whose blocks lie along `axis`.
     Everything is checked before anything is written. With `ordered=False` the copy does not wait
-    for other streams' work on the tensors, and the caller orders by the event that it returns.
+    for other streams' work on the tensors, nor on a named `stream` for a framework's current one.
+    The caller then orders the work by the event that it returns.
     """
     from tenspan.ops.blocks import copying
 
     return copying.copy_blocks(
-        _layers(dst, "dst", stream),
-        _layers(src, "src", stream),
+        _layers(dst, "dst", stream, ordered),
+        _layers(src, "src", stream, ordered),
         _indices(dst_index, "dst_index"),
         _indices(src_index, "src_index"),
         axis,
@@ -225,10 +227,14 @@ def copy_blocks(
     )
 
 
-def _layers(tensors: object, name: str, stream: object) -> list[Handle]:
+def _layers(tensors: object, name: str, stream: object, ordered: bool) -> list[Handle]:
     layers = tensors if isinstance(tensors, list | tuple) else [tensors]
     remedy = f"pass {name} as one tensor, or as a flat list of them"
-    return [_in_place(t, remedy, stream) for t in layers]
+    imported = [_in_place(t, remedy, stream) for t in layers]
+    for given, t in () if ordered else zip(layers, imported, strict=True):
+        if not isinstance(given, Handle):
+            forget_arrival(t)
+    return imported
 
 
 def _in_place(obj: object, remedy: str, stream: object = None) -> Handle:

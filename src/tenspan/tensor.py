@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, Self, TextIO, cast
 
 from tenspan._core import dlpack_out
 from tenspan._core.allocate import empty
+from tenspan._core.device import host_may_touch_managed
 from tenspan._core.dlpack_table import EXCHANGE_TABLE
 from tenspan._core.dtype import as_dtype
 from tenspan._core.failing import drops_views_on_error
@@ -11,7 +12,7 @@ from tenspan._core.geometry import measure_shape
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import record_use
 from tenspan._core.recycling import use_tensor_class
-from tenspan._core.stream import as_stream
+from tenspan._core.stream_choice import as_stream
 from tenspan.interop import cuda_array, dlpack, values, with_numpy, with_torch
 from tenspan.interop.intake import operand
 from tenspan.interop.with_cupy import to_cupy
@@ -30,8 +31,8 @@ class Tensor(Handle):
     """Typed memory on the CPU or a GPU, with a shape and strides.
 
     Make one with `empty`, `zeros`, `full`, `asarray` or `from_blob`. Every view and export keeps
-    the memory alive. A `stream` argument says where GPU work is queued: by default, on the thread's
-    current stream.
+    the memory alive. A `stream` argument says where GPU work is queued. By default that is the
+    current stream of the framework whose memory the call touches, or else torch's.
 
     `t[key]` is a view, by NumPy's basic indexing, and `t[key] = value` writes to it, broadcasting.
     `len` and iteration go along the first axis. `t ** exponent` is `pow`, and leaving `with t:`
@@ -189,6 +190,8 @@ def _unpickle(raw: bytes, shape: tuple[int, ...], dtype: str, device: str, layou
     """Stored pickles name this function and its arguments, so neither may change."""
     if len(raw) != measure_shape(shape, as_dtype(dtype).bits)[2]:
         raise ValueError(f"damaged pickle: {len(raw)} bytes cannot be shape {shape} of {dtype}")
+    if device == "managed" and not host_may_touch_managed():
+        device = "pinned"  # which both processors can reach too
     t = empty(shape, dtype, device=device)
     copy_into(t, operand(raw).view(dtype)[: t.size].reshape(shape))
     t._set_layout(layout)

@@ -8,7 +8,7 @@ import tenspan as ts
 from tests.support.common import needs
 from tests.support.streams import COUNT, filled, stall, values, warm  # noqa: F401
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.exclusive]
 
 
 def test_copies_fills_and_casts_replay():

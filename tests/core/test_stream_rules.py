@@ -6,9 +6,10 @@ import torch
 
 import tenspan as ts
 from tests.support.common import needs
+from tests.support.frameworks import SIDES
 from tests.support.streams import COUNT, filled, stall, values, warm  # noqa: F401
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.exclusive]
 
 
 @pytest.fixture
@@ -147,30 +148,9 @@ def test_rule_3_an_imports_memory_is_held_under_pending_work(slow):
     assert values(result) == {1}
 
 
-class TorchSide:
-    def __init__(self):
-        self.stream = torch.cuda.Stream()
-        self.current = lambda: torch.cuda.stream(self.stream)
-        self.take, self.new = ts.Tensor.to_torch, lambda: torch.zeros(COUNT, device="cuda")
-
-    def stall(self):
-        return stall(self.stream)
-
-
-class CupySide:
-    def __init__(self):
-        cupy = needs("cupy")
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self.current = lambda: self.stream
-        self.take, self.new = ts.Tensor.to_cupy, lambda: cupy.zeros(COUNT, "float32")
-
-    def stall(self):
-        return stall(torch.cuda.ExternalStream(self.stream.ptr))
-
-
 @pytest.fixture(params=["torch", "cupy", "torch by dlpack", "cupy by dlpack"])
 def side(request):
-    side = TorchSide() if request.param.startswith("torch") else CupySide()
+    side = SIDES[request.param.split()[0]]()
     if request.param.endswith("dlpack"):
         side.take = needs(request.param.split()[0]).from_dlpack
     with side.current():

@@ -8,7 +8,7 @@ import tenspan as ts
 from tests.support.common import needs
 from tests.support.streams import COUNT, filled, stall, values, warm  # noqa: F401
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.exclusive]
 
 
 def test_an_event_is_done_when_its_stream_gets_there():

@@ -5,7 +5,7 @@ import pytest
 import tenspan as ts
 from tests.support.streams import filled, stall, values, warm  # noqa: F401
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.exclusive]
 
 
 def test_a_copy_is_made_on_the_consumers_stream():

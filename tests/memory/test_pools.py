@@ -11,6 +11,8 @@ from tenspan._core.source import Source
 from tenspan.memory import pools
 from tests.support.memory import resident_bytes
 
+pytestmark = pytest.mark.exclusive
+
 MIB = 1 << 20
 
 

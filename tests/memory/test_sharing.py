@@ -13,6 +13,8 @@ from tests.support.common import run_python
 from tests.support.memory import assert_holds
 from tests.support.sharing import Worker
 
+pytestmark = pytest.mark.exclusive
+
 
 @pytest.fixture
 def spawn():

@@ -9,6 +9,8 @@ import tenspan as ts
 from tests.support.common import run_python
 from tests.support.streams import COUNT, filled, stall, values
 
+pytestmark = pytest.mark.exclusive
+
 
 @pytest.mark.parametrize("threads", ["1", "4"])
 def test_endless_work_stops_and_leaves_nothing(tmp_path, threads):

@@ -61,6 +61,8 @@ shapes = st.sampled_from(
     [(4,), (2, 3), (16,), (17,), (3, 2, 4), (0,), (2, 0), (), (300,), (MAPPED,), (MAPPED + 10, 1)]
 )
 lanes = st.tuples(st.integers(0, 2), st.booleans())  # a stream, and whether it is held back first
+UNNAMED = 3  # the lane of a call without `stream=`
+call_lanes = st.tuples(st.sampled_from([0, 1, 2, UNNAMED, UNNAMED]), st.booleans())
 
 
 @dataclass(eq=False)
@@ -230,7 +232,7 @@ class HostMachine(RuleBasedStateMachine):
         growth=st.sampled_from(GROWTHS),
         spare=st.sampled_from([0, 5]),
         how=st.sampled_from(["empty", "zeros", "full"]),
-        lane=lanes,
+        lane=call_lanes,
     )
     def allocate(self, shape, dtype, place, growth, spare, how, lane):
         device = self.devices[place[0] % len(self.devices)]
@@ -329,7 +331,7 @@ class HostMachine(RuleBasedStateMachine):
         return self.holders.append(view)
 
     @has("tensor")
-    @rule(number=picks, place=picks, dtype=st.none() | dtypes, lane=lanes)
+    @rule(number=picks, place=picks, dtype=st.none() | dtypes, lane=call_lanes)
     def convert(self, number, place, dtype, lane):
         old, device = self.pick(number, "tensor"), self.devices[place % len(self.devices)]
         self.touch(old)
@@ -342,7 +344,7 @@ class HostMachine(RuleBasedStateMachine):
     # Writing
 
     @has("tensor")
-    @rule(number=picks, from_array=st.booleans(), lane=lanes)
+    @rule(number=picks, from_array=st.booleans(), lane=call_lanes)
     def write(self, number, from_array, lane):
         holder = self.pick(number, "tensor")
         value = self.values(holder.model.shape if from_array else (), holder.model.dtype)
@@ -355,7 +357,7 @@ class HostMachine(RuleBasedStateMachine):
         return None
 
     @has("tensor")
-    @rule(to=picks, of=picks, lane=lanes)
+    @rule(to=picks, of=picks, lane=call_lanes)
     def copy(self, to, of, lane):
         dst, src = self.pick(to, "tensor"), self.pick(of, "tensor")
         if not (dst.model.flags.writeable and dst.model.size and src.model.size):
@@ -439,7 +441,7 @@ class HostMachine(RuleBasedStateMachine):
         return BufferError if holder.room.size and len(self.users_of(holder.memory)) > 1 else None
 
     @has("tensor")
-    @rule(number=picks, shape=shapes, lane=lanes, prefer_growable=st.booleans())
+    @rule(number=picks, shape=shapes, lane=call_lanes, prefer_growable=st.booleans())
     def resize(self, number, shape, lane, prefer_growable):
         growable = [holder for holder in self.holders if holder.growth and prefer_growable]
         holder = growable[~(number % len(growable))] if growable else self.pick(number, "tensor")

@@ -12,8 +12,8 @@ from tenspan._core.handle cimport new_handle
 from tenspan._core.pool cimport Block, BlockPool
 from tenspan._core.retire cimport Resource
 from tenspan._core.shortcut cimport MAX_PARAMETERS, Signature, add_shortcut, bind
-from tenspan._core.storage cimport Storage, new_storage
-from tenspan._core.stream cimport as_stream
+from tenspan._core.storage cimport Storage, frameworks_of, new_storage
+from tenspan._core.stream_choice cimport as_stream
 
 cdef object FLOAT32 = as_dtype("float32")
 cdef object CPU = "cpu"
@@ -87,7 +87,9 @@ cdef Handle allocate_like(Handle model, Device device, DType element, object str
     """A contiguous tensor with the shape and layout of `model`, to be written on `stream`."""
     cdef Geometry g
     read_contiguous(model, element, &g)
-    first_use = None if device is HOST else as_stream(stream, device.index)
+    first_use = None
+    if device is not HOST:
+        first_use = as_stream(stream, device.index, frameworks_of(model.storage))
     cdef Handle t = allocate(default_pool(device), element, &g, g.count, 0, first_use)
     t.label = model.label
     return t

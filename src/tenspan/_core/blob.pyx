@@ -14,7 +14,7 @@ from tenspan._core.geometry cimport (
 from tenspan._core.handle cimport Handle, layout_label, new_handle
 from tenspan._core.shortcut cimport MAX_PARAMETERS, Signature, add_shortcut, bind, has_no_options
 from tenspan._core.storage cimport Borrowed, hold_page_lock, new_borrowed, new_storage
-from tenspan._core.stream cimport any_capture_seen, as_stream
+from tenspan._core.stream_choice cimport any_capture_seen, as_stream
 
 cdef enum:
     GRANULE = 2 << 20

@@ -23,6 +23,7 @@ cdef class Device:
 cdef Device HOST
 
 cpdef Device as_device(object spec)
+cpdef bint host_may_touch_managed() except -1
 cdef Device from_code(int code, int index)
 cdef Device locate(void* address, Allocation* allocation)
 cdef Device locate_host(char* start, char* stop)

@@ -4,8 +4,12 @@ cimport cython
 
 from tenspan._core.address cimport as_address
 from tenspan._core.driver cimport (
-    MAX_GPUS, NOT_INITIALIZED, SUCCESS, cu, current_gpu, driver_present, require_gpu,
+    MAX_GPUS, NOT_INITIALIZED, SUCCESS, cu, current_gpu, device_attribute, driver_present,
+    require_gpu,
 )
+
+from tenspan._core.driver import device_count
+from tenspan._core.errors import DeviceError
 
 # cuPointerGetAttributes: memory type, is managed, ordinal, range start, range size.
 cdef int[5] POINTER_ATTRIBUTES = [2, 8, 9, 11, 12]
@@ -13,6 +17,7 @@ cdef bint last_was_known = False
 cdef bint started = False
 cdef enum:
     HOST_MEMORY = 1
+    CONCURRENT_MANAGED_ACCESS = 89
 
 
 @cython.no_gc
@@ -74,7 +79,20 @@ cpdef Device as_device(object spec):
             return unlisted_device(name, spec)
     if device is not HOST:
         require_gpu(device.index)
+        if device is UNIFIED and not host_may_touch_managed():
+            raise DeviceError(
+                "managed memory is not safe here: this system, like WSL2 and Jetson, crashes a "
+                "process that touches it while any kernel runs; use device='pinned' or 'cuda'"
+            )
     return device
+
+
+cpdef bint host_may_touch_managed() except -1:
+    """Where it may not, other libraries' managed memory counts as plain GPU memory."""
+    for gpu in range(device_count()):
+        if not device_attribute(gpu, CONCURRENT_MANAGED_ACCESS):
+            return False
+    return True
 
 
 cdef Device unlisted_device(str name, object spec):
@@ -94,7 +112,9 @@ cdef Device from_code(int code, int index):
         return GPUS[index]
     if code == CPU:
         return HOST
-    return LOCKED if code == PINNED else UNIFIED if code == MANAGED else None
+    if code == MANAGED:
+        return UNIFIED if host_may_touch_managed() else GPUS[current_gpu()]
+    return LOCKED if code == PINNED else None
 
 
 cdef bint has_started() noexcept:
@@ -132,7 +152,7 @@ cdef Device locate(void* address, Allocation* allocation):
     if status != SUCCESS or memory_type == 0:
         return HOST
     if managed:
-        return UNIFIED
+        return from_code(MANAGED, 0)
     return LOCKED if memory_type == HOST_MEMORY else from_code(CUDA, gpu)
 
 

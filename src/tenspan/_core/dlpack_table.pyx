@@ -16,9 +16,11 @@ from tenspan._core.dlpack_abi cimport (
 from tenspan._core.dlpack_in cimport take_over, view_versioned
 from tenspan._core.dlpack_out cimport describe, export_versioned
 from tenspan._core.dtype cimport from_dlpack_code
+from tenspan._core.frameworks cimport frameworks_on
 from tenspan._core.geometry cimport as_tuple
 from tenspan._core.handle cimport Handle, snapshot
-from tenspan._core.stream cimport LEGACY_STREAM, StreamRef, as_stream
+from tenspan._core.stream cimport LEGACY_STREAM, StreamRef
+from tenspan._core.stream_choice cimport as_stream
 
 from tenspan._core.allocate import empty
 
@@ -33,7 +35,8 @@ cdef Handle ordered(object tensor):
     if device is HOST or device.code == PINNED:
         wait_on_host(t.storage, not t.c_readonly)
     if device is not HOST:
-        hand_to_stream(t.storage, stream_of(device.code, device.index), False)
+        stream = stream_of(device.code, device.index)
+        hand_to_stream(t.storage, stream, frameworks_on(stream), False)
     return t
 
 

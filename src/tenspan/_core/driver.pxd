@@ -16,6 +16,7 @@ cdef struct Table:
     int (*DriverGetVersion)(int* version) noexcept nogil
     int (*GetErrorName)(int status, const char** name) noexcept nogil
     int (*DeviceGetCount)(int* count) noexcept nogil
+    int (*DeviceGetAttribute)(int* value, int code, int gpu) noexcept nogil
     int (*DevicePrimaryCtxRetain)(void** context, int gpu) noexcept nogil
     int (*CtxGetCurrent)(void** context) noexcept nogil
     int (*CtxGetDevice)(int* gpu) noexcept nogil
@@ -62,6 +63,7 @@ cdef Table cu
 
 cdef bint driver_present() noexcept
 cpdef int check(int status, str call) except -1
+cpdef int device_attribute(int gpu, int code) except? -1
 cpdef int current_gpu() except -1
 cpdef int require_gpu(int gpu) except -1
 cdef int gpu_of_context(void* context) except -1

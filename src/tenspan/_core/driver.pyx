@@ -24,6 +24,9 @@ cdef str why_no_gpu = "no NVIDIA driver for CUDA 12 or later (libcuda.so.1) was 
 cdef void* primary_contexts[MAX_GPUS]
 cdef GetProcAddress get_proc_address
 
+# The driver's answers so far, by GPU and attribute code.
+known_attributes = {}
+
 
 cdef bint bind(const char* name, void* slot) noexcept:
     cdef int found
@@ -46,6 +49,7 @@ cdef bint driver_present() noexcept:
         and bind(b"cuDriverGetVersion", &cu.DriverGetVersion)
         and bind(b"cuGetErrorName", &cu.GetErrorName)
         and bind(b"cuDeviceGetCount", &cu.DeviceGetCount)
+        and bind(b"cuDeviceGetAttribute", &cu.DeviceGetAttribute)
         and bind(b"cuDevicePrimaryCtxRetain", &cu.DevicePrimaryCtxRetain)
         and bind(b"cuCtxGetCurrent", &cu.CtxGetCurrent)
         and bind(b"cuCtxGetDevice", &cu.CtxGetDevice)
@@ -135,6 +139,16 @@ cpdef int require_gpu(int gpu) except -1:
     if device_count() == 0:
         raise DeviceError(f"this needs a GPU, but {why_no_gpu}; use device='cpu'")
     raise DeviceError(f"there is no cuda:{gpu}; this process sees cuda:0 to cuda:{gpu_count - 1}")
+
+
+cpdef int device_attribute(int gpu, int code) except? -1:
+    """The value of a `CUdevice_attribute`."""
+    cdef int value
+    if (gpu, code) not in known_attributes:
+        require_gpu(gpu)
+        check(cu.DeviceGetAttribute(&value, code, gpu), "cuDeviceGetAttribute")
+        known_attributes[gpu, code] = value
+    return known_attributes[gpu, code]
 
 
 cpdef int current_gpu() except -1:

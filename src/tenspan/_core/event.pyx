@@ -11,6 +11,7 @@ from posix.unistd cimport usleep
 from tenspan._core.driver cimport (
     MAX_GPUS, NOT_READY, Scope, check, cu, enter_gpu, leave_gpu,
 )
+from tenspan._core.stream cimport PER_THREAD_STREAM, same_stream
 
 import threading
 
@@ -124,7 +125,9 @@ cdef class CudaEvent:
             return 0
         if self.capture_id != capture.id:
             return self.wait()  # a capturing stream may not wait on an outside event
-        if self.stream is stream:
+        if self.stream is stream or (
+            same_stream(self.stream, stream) and stream.raw != <void*>PER_THREAD_STREAM
+        ):  # a thread's number can pass to a new thread, which has a stream of its own
             return 0
         return check(cu.StreamWaitEvent(stream.raw, self.raw, 0), "cuStreamWaitEvent")
 

@@ -3,6 +3,7 @@ cimport cython
 from tenspan._core.driver cimport Scope
 from tenspan._core.handle cimport Handle
 from tenspan._core.event cimport CudaEvent
+from tenspan._core.storage cimport Storage
 from tenspan._core.stream cimport Capture, StreamRef
 
 
@@ -12,7 +13,9 @@ cdef class Queued:
     cdef tuple reads
     cdef tuple writes
     cdef list awaited
+    cdef list followed  # the frameworks' streams, other than `stream`
     cdef bint ordered
+    cdef bint blocks_host
     cdef Scope scope
     cdef Capture capture
     cdef readonly CudaEvent event
@@ -20,6 +23,7 @@ cdef class Queued:
     cdef int open(self) except -1
     cdef int close(self, bint failing) except -1
     cdef int follow(self, tuple storages, bint writing) except -1
+    cdef int follow_frameworks(self, Storage storage) except -1
     cdef int remember(self) except -1
 
 

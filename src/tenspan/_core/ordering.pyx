@@ -2,12 +2,17 @@
 
 cimport cython
 
-from tenspan._core.access cimport hand_to_stream, note_arrival, note_write, wait_on_host
-from tenspan._core.device cimport CUDA
+from tenspan._core.access cimport (
+    framework_streams, hand_to_stream, note_arrival, note_write, wait_on_host,
+)
+from tenspan._core.device cimport CUDA, Device
 from tenspan._core.driver cimport enter_gpu, leave_gpu
-from tenspan._core.event cimport GraphLife, life_of_graph, record
-from tenspan._core.storage cimport Storage
-from tenspan._core.stream cimport as_stream
+from tenspan._core.event cimport GraphLife, life_of_graph, record, record_event
+from tenspan._core.frameworks cimport Frameworks, frameworks_on
+from tenspan._core.retire cimport collect_some, waiting
+from tenspan._core.storage cimport frameworks_of
+from tenspan._core.stream cimport includes, same_stream
+from tenspan._core.stream_choice cimport as_stream
 
 from tenspan._core.errors import DeviceError
 
@@ -18,7 +23,9 @@ def host_access(Handle t not None, bint write=False):
     wait_on_host(storage, write)
 
 
-def export_to_stream(Handle t not None, StreamRef stream not None, bint standing=False):
+def export_to_stream(
+    Handle t not None, StreamRef stream not None, Frameworks consumers=0, bint standing=False
+):
     """Makes `stream` wait for the tensor's work, and counts what it queues as a write.
 
     `t`, a private view, counts as an export from now on, or another use could forget `stream`
@@ -26,7 +33,12 @@ def export_to_stream(Handle t not None, StreamRef stream not None, bint standing
     """
     cdef Storage storage = t.storage
     t._hold_storage(storage)
-    hand_to_stream(storage, stream, standing)
+    hand_to_stream(storage, stream, consumers, standing)
+
+
+def expose(Handle t not None):
+    """Notes that code outside tenspan has the bare address, for as long as the storage lives."""
+    t.storage.is_private = False
 
 
 def record_use(Handle t not None, StreamRef stream not None):
@@ -35,17 +47,25 @@ def record_use(Handle t not None, StreamRef stream not None):
     note_write(storage, stream)
 
 
-def record_arrival(Handle t not None, StreamRef stream not None):
+def record_arrival(Handle t not None, StreamRef stream not None, Frameworks source=0):
     """Orders every use of a new import after what its producer's `stream` has queued."""
     cdef Storage storage = t.storage
-    note_arrival(storage, stream)
+    note_arrival(storage, stream, source)
 
 
-cdef StreamRef stream_on_gpu_of(object spec, Handle t):
-    cdef StreamRef stream = as_stream(spec, t.storage.device.index)
-    if stream.device is not t.storage.device:
+def forget_arrival(Handle t not None):
+    """Lets unordered work on a new import start before its framework's queued work has run."""
+    if t.storage.frameworks and t.storage.usage is not None:
+        t.storage.usage.arrival = None
+
+
+cdef StreamRef stream_on(object spec, Device device, Frameworks frameworks):
+    if device.code != CUDA:
+        return as_stream(spec, -1, frameworks)
+    cdef StreamRef stream = as_stream(spec, device.index, frameworks)
+    if stream.device is not device:
         raise ValueError(
-            f"the stream is on {stream.device} but the tensor is on {t.storage.device}; "
+            f"the stream is on {stream.device} but the tensor is on {device}; "
             "pass a stream of the tensor's GPU"
         )
     return stream
@@ -54,16 +74,21 @@ cdef StreamRef stream_on_gpu_of(object spec, Handle t):
 cdef StreamRef stream_of(object spec, Handle first, Handle second):
     """`stream_for`, of two tensors."""
     cdef Handle t = first if first.storage.device.code == CUDA else second
-    return stream_on_gpu_of(spec, t) if t.storage.device.code == CUDA else as_stream(spec)
+    return stream_on(
+        spec, t.storage.device, frameworks_of(first.storage) | frameworks_of(second.storage)
+    )
 
 
-def stream_for(spec, *tensors):
-    """The stream that `stream=spec` means, for work on the GPU of the first tensor on one."""
+def stream_for(spec, Handle first not None, *others):
+    """The stream that `stream=spec` means for work on these tensors, on the first one's GPU."""
     cdef Handle t
-    for t in tensors:
-        if t.storage.device.code == CUDA:
-            return stream_on_gpu_of(spec, t)
-    return as_stream(spec)
+    cdef Device device = first.storage.device
+    cdef Frameworks frameworks = frameworks_of(first.storage)
+    for t in others:
+        frameworks |= frameworks_of(t.storage)
+        if device.code != CUDA:
+            device = t.storage.device
+    return stream_on(spec, device, frameworks)
 
 
 cdef int queue_write(Handle dst, Handle src, StreamRef stream, Submit submit, void* work) except -1:
@@ -88,7 +113,11 @@ cdef int queue_write(Handle dst, Handle src, StreamRef stream, Submit submit, vo
 cdef class Queued:
     """Work queued on `stream` inside `with` follows earlier conflicting work, and is remembered.
 
-    Work that is not `ordered` follows only the memory's arrival.
+    It also follows the current stream of each framework that can use the memory. On an implicit
+    stream it behaves as those frameworks' own operation would: their streams then wait for it, and
+    so does the host if others can reach host memory that it uses.
+
+    Work that is not `ordered`, on a named stream, follows only the memory's arrival.
     """
 
     def __init__(self, StreamRef stream not None, reads=(), writes=(), bint ordered=True):
@@ -105,6 +134,9 @@ cdef class Queued:
 
     cdef int open(self) except -1:
         cdef bint opened = False
+        if waiting:  # else a loop that never allocates would hold every import that it drops
+            for _ in range(len(self.reads) + len(self.writes)):
+                collect_some()
         self.awaited = []
         enter_gpu(self.stream.device.index, &self.scope)
         try:
@@ -127,6 +159,10 @@ cdef class Queued:
         cdef CudaEvent event
         for storage in storages:
             storage.validate()
+            if frameworks_of(storage) and (self.ordered or self.stream.implicit):
+                self.follow_frameworks(storage)
+            if storage.device.code != CUDA and self.stream.implicit and storage.others_can_reach():
+                self.blocks_host = True
             if storage.usage is None:
                 continue
             if self.ordered:
@@ -138,27 +174,45 @@ cdef class Queued:
                 event.precede(self.stream, &self.capture)
         return 0
 
+    cdef int follow_frameworks(self, Storage storage) except -1:
+        cdef StreamRef other
+        cdef CudaEvent event
+        for other in framework_streams(storage, self.stream.device.index):
+            if same_stream(other, self.stream):
+                continue
+            if self.followed is None:
+                self.followed = []
+            if not includes(self.followed, other) and (event := record_event(other)) is not None:
+                event.precede(self.stream, &self.capture)
+                self.followed.append(other)
+        return 0
+
     cdef int close(self, bint failing) except -1:
         try:
-            self.remember()  # after an error too: part of the work may be queued
+            self.remember()  # after an error too, since part of the work may be queued
+            if self.followed is not None and self.stream.implicit:
+                for other in self.followed:
+                    self.event.delay(other)
         except DeviceError:
             if not failing:
                 raise
         finally:
             leave_gpu(&self.scope)
-            self.reads = self.writes = self.awaited = None
-        return 0
+            self.reads = self.writes = self.awaited = self.followed = None
+        return self.event.wait() if self.blocks_host and not failing else 0
 
     cdef int remember(self) except -1:
         cdef Storage storage
         cdef GraphLife life
+        cdef Frameworks replaying
         self.event = record(self.stream, &self.capture)
         for storage in self.reads:
             storage.used().add_read(self.event)
         for storage in self.writes:
             storage.used().add_sole_write(self.event, self.awaited)
         if self.capture.graph != NULL:  # each replay uses the memory again
-            life = life_of_graph(&self.capture)
+            life, replaying = life_of_graph(&self.capture), frameworks_on(self.stream)
             for storage in self.reads + self.writes:
                 storage.usage.add_graph(life)
+                storage.frameworks |= replaying
         return 0

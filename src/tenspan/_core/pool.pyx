@@ -7,7 +7,8 @@ from tenspan._core.access cimport note_arrival
 from tenspan._core.device cimport CPU, CUDA
 from tenspan._core.retire cimport Retired, collect, collect_some, waiting
 from tenspan._core.storage cimport new_storage
-from tenspan._core.stream cimport StreamRef, as_stream
+from tenspan._core.stream cimport StreamRef
+from tenspan._core.stream_choice cimport as_stream
 
 from tenspan._core.errors import DeviceError
 
@@ -173,8 +174,8 @@ cdef class BlockPool:
         count_use(self, nbytes - block.requested)
         block.requested, block.zeroed = nbytes, False
         storage.resource, storage.usage, retired.usage = block, retired.usage, None
-        storage.usage.standing_consumers = []
-        note_arrival(storage, stream)  # so that unordered work waits for it too
+        storage.is_private, storage.usage.standing_consumers = True, []
+        note_arrival(storage, stream, 0)  # so that unordered work waits for it too
         return storage
 
     cdef Block obtain(self, int64_t size):
@@ -195,14 +196,17 @@ cdef class BlockPool:
         return block if block.address else None
 
     cdef Storage lend(self, Block block, int64_t nbytes):
+        cdef Storage storage
         block.pool, block.requested = self, nbytes
         count_use(self, nbytes)
         open_up_to(self, block, nbytes)
         try:
-            return new_storage(self.device, block, None)
+            storage = new_storage(self.device, block, None)
         except MemoryError:
             block.release()
             raise
+        storage.is_private = True
+        return storage
 
     cdef int give_back(self, Block block) except -1:
         self._used -= block.requested

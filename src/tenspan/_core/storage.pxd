@@ -1,6 +1,7 @@
 from libc.stdint cimport uintptr_t
 
 from tenspan._core.device cimport PINNED, Device
+from tenspan._core.frameworks cimport Frameworks
 from tenspan._core.retire cimport Resource
 from tenspan._core.usage cimport Usage
 
@@ -12,6 +13,8 @@ cdef class Storage:
     cdef object page_lock
     cdef Usage usage
     cdef Py_ssize_t exports
+    cdef Frameworks frameworks  # the memory's source, and those whose graphs captured work on it
+    cdef bint is_private  # tenspan allocated the memory, and only exports lead others to it
     # Where the owner can move the memory: the bytes in use, and a check that raises if it has.
     cdef char* start
     cdef char* stop
@@ -20,6 +23,7 @@ cdef class Storage:
 
     cdef int validate(self) except -1
     cdef Usage used(self)
+    cdef bint others_can_reach(self) noexcept
     cdef int end(self) except -1
 
 
@@ -48,3 +52,10 @@ cdef Export new_export(Storage storage)
 cdef inline int hold_page_lock(Storage storage, char* data) except -1:
     """An import that is found to be pinned must stay so, or the GPU would fault on it."""
     return find_page_lock(storage, data) if storage.device.code == PINNED else 0
+
+
+cdef inline Frameworks frameworks_of(Storage storage) noexcept:
+    """The frameworks that can queue work on this memory now."""
+    if storage.exports and storage.usage is not None:
+        return storage.frameworks | storage.usage.exported_to
+    return storage.frameworks

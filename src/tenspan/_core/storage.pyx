@@ -48,6 +48,16 @@ cdef class Storage:
             self.usage = Usage.__new__(Usage)
         return self.usage
 
+    cdef bint others_can_reach(self) noexcept:
+        """Whether something other than tenspan can read or write the memory."""
+        cdef Storage original
+        if self.exports:
+            return True
+        if type(self.owner) is Export:  # a view from `pin`, which is one export of its original
+            original = (<Export>self.owner).storage
+            return original.exports > 1 or not (self.is_private and original.is_private)
+        return not self.is_private
+
     cdef int end(self) except -1:
         cdef Resource resource
         if self.page_lock is None and self.owner is None:
@@ -61,6 +71,8 @@ cdef class Storage:
             if reference_count(<PyObject*>self.owner) > 1 or type(self.owner) is bytes:
                 self.owner = None
                 return 0
+        if self.usage is not None and self.usage.exported_to:
+            self.usage.end_exports_quietly()
         cdef Retired retired = Retired.__new__(Retired)
         retired.resource, retired.owner, retired.usage = self.resource, self.owner, self.usage
         retired.device = self.device
@@ -109,6 +121,7 @@ cdef void spare_if_last(Storage storage) noexcept:
     ):
         storage.end()
         storage.usage, storage.check_unmoved = None, NULL
+        storage.frameworks, storage.is_private = 0, False
         if has_room(&spares):
             Py_INCREF(storage)
             add_spare(&spares, <PyObject*>storage)

@@ -18,6 +18,7 @@ cdef class StreamRef:
     cdef void* raw
     cdef uintptr_t identity
     cdef object owner
+    cdef bint implicit
 
     cdef int capture(self, Capture* capture) except -1
 
@@ -26,6 +27,14 @@ cdef inline bint same_stream(StreamRef a, StreamRef b) noexcept:
     return a.identity == b.identity and a.device is b.device
 
 
+cdef inline bint includes(list streams, StreamRef wanted) except -1:
+    for stream in streams:
+        if same_stream(<StreamRef>stream, wanted):
+            return True
+    return False
+
+
 cpdef StreamRef wrap_stream(uintptr_t handle, int gpu, object owner=*)
-cpdef StreamRef as_stream(object spec, int gpu=*)
-cdef bint any_capture_seen(object spec) except -1
+cdef StreamRef implicit_stream(uintptr_t handle, int gpu, object owner)
+cdef StreamRef named_stream(object spec, int gpu)
+cpdef int refuse_capture(StreamRef stream, str work, str remedy) except -1

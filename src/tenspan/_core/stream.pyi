@@ -1,11 +1,6 @@
-from collections.abc import Callable
-
 from typing_extensions import disjoint_base
 
 from tenspan._core.device import Device
-
-CURRENT: object
-framework_streams: list[Callable[[], StreamRef | None]]
 
 @disjoint_base
 class StreamRef:
@@ -20,6 +15,4 @@ class StreamRef:
     def _bind(self, handle: int, device: Device) -> None: ...
 
 def wrap_stream(handle: int, gpu: int, owner: object = None) -> StreamRef: ...
-def as_stream(spec: object, gpu: int = -1) -> StreamRef: ...
-def enter_stream(stream: object) -> None: ...
-def leave_stream() -> None: ...
+def refuse_capture(stream: StreamRef, work: str, remedy: str) -> int: ...

@@ -1,4 +1,4 @@
-"""References to CUDA streams, ours or anyone's, and each thread's current one."""
+"""References to CUDA streams, ours or anyone's."""
 
 from tenspan._core.device cimport CUDA, from_code
 from tenspan._core.driver cimport (
@@ -7,7 +7,8 @@ from tenspan._core.driver cimport (
 )
 
 import operator
-import threading
+
+from tenspan._core.errors import DeviceError
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -17,26 +18,16 @@ cdef enum:
     NOT_CAPTURING = 0
     CAPTURE_VOIDED = 2
 
-cdef list legacy_streams = [None] * MAX_GPUS
-
-# Each gives a framework's current stream, or None. The interop modules add them.
-framework_streams = []
-
-# As `stream=`, it names the thread's current stream, where None would name none.
-cdef object current = object()
-CURRENT = current
-
-
-class _ThreadState(threading.local):
-    entered = ()
-
-
-cdef object thread_state = _ThreadState()
-cdef Py_ssize_t entered_in_all = 0  # by all threads: reading a thread's own state is slow
+cdef list named_legacy = [None] * MAX_GPUS
+cdef list implicit_legacy = [None] * MAX_GPUS
 
 
 cdef class StreamRef:
-    """A stream handle with its GPU, and the object that keeps it alive."""
+    """A stream handle with its GPU, and the object that keeps it alive.
+
+    An `implicit` one was not named by the caller. Work on it is ordered as a framework's own
+    operation would be: see `Queued`.
+    """
 
     def _bind(self, uintptr_t handle, Device device not None):
         self.raw, self.identity, self.device = <void*>handle, handle, device
@@ -81,22 +72,31 @@ cdef class StreamRef:
         return 0
 
 
-cpdef StreamRef wrap_stream(uintptr_t handle, int gpu, object owner=None):
-    """A reference to a stream known to be on `gpu`."""
+cdef inline StreamRef refer_to(uintptr_t handle, int gpu, object owner, bint implicit):
     cdef StreamRef stream
+    cdef list legacy = implicit_legacy if implicit else named_legacy
     require_gpu(gpu)
-    if handle <= LEGACY_STREAM and legacy_streams[gpu] is not None:
-        return legacy_streams[gpu]
+    if handle <= LEGACY_STREAM and legacy[gpu] is not None:
+        return legacy[gpu]
     stream = StreamRef.__new__(StreamRef)
-    stream.device = from_code(CUDA, gpu)
+    stream.device, stream.implicit = from_code(CUDA, gpu), implicit
     if handle <= LEGACY_STREAM:
         handle = LEGACY_STREAM
-        legacy_streams[gpu] = stream
+        legacy[gpu] = stream
     else:
         stream.owner = owner
     stream.raw = <void*>handle
     stream.identity = pthread_self() if handle == PER_THREAD_STREAM else handle
     return stream
+
+
+cpdef StreamRef wrap_stream(uintptr_t handle, int gpu, object owner=None):
+    """A reference to a stream known to be on `gpu`."""
+    return refer_to(handle, gpu, owner, False)
+
+
+cdef StreamRef implicit_stream(uintptr_t handle, int gpu, object owner):
+    return refer_to(handle, gpu, owner, True)
 
 
 cdef object foreign_handle(object spec):
@@ -112,27 +112,22 @@ cdef object foreign_handle(object spec):
         return foreign_handle(operator.index(handle))
     if hasattr(spec, "cuda_stream"):  # torch, before it spoke the protocol
         return foreign_handle(operator.index(spec.cuda_stream))
+    if type(spec).__module__.startswith("cupy.") and hasattr(spec, "ptr"):  # likewise CuPy
+        return foreign_handle(operator.index(spec.ptr))
     raise TypeError(
         "stream must be a tenspan, torch, CuPy or cuda.core stream, or a raw handle, "
         f"not {type(spec).__name__}"
     )
 
 
-cpdef StreamRef as_stream(object spec, int gpu=-1):
-    """The stream that a `stream=` argument means. Default streams are those of `gpu`, if given."""
-    cdef StreamRef stream
+cdef StreamRef named_stream(object spec, int gpu):
+    """Any library's stream, or a raw handle. Default streams are those of `gpu`, unless it is -1."""
     cdef void* context = NULL
     if isinstance(spec, StreamRef):
         if (<StreamRef>spec).device is None:
             raise ValueError("this stream was never initialised")
         return spec
-    if spec is current:
-        spec = None
-    if spec is None and entered_in_all:
-        for stream in <tuple>thread_state.entered:
-            if gpu < 0 or stream.device.index == gpu:
-                return stream
-    cdef uintptr_t handle = 0 if spec is None else foreign_handle(spec)
+    cdef uintptr_t handle = foreign_handle(spec)
     if handle <= PER_THREAD_STREAM:
         return wrap_stream(handle, gpu if gpu >= 0 else current_gpu())
     require_gpu(0)
@@ -140,23 +135,8 @@ cpdef StreamRef as_stream(object spec, int gpu=-1):
     return wrap_stream(handle, gpu_of_context(context), spec)
 
 
-def enter_stream(stream):
-    """Makes `stream` the thread's current one, until `leave_stream`."""
-    global entered_in_all
-    thread_state.entered = (as_stream(stream), *thread_state.entered)
-    entered_in_all += 1
-
-
-def leave_stream():
-    global entered_in_all
-    if thread_state.entered:
-        thread_state.entered = thread_state.entered[1:]
-        entered_in_all -= 1
-
-
-cdef bint any_capture_seen(object spec) except -1:
-    """Whether `spec`, or a framework's current stream, is capturing a graph."""
-    for stream in [spec, *[probe() for probe in framework_streams]]:
-        if as_stream(stream)._capturing:
-            return True
-    return False
+cpdef int refuse_capture(StreamRef stream, str work, str remedy) except -1:
+    """For work that the host takes part in, which a graph's replay could not repeat."""
+    if stream._capturing:
+        raise DeviceError(f"{work} cannot be captured in a graph; {remedy}")
+    return 0

@@ -4,9 +4,12 @@ cimport cython
 
 from tenspan._core.driver cimport SUCCESS, Scope, cu, enter_gpu, leave_gpu
 from tenspan._core.event cimport record_event, record
+from tenspan._core.frameworks cimport current_streams
 from tenspan._core.stream cimport (
-    LEGACY_STREAM, PER_THREAD_STREAM, Capture, same_stream, wrap_stream,
+    LEGACY_STREAM, PER_THREAD_STREAM, Capture, includes, same_stream, wrap_stream,
 )
+
+from tenspan._core.errors import DeviceError
 
 
 cdef list replacing(list kept, list events):
@@ -35,13 +38,6 @@ cdef bint is_among(object event, list events) noexcept:
     return False
 
 
-cdef bint includes(list streams, StreamRef wanted) except -1:
-    for stream in streams:
-        if same_stream(<StreamRef>stream, wanted):
-            return True
-    return False
-
-
 # The lists are replaced, never changed in place: waiting releases the GIL in the middle of a loop.
 # Each new list is made before the old one is read: on Python 3.11, making it can run the collector,
 # whose finalisers let other threads in.
@@ -54,8 +50,8 @@ cdef list NONE = []
 cdef class Usage:
     """The latest write and read on each stream, and the streams that exports went to.
 
-    `arrival` is what an import's producer had queued. Uses wait for it, but letting go need not,
-    since the producer orders its own stream.
+    `arrival` is what an import's producer had queued. Uses wait for it, but a release need not,
+    since the producer orders its own stream. `exported_to` has the frameworks that took exports.
     """
 
     def __cinit__(self):
@@ -68,6 +64,8 @@ cdef class Usage:
         """
         cdef StreamRef stream
         cdef CudaEvent event
+        if self.exported_to and not exported:
+            self.end_exports()
         for stream in self.consumers:
             if spared is not None and same_stream(stream, spared):
                 continue
@@ -111,6 +109,19 @@ cdef class Usage:
             self.standing_consumers = [stream, *self.standing_consumers]
         return 0
 
+    cdef int end_exports(self) except -1:
+        """A framework may have used its export until just now, on the stream that it moved to."""
+        for stream in current_streams(self.exported_to, self.export_gpu):
+            self.add_consumer(stream, False)
+        self.exported_to = 0
+        return 0
+
+    cdef void end_exports_quietly(self) noexcept:
+        try:
+            self.end_exports()
+        except DeviceError:  # this is a forked child, where no work can follow
+            pass
+
     cdef int add_graph(self, GraphLife life) except -1:
         if life not in self.graphs:
             graphs = [old for old in self.graphs if not (<GraphLife>old).over()]
@@ -141,7 +152,7 @@ cdef class Usage:
         for event in events_of(self, True):
             if not event.finished and not same_stream(event.stream, stream):
                 return False
-        return not self.consumers and not self.graphs
+        return not (self.consumers or self.graphs or self.exported_to)
 
 
 cdef bint record_final_consumer_write(Usage usage, StreamRef consumer) except -1:

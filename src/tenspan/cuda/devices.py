@@ -3,7 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
-from tenspan._core.driver import on_gpu, require_gpu
+from tenspan._core.driver import device_attribute, on_gpu, require_gpu
 from tenspan.cuda.extra import bindings, call
 
 
@@ -14,12 +14,11 @@ class Properties(NamedTuple):
     memory: int
 
 
-@functools.cache
 def attribute(index: int, name: str) -> int:
     """The GPU's `CU_DEVICE_ATTRIBUTE_<name>`."""
     require_gpu(index)
     code = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return int(call("cuDeviceGetAttribute", code, index))
+    return device_attribute(index, int(code))
 
 
 @functools.cache

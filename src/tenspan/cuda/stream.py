@@ -9,7 +9,8 @@ from tenspan._core.device import Device, as_device
 from tenspan._core.driver import on_gpu
 from tenspan._core.event import CudaEvent, record_event
 from tenspan._core.retire import collect
-from tenspan._core.stream import StreamRef, as_stream, enter_stream, leave_stream, wrap_stream
+from tenspan._core.stream import StreamRef, wrap_stream
+from tenspan._core.stream_choice import as_stream, enter_stream, leave_stream
 from tenspan.cuda.extra import call
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Event:
 
 
 class Stream(StreamRef):
-    """A non-blocking CUDA stream. `with stream:` makes it the thread's current one.
+    """A non-blocking CUDA stream. Inside `with stream:`, the thread's tenspan calls use it.
 
     `device` is its GPU, by default the current one. A lower `priority` runs sooner.
     """

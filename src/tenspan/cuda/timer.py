@@ -8,7 +8,7 @@ from typing import Self
 from tenspan._core.driver import device_count, on_gpu
 from tenspan._core.event import CudaEvent, record_event
 from tenspan._core.retire import collect
-from tenspan._core.stream import as_stream
+from tenspan._core.stream_choice import as_stream
 from tenspan.cuda.extra import call
 
 _WITH_TIMING = 0

@@ -3,12 +3,18 @@
 from typing import Any
 
 from tenspan._core.driver import on_gpu
-from tenspan.cuda.devices import location
+from tenspan._core.errors import DeviceError
+from tenspan.cuda.devices import attribute, location
 from tenspan.cuda.extra import bindings, call
 
 
 def memory_kind(gpu: int) -> Any:
     """For `cuMemCreate`."""
+    if not attribute(gpu, "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
+        raise DeviceError(
+            f"cuda:{gpu} has no virtual memory management, which max_size and shared=True need; "
+            "use capacity, or share memory from cudaMalloc"
+        )
     driver = bindings()
     kind = driver.CUmemAllocationProp()
     kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED

@@ -12,6 +12,7 @@ from tenspan._core.blob import from_blob
 from tenspan._core.dlpack_out import require_aligned
 from tenspan._core.dtype import DType, as_dtype
 from tenspan._core.errors import DeviceError
+from tenspan._core.frameworks import CUPY, TORCH
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import export_to_stream, host_access, stream_for
 from tenspan.interop.host_array import refuse_mask
@@ -34,7 +35,7 @@ def describe(handle: Handle) -> dict[str, Any]:
     stream = stream_for(None, t)
     if not stream._capturing:
         host_access(t, write=not t.readonly)  # torch ignores the interface's `stream`
-    export_to_stream(t, stream)
+    export_to_stream(t, stream, TORCH | CUPY)  # the interface does not say who reads it
     handle._hold_storage(t._storage)  # the interface has no call that says the consumer is done
     width = t.dtype.bits // 8
     return {

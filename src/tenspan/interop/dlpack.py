@@ -6,9 +6,11 @@ from tenspan._core.dlpack_in import from_capsule, holds_a_copy
 from tenspan._core.dlpack_out import dlpack_device, to_capsule
 from tenspan._core.driver import current_gpu, require_gpu
 from tenspan._core.errors import DeviceError
+from tenspan._core.frameworks import CUPY, current_stream, frameworks_on
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import export_to_stream, host_access, record_arrival, stream_for
-from tenspan._core.stream import StreamRef, as_stream, framework_streams
+from tenspan._core.stream import StreamRef
+from tenspan._core.stream_choice import as_stream
 from tenspan.ops.copy import converted
 
 VERSION = (1, 3)
@@ -35,8 +37,13 @@ def export(
     dl_device: DLDevice | None = None,
     copy: bool | None = None,
     readonly_ok: bool = False,
+    framework: int = 0,
 ) -> object:
-    """`__dlpack__`, for a handle that no other thread can change."""
+    """`__dlpack__`, for a handle that no other thread can change.
+
+    The protocol does not say who the consumer is. Unless `framework` does, it is taken to be any
+    framework whose current stream is the one that was named.
+    """
     own = dlpack_device(t)
     device = own if dl_device is None or dl_device == own else _available(dl_device)
     consumer = _consumer_stream(t, device, stream)
@@ -57,7 +64,7 @@ def export(
     if on_host and stream != _NO_ORDERING:
         host_access(t, write=not t.readonly)
     if consumer is not None:
-        export_to_stream(t, consumer)
+        export_to_stream(t, consumer, framework or frameworks_on(consumer))
     else:
         t._storage._validate()
     return to_capsule(t, versioned, device, bool(copy))
@@ -91,19 +98,18 @@ def _consumer_stream(t: Handle, device: DLDevice, handle: int | None) -> StreamR
         return None
     if handle == 0:
         raise ValueError("DLPack forbids stream=0; pass 1 for the legacy default stream")
-    # A raw handle can be destroyed while the storage lives, so hold its object where it is known.
-    for current in framework_streams:
-        if (stream := current()) is not None and stream.handle == handle:
-            return stream
     code, index = device if device[0] == CUDA else dlpack_device(t)
-    return as_stream(handle or 1, index if code == CUDA else -1)
+    stream = as_stream(handle or 1, index if code == CUDA else -1)
+    # CuPy destroys a stream with its object, which may be before the storage ends, so hold that.
+    of_cupy = current_stream(CUPY, stream.device.index)
+    return of_cupy if of_cupy is not None and of_cupy.handle == handle else stream
 
 
 class Offer:
     """A tensor as one framework should see it: on `device`, and past the read-only check."""
 
-    def __init__(self, t: Handle, device: DLDevice) -> None:
-        self._tensor, self._device = t, device
+    def __init__(self, t: Handle, device: DLDevice, framework: int = 0) -> None:
+        self._tensor, self._device, self._framework = t, device, framework
 
     def __dlpack_device__(self) -> DLDevice:
         return self._device
@@ -115,7 +121,14 @@ class Offer:
         max_version: tuple[int, int] | None = None,
         **ignored: object,
     ) -> object:
-        return export(self._tensor, stream, max_version, self._device, readonly_ok=True)
+        return export(
+            self._tensor,
+            stream,
+            max_version,
+            self._device,
+            readonly_ok=True,
+            framework=self._framework,
+        )
 
 
 def from_producer(producer: Any, may_copy: bool, spec: object) -> Handle:

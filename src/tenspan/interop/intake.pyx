@@ -7,11 +7,12 @@ from cpython.pycapsule cimport PyCapsule_CheckExact
 from libc.stdint cimport int64_t, uintptr_t
 
 from tenspan._core.access cimport note_arrival
-from tenspan._core.device cimport CUDA, HOST
+from tenspan._core.device cimport CUDA, HOST, PINNED
 from tenspan._core.dlpack_abi cimport FLAG_COPIED, ExchangeTable, Versioned
 from tenspan._core.dlpack_in cimport import_versioned, table_of
 from tenspan._core.driver cimport current_gpu
 from tenspan._core.dtype cimport DType, as_dtype
+from tenspan._core.frameworks cimport framework_of_table
 from tenspan._core.geometry cimport MAX_RANK
 from tenspan._core.handle cimport snapshot
 from tenspan._core.objects cimport read_small_int
@@ -59,7 +60,9 @@ cdef Handle from_table(ExchangeTable* table, object source, bint may_copy):
     if t.storage.device is not HOST:
         gpu = t.storage.device.index if t.storage.device.code == CUDA else current_gpu()
         table.current_stream(t.storage.device.code, t.storage.device.index, &stream)
-        note_arrival(t.storage, wrap_stream(<uintptr_t>stream, gpu))
+        # A library may hold pinned memory though it has no CUDA streams to ask for later.
+        framework = 0 if t.storage.device.code == PINNED else framework_of_table(table)
+        note_arrival(t.storage, wrap_stream(<uintptr_t>stream, gpu), framework)
     return t
 
 

@@ -5,27 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from tenspan._core.blob import from_blob
 from tenspan._core.driver import current_gpu
+from tenspan._core.frameworks import CUPY, current_stream
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import record_arrival
-from tenspan._core.stream import StreamRef, framework_streams, wrap_stream
 from tenspan.interop.cuda_array import whole_elements
 from tenspan.interop.dlpack import CUDA, Offer
 from tenspan.interop.handoff import prepare, refusal, writable_obstacle
 
 if TYPE_CHECKING:
     import cupy
-
-
-def _stream_on(gpu: int) -> StreamRef:
-    stream = sys.modules["cupy"].cuda.get_current_stream(gpu)
-    return wrap_stream(stream.ptr, gpu, stream)
-
-
-def _current_stream() -> StreamRef | None:
-    return _stream_on(current_gpu()) if hasattr(sys.modules.get("cupy"), "cuda") else None
-
-
-framework_streams.append(_current_stream)
 
 
 def is_cupy_array(candidate: object) -> bool:
@@ -42,7 +30,8 @@ def from_cupy(array: Any, may_copy: bool) -> Handle:
             f"{array.itemsize}-byte elements; pass copy=True for a copy"
         )
     gpu = array.device.id
-    stream = _stream_on(gpu)
+    stream = current_stream(CUPY, gpu)
+    assert stream is not None
     # Empty arrays and a graph's own allocations are unknown to the driver.
     stated = f"cuda:{gpu}" if array.data.ptr == 0 or stream._capturing else None
     t = from_blob(
@@ -53,7 +42,7 @@ def from_cupy(array: Any, may_copy: bool) -> Handle:
         device=stated,
         owner=array,
     )
-    record_arrival(t, stream)
+    record_arrival(t, stream, CUPY)
     return t
 
 
@@ -66,8 +55,8 @@ def to_cupy(t: Handle, copy: bool, readonly_ok: bool, stream: object) -> "cupy.n
     device = (CUDA, t.device.index if t.device.kind == "cuda" else current_gpu())
     with cupy.cuda.Device(device[1]):
         if t.dtype.name.startswith("float8"):  # it holds these, but its DLPack import does not
-            return cupy.from_dlpack(Offer(t.view("uint8"), device)).view(t.dtype._numpy)
-        return cupy.from_dlpack(Offer(t, device))
+            return cupy.from_dlpack(Offer(t.view("uint8"), device, CUPY)).view(t.dtype._numpy)
+        return cupy.from_dlpack(Offer(t, device, CUPY))
 
 
 def _obstacle(t: Handle) -> str | None:

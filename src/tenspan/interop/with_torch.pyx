@@ -11,6 +11,7 @@ from tenspan._core.dlpack_in cimport read_device, read_tensor, table_of
 from tenspan._core.dlpack_out cimport export_versioned
 from tenspan._core.driver cimport current_gpu
 from tenspan._core.dtype cimport DType
+from tenspan._core.frameworks cimport TORCH, current_stream
 from tenspan._core.geometry cimport Geometry
 from tenspan._core.handle cimport new_handle, snapshot
 from tenspan._core.objects cimport call_method
@@ -21,7 +22,6 @@ from tenspan.interop.torch_negation cimport is_negated
 
 import sys
 
-from tenspan._core import stream as streams
 from tenspan.interop.handoff import prepare, refusal, writable_obstacle
 
 
@@ -41,7 +41,6 @@ cdef object torch = None
 tensor_type = None
 cdef object untyped_storage = None, data_ptr = None, nbytes = None  # methods, looked up once
 cdef ExchangeTable* table = NULL
-cdef bint cuda_started = False
 
 
 cdef int load_torch() except -1:
@@ -64,25 +63,7 @@ cpdef bint is_torch_tensor(object candidate) except -1:
 
 cpdef StreamRef torch_stream(Device device):
     """torch's current stream for this memory; None if torch has not started CUDA."""
-    global cuda_started
-    cdef void* handle = NULL
-    if not cuda_started:
-        if not torch.cuda.is_initialized():
-            return None
-        cuda_started = True
-    cdef int gpu = device.index if device.code == CUDA else current_gpu()
-    if table == NULL:
-        return wrap_stream(torch.cuda.current_stream(gpu).cuda_stream, gpu)
-    table.current_stream(CUDA, gpu, &handle)
-    return wrap_stream(<uintptr_t>handle, gpu)
-
-
-def _current_stream():
-    is_torch_tensor(None)
-    return None if torch is None else torch_stream(HOST)
-
-
-streams.framework_streams.append(_current_stream)
+    return current_stream(TORCH, device.index if device.code == CUDA else current_gpu())
 
 
 cdef int check_unmoved(Storage storage) except -1:
@@ -129,7 +110,7 @@ cpdef Handle from_torch(object x, bint may_copy=False):
     cdef DLTensor tensor
     cdef Geometry g
     cdef Storage storage = new_storage(HOST, None, None)
-    storage.check_unmoved = check_unmoved
+    storage.check_unmoved, storage.frameworks = check_unmoved, TORCH
     try:
         # An export would not hold the memory: set_() and `.data =` free it regardless.
         storage.owner = call_method(untyped_storage, x)
@@ -155,7 +136,7 @@ cpdef Handle from_torch(object x, bint may_copy=False):
         )
     cdef StreamRef stream = None if storage.device is HOST else torch_stream(storage.device)
     if stream is not None:
-        note_arrival(storage, stream)
+        note_arrival(storage, stream, TORCH)
     hold_page_lock(storage, g.data)
     return new_handle(storage, element, &g, False)
 
@@ -168,7 +149,7 @@ cdef object obstacle(Handle t, bint readonly_ok):
             t.view("uint8")
         except ValueError:
             return f"it holds {t.element} in pairs, so needs a contiguous last axis of even length"
-    if t.storage.device.code in (CUDA, MANAGED) and not cuda_started:
+    if t.storage.device.code in (CUDA, MANAGED) and torch_stream(t.storage.device) is None:
         if not torch.cuda.is_available():
             return f"this build of it cannot use memory on {t.device} (call to('cpu'))"
         torch.cuda.init()
@@ -237,7 +218,7 @@ def to_torch(Handle self not None, *, copy=False, readonly_ok=False, stream=None
         consumer = torch_stream(device)
         if consumer is None:  # once torch starts CUDA, it does so on the default stream
             consumer = wrap_stream(0, current_gpu())
-        hand_to_stream(t.storage, consumer, False)
+        hand_to_stream(t.storage, consumer, TORCH, False)
     try:
         return share_by_capsule(torch, t) if table == NULL else build(export_for_torch(t))
     except RuntimeError as error:

@@ -46,7 +46,8 @@ def relabel(Handle t not None, Device device not None, Resource resource):
     """
     cdef Geometry g
     cdef Storage storage = new_storage(device, resource, None), original = t.read(&g)
-    storage.usage = original.used()
+    storage.usage, storage.frameworks = original.used(), original.frameworks
+    storage.is_private = original.is_private
     # As an export, so that a use of the original never forgets the view's consumers.
     storage.owner, storage.check_unmoved = new_export(original), check_original
     cdef Handle view = new_handle(storage, t.element, &g, t.c_readonly)

@@ -62,23 +62,31 @@ def available_host_memory() -> int:
     return int(kibibytes["MemAvailable:"]) * 1024
 
 
-class ManagedSource(Source):
-    def __init__(self) -> None:
+class PlainGpuSource(Source):
+    """`cuMemAlloc`, for a driver without memory pools, such as that of a fractional vGPU."""
+
+    def __init__(self, gpu: int) -> None:
         self.release_waits = True
         self.alignment = 256
-        self._gpu = current_gpu()
+        self._gpu = gpu
 
+    def obtain(self, size: int) -> int:
+        with on_gpu(self._gpu):
+            return int(call_for_memory("cuMemAlloc", size) or 0)
+
+    def release(self, address: int, size: int) -> int:
+        with on_gpu(self._gpu):
+            call("cuMemFree", address)
+        return 0
+
+
+class ManagedSource(PlainGpuSource):
     def obtain(self, size: int) -> int:
         with on_gpu(self._gpu):
             # The driver would accept any size, and fail only when the pages are touched.
             if size > call("cuMemGetInfo") + available_host_memory():
                 return 0
             return int(call_for_memory("cuMemAllocManaged", size, _ATTACH_GLOBAL) or 0)
-
-    def release(self, address: int, size: int) -> int:
-        with on_gpu(self._gpu):
-            call("cuMemFree", address)
-        return 0
 
 
 class GpuSource(DriverPoolSource):
@@ -127,6 +135,8 @@ def _destroy_pool(gpu: int, pool: object) -> None:
 
 
 def source_for(device: Device, cache_limit: int | None) -> Source:
-    if device.kind == "cuda":
+    if device.kind != "cuda":
+        return PinnedSource() if device.kind == "pinned" else ManagedSource(current_gpu())
+    if attribute(device.index, "MEMORY_POOLS_SUPPORTED"):
         return GpuSource(device, keeps_freed=cache_limit is None)
-    return PinnedSource() if device.kind == "pinned" else ManagedSource()
+    return PlainGpuSource(device.index)

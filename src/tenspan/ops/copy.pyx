@@ -9,7 +9,7 @@ from tenspan.ops.direct cimport copy_on_cpu, copy_on_gpu
 from tenspan.ops.placement cimport gpu_takes, kind_bit
 
 from tenspan._core.failing import drop_views
-from tenspan._core.stream import CURRENT
+from tenspan._core.stream_choice import CURRENT
 
 cdef object transfer = None
 

@@ -13,6 +13,8 @@ from tenspan.ops.gpu import batch
 from tests.support.common import needs, run_python
 from tests.support.streams import stall
 
+pytestmark = pytest.mark.exclusive
+
 gpu = pytest.mark.gpu
 SHAPE = (8, 1024)
 

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tenspan._core.errors import DeviceError
 from tenspan._core.event import CudaEvent, record_event
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import Queued, host_access, stream_for
-from tenspan._core.stream import StreamRef
+from tenspan._core.stream import StreamRef, refuse_capture
 from tenspan.cuda.stream import Event
 from tenspan.ops.blocks import gpu_plan
 from tenspan.ops.blocks.indices import block_starts
@@ -48,20 +47,20 @@ def copy_blocks(
     alike: defaultdict[object, list[Layer]] = defaultdict(list)
     for layer in layers:
         alike[walk_of(layer), layer.dst.device, layer.src.device].append(layer)
-    groups = [(group, _stream_of(group[0], spec)) for group in alike.values()]
+    tensors = list(itertools.chain.from_iterable(layers))
+    groups = [(group, _stream_of(group[0], tensors, spec)) for group in alike.values()]
     events = [_copy(group, to, origin, stream, ordered) for group, stream in groups]
     return Event._at(_after_all([event for event in events if event is not None]))
 
 
-def _stream_of(layer: Layer, spec: object) -> StreamRef | None:
+def _stream_of(layer: Layer, tensors: list[Handle], spec: object) -> StreamRef | None:
+    """The frameworks of all the `tensors` choose it, so that layers on one GPU share a stream."""
     if not runs_on_gpu(*layer):
         return None
-    stream = stream_for(spec, *layer)
-    if _needs_a_stop(layer) and stream._capturing:
-        raise DeviceError(
-            f"a copy of blocks from {layer.src.device} to {layer.dst.device} cannot be captured "
-            "in a graph; use a pinned tensor"
-        )
+    stream = stream_for(spec, *layer, *tensors)
+    if _needs_a_stop(layer):
+        work = f"a copy of blocks from {layer.src.device} to {layer.dst.device}"
+        refuse_capture(stream, work, "use a pinned tensor")
     return stream
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tenspan._core.driver import check, copy_bytes, newer_call
 from tenspan._core.event import record_event
-from tenspan._core.stream import StreamRef, as_stream
+from tenspan._core.stream import StreamRef, wrap_stream
 
 FEWEST_COPIES = 8  # that repay a batch's own cost
 
@@ -40,7 +40,7 @@ def copy_runs(runs: list[tuple[int, int, int]], stream: StreamRef) -> None:
     if stream.handle == _LEGACY_STREAM:
         # A batch refuses that stream. It and the thread's own one always wait for each other, and
         # the event makes it wait for the other blocking streams first, as its own copies would.
-        lane = as_stream(_PER_THREAD_STREAM, stream.device.index)
+        lane = wrap_stream(_PER_THREAD_STREAM, stream.device.index)
         record_event(stream)
     status = batch(*columns, len(runs), _ATTRIBUTES, _FROM_THE_FIRST, 1, lane.handle)
     check(status, "cuMemcpyBatchAsync")

@@ -40,6 +40,7 @@ def compare(
     actual: Handle, expected: Handle, atol: float, rtol: float, equal_nan: bool, stream: StreamRef
 ) -> Tally:
     """Compare on `stream`, and wait for that work alone."""
+    reduction.require_eager(stream)
     arithmetic = reduction.arithmetic_for(actual.dtype, expected.dtype, rtol > HUGE_RTOL)
     kernel, at_actual, at_expected = _plans.find(actual, expected, stream, arithmetic)
     result = reports = empty(REPORT.size, dtype.uint8, device="pinned")

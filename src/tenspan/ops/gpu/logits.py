@@ -108,6 +108,7 @@ def queue_rows(
         row_starts[:, side] = starts = firsts + row_in_pair * steps
         worst_phase = int(np.bitwise_or.reduce(starts)) % (VECTOR_BITS // 8)
         operands.append(Operand(t.dtype.onnx, t.dtype.bits, (0, t.strides[1]), worst_phase))
+    del row_starts  # while this export lives, queuing the kernel would wait for it to finish
     arithmetic = reduction.arithmetic_for(sides[0].dtype, sides[1].dtype, rtol > HUGE_RTOL)
     plan = _plan_of_table(stream.device.index, (rows, sides[0].shape[1]), *operands, arithmetic)
     reads = [table, *itertools.chain.from_iterable(pairs)]
@@ -128,6 +129,7 @@ def _queue(
 
     `positions` has those of both first elements, or else the address of each row's.
     """
+    reduction.require_eager(stream)
     at_actual, at_expected, row_starts = positions
     kernel, rows, pieces_per_row, piece_length = plan
     split_rows = rows if pieces_per_row > 1 else 0

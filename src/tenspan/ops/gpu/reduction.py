@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tenspan._core import dtype
 from tenspan._core.driver import launch
 from tenspan._core.dtype import DType
-from tenspan._core.stream import StreamRef
+from tenspan._core.stream import StreamRef, refuse_capture
 from tenspan.ops.gpu import kernels
 from tenspan.ops.gpu.layout import (
     ANY_TYPE,
@@ -106,6 +106,11 @@ def specialised_reading(
 @cache
 def finisher(gpu: int) -> int:
     return kernels.load("finish", gpu, THREADS=FINISH_THREADS, LISTED=LISTED_MISMATCHES)
+
+
+def require_eager(stream: StreamRef) -> None:
+    """A captured kernel has not run when the host reads its report."""
+    refuse_capture(stream, "a comparison", "compare after the graph's replay")
 
 
 def finish(

@@ -5,7 +5,8 @@ Each processor gathers or scatters its own side, straight to or from the stage.
 
 from tenspan._core.dtype cimport DType
 from tenspan._core.handle cimport Handle
-from tenspan._core.stream cimport StreamRef, as_stream
+from tenspan._core.stream cimport StreamRef
+from tenspan._core.stream_choice cimport as_stream
 from tenspan.ops.cpu.stage_copy cimport drain, fill
 from tenspan.ops.direct cimport copy_on_gpu, is_whole_bytes
 from tenspan.ops.transfer.staging cimport lone_stage
@@ -81,7 +82,7 @@ def between_gpus(dst, src, saturate, spec):
 
     Kernels cannot count on reaching another GPU's memory, but the driver's copy always can.
     """
-    stream = stream_for(None, dst) if spec is None else as_stream(spec)
+    stream = stream_for(None, dst, src) if spec is None else as_stream(spec)
     sent = src
     if not is_whole_bytes(src):
         sent = empty(src.shape, src.dtype, device=src.device)

@@ -31,7 +31,7 @@ cdef int make_slots() except -1:
     cdef Storage storage
     if address:
         for storage in made:
-            storage.start = <char*>address
+            storage.start, storage.is_private = <char*>address, True
             address += SLOT_BYTES
         storages[:] = made
     return 0

@@ -11,6 +11,7 @@ from libc.stdint cimport int64_t
 
 from tenspan._core.geometry cimport bytes_for
 from tenspan._core.pool cimport BlockPool
+from tenspan._core.stream cimport refuse_capture
 from tenspan.ops.transfer.slots cimport free_slot
 
 import contextlib
@@ -19,7 +20,7 @@ import math
 import weakref
 
 from tenspan._core.allocate import empty
-from tenspan._core.errors import DeviceError, OutOfMemoryError
+from tenspan._core.errors import OutOfMemoryError
 from tenspan._core.event import record_event
 from tenspan._core.retire import collect
 from tenspan.memory.pools import Pool
@@ -46,13 +47,10 @@ def pool():
     return Pool("pinned", cache_limit=2 * BACKLOG_BYTES)
 
 
-cdef int refuse_capture(stream) except -1:
-    if stream._capturing:
-        raise DeviceError(
-            "a copy to or from pageable memory or a file cannot be captured in a graph; "
-            "use a pinned tensor"
-        )
-    return 0
+cdef int require_eager(stream) except -1:
+    return refuse_capture(
+        stream, "a copy to or from pageable memory or a file", "use a pinned tensor"
+    )
 
 
 cdef BlockPool pool_with_room(stream):
@@ -75,7 +73,7 @@ cdef int64_t block_bytes(int64_t nbytes) noexcept:
 
 cpdef Handle lone_stage(Handle like, DType dtype, stream):
     """The stage of a transfer that is one piece, in the shape of `like`."""
-    refuse_capture(stream)
+    require_eager(stream)
     cdef Handle slot = free_slot(like, dtype)
     if slot is not None:
         return slot
@@ -87,7 +85,7 @@ class Ring:
     """A transfer's stages, which need hold no more than `nbytes`, and have room for `least`."""
 
     def __init__(self, nbytes, stream, least=0):
-        refuse_capture(stream)
+        require_eager(stream)
         self._pool = pool_with_room(stream)
         self._buffers = []
         self.piece_bytes = self._buffer_bytes = min(max(PIECE_BYTES, least), block_bytes(nbytes))
