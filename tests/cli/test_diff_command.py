@@ -19,7 +19,7 @@ from tests.support.browser import open_page
 from tests.support.common import ROOT
 
 DUMPS = ROOT / "tests/data/dumps"
-EXPECTED, HONEST, FAULTY = (
+EXPECTED, CORRECT, FAULTY = (
     DUMPS / f"{name}.safetensors" for name in ("float32", "bfloat16", "bfloat16_missing_bias")
 )
 LAYERS = [*(f"h.{n}{part}" for n in range(6) for part in (".attn", ".mlp", "")), "ln_f"]
@@ -49,8 +49,8 @@ def awkward(tmp_path):
     return paths
 
 
-def test_an_honest_run_exits_0():
-    done = run(EXPECTED, HONEST)
+def test_a_correct_run_exits_0():
+    done = run(EXPECTED, CORRECT)
     assert (done.exit_code, done.stdout.splitlines()[0]) == (0, "PASS: all 19 tensors match")
 
 
@@ -96,7 +96,7 @@ def test_json_is_strict_and_keeps_names_as_they_are(awkward):
 @pytest.mark.parametrize(
     ("options", "first_bad"),
     [
-        (["--baseline", HONEST], "h.3.mlp"),
+        (["--baseline", CORRECT], "h.3.mlp"),
         (["--precision", "float16"], "h.0.mlp"),
         (["--slack", "4"], "h.4.attn"),
         (["--atol", "1e-5"], "h.0.attn"),
@@ -125,16 +125,16 @@ def test_raw_dumps(tmp_path):
 
 
 def test_bad_input_exits_2_with_one_line_and_leaves_files_alone(tmp_path):
-    (cut := tmp_path / "cut.safetensors").write_bytes(HONEST.read_bytes()[:-9])
+    (cut := tmp_path / "cut.safetensors").write_bytes(CORRECT.read_bytes()[:-9])
     (page := tmp_path / "old.html").write_text("old")
     for arguments, cause in [
         ([tmp_path / "absent.npy"], "absent.npy: No such file"),
         ([cut, "--html", page], "cut.safetensors: it is truncated"),
         ([cut, "--html", cut], "would overwrite"),
-        ([HONEST, "--html", tmp_path / "no/page.html"], "page.html: No such file"),
-        ([HONEST, "--precision", "bf17"], "no dtype 'bf17'"),
-        ([HONEST, "--atol", "nan"], "atol is nan"),
-        ([HONEST, "--map", "a"], "map rule"),
+        ([CORRECT, "--html", tmp_path / "no/page.html"], "page.html: No such file"),
+        ([CORRECT, "--precision", "bf17"], "no dtype 'bf17'"),
+        ([CORRECT, "--atol", "nan"], "atol is nan"),
+        ([CORRECT, "--map", "a"], "map rule"),
     ]:
         done = run(EXPECTED, *arguments)
         assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (2, "", 1)

@@ -15,13 +15,13 @@ import tenspan
 from tenspan import testing
 from tenspan.cli.app import app
 from tenspan.memory.tracking import Allocation, AllocationLog
-from tenspan.testing.diffing.limits import Figures
+from tenspan.testing.diffing.errors import RelativeErrors
 
 SOURCE = Path(__file__).parents[2] / "src"
 MODULES = (tenspan, testing, testing.trtllm)
 
 # Calls return these, but no module exports their names.
-UNNAMED = (AllocationLog, Allocation, Figures)
+UNNAMED = (AllocationLog, Allocation, RelativeErrors)
 
 # Only tenspan makes these, so their constructors are private.
 RESULTS = (

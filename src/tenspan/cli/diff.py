@@ -1,21 +1,20 @@
 """`tenspan diff`."""
 
-import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tenspan.cli import options
 from tenspan.cli.failures import MISMATCH, bad_input_exits
 from tenspan.cli.html_file import html_file
+from tenspan.cli.progress import progress_bar
 from tenspan.io.sharded import checkpoint_in
-from tenspan.testing.diffing import compare, wording
+from tenspan.testing.diffing import text
+from tenspan.testing.diffing.diff import diff as diff_dumps
 from tenspan.testing.text import printable
 
 _STYLES = {"pass": "bold green", "first bad": "bold red", "fail": "red", "muted": "dim"}
@@ -27,7 +26,7 @@ def diff(
     baseline: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="An honest run on the same input: allow twice its errors."
+            metavar="FILE", help="A correct run on the same input: allow twice its errors."
         ),
     ] = None,
     precision: Annotated[
@@ -57,8 +56,8 @@ def diff(
     Exits 0 if they match, 1 if they differ, and 2 on bad input.
     """
     with bad_input_exits():
-        with html_file(html, expected, actual, baseline) as page, _progress() as progress:
-            found = compare.diff(
+        with html_file(html, expected, actual, baseline) as page, progress_bar() as progress:
+            found = diff_dumps(
                 expected,
                 actual,
                 baseline=baseline,
@@ -80,8 +79,8 @@ def diff(
             print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
         else:
             with Console() as console:  # one write, so that `head` does not break the pipe
-                for text, tone in wording.lines(found):
-                    console.out(text, style=_STYLES.get(tone), highlight=False)
+                for line, tone in text.lines(found):
+                    console.out(line, style=_STYLES.get(tone), highlight=False)
     if not found.ok:
         raise typer.Exit(MISMATCH)
 
@@ -98,18 +97,3 @@ def _note_unread_files(dump: Path) -> None:
     if others:
         note = f"note: only {read} was compared, and not {', '.join(others[:3])}"
         print(printable(note + ", ..." * (len(others) > 3)), file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[int, int, str], None] | None]:
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield None
-        return
-    name = TextColumn("{task.description}", markup=False)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), name)
-    with Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task("opening", total=None)
-        yield lambda done, total, name: bar.update(
-            task, completed=done, total=total, description=printable(name)
-        )

@@ -1,8 +1,9 @@
 """Checking an inference engine against a reference."""
 
 from tenspan.testing import trtllm
-from tenspan.testing.diffing.compare import diff
-from tenspan.testing.diffing.result import Diff, TensorDiff
+from tenspan.testing.diffing.diff import diff
+from tenspan.testing.diffing.findings import TensorDiff
+from tenspan.testing.diffing.result import Diff
 from tenspan.testing.diffing.trace import Trace
 from tenspan.testing.reference.drafts import Draft, make_drafts
 from tenspan.testing.reference.recording import record

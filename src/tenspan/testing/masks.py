@@ -4,27 +4,45 @@ They swell any norm or variance that includes them, and so hide the errors besid
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 MILDEST_MASK = -9e3  # The mildest in use is -1e4, and a score may have been added to it.
+HUGE_MASK = 9e8  # No activation is this large, so from here on a mask may have either sign.
 MIN_GAP = 16  # Masks are this many times larger than the rest. Large activations leave no gap.
 
 
-def mask_threshold(pieces: Iterable[np.ndarray]) -> float | None:
-    """The value at or below which the real numbers in `pieces` are masks; None if none is."""
-    mildest, largest_other = np.inf, 0.0
+class MaskRange(NamedTuple):
+    """The finite values at or below `low`, and at or above `high`."""
+
+    low: float
+    high: float
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(np.isfinite(values) & ((values <= self.low) | (values >= self.high)))
+
+
+_RANGES = MaskRange(MILDEST_MASK, HUGE_MASK), MaskRange(-HUGE_MASK, HUGE_MASK)
+
+
+def find_masks(pieces: Iterable[np.ndarray]) -> MaskRange | None:
+    """The range of the masks among the float64 values in `pieces`, if there are any."""
+    smallest_mask, largest_other = dict.fromkeys(_RANGES, np.inf), dict.fromkeys(_RANGES, -1.0)
     for piece in pieces:
-        is_finite, is_low = np.isfinite(piece), piece <= MILDEST_MASK
-        mildest = min(mildest, -float(piece.max(where=is_finite & is_low, initial=-np.inf)))
-        largest_other = max(largest_other, abs(piece).max(where=is_finite & ~is_low, initial=0))
-        if largest_other >= mildest / MIN_GAP:
-            return None
-    return MILDEST_MASK if mildest < np.inf else None
+        sizes = np.where(np.isfinite(piece), abs(piece), -1)
+        for each in _RANGES:
+            is_mask = each.holds(piece)
+            smallest_mask[each] = sizes.min(where=is_mask, initial=smallest_mask[each])
+            largest_other[each] = sizes.max(where=~is_mask, initial=largest_other[each])
+    for each in _RANGES:
+        if 0 <= largest_other[each] < smallest_mask[each] / MIN_GAP < np.inf:
+            return each
+    return None
 
 
 def finite_masks(values: np.ndarray) -> np.ndarray:
-    """Which of `values`, an array of floats, are finite masks."""
-    threshold = mask_threshold([values])
-    is_low = values <= (-np.inf if threshold is None else threshold)
-    return np.asarray(is_low & np.isfinite(values))
+    """Which of `values`, an array of real numbers, are finite masks."""
+    values = np.asarray(values, np.float64)
+    masks = find_masks([values])
+    return np.zeros(values.shape, bool) if masks is None else masks.holds(values)

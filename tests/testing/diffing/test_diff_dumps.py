@@ -11,7 +11,6 @@ import safetensors.numpy
 
 import tenspan as ts
 from tenspan.testing import diff
-from tenspan.testing.diffing import read_ahead
 
 X = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 
@@ -231,9 +230,7 @@ def test_tensors_of_many_sizes_do_not_pile_up_in_the_cache(tmp_path):
 @pytest.mark.parametrize(
     "order", [list, reversed, lambda names: sorted(names, key=lambda name: name[::-1])]
 )
-def test_small_tensors_are_read_ahead_in_any_order(tmp_path, monkeypatch, order):
-    monkeypatch.setattr(read_ahead, "LARGEST_TENSOR", 300)
-    monkeypatch.setattr(read_ahead, "LARGEST_WINDOW", 1000)
+def test_small_tensors_are_read_in_any_order(tmp_path, order):
     random = np.random.default_rng(0)
     stored = {
         f"t{n}": random.integers(99, size=random.integers(60)).astype(random.choice(["i1", "f8"]))

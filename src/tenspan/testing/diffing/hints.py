@@ -1,62 +1,60 @@
-"""Guessing the cause of an error, by fitting the mistakes that ports commonly make."""
+"""Guessing the cause of an error, by fitting the mistakes that ports commonly make.
+
+To add a hint, write a function that yields `Fit`s, and list it in `_MISTAKES`.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from tenspan._core.handle import Handle
-from tenspan.ops.tally import Tally
-from tenspan.testing.diffing.blocks import array_blocks, row_count, stripes
-from tenspan.testing.diffing.margins import Margins, norms
-from tenspan.testing.diffing.worst import Worst
+from tenspan.testing.diffing.errors import Errors, Peak, norms
+from tenspan.testing.diffing.tiles import error_tiles, row_count, stripes, without_unit_axes
 
-MAX_LEFT = 0.2  # of the error's norm; a fit that leaves more is not mentioned
-LARGEST_NORM = 1e150  # of an error whose fits cannot overflow
-SWAPPED_AXES = 4  # how many of the last axes are tried against each other
+MAX_RESIDUAL = 0.2  # A fit that leaves more of the error unexplained is not mentioned.
+MAX_NORM = 1e150  # The fits of a larger error could overflow.
+SWAPPED_AXES = 4  # Only this many of the last axes are tried against each other.
 
 
 class Fit(NamedTuple):
-    left: float  # the share of the error's norm that it does not explain
+    residual: float  # This is the share of the error's norm that the mistake does not explain.
     hint: str
 
 
-def for_values(actual: Handle, expected: Handle, margins: Margins) -> str | None:
-    """For two finite tensors of one shape, without axes of length 1."""
-    tally = margins.tally
-    if not 0 < tally.error_norm < LARGEST_NORM or expected.size == 1:
+def for_values(actual: Handle, expected: Handle, errors: Errors) -> str | None:
+    """The likeliest cause of `errors`, if any fits."""
+    tally = errors.tally
+    if tally.nonfinite_mismatches or not 0 < tally.error_norm < MAX_NORM or expected.size == 1:
         return None
     if tally.actual_norm == 0:
         return "all zeros"
-    return _best(
-        *_scaled(tally),
-        *_confined(expected, margins),
-        *_biased(actual, expected, tally.error_norm),
-        *_shifted(actual, expected),
-        *_transposed(actual, expected, tally.error_norm),
-    )
+    actual, expected = without_unit_axes(actual), without_unit_axes(expected)
+    return _best(fit for mistake in _MISTAKES for fit in mistake(actual, expected, errors))
 
 
 def for_shapes(actual: Handle, expected: Handle) -> str | None:
-    """For two tensors whose shapes differ, without axes of length 1."""
+    """The likeliest cause of two different shapes, if any fits."""
     if actual.size != expected.size or not (size := norms(expected, expected).expected_norm):
         return None
-    fits = list(_transposed(actual, expected, size))
+    actual, expected = without_unit_axes(actual), without_unit_axes(expected)
+    fits = list(_axis_swaps(actual, expected, size))
     if actual.is_contiguous:
-        left = _distance(actual.reshape(expected.shape), expected) / size
-        fits.append(Fit(left, "the same values in another shape"))
-    return _best(*fits)
+        residual = _distance(actual.reshape(expected.shape), expected) / size
+        fits.append(Fit(residual, "the same values in another shape"))
+    return _best(fits)
 
 
-def _best(*fits: Fit) -> str | None:
-    good = [fit for fit in fits if fit.left < MAX_LEFT]
+def _best(fits: Iterable[Fit]) -> str | None:
+    good = [fit for fit in fits if fit.residual < MAX_RESIDUAL]
     # Fits that rounding alone tells apart are equals, and the simpler comes first.
-    return min(good, key=lambda fit: round(fit.left, 3)).hint if good else None
+    return min(good, key=lambda fit: round(fit.residual, 3)).hint if good else None
 
 
-def _left(explained_share: float) -> float:
+def _residual(explained_share: float) -> float:
+    """The residual of a fit that explains this share of the squared error."""
     return math.sqrt(max(1 - explained_share, 0.0))
 
 
@@ -65,55 +63,70 @@ def _distance(actual: Handle, expected: Handle) -> float:
     return math.inf if tally.nonfinite_mismatches else tally.error_norm
 
 
-def _scaled(tally: Tally) -> Iterator[Fit]:
-    if tally.expected_norm:
-        scale = tally.cosine * tally.actual_norm / tally.expected_norm
-        explained = (scale - 1) * tally.expected_norm / tally.error_norm
-        if 1e-12 < abs(scale - 1) < math.inf:  # nearer to 1, the figures above are too rough
-            digits = 2 + max(0, -math.floor(math.log10(abs(scale - 1))))
-            yield Fit(_left(explained * explained), f"scaled by {scale:.{max(digits, 3)}g}")
-
-
-def _confined(expected: Handle, margins: Margins) -> Iterator[Fit]:
-    def left_by(worst: Worst) -> float:
-        return _left((worst.loudest_error / margins.tally.error_norm) ** 2)
-
-    row, column = margins.row, margins.column
-    if expected.ndim == 1:
-        yield Fit(left_by(column), f"one bad element ({column.loudest_place})")
+def _scaled(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
+    error_norm, size = errors.tally.error_norm, errors.tally.expected_norm
+    if not size:
         return
-    place = ", ".join(map(str, np.unravel_index(row.loudest_place, expected.shape[:-1])))
-    yield Fit(left_by(row), f"one bad row ({place})")
-    yield Fit(left_by(column), f"one bad column ({column.loudest_place})")
+    cosine = sum(
+        float(np.vdot(values / size, differences / error_norm).real)
+        for _, ours, theirs in stripes(actual, expected)
+        for _, differences, values in error_tiles(ours, theirs, np.float64)
+    )
+    excess = cosine * error_norm / size
+    if 1e-12 < abs(excess) < math.inf:  # A scale nearer to 1 would print as 1.
+        digits = max(2 - math.floor(math.log10(abs(excess))), 3)
+        yield Fit(_residual(cosine**2), f"scaled by {1 + excess:.{digits}g}")
 
 
-def _biased(actual: Handle, expected: Handle, error_norm: float) -> Iterator[Fit]:
+def _confined(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
+    def residual(peak: Peak) -> float:
+        return _residual((peak.value / errors.tally.error_norm) ** 2)
+
+    row, column = errors.largest_row_error, errors.largest_column_error
     if expected.ndim == 1:
-        return  # a bias explains any error of a single row
+        yield Fit(residual(column), f"one bad element ({column.place})")
+        return
+    place = ", ".join(map(str, np.unravel_index(row.place, expected.shape[:-1])))
+    yield Fit(residual(row), f"one bad row ({place})")
+    yield Fit(residual(column), f"one bad column ({column.place})")
+
+
+def _biased(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
+    if expected.ndim == 1:
+        return  # A bias explains any error of a single row.
     explained = 0.0
     for _, ours, theirs in stripes(actual, expected):
-        sums: Any = sum(errors.sum(0) for _, errors, _ in array_blocks(ours, theirs, np.float64))
-        explained += float((np.abs(sums / error_norm) ** 2).sum()) / row_count(expected)
-    yield Fit(_left(explained), "missing bias (every row is off by the same vector)")
+        sums = sum(
+            differences.sum(0) for _, differences, _ in error_tiles(ours, theirs, np.float64)
+        )
+        explained += np.sum(np.abs(sums / errors.tally.error_norm) ** 2) / row_count(expected)
+    yield Fit(_residual(explained), "missing bias (every row is off by the same vector)")
 
 
-def _shifted(actual: Handle, expected: Handle) -> Iterator[Fit]:
+def _shifted(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
     unit, rest = ("row", (slice(None),)) if expected.ndim > 1 else ("element", ())
     early, late = (..., slice(None, -1), *rest), (..., slice(1, None), *rest)
     for ours, theirs, sign in ((late, early, "-"), (early, late, "+")):
         # The row at the edge has no partner, so it counts on neither side of the ratio.
         if error := _distance(actual._select(ours), expected._select(ours)):
-            left = _distance(actual._select(ours), expected._select(theirs)) / error
-            yield Fit(left, f"shifted by one {unit} (actual's i is expected's i {sign} 1)")
+            residual = _distance(actual._select(ours), expected._select(theirs)) / error
+            yield Fit(residual, f"shifted by one {unit} (actual's i is expected's i {sign} 1)")
 
 
-def _transposed(actual: Handle, expected: Handle, error_norm: float) -> Iterator[Fit]:
+def _transposed(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
+    return _axis_swaps(actual, expected, errors.tally.error_norm)
+
+
+def _axis_swaps(actual: Handle, expected: Handle, error_norm: float) -> Iterator[Fit]:
     rank = expected.ndim
     for first, second in itertools.combinations(range(rank)[-SWAPPED_AXES:], 2):
         axes = list(range(rank))
         axes[first], axes[second] = second, first
         swapped = expected.permute(axes)
         if actual.shape == swapped.shape or actual.is_contiguous:
-            left = _distance(actual.reshape(swapped.shape), swapped) / error_norm
+            residual = _distance(actual.reshape(swapped.shape), swapped) / error_norm
             detail = f" (axes {first - rank} and {second - rank})" if rank > 2 else ""
-            yield Fit(left, f"transposed{detail}")
+            yield Fit(residual, f"transposed{detail}")
+
+
+_MISTAKES = (_scaled, _confined, _biased, _shifted, _transposed)  # The simpler ones come first.

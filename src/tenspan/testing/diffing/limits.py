@@ -1,30 +1,28 @@
-"""How far a tensor may be from the expected one."""
+"""How large a tensor's errors may be, and what is wrong with one whose errors are larger."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from tenspan._core.dtype import DType, as_dtype, float32
 from tenspan.ops.comparison.tolerances import EXACT, choose_tolerance
+from tenspan.ops.tally import Tally
+from tenspan.testing.diffing.errors import Errors, RelativeErrors
 
-# An output of zeros has a relative error of 1, and must fail even where the format is very coarse.
-LOOSEST = 0.9
+LIMITS_IN_EPS = RelativeErrors(4, 8, 32)
 BASELINE_FACTOR = 2
+# An output of zeros has a relative error of 1, and must fail even where the format is very coarse.
+MAX_LIMIT = 0.9
+
+LABELS = {"rel_l2": "rel L2", "worst_row": "worst row", "worst_column": "worst column"}
 
 
-class Figures(NamedTuple):
-    """Relative L2 errors, or limits on them: `rel_l2`, `worst_row` and `worst_column`."""
+class Judgement(NamedTuple):
+    """The fields of a `TensorDiff` that depend on the limits."""
 
-    rel_l2: float
-    worst_row: float
-    worst_column: float
-
-    def _beyond(self, limits: "Figures") -> list[str]:
-        """The names of the figures that are not within `limits`."""
-        each = zip(self._fields, self, limits, strict=True)
-        return [name for name, figure, limit in each if not figure <= limit]
-
-
-IN_EPS = Figures(4, 8, 32)
+    problem: str | None
+    limits: RelativeErrors | None = None
+    exceeded: tuple[str, ...] = ()
 
 
 @functools.cache
@@ -44,32 +42,62 @@ def as_precision(spec: object) -> DType:
     if not eps_of(dtype):
         raise ValueError(
             f"the precision must be a float type of 8 bits or more with a mantissa, not {dtype}; "
-            "for a quantised engine, give an honest run of it as the baseline"
+            "for a quantised engine, give a correct run of it as the baseline"
         )
     return dtype
 
 
-def coarser(first: DType, second: DType) -> DType:
-    return max(first, second, key=eps_of)
+def for_precision(dtype: DType, slack: float = 1) -> RelativeErrors:
+    limits = (min(slack * factor * eps_of(dtype), MAX_LIMIT) for factor in LIMITS_IN_EPS)
+    return RelativeErrors(*limits)
 
 
-@functools.lru_cache
-def for_precision(dtype: DType, slack: float = 1) -> Figures:
-    return Figures(*(min(slack * factor * eps_of(dtype), LOOSEST) for factor in IN_EPS))
-
-
-@functools.lru_cache
-def for_dtypes(actual: DType, expected: DType, precision: DType | None, slack: float) -> Figures:
+def for_dtypes(errors: Errors, precision: DType | None, slack: float) -> RelativeErrors:
     # Token ids and masks carry no rounding, whatever the engine computes in.
-    is_rounded = all(dtype._category in ("float", "complex") for dtype in (actual, expected))
-    return for_precision(
-        precision if precision and is_rounded else coarser(actual, expected), slack
-    )
+    dtypes = errors.actual_dtype, errors.expected_dtype
+    is_rounded = all(dtype._category in ("float", "complex") for dtype in dtypes)
+    return for_precision(precision if precision and is_rounded else _coarser_dtype(errors), slack)
 
 
-def for_baseline(honest: Figures, stored: DType, slack: float) -> Figures:
-    # An honest run may be exact by luck, so float32's own rounding is always allowed.
-    floors = for_precision(min(stored, float32, key=eps_of))
-    each = zip(honest, floors, strict=True)
+def for_baseline(errors: Errors, baseline: RelativeErrors, slack: float) -> RelativeErrors:
+    # A correct run may be exact by luck, so float32's own rounding is always allowed.
+    floors = for_precision(min(_coarser_dtype(errors), float32, key=eps_of))
+    each = zip(baseline, floors, strict=True)
     whole, row, column = (slack * max(BASELINE_FACTOR * error, floor) for error, floor in each)
-    return Figures(min(whole, LOOSEST), row, column)
+    return RelativeErrors(min(whole, MAX_LIMIT), row, column)
+
+
+def _coarser_dtype(errors: Errors) -> DType:
+    return max(errors.actual_dtype, errors.expected_dtype, key=eps_of)
+
+
+def judge(errors: Errors, limits: RelativeErrors) -> Judgement:
+    exceeded = over_limits(errors.relative, limits)
+    problem = nonfinite_problem(errors.tally)
+    if problem is None and not any(limits):
+        problem = "not exactly equal" if errors.tally.max_abs_error else None
+    elif problem is None and exceeded:
+        error, limit = (percent(getattr(each, exceeded[0])) for each in (errors.relative, limits))
+        problem = f"{LABELS[exceeded[0]]} is {error}, over its limit of {limit}"
+    return Judgement(problem, limits, exceeded)
+
+
+def over_limits(errors: RelativeErrors, limits: RelativeErrors) -> tuple[str, ...]:
+    """The names of the errors that are not within their limits."""
+    each = zip(RelativeErrors._fields, errors, limits, strict=True)
+    return tuple(name for name, error, limit in each if not error <= limit)
+
+
+def nonfinite_problem(tally: Tally) -> str | None:
+    if tally.nan_pairs:
+        both = f", {tally.both_nan_pairs:,} on both sides" if tally.both_nan_pairs else ""
+        return f"NaN in {tally.nan_pairs:,} of its elements{both}"
+    if tally.nonfinite_mismatches:
+        return f"an infinity that does not match in {tally.nonfinite_mismatches:,} of its elements"
+    return None
+
+
+def percent(ratio: float) -> str:
+    if not math.isfinite(ratio):
+        return str(ratio)
+    return f"{100 * ratio:,.0f}%" if 1 <= ratio < 1e4 else f"{100 * ratio:.3g}%"

@@ -1,4 +1,4 @@
-"""diff's figures, limits and hints, against the formulas written out in NumPy."""
+"""diff's metrics, limits and hints, against the formulas written out in NumPy."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as hnp
 
 import tenspan as ts
 from tenspan.testing import diff
-from tenspan.testing.diffing.blocks import MAX_COLUMNS, MAX_ROWS
+from tenspan.testing.diffing.tiles import MAX_COLUMNS, MAX_ROWS
 from tests.support.common import needs, run_python
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -27,7 +27,7 @@ def one(expected, actual, **options):
     return tensor
 
 
-def assert_figures(found, expected, actual, column_tolerance=1e-9):
+def assert_metrics(found, expected, actual, column_tolerance=1e-9):
     e, a = (np.atleast_2d(np.squeeze(x)).astype(np.complex128) for x in (expected, actual))
     e, d = e.reshape(-1, e.shape[-1]), (a - e).reshape(-1, e.shape[-1])
     norm = np.linalg.norm
@@ -48,25 +48,25 @@ def assert_figures(found, expected, actual, column_tolerance=1e-9):
     st.sampled_from([np.float32, np.float64, np.float16, BFLOAT16, ml_dtypes.float8_e4m3fn]),
     st.sampled_from([np.asarray, np.transpose, np.flip]),
 )
-def test_figures_for_any_shape_dtypes_and_strides(shape, expected_type, actual_type, view):
+def test_metrics_for_any_shape_dtypes_and_strides(shape, expected_type, actual_type, view):
     expected = normal(*shape).astype(expected_type)
     if expected_type is np.complex64:
         expected = expected + 1j * normal(*shape, seed=2)
     actual = (normal(*shape) + 0.1 * normal(*shape, seed=1)).astype(actual_type)
     expected, actual = np.asarray(view(expected)), np.asarray(view(actual))
-    assert_figures(one(expected, actual), expected, actual)
+    assert_metrics(one(expected, actual), expected, actual)
 
 
 @pytest.mark.parametrize("shape", [(3, 300, 2501), (70, 9001), (2 * MAX_ROWS + 5, 3)])
-def test_figures_across_blocks_and_tiles(shape, device):
+def test_metrics_across_tiles(shape, device):
     expected = normal(*shape)
     actual = expected + 0.01 * normal(*shape, seed=1)
     found = one(ts.asarray(expected, device=device), ts.asarray(actual, device=device))
-    assert_figures(found, expected, actual)
+    assert_metrics(found, expected, actual)
 
 
 @pytest.mark.parametrize("order", [list, reversed])
-def test_small_pairs_that_are_squared_together_keep_their_own_figures(tmp_path, order):
+def test_the_tensors_of_a_file_keep_their_own_metrics(tmp_path, order):
     shapes = [(8, 125), (1, 130, 770), (7,), (2, 3, 9001), (), (600, 600), (5, 1, 4)]
     types = [np.float32, BFLOAT16, np.float32, np.float16, np.float64]
     expected, actual = {}, {}
@@ -82,7 +82,7 @@ def test_small_pairs_that_are_squared_together_keep_their_own_figures(tmp_path, 
     assert found.pop("t7").nan_count == 1
     assert found.pop("t14").problem == "shape (125, 8), expected (8, 125)"
     for name, tensor in found.items():
-        assert_figures(tensor, expected[name], actual[name])
+        assert_metrics(tensor, expected[name], actual[name])
         assert vars(tensor).keys() == {field.name for field in dataclasses.fields(tensor)}
 
 
@@ -101,7 +101,7 @@ def test_dead_columns_are_left_out_of_the_median_only_where_they_are_most(dead, 
 )
 def test_each_kernel_finds_the_first_of_the_largest_errors(shape, types, backend):
     expected, actual = normal(*shape).astype(types[0]), normal(*shape, seed=1).astype(types[1])
-    assert_figures(
+    assert_metrics(
         one(ts.asarray(expected, device=backend), ts.asarray(actual, device=backend)),
         expected,
         actual,
@@ -129,11 +129,11 @@ def test_very_long_rows_are_exact_but_for_a_sampled_median(shape):
     expected = normal(*shape)
     actual = expected + 0.01 * normal(*shape, seed=1)
     expected[..., -1], actual[..., -1] = 0, 1
-    assert_figures(found := one(expected, actual), expected, actual, column_tolerance=0.01)
+    assert_metrics(found := one(expected, actual), expected, actual, column_tolerance=0.01)
     assert found.max_abs_index == (0, shape[-1] - 1)[-len(shape) :]
 
 
-def test_figures_do_not_depend_on_the_number_of_threads():
+def test_metrics_do_not_depend_on_the_number_of_threads():
     code = """
         import numpy as np
         from tenspan.testing import diff
@@ -145,13 +145,13 @@ def test_figures_do_not_depend_on_the_number_of_threads():
 def test_unaligned_memory():
     expected, actual = normal(5, 9), normal(5, 9, seed=1)
     shifted = np.frombuffer(b"\0" + actual.tobytes(), np.float32, offset=1).reshape(5, 9)
-    assert_figures(one(expected, shifted), expected, actual)
+    assert_metrics(one(expected, shifted), expected, actual)
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
 def test_squares_that_leave_the_range_of_a_double(scale):
     expected, actual = normal(4, 6).astype("f8"), normal(4, 6, seed=1).astype("f8")
-    assert_figures(one(expected * scale, actual * scale), expected, actual)
+    assert_metrics(one(expected * scale, actual * scale), expected, actual)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -213,12 +213,14 @@ def test_finite_masks_hide_no_error(mask, dtype):
     assert not diff(expected, masked(scores + 9 * noise), baseline=masked(scores + noise))
 
 
-def test_a_pass_beside_other_huge_values_is_pointed_out():
-    expected, actual = normal(4, 8), normal(4, 8, seed=1)
-    expected[:, 2:] = actual[:, 2:] = np.finfo(np.float32).max
-    assert "huge values" in diff(expected, actual).notes[0]
+@pytest.mark.parametrize("huge", [1e9, np.finfo(np.float32).max, [1e9, -1e30], [-1e4, -1e30]])
+@pytest.mark.parametrize("size", [1, 1000])
+def test_other_huge_values_hide_no_error(huge, size):
+    expected, actual = size * normal(4, 8), size * normal(4, 8, seed=1)
+    expected[:, 2:] = actual[:, 2:] = np.resize(huge, 6)
+    assert not diff(expected, actual)
     assert not diff(expected, actual, atol=1e-3)
-    assert diff(expected, expected).notes == ()
+    assert diff(expected, expected.astype(np.float64) * (1 + 1e-7), precision="float32")
 
 
 def test_integers_are_exact_whatever_the_precision():
@@ -265,11 +267,11 @@ def test_only_a_matching_infinity_passes(expected, actual, ok, options):
 
 
 @pytest.mark.parametrize("width", [6, 7])
-def test_masked_elements_are_left_out_of_the_figures(width):
+def test_masked_elements_are_left_out_of_the_metrics(width):
     expected, actual = normal(5, width), normal(5, width, seed=1)
     mask = np.triu(np.ones((5, width), bool), 3)
     found = one(np.where(mask, -np.inf, expected), np.where(mask, -np.inf, actual))
-    assert_figures(found, np.where(mask, 0, expected), np.where(mask, 0, actual))
+    assert_metrics(found, np.where(mask, 0, expected), np.where(mask, 0, actual))
 
 
 def test_a_tolerance_judges_elements_instead():

@@ -1,4 +1,4 @@
-"""A diff as a page: where each mark of its two charts goes."""
+"""A diff as an HTML page. This module lays out its two charts."""
 
 import collections
 import itertools
@@ -8,20 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.diffing import wording
-from tenspan.testing.diffing.result import LABELS, Diff, TensorDiff, first_failure, percent
+from tenspan.testing.diffing import text
+from tenspan.testing.diffing.findings import Findings, TensorDiff, first_failure
+from tenspan.testing.diffing.limits import LABELS, percent
 from tenspan.testing.pages import render
 
-# A row's error, in limits, at which each shade after the first begins.
+# Each shade after the first begins at this multiple of the limit on a row.
 SHADES = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4, 16)
 CHART_WIDTH, CHART_HEIGHT = 1000, 220
 MAX_DECADES = 12
+MAX_CELLS = 128  # With more tokens than this, neighbours share a cell of the heat map.
 
 
 class Stretch(NamedTuple):
     """Neighbouring tokens of one shade."""
 
-    share: float  # of the strip's width
+    share: float  # This is its share of the strip's width.
     shade: int
     title: str
 
@@ -41,19 +43,19 @@ class Growth(NamedTuple):
     names: list[Point]
 
 
-def page(diff: Diff) -> str:
-    measured = [tensor for tensor in diff.tensors if tensor._by_token is not None]
+def page(diff: Findings) -> str:
+    measured = [tensor for tensor in diff.tensors if tensor.token_errors is not None]
     # Elementwise tolerances set no limit on a row, so there the worst of all sets the scale.
     rows = [tensor.worst_row for tensor in measured if tensor.worst_row]
     unit = max(filter(math.isfinite, rows), default=1.0) / SHADES[-1]
     has_limits = all(tensor.limits for tensor in measured)
-    lengths = collections.Counter(tensor._tokens for tensor in measured)
+    lengths = collections.Counter(len(_token_errors(tensor)) for tensor in measured)
     tokens = lengths.most_common(1)[0][0] if lengths else 0
     return render(
         "diff.html",
         diff=diff,
         bad=first_failure(diff.tensors),
-        wording=wording,
+        text=text,
         labels=LABELS.values(),
         percent=percent,
         strips=[
@@ -70,17 +72,22 @@ def page(diff: Diff) -> str:
     )
 
 
+def _token_errors(tensor: TensorDiff) -> np.ndarray:
+    assert tensor.token_errors is not None
+    return tensor.token_errors
+
+
 def _stretches(tensor: TensorDiff, limit: float) -> Iterator[Stretch]:
-    errors = tensor._by_token
-    assert errors is not None
+    tokens = len(_token_errors(tensor))
+    cells = min(tokens, MAX_CELLS)
+    edges = [math.ceil(cell * tokens / cells) for cell in range(cells + 1)]
+    errors = np.maximum.reduceat(_token_errors(tensor), edges[:-1])
     shades = np.searchsorted(np.multiply(SHADES, limit), errors).tolist()
-    for shade, group in itertools.groupby(range(len(errors)), shades.__getitem__):
-        bins = list(group)
-        start, stop = (-(-n * tensor._tokens // len(errors)) for n in (bins[0], bins[-1] + 1))
+    for shade, group in itertools.groupby(range(cells), shades.__getitem__):
+        run = list(group)
+        start, stop = edges[run[0]], edges[run[-1] + 1]
         place = f"token {start}:" if stop - start == 1 else f"tokens {start} to {stop - 1}: up to"
-        yield Stretch(
-            (stop - start) / tensor._tokens, shade, f"{place} {percent(errors[bins].max())}"
-        )
+        yield Stretch((stop - start) / tokens, shade, f"{place} {percent(errors[run].max())}")
 
 
 def _growth(tensors: Sequence[TensorDiff]) -> Growth | None:

@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from tenspan._core.dtype import bfloat16, float16, float32
 from tenspan.testing.diffing import limits
-from tenspan.testing.diffing.limits import Figures
-from tenspan.testing.diffing.result import TensorDiff, first_failure
+from tenspan.testing.diffing.errors import RelativeErrors
+from tenspan.testing.diffing.findings import TensorDiff, first_failure, relative_errors
 
-# Both in limits. They come from examples/check_limits.py.
+# Both are multiples of a limit. They come from examples/check_limits.py.
 NARROW_MISS = 2
 SHARP_JUMP = 1.5
-
-MASK_NORM = 1e9  # the smallest of the usual finite stand-ins for -inf in float32
 
 
 def coarser_precision(tensors: Sequence[TensorDiff]) -> Iterator[str]:
@@ -46,27 +44,15 @@ def narrow_miss(tensors: Sequence[TensorDiff]) -> Iterator[str]:
         yield f"the error jumps most at {name}, so look there too"
 
 
-def drowned(tensors: Sequence[TensorDiff]) -> Iterator[str]:
-    """Huge values that are not plainly masks swell the norms that every error is divided by."""
-    for tensor in tensors:
-        is_huge = tensor._expected_norm >= MASK_NORM
-        if tensor.ok and tensor.limits and tensor.max_abs_error and is_huge:
-            yield (
-                f"{tensor.name} passes with an error of {tensor.max_abs_error:.3g}, but beside "
-                "huge values, such as a mask's; --atol and --rtol judge each element"
-            )
-            return
-
-
 def _in_limits(tensor: TensorDiff) -> float:
-    """The highest of its figures over that figure's limit."""
-    figures, allowed = tensor._figures, tensor.limits
-    if figures is None or allowed is None or tensor.nonfinite_mismatches or not all(allowed):
+    """The highest of its errors over that error's limit."""
+    errors, allowed = relative_errors(tensor), tensor.limits
+    if errors is None or allowed is None or tensor.nonfinite_mismatches or not all(allowed):
         return 0.0 if tensor.ok else math.inf
-    return max(figure / limit for figure, limit in zip(figures, allowed, strict=True))
+    return max(error / limit for error, limit in zip(errors, allowed, strict=True))
 
 
-def _is_rounding(tensor: TensorDiff, allowed: Figures) -> bool:
-    if (figures := tensor._figures) is None or tensor.nonfinite_mismatches or tensor.hint:
+def _is_rounding(tensor: TensorDiff, allowed: RelativeErrors) -> bool:
+    if (errors := relative_errors(tensor)) is None or tensor.nonfinite_mismatches or tensor.hint:
         return False
-    return any(tensor.limits or ()) and not figures._beyond(allowed)
+    return any(tensor.limits or ()) and not limits.over_limits(errors, allowed)

@@ -10,7 +10,6 @@ from tenspan.io.files import load_named
 from tenspan.io.mapping import TensorFile
 from tenspan.memory.pools import memory_stats, trim
 from tenspan.testing.diffing.names import by_value
-from tenspan.testing.diffing.read_ahead import ReadAhead
 
 MAX_IDLE_BYTES = 32 << 20
 
@@ -20,9 +19,8 @@ class Dump:
 
     def __init__(self, source: object, role: str, dtype: object, shape: object) -> None:
         self.label = role
-        self.is_lone = False  # one tensor, whose name is only that of its file
+        self.is_lone = False  # If so, it is one tensor, whose name is only its file's.
         self._last_read: object = None
-        self._read_ahead = ReadAhead()
         self._tensors: Mapping[str, object]
         if isinstance(source, str | bytes | os.PathLike):
             self.label = os.fsdecode(source)
@@ -39,20 +37,10 @@ class Dump:
                 raise TypeError(f"{role} has the name {name!r}; names must be strings")
 
     def read(self, name: str) -> Handle:
-        if (file := self._file) is not None:
-            entry = file._entry(name)
-            if (small := self._read_ahead.view(entry, may_read=True)) is not None:
-                return small
-            self._make_room((entry.shape, entry.dtype))
-            return file._fetch(entry)
+        if self._file is not None:
+            self._make_room(self._file._describe(name))
         t: Handle = operand(self._tensors[name])
         return t
-
-    def at_hand(self, name: str) -> Handle | None:
-        """The tensor, if it has been read along with an earlier one."""
-        if self._file is None:
-            return None
-        return self._read_ahead.view(self._file._entry(name), may_read=False)
 
     def _make_room(self, shape_and_dtype: object) -> None:
         """The last tensor's memory serves one like it. Otherwise it would pile up in the cache."""

@@ -1,0 +1,218 @@
+"""Measuring the errors of a pair of tensors, as a whole and by row and column.
+
+Nothing here applies a limit.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan._core.dtype import DType, float32, float64
+from tenspan._core.handle import Handle
+from tenspan.interop.intake import operand
+from tenspan.ops.comparison.elements import tally_elements
+from tenspan.ops.comparison.tolerances import Tolerance
+from tenspan.ops.cpu.square_sums import square_sums
+from tenspan.ops.tally import Tally
+from tenspan.testing.diffing import tiles
+from tenspan.testing.masks import MILDEST_MASK, MaskRange, find_masks
+
+TILE_BYTES = 8 << 20
+MAX_MASK_ERROR = 0.02  # A mask may be off by this share, for bfloat16's rounding and its score.
+
+# For each tile of a stripe, a scan gives its rows, their sums of squares and its columns' sums.
+# Sums have two rows: the squared errors, and the squared expected values.
+_Tiles = Iterator[tuple[slice, np.ndarray, np.ndarray]]
+_Scan = Callable[[Handle, Handle], _Tiles]
+
+
+class RelativeErrors(NamedTuple):
+    """Relative L2 errors, or limits on them: `rel_l2`, `worst_row` and `worst_column`."""
+
+    rel_l2: float
+    worst_row: float
+    worst_column: float
+
+
+class Peak(NamedTuple):
+    """The largest of some values, and the first place that has it."""
+
+    value: float = 0.0
+    place: int = 0
+
+
+@dataclass(frozen=True)
+class Errors:
+    """How far a tensor is from the expected one, over the pairs that are finite on both sides."""
+
+    actual_dtype: DType
+    expected_dtype: DType
+    count: int
+    tally: Tally
+    rel_l2: float
+    by_row: np.ndarray  # This has each row's relative error.
+    worst_column: Peak  # This is a relative error too.
+    largest_row_error: Peak  # These two are norms of the error, not divided by anything.
+    largest_column_error: Peak
+    nonfinite_rows: np.ndarray  # These rows have a NaN, or an infinity that does not match.
+
+    @property
+    def relative(self) -> RelativeErrors:
+        return RelativeErrors(self.rel_l2, float(self.by_row.max()), self.worst_column.value)
+
+
+class _Sums(NamedTuple):
+    rows: np.ndarray
+    worst_column: Peak
+    largest_column_error: Peak
+
+
+def norms(actual: Handle, expected: Handle) -> Tally:
+    """The tally of a pair whose finite elements are not to be judged one by one."""
+    return tally_elements(actual, expected, Tolerance(math.inf, 0.0), False, None)
+
+
+def shape_problem(actual: Handle, expected: Handle) -> str | None:
+    """Why the two cannot be measured against each other. Axes of length 1 do not count."""
+    if tiles.without_unit_axes(actual).shape == tiles.without_unit_axes(expected).shape:
+        return None
+    return f"shape {actual.shape}, expected {expected.shape}"
+
+
+def measure(actual: Handle, expected: Handle, tolerance: Tolerance | None = None) -> Errors:
+    """The errors of two tensors that have elements and no `shape_problem`.
+
+    With a `tolerance`, the tally counts the elements outside it, and finite masks count as values.
+    Otherwise a tensor with such masks is measured with and without them, and the worse counts.
+    """
+    actual, expected = tiles.without_unit_axes(actual), tiles.without_unit_axes(expected)
+    if tolerance is None:
+        tally = norms(actual, expected)
+    else:
+        tally = tally_elements(actual, expected, tolerance, False, None)
+    with np.errstate(all="ignore"):
+        if tally.error_norm:
+            sums = _sums(actual, expected, _scan_for(actual, expected, tally))
+        else:
+            sums = _Sums(np.zeros((2, tiles.row_count(expected))), Peak(), Peak())
+        rel_l2 = float(_ratios(tally.error_norm, tally.expected_norm))
+        by_row, worst_column = _ratios(*np.sqrt(sums.rows)), sums.worst_column
+        if tolerance is None and (masks := _masks_of(actual, expected, sums)):
+            rest = _sums(actual, expected, functools.partial(_scan_without, masks))
+            error, size = np.sqrt(rest.rows.sum(1))
+            rel_l2 = max(rel_l2, float(error / (size or tally.expected_norm)))
+            by_row = np.maximum(by_row, _ratios(*np.sqrt(rest.rows)))
+            worst_column = _higher(worst_column, rest.worst_column)
+        largest_row_error = _peak(np.sqrt(sums.rows[0]))
+    return Errors(
+        actual.dtype,
+        expected.dtype,
+        expected.size,
+        tally,
+        rel_l2,
+        by_row,
+        worst_column,
+        largest_row_error,
+        sums.largest_column_error,
+        _nonfinite_rows(actual, expected, tally),
+    )
+
+
+def _sums(actual: Handle, expected: Handle, scan: _Scan) -> _Sums:
+    """Columns are reduced a stripe at a time, since a flat tensor has one for each element."""
+    dtype = np.longdouble if scan is _scan_extended else np.float64
+    rows = np.zeros((2, tiles.row_count(expected)), dtype)
+    worst, largest, floor = Peak(), Peak(), None
+    if expected.shape[-1] > tiles.MAX_COLUMNS:
+        floor = _column_floor(_sampled_column_sizes(actual, expected, scan))
+    for first, *stripe in tiles.stripes(actual, expected):
+        columns = np.zeros((2, stripe[0].shape[-1]), dtype)
+        for place, row_sums, column_sums in scan(*stripe):
+            rows[:, place] += row_sums
+            columns += column_sums
+        errors, sizes = np.sqrt(columns)
+        sizes = np.maximum(sizes, _column_floor(sizes) if floor is None else floor)
+        worst = _higher(worst, _peak(_ratios(errors, sizes), first))
+        largest = _higher(largest, _peak(errors, first))
+    return _Sums(rows, worst, largest)
+
+
+def _column_floor(sizes: np.ndarray) -> np.floating:
+    """The median norm. A smaller column counts as this large, lest its noise look like a fault."""
+    live = sizes[sizes > 0]
+    # Where most columns are zero, as after a ReLU, only the others give a scale.
+    median: np.floating = np.median(live if 0 < len(live) < len(sizes) / 2 else sizes)
+    return median
+
+
+def _sampled_column_sizes(actual: Handle, expected: Handle, scan: _Scan) -> np.ndarray:
+    # An odd step does not fall in with attention heads, whose sizes are even.
+    key = (..., slice(None, None, math.ceil(expected.shape[-1] / tiles.MAX_COLUMNS) | 1))
+    sample = scan(actual._select(key), expected._select(key))
+    return np.asarray(np.sqrt(sum(columns[1] for _, _, columns in sample)))
+
+
+def _ratios(errors: np.ndarray | float, sizes: np.ndarray | float) -> np.ndarray:
+    """No error is a ratio of 0, even where the size is 0."""
+    return np.where(errors == 0, 0, np.divide(errors, sizes)).astype(np.float64, copy=False)
+
+
+def _peak(values: np.ndarray, first: int = 0) -> Peak:
+    place = int(values.argmax())
+    return Peak(float(values[place]), first + place)
+
+
+def _higher(earlier: Peak, later: Peak) -> Peak:
+    return later if later.value > earlier.value else earlier
+
+
+def _nonfinite_rows(actual: Handle, expected: Handle, tally: Tally) -> np.ndarray:
+    found = np.zeros(tiles.row_count(expected), bool)
+    if tally.nonfinite_mismatches:
+        for _, *stripe in tiles.stripes(actual, expected):
+            for rows, a, e in tiles.array_tiles(*stripe):
+                found[rows] |= ~((np.isfinite(a) & np.isfinite(e)) | (a == e)).all(1)
+    return found
+
+
+def _masks_of(actual: Handle, expected: Handle, sums: _Sums) -> MaskRange | None:
+    if tiles.is_complex(actual, expected) or sums.rows[1].max() < MILDEST_MASK**2:
+        return None
+    stripes = (stripe for _, *stripe in tiles.stripes(expected, expected))
+    return find_masks(e for stripe in stripes for _, _, e in tiles.array_tiles(*stripe))
+
+
+def _scan_for(actual: Handle, expected: Handle, tally: Tally) -> _Scan:
+    """The quickest scan in which no square overflows or underflows."""
+    if all(t.dtype is float32 or t.dtype.bits <= 16 for t in (actual, expected)):
+        return functools.partial(_scan_as, float32)
+    in_range = all(1e-100 < norm < 1e100 for norm in (tally.error_norm, tally.expected_norm or 1))
+    if in_range and not tiles.is_complex(actual, expected):
+        return functools.partial(_scan_as, float64)
+    return _scan_extended
+
+
+def _scan_as(dtype: DType, actual: Handle, expected: Handle) -> _Tiles:
+    for rows, a, e in tiles.tiles(actual, expected, dtype, TILE_BYTES * 8 // dtype.bits):
+        yield rows, *square_sums(a, e)
+
+
+def _scan_extended(actual: Handle, expected: Handle) -> _Tiles:
+    """No square of a double leaves the range of a long double."""
+    for rows, errors, values in tiles.error_tiles(actual, expected, np.longdouble):
+        squares = np.abs([errors, values]) ** 2
+        yield rows, squares.sum(2), squares.sum(1)
+
+
+def _scan_without(masks: MaskRange, actual: Handle, expected: Handle) -> _Tiles:
+    """A pair stays if it is a mask on one side only, or if the two masks differ."""
+    for rows, a, e in tiles.array_tiles(actual, expected):
+        is_masked = masks.holds(e) & (abs(a - e) <= MAX_MASK_ERROR * abs(e))
+        stays = np.isfinite(a) & np.isfinite(e) & ~is_masked
+        # The clip keeps a stray mask of float64's lowest value from overflowing when squared.
+        a, e = (np.where(stays, x.clip(-1e100, 1e100), 0) for x in (a, e))
+        yield rows, *square_sums(operand(a), operand(e))
