@@ -18,7 +18,7 @@ _SCALE_NAME = re.compile("scale|SCB")  # SCB is bitsandbytes' name for the scale
 
 def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Any:
     transformers = import_transformers()
-    with _loading("tokenizer", name):
+    with _loading("tokenizer", os.fspath(name)):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             os.fspath(name), trust_remote_code=trust_remote_code
         )
@@ -121,9 +121,11 @@ def _listed(names: Collection[str]) -> str:
 
 
 @contextlib.contextmanager
-def _loading(what: str, name: object) -> Iterator[None]:
+def _loading(what: str, name: str) -> Iterator[None]:
     """The libraries under transformers each raise their own errors for a broken file."""
     try:
+        if name.startswith(("/", ".")) and not os.path.isdir(name):
+            raise OSError("there is no such folder; pass a Hugging Face name or a model's folder")
         yield
     except Exception as error:
         cause = " ".join(str(error).split())

@@ -1,10 +1,10 @@
 """Turning prompts into token ids. A prompt is text, a list of chat messages, or ids already."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jinja2
-
+from tenspan.io.opened import quoted
 from tenspan.testing.runs import RequestId, by_request, describe
 
 _MESSAGE = '{"role": "user", "content": "Hi"}'
@@ -65,6 +65,9 @@ def _checked_chat(what: str, messages: Any) -> list[dict[str, Any]]:
         )
     checked = []
     for message in messages:
+        # Models have roles of their own, but a template would copy "User" in as it is typed.
+        if not re.fullmatch("[a-z_]+", str(role := message["role"])):
+            raise ValueError(f"{what} has the role {quoted(role)}: use a lower-case word, as 'user'")
         match message:
             case {"content": str()} | {"tool_calls": [_, *_]}:
                 checked.append(dict(message))
@@ -102,6 +105,8 @@ def _encode_text(text: str, tokenizer: Any) -> Any:
 
 
 def _apply_template(what: str, messages: list[dict[str, Any]], tokenizer: Any) -> str:
+    import jinja2  # only here, so that `verify` starts without it
+
     if not getattr(tokenizer, "chat_template", None):
         raise ValueError(
             f"{what} is chat messages, but the tokenizer has no chat template: "

@@ -61,6 +61,13 @@ def record(
     golden.meta = provenance(reference, golden)
     for request, prompt in golden.prompts.items():
         reference.require_fit(describe(request), prompt, [], count)
+        # transformers would fill the beams that are left over with junk.
+        free_steps = count - len(reference.forced_tokens(prompt))
+        if beam_width > (outputs := reference.vocab_size ** min(free_steps, 8)):
+            raise ValueError(
+                f"beam_width is {beam_width}, but {describe(request)} has only {outputs} possible "
+                "outputs: use fewer beams, or more new tokens"
+            )
 
     stops = [] if ignore_eos else end_ids
     for request in tracked(list(golden.prompts), describe, progress):
