@@ -2,29 +2,14 @@
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 from tenspan import testing as tt
-from tenspan.cli.app import app
-from tenspan.cli.record import read_prompts
 from tests.support.common import needs
-from tests.support.runs import assert_same, edited, log_softmax, parts
+from tests.support.models import assert_greedy, decoder, next_logits, small
+from tests.support.runs import assert_same, edited, kinds, log_softmax, parts
 
+pytestmark = pytest.mark.heavy
 PROMPTS = [[5], [3, 4, 7, 2]]
-WORDS = ["pad", "end", "the", "river", "café", "froze", "early", "unknown"]
-
-
-def small(kind):
-    torch, transformers = needs("torch"), needs("transformers")
-    torch.manual_seed(3)
-    ids = {"vocab_size": 8, "eos_token_id": 1, "pad_token_id": 0, "bos_token_id": 1}
-    if kind == "decoder":
-        sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16}
-        config = transformers.GPT2Config(initializer_range=0.5, **sizes, **ids)
-        return transformers.GPT2LMHeadModel(config).eval()
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(decoder_start_token_id=0, **sizes, **ids)
-    return transformers.T5ForConditionalGeneration(config).eval()
 
 
 @pytest.fixture(params=["decoder", "encoder-decoder"])
@@ -32,158 +17,184 @@ def model(request):
     return small(request.param)
 
 
-def next_logits(model, prompt, tokens):
-    """Without a cache, and without `generate`."""
-    batch = needs("torch").tensor
-    if model.config.is_encoder_decoder:
-        result = model(batch([prompt]), decoder_input_ids=batch([[0, *tokens]]))
-    else:
-        result = model(batch([prompt + tokens]))
-    return result.logits[0, -1].detach().numpy()
+@pytest.mark.parametrize("ignore_eos", [False, True])
+def test_greedy_decoding_ignores_the_models_settings(model, ignore_eos):
+    end_id = int(next_logits(model, PROMPTS[1], []).argmax())
+    settings = model.train().generation_config
+    settings.update(do_sample=True, repetition_penalty=5.0, num_beams=2, eos_token_id=[end_id, 1])
+    settings.min_new_tokens = 4
+    golden = tt.record(model, PROMPTS, max_new_tokens=5, ignore_eos=ignore_eos)
+    assert model.generation_config is settings
+    assert model.training
+
+    for request, prompt in enumerate(PROMPTS):
+        tokens, rows = [], []
+        while len(tokens) < 5 and (ignore_eos or not {end_id, 1} & {*tokens}):
+            rows.append(next_logits(model.eval(), prompt, tokens))
+            tokens.append(int(rows[-1].argmax()))
+        found = parts(golden[request])
+        assert found["tokens"] == tokens
+        np.testing.assert_allclose(found["logits"], rows, atol=1e-4)
+        np.testing.assert_allclose(found["log_probs"], log_softmax(rows).max(1), atol=1e-4)
+        if not model.config.is_encoder_decoder:
+            context = [next_logits(model, prompt[: n + 1], []) for n in range(len(prompt))]
+            np.testing.assert_allclose(found["context_logits"], context, atol=1e-4)
+    assert tt.verify(tt.score(model, edited(golden, keep=())), golden, "fp32")
 
 
-@pytest.mark.heavy
-class TestModels:
-    @pytest.mark.parametrize("ignore_eos", [False, True])
-    def test_greedy_decoding_ignores_the_models_settings(self, model, ignore_eos):
-        end_id = int(next_logits(model, PROMPTS[1], []).argmax())
-        settings = model.train().generation_config
-        settings.update(
-            do_sample=True, repetition_penalty=5.0, num_beams=2, eos_token_id=[end_id, 1]
-        )
-        settings.min_new_tokens = 4
-        golden = tt.record(model, PROMPTS, max_new_tokens=5, ignore_eos=ignore_eos)
-        assert model.generation_config is settings
-        assert model.training
-
-        for request, prompt in enumerate(PROMPTS):
-            tokens, rows = [], []
-            while len(tokens) < 5 and (ignore_eos or end_id not in tokens):
-                rows.append(next_logits(model.eval(), prompt, tokens))
-                tokens.append(int(rows[-1].argmax()))
-            found = parts(golden[request])
-            assert found["tokens"] == tokens
-            np.testing.assert_allclose(found["logits"], rows, atol=1e-4)
-            np.testing.assert_allclose(found["log_probs"], log_softmax(rows).max(1), atol=1e-4)
-            if not model.config.is_encoder_decoder:
-                context = [next_logits(model, prompt[: n + 1], []) for n in range(len(prompt))]
-                np.testing.assert_allclose(found["context_logits"], context, atol=1e-4)
-        assert tt.verify(tt.score(model, edited(golden, keep=())), golden, "fp32")
-
-    def test_beams_are_those_of_a_plain_search(self, model, tmp_path):
-        golden = tt.record(model, PROMPTS, max_new_tokens=4, beam_width=3, ignore_eos=True)
-        for request, prompt in enumerate(PROMPTS):
-            beams = [(0, [])]
-            for _ in range(4):
-                longer = [
-                    (total + log_prob, [*tokens, token])
-                    for total, tokens in beams
-                    for token, log_prob in enumerate(
-                        log_softmax(next_logits(model, prompt, tokens))
-                    )
-                ]
-                beams = sorted(longer, reverse=True)[:3]
-            found = [golden[request, beam] for beam in range(3)]
-            assert [output.tokens for output in found] == [tokens for _, tokens in beams]
-            assert [o.cum_log_prob for o in found] == pytest.approx([t for t, _ in beams], abs=1e-4)
-        golden.save(tmp_path)
-        assert_same(tt.Run.load(tmp_path), golden)
-
-    def test_another_dtype_leaves_the_callers_model(self, model):
-        golden = tt.record(model, PROMPTS, max_new_tokens=2, dtype="bfloat16")
-        assert (golden[0].logits.dtype.name, str(model.dtype)) == ("bfloat16", "torch.float32")
-
-    @pytest.mark.parametrize(
-        ("prompts", "options", "words"),
-        [
-            ([], {}, "no prompts"),
-            ([[]], {}, "empty prompt"),
-            ([[8]], {}, "knows 0 to 7"),
-            ([[2] * 10], {"max_new_tokens": 8}, "17 positions"),
-            (["text"], {}, "tokenizer"),
-            ([[2]], {"dtype": "int8"}, "not int8"),
-            ([[2]], {"beam_width": 0}, "beam_width"),
-        ],
-    )
-    def test_what_cannot_be_recorded(self, prompts, options, words):
-        with pytest.raises(ValueError, match=words):
-            tt.record(small("decoder"), prompts, **options)
-
-    def test_the_command_records_and_scores(self, model, tmp_path, monkeypatch):
-        monkeypatch.chdir(tmp_path)
-        tokenizers = needs("tokenizers")
-        words = tokenizers.Tokenizer(
-            tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "unknown")
-        )
-        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-        needs("transformers").PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(
-            "words"
-        )
-        model.save_pretrained("model")
-        (tmp_path / "prompts.txt").write_text("\ufefffroze\r\n\r\nriver café x the\r\n")
-
-        assert "tokenizer" in run("record model golden --prompts prompts.txt", code=2)
-        run("record model golden --prompts prompts.txt --tokenizer words --max-new-tokens 3")
-        assert_same(tt.Run.load("golden"), tt.record(model, PROMPTS, max_new_tokens=3))
-        run("record model scored --score golden")
-        assert tt.Run.load("scored").scored
-        run("verify scored golden --policy fp32")
-        edited(tt.Run.load("golden"), lambda found: found.update(tokens=[4] * 3)).save("run")
-        assert "got 'café' (4)" in run("verify golden run --tokenizer words", code=1)
-        (tmp_path / "model" / "model.safetensors").write_bytes(b"broken")
-        assert "cannot load the model" in run("record model scored --score golden", code=2)
+def test_beams_are_those_of_a_plain_search(model, tmp_path):
+    golden = tt.record(model, PROMPTS, max_new_tokens=4, beam_width=3, ignore_eos=True)
+    for request, prompt in enumerate(PROMPTS):
+        beams = [(0, [])]
+        for _ in range(4):
+            longer = [
+                (total + log_prob, [*tokens, token])
+                for total, tokens in beams
+                for token, log_prob in enumerate(log_softmax(next_logits(model, prompt, tokens)))
+            ]
+            beams = sorted(longer, reverse=True)[:3]
+        found = [golden[request, beam] for beam in range(3)]
+        assert [output.tokens for output in found] == [tokens for _, tokens in beams]
+        assert [o.cum_log_prob for o in found] == pytest.approx([t for t, _ in beams], abs=1e-4)
+    golden.save(tmp_path)
+    assert_same(tt.Run.load(tmp_path), golden)
 
 
-def run(command, code=0):
-    done = CliRunner().invoke(app, command.split(), catch_exceptions=False)
-    assert done.exit_code == code, done.output
-    return done.output
+def test_another_dtype_leaves_the_callers_model(model):
+    golden = tt.record(model, PROMPTS, max_new_tokens=2, dtype="bfloat16")
+    assert (golden[0].logits.dtype.name, str(model.dtype)) == ("bfloat16", "torch.float32")
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["a é\n  b", "a é\r\n  b\r\n", "a é\r  b\r", "\ufeffa é\n  b\n", "\n \na é \t\n\n  b\n\n"],
-)
-def test_a_prompts_file_as_people_save_it(text, tmp_path):
-    (path := tmp_path / "prompts.txt").write_bytes(text.encode())
-    assert read_prompts(path) == ["a é", "  b"]
-
-
-def test_a_repeated_id_drops_no_prompt(tmp_path):
-    (path := tmp_path / "prompts.json").write_text('{"a": "one", "a": "two"}')
-    with pytest.raises(ValueError, match="names 'a' twice"):
-        read_prompts(path)
-
-
-def test_json_keeps_a_prompt_exactly(tmp_path):
-    (path := tmp_path / "prompts.json").write_text('\ufeff["a\\nb ", [1, 2]]')
-    assert read_prompts(path) == ["a\nb ", [1, 2]]
-
-
-@pytest.mark.parametrize(
-    ("options", "data", "words"),
+    ("prompts", "options", "words"),
     [
-        ("out", b"a", "either"),
-        ("out --prompts p --score run", b"a", "either"),
-        ("out --prompts nowhere", b"a", "No such file"),
-        ("out --prompts p", b" \r\n", "no prompts"),
-        ("out --prompts p", "é".encode("cp1252"), "not UTF-8"),
-        ("out --prompts p", "a".encode("utf-16-le"), "not UTF-8"),
-        ("out --prompts p --max-new-tokens 0", b"a", "at least 1"),
-        ("out --prompts p --pad-id 0", b"a", "only with --score"),
-        ("out --score run --beam-width 2", b"a", "only with --prompts"),
-        ("p --prompts p", b"a", "this is a file"),
-        ("run --score run", b"a", "would replace the run"),
-        (
-            "run --score run/run.safetensors",
-            b"a",
-            "would replace the run",
-        ),
+        ([], {}, "no prompts"),
+        ([[]], {}, "empty prompt"),
+        ([[8]], {}, "knows 0 to 7"),
+        ([[2] * 10], {"max_new_tokens": 8}, "17 positions"),
+        (["text"], {}, "tokenizer"),
+        ([[2]], {"dtype": "int8"}, "not int8"),
+        ([[2]], {"beam_width": 0}, "beam_width"),
+        ([[2]], {"beam_width": 9, "max_new_tokens": 1}, "only 8 possible outputs"),
     ],
 )
-def test_bad_input_exits_2_before_any_model_is_loaded(options, data, words, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "p").write_bytes(data)
-    tt.Run([[1]]).save("run")
-    assert words in run(f"record ./model {options}", code=2)
-    assert not (tmp_path / "out").exists()
+def test_what_cannot_be_recorded(prompts, options, words):
+    with pytest.raises(ValueError, match=words):
+        tt.record(small("decoder"), prompts, **options)
+
+
+def generated(model, run, **options):
+    """What transformers itself generates for the prompts of `run`."""
+    for request, prompt in run.prompts.items():
+        ids = needs("torch").tensor([prompt])
+        sequence = model.generate(
+            input_ids=ids, attention_mask=ids >= 0, max_new_tokens=run.max_new_tokens, **options
+        )[0]
+        run.add(request, sequence[1 if model.config.is_encoder_decoder else len(prompt) :])
+    return run
+
+
+@pytest.fixture
+def two_ends():
+    """A model whose second end token is the third token of its output for request 1."""
+    model = decoder()
+    free = generated(model, tt.Run(PROMPTS, max_new_tokens=6))
+    unused = max(set(range(64)) - {*free[0].tokens, *free[1].tokens})
+    model.generation_config.eos_token_id = [unused, free[1].tokens[2]]
+    return model, free
+
+
+def test_every_end_token_ends_an_output(two_ends):
+    model, free = two_ends
+    golden = tt.record(model, PROMPTS, max_new_tokens=6)
+    assert list(golden.end_ids) == model.generation_config.eos_token_id
+    assert golden[1].tokens == free[1].tokens[:3]
+    own = generated(model, golden.blank())
+    tt.verify(golden, own, "fp32").check()
+    tt.verify(tt.score(model, own), own, "fp32").check()
+    assert kinds(tt.verify(golden, free, "fp32")) == {"length"}
+
+
+def test_every_end_token_ends_a_beam(two_ends):
+    model, _ = two_ends
+    golden = tt.record(model, PROMPTS, max_new_tokens=6, beam_width=3)
+    best = generated(model, golden.blank(), num_beams=3, length_penalty=0.0)
+    assert golden[1].tokens == best[1].tokens
+    assert golden[1].tokens[-1] == golden.end_ids[1]
+    assert not any({*golden.end_ids} & {*golden[key].tokens[:-1]} for key in golden)
+
+
+def test_scoring_completes_the_end_tokens_of_a_run_that_states_one(two_ends):
+    model, free = two_ends
+    ends = tuple(model.generation_config.eos_token_id)
+    assert tt.score(model, edited(free, end_id=ends[0])).end_ids == ends
+    assert tt.score(model, free).end_ids == ()
+
+
+@pytest.mark.parametrize("beam_width", [1, 3])
+def test_a_forced_first_token_is_kept(beam_width):
+    model = small("encoder-decoder")
+    forced = int(next_logits(model, PROMPTS[1], [])[2:].argmin()) + 2
+    model.generation_config.forced_bos_token_id = forced
+    golden = tt.record(model, PROMPTS, max_new_tokens=4, beam_width=beam_width)
+    search = {"num_beams": 3, "length_penalty": 0.0} if beam_width > 1 else {}
+    own = generated(model, golden.blank(), **search)
+    assert [golden[r].tokens for r in range(2)] == [own[r].tokens for r in range(2)]
+    assert {golden[key].tokens[0] for key in golden} == {forced}
+    assert golden.meta["forced_tokens"] == tt.score(model, own).meta["forced_tokens"] == [forced]
+    first_row = parts(golden[1])["logits"][0]
+    np.testing.assert_allclose(first_row, next_logits(model, PROMPTS[1], []), atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["lora", "prompt tuning", "prefix tuning"])
+def test_a_peft_model_is_recorded_and_left_as_it_was(method):
+    peft, base = needs("peft"), decoder()
+    config = {
+        "lora": peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_dropout=0.5),
+        "prompt tuning": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        "prefix tuning": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    }[method]
+    settings = base.generation_config
+    settings.update(repetition_penalty=5.0, max_new_tokens=9)
+    model = peft.get_peft_model(base, config).train()
+
+    golden = tt.record(model, PROMPTS, max_new_tokens=4)
+    scored = tt.score(model, golden)
+    assert base.generation_config is model.generation_config is settings
+    assert all(module.training for module in model.modules())
+    assert model.generate(input_ids=needs("torch").tensor([[5]])).shape == (1, 10)
+    for run in (golden, scored):
+        assert_greedy(run[1], model.eval(), PROMPTS[1])
+        assert len(run[1].context_logits) == len(PROMPTS[1])
+
+
+def test_a_model_that_fails_is_left_as_it_was():
+    model = decoder().train()
+    settings = model.generation_config
+    model.lm_head.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tt.record(model, PROMPTS)
+    assert model.generation_config is settings
+    assert model.training
+
+
+def test_one_beams_prompt_logits_exist_at_a_time():
+    model, storages, alive = decoder(), [], []
+    weak_reference = needs("torch.multiprocessing.reductions").StorageWeakRef
+
+    def count(module, inputs, logits):
+        if logits.shape[1] >= 20:
+            storages.append(weak_reference(logits.untyped_storage()))
+            alive.append(len(logits) + sum(not each.expired() for each in storages[:-1]))
+
+    model.lm_head.register_forward_hook(count)
+    golden = tt.record(model, [list(range(20))], max_new_tokens=3, beam_width=4)
+    assert alive == [1] * 4
+    assert len({golden[key].context_logits.ptr for key in golden}) == 1
+
+
+def test_progress_is_told_of_each_request():
+    model, calls = decoder(), []
+    golden = tt.record(model, {"a": [3], "b": [4]}, progress=lambda *call: calls.append(call))
+    tt.score(model, golden, progress=lambda *call: calls.append(call[:2]))
+    assert calls == [(0, 2, "request 'a'"), (1, 2, "request 'b'"), (0, 2), (1, 2)]

@@ -1,0 +1,122 @@
+"""A golden has the precision that was asked for, whatever the process or the caller has set."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import tenspan as ts
+from tenspan import testing as tt
+from tests.support.common import needs, run_python
+from tests.support.models import decoder, small
+from tests.support.runs import assert_same
+
+pytestmark = pytest.mark.heavy
+PROMPTS = [[3, 4, 5, 6]]
+LONG = np.random.default_rng(0).integers(2, 8, (1, 300)).tolist()
+
+
+def test_autocast_and_the_default_dtype_do_not_reach_a_golden():
+    torch, model = needs("torch"), decoder()
+    golden = tt.record(model, PROMPTS, max_new_tokens=3)
+    scored = tt.score(model, golden)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast("cpu"):
+            assert_same(tt.record(model, PROMPTS, max_new_tokens=3), golden)
+            assert_same(tt.score(model, golden), scored)
+            assert torch.is_autocast_enabled("cpu")
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_tf32_is_off_inside_and_as_it_was_afterwards():
+    """In a process of its own, as torch has no way back to its first settings."""
+    if not hasattr(needs("torch").backends, "fp32_precision"):
+        pytest.skip("this torch has only the global switches")
+    run_python("""
+        import torch
+        from tenspan.testing.reference.precision import full_precision
+
+        b = torch.backends
+
+        def state():
+            found = [s.fp32_precision for s in (b.cuda.matmul, b.cudnn.conv, b.mkldnn.matmul)]
+            for read in (torch.get_float32_matmul_precision, lambda: b.cudnn.allow_tf32):
+                try:
+                    found.append(read())
+                except RuntimeError:
+                    found.append("mixed")
+            return found
+
+        def check():
+            before = state()
+            with full_precision(torch.device("cpu")):
+                assert state()[:4] == ["ieee", "ieee", "ieee", "highest"], state()
+            assert state() == before, (state(), before)
+
+        check()
+        b.fp32_precision = "tf32"
+        check()
+        b.fp32_precision = "none"
+        assert b.cuda.matmul.fp32_precision == "none"
+        b.cuda.matmul.fp32_precision = "tf32"
+        check()
+        for level in ("high", "medium"):
+            torch.set_float32_matmul_precision(level)
+            check()
+        b.cudnn.allow_tf32 = False
+        check()
+    """)
+
+
+def test_the_model_runs_without_tf32():
+    torch, model, seen = needs("torch"), decoder(), set()
+    model.lm_head.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.matmul.allow_tf32))
+    torch.set_float32_matmul_precision("high")
+    try:
+        tt.score(model, tt.record(model, PROMPTS, max_new_tokens=2))
+        assert (seen, torch.get_float32_matmul_precision()) == ({False}, "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.gpu
+def test_a_golden_from_a_gpu_is_true_float32():
+    torch, model = needs("torch"), decoder(hidden_size=256, initializer_range=0.05)
+    if not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    torch.set_float32_matmul_precision("high")
+    try:
+        with torch.autocast("cuda"):
+            golden = tt.record(model, LONG, max_new_tokens=2, device="cuda")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert (golden[0].logits.device.kind, model.device.type) == ("cuda", "cpu")
+    expected = model(torch.tensor(LONG)).logits[0].detach()
+    # TF32 would be off by about 1e-3.
+    ts.compare(golden[0].context_logits.to("cpu"), expected, atol=1e-4, rtol=0).check()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("kind", ["rotary", "encoder-decoder"])
+def test_a_model_and_its_folder_give_one_golden(kind, dtype, tmp_path):
+    """Loading keeps rotary frequencies in float32, and for float16 also T5's `wo`."""
+    model = decoder() if kind == "rotary" else small(kind)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    model.save_pretrained(tmp_path)
+    expected = tt.record(tmp_path, LONG, max_new_tokens=2, dtype=dtype)
+    assert_same(tt.record(model, LONG, max_new_tokens=2, dtype=dtype), expected)
+
+    before = copy.deepcopy(dict(model.bfloat16().named_buffers()))  # the caller rounds them
+    assert_same(tt.record(model, LONG, max_new_tokens=2, dtype=dtype), expected)
+    needs("torch").testing.assert_close(dict(model.named_buffers()), before, atol=0, rtol=0)
+
+
+def test_a_model_of_mixed_dtypes_is_widened_whole():
+    model = decoder()
+    model.model.layers[1].bfloat16()
+    golden = tt.record(model, PROMPTS, max_new_tokens=2)
+    assert_same(golden, tt.record(model.float(), PROMPTS, max_new_tokens=2))
