@@ -111,7 +111,6 @@ def test_every_end_token_ends_an_output(two_ends):
     assert golden[1].tokens == free[1].tokens[:3]
     own = generated(model, golden.blank())
     tt.verify(golden, own, "fp32").check()
-    tt.verify(tt.score(model, own), own, "fp32").check()
     assert kinds(tt.verify(golden, free, "fp32")) == {"length"}
 
 

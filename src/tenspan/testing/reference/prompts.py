@@ -67,7 +67,9 @@ def _checked_chat(what: str, messages: Any) -> list[dict[str, Any]]:
     for message in messages:
         # Models have roles of their own, but a template would copy "User" in as it is typed.
         if not re.fullmatch("[a-z_]+", str(role := message["role"])):
-            raise ValueError(f"{what} has the role {quoted(role)}: use a lower-case word, as 'user'")
+            raise ValueError(
+                f"{what} has the role {quoted(role)}: use a lower-case word, as 'user'"
+            )
         match message:
             case {"content": str()} | {"tool_calls": [_, *_]}:
                 checked.append(dict(message))
