@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tenspan.testing.runs import VALUES, Run, describe, holds_run, stop_length, without_copies
-from tenspan.testing.verification.policy import Policy, as_policy
+from tenspan.testing.verification.policy import Policy, as_policy, rule_for
 from tenspan.testing.verification.verify import Report, verify
 
 _MAX_NAME_BYTES = 200  # File systems allow 255.
@@ -86,7 +86,7 @@ def golden_folder(test_file: Path, test_name: str) -> Path:
 
 def can_be_golden(policy: str | Policy) -> bool:
     """A run that must differ from its golden cannot be that golden."""
-    return as_policy(policy).name != "differs"
+    return rule_for(as_policy(policy)).follows_golden
 
 
 def _reason_to_keep(golden: Run, run: Run) -> str | None:

@@ -1,8 +1,7 @@
-"""Scoring with a function, sampling, drafts, and the rest of TensorRT-LLM's test helpers."""
+"""Scoring with a function, sampling, and drafts."""
 
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 
 import tenspan as ts
 from tenspan import testing as tt
-from tenspan.testing.trtllm import Resources, Spec
 from tests.support.runs import (
     END,
     edited,
@@ -206,62 +204,6 @@ def test_drafts_follow_their_seed_and_cover_none_to_all():
 def test_drafts_of_very_short_outputs(steps, count):
     drafts, expected = tt.make_drafts(toy_run(steps=steps), 4)
     assert (len(drafts[1].tokens), drafts[1].accepted, len(expected[1].tokens)) == (count, 0, steps)
-
-
-def test_almost_equal():
-    assert tt.almost_equal(100.109, 100)
-    assert not tt.almost_equal(100.111, 100)
-    assert tt.almost_equal(1, 2, atol=0, rtol=0.5)
-    assert not tt.almost_equal(2, 1, atol=0, rtol=0.5)
-    assert tt.almost_equal(-math.inf, -math.inf)
-    assert not tt.almost_equal(0, -math.inf)
-    assert not tt.almost_equal(math.nan, math.nan)
-
-
-def test_token_helpers():
-    assert tt.prompt_lengths([[1, 0, 2, 0], [0, 0, 0, 0], [1, 2, 3, 4]], 0) == [3, 0, 4]
-    assert tt.consecutive_tokens(5, 4, first=2) == [2, 3, 0, 1, 2]
-    assert tt.Run({"a": [1], "b": [2, 3]}).prompt_for(5) == ("b", [2, 3])
-
-
-@pytest.mark.parametrize(("dtype", "slack"), [(ts.float32, 1e-6), (ts.float16, 1e-3)])
-def test_random_logits(dtype, slack):
-    row = tt.random_logits(1000, dtype, seed=1)
-    assert (row.shape, row.dtype) == ((1000,), dtype)
-    assert min(row.tolist()) >= 0
-    assert sum(row.tolist()) == pytest.approx(1, abs=slack)
-    assert row.tolist() == tt.random_logits(1000, dtype, seed=1).tolist()
-    assert row.tolist() != tt.random_logits(1000, dtype).tolist()
-
-
-def test_trtllm_names():
-    assert Spec().engine_name == "fp16_plugin_packed_paged"
-    assert Spec(kv_cache="continuous").engine_name == "fp16_plugin_packed_continuous"
-    every = Spec(tp=2, pp=4, draft_tokens=True, lora=True, gather=True, long=True, fp32_acc=True)
-    assert every.engine_name == "fp16_plugin_packed_paged_draft-tokens_lora_gather"
-    assert Spec().file() == "output_tokens_fp16_plugin_packed_paged_tp1_pp1_cp1.npy"
-    assert every.file("logits_context") == (
-        "output_tokens_long_fp16_plugin_packed_paged_gather_tp2_pp4_cp1_fmhafp32acc"
-        "_logits_context.npy"
-    )
-    for wrong in (lambda: Spec().file("logits"), lambda: Spec(kv_cache="page"), lambda: Spec(tp=0)):
-        with pytest.raises(ValueError, match="must be"):
-            wrong()
-
-
-def test_trtllm_paths():
-    found, base = Resources("/t"), Path("/t/cpp/tests/resources")
-    assert found.engine_dir("glm-10b") == base / "models/rt_engine/glm-10b"
-    assert found.engine_dir("t5-small") == base / "models/enc_dec/trt_engines/t5-small"
-    assert found.data_dir("gpt2") == base / "data/gpt2"
-    assert found.data_dir("gpt2", 1) == base / "data/gpt2/sampling"
-    assert found.data_dir("gpt2", 2) == base / "data/gpt2/beam_search_2"
-    assert found.data_dir("bart-large-cnn") == base / "data/enc_dec"
-    assert found.tokenizer_info("gpt2") == base / "data/gpt2/xgrammar_tokenizer_info.json"
-    assert found.executor_worker == Path("/t/cpp/build/tensorrt_llm/executor_worker/executorWorker")
-    assert len(found.models) == 10
-    with pytest.raises(ValueError, match="gpt2"):
-        found.engine_dir("gpt3")
 
 
 def test_the_sum_of_a_cut_output_is_not_rounded_to_its_log_probs_dtype():

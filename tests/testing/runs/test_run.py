@@ -185,6 +185,7 @@ def test_verifying_imports_no_framework():
         (0, (0,)),
         ([9, 7, 9], (9, 7)),
         ({9, 7}, (7, 9)),
+        (range(5, 7), (5, 6)),
         (np.arange(2), (0, 1)),
     ],
 )

@@ -102,8 +102,8 @@ def write_run(run: StoredRun, folder: Path) -> None:
     over_format1 = require_replaceable(folder)
     if _is_blank(run) and holds_run(folder) and not _is_blank(read_run(folder)):
         raise ValueError(
-            f"this run has no outputs, and would replace the run in {folder}, which has: "
-            "add the outputs first, or save it elsewhere"
+            f"this run has no outputs, and would replace the outputs in {folder}: "
+            "add its outputs first, or save it elsewhere"
         )
     target = folder / (format1.OUTPUT_TOKENS if over_format1 else RUN_FILE)
     with _created(folder.resolve()):

@@ -3,7 +3,7 @@
 import functools
 import numbers
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from tenspan._core.handle import Handle
@@ -62,7 +62,7 @@ def as_end_ids(given: Any) -> tuple[int, ...]:
     ids = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(ids, set | frozenset):
         ids = sorted(ids)
-    elif not isinstance(ids, list | tuple):
+    elif not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
         ids = [] if ids is None else [ids]
     return tuple(dict.fromkeys(as_integer("end_id", token) for token in ids))
 
