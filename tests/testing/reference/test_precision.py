@@ -66,6 +66,8 @@ def test_tf32_is_off_inside_and_as_it_was_afterwards():
         for level in ("high", "medium"):
             torch.set_float32_matmul_precision(level)
             check()
+        b.cuda.matmul.allow_tf32 = True
+        check()
         b.cudnn.allow_tf32 = False
         check()
     """)

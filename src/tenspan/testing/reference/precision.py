@@ -74,12 +74,10 @@ def full_precision(device: Any) -> Iterator[None]:
             backends.cudnn.allow_tf32 = False
         for switch in switches:
             undo.callback(_restore_switch, switch, switch.fp32_precision)
-        # Reading the older setting raises if the process has set only the newer ones.
-        with contextlib.suppress(RuntimeError):
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        for switch in switches:
             switch.fp32_precision = "ieee"
+        # This comes last, as reading it raises while a newer switch allows less precision.
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
         yield
 
 
