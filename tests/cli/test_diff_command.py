@@ -180,7 +180,9 @@ def test_names_stay_text_in_the_page(awkward, tmp_path, options):
 
 
 def test_other_dumps_in_a_folder_are_not_passed_over_in_silence(tmp_path):
-    ts.save(tmp_path / "model.safetensors", {"a": np.ones(2)})
-    assert "note:" not in run(tmp_path, tmp_path / "model.safetensors").output
-    ts.save(tmp_path / "step2.safetensors", {"a": np.zeros(2)})
-    assert "and not step2.safetensors" in run(tmp_path, tmp_path / "model.safetensors").output
+    (folder := tmp_path / "steps").mkdir()
+    for path in (folder / "model.safetensors", actual := tmp_path / "actual.safetensors"):
+        ts.save(path, {"a": np.ones(2)})
+    assert "note:" not in run(folder, actual).output
+    ts.save(folder / "step2.safetensors", {"a": np.zeros(2)})
+    assert "and not step2.safetensors" in run(folder, actual).output

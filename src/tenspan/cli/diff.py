@@ -1,7 +1,6 @@
 """`tenspan diff`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -12,10 +11,8 @@ from tenspan.cli import options
 from tenspan.cli.failures import MISMATCH, bad_input_exits
 from tenspan.cli.html_file import html_file
 from tenspan.cli.progress import progress_bar
-from tenspan.io.sharded import checkpoint_in
 from tenspan.testing.diffing import text
 from tenspan.testing.diffing.diff import diff as diff_dumps
-from tenspan.testing.text import printable
 
 _STYLES = {"pass": "bold green", "first bad": "bold red", "fail": "red", "muted": "dim"}
 
@@ -73,27 +70,11 @@ def diff(
             )
             if page is not None:
                 page.write_text(found.to_html(), encoding="utf-8")
-        for dump in (expected, actual):
-            _note_unread_files(dump)
         if as_json:
             print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
         else:
-            with Console() as console:  # one write, so that `head` does not break the pipe
+            with Console() as console:
                 for line, tone in text.lines(found):
                     console.out(line, style=_STYLES.get(tone), highlight=False)
     if not found.ok:
         raise typer.Exit(MISMATCH)
-
-
-def _note_unread_files(dump: Path) -> None:
-    """A folder stands for one checkpoint, and a pass says nothing of other dumps in it."""
-    if not dump.is_dir() or (read := checkpoint_in(dump)).suffix == ".json":
-        return
-    others = [
-        path.name
-        for path in sorted(read.parent.glob("[!.]*"))
-        if path.suffix.lower() in (".safetensors", ".npz", ".npy") and path != read
-    ]
-    if others:
-        note = f"note: only {read} was compared, and not {', '.join(others[:3])}"
-        print(printable(note + ", ..." * (len(others) > 3)), file=sys.stderr)

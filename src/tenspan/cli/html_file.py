@@ -4,9 +4,10 @@ import contextlib
 from pathlib import Path
 
 from tenspan.io.atomic import replacing
+from tenspan.io.formats import FORMATS
 
 # An input also stands for files in its folder or beside it.
-_DATA_SUFFIXES = (".npy", ".npz", ".safetensors", ".json")
+_DATA_SUFFIXES = tuple(row.suffix for row in FORMATS)
 
 
 def html_file(

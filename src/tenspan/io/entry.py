@@ -49,6 +49,8 @@ class Contents(NamedTuple):
     entries: dict[str, Callable[[], Entry]]
     metadata: dict[str, Any]
     writer_may_sort: bool = False  # if so, names in alphabetical order say nothing of the saved one
+    # This opens the tensors that a checkpoint's shards hold although its index omits them.
+    unlisted: Callable[[], dict[str, Callable[[], Entry]]] = dict
 
 
 def reader_at(file: OpenFile, position: int) -> Reader:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tenspan._core.dtype import DType
+from tenspan.io.entry import Contents
 from tenspan.tensor import Tensor
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from tenspan.io.entry import Contents, Entry
+    from tenspan.io.entry import Entry
 
 
 class TensorFile(Mapping[str, Tensor]):
@@ -30,6 +31,7 @@ class TensorFile(Mapping[str, Tensor]):
         self._path = path
         self._entries = contents.entries
         self._writer_may_sort = contents.writer_may_sort
+        self._open_unlisted = contents.unlisted
         self._fetch = fetch
 
     def __getitem__(self, name: str) -> Tensor:
@@ -58,12 +60,19 @@ class TensorFile(Mapping[str, Tensor]):
             raise ValueError(message)
 
         self._entries = dict.fromkeys(self._entries, closed)
+        self._open_unlisted = closed
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _with_unlisted(self) -> TensorFile:
+        """This file, followed by the tensors that only its index omits."""
+        entries = self._entries | self._open_unlisted()
+        contents = Contents(entries, self.metadata, self._writer_may_sort)
+        return TensorFile(self._path, contents, self._fetch)
 
     def _entry(self, name: str) -> Entry:
         return self._entries[name]()

@@ -1,10 +1,12 @@
 """Checkpoints as Hugging Face lays them out: an index, and the safetensors shards that it names."""
 
+import functools
 import os
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 
-from tenspan.io.entry import Contents
+from tenspan.io.entry import Contents, Entry
 from tenspan.io.json_objects import read_object
 from tenspan.io.opened import OpenFile, bad_file, quoted
 from tenspan.io.recognise import NEVER_UNPICKLED
@@ -66,7 +68,8 @@ def open_sharded(index: OpenFile) -> Contents:
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise index.bad("it is not a checkpoint's index: it has no weight_map of names to files")
     shards = {home: _open_shard(index, home) for home in dict.fromkeys(homes.values())}
-    contents = Contents({}, {}, writer_may_sort=True)
+    unlisted = functools.partial(_unlisted, index.path, homes, shards)
+    contents = Contents({}, {}, writer_may_sort=True, unlisted=unlisted)
     for name, home in homes.items():
         if name not in shards[home].entries:
             raise index.bad(f"it puts {quoted(name)} in the shard {quoted(home)}, which lacks it")
@@ -75,6 +78,28 @@ def open_sharded(index: OpenFile) -> Contents:
         contents.metadata.update(shard.metadata)
     contents.metadata.update(metadata if isinstance(metadata, dict) else {})
     return contents
+
+
+def _unlisted(
+    index: Path, homes: Mapping[str, str], shards: Mapping[str, Contents]
+) -> dict[str, Callable[[], Entry]]:
+    """The tensors that the index omits. It may omit a whole shard of a numbered series."""
+    series = {_series_of(name) for name in shards if _SHARD.search(name)}
+    omitted = [
+        open_safetensors(OpenFile(index.parent / name))
+        for name in sorted(os.listdir(index.parent))
+        if name not in shards and _SHARD.search(name) and _series_of(name) in series
+    ]
+    return {
+        name: entry
+        for shard in (*shards.values(), *omitted)
+        for name, entry in shard.entries.items()
+        if name not in homes
+    }
+
+
+def _series_of(shard: str) -> str:
+    return re.sub(r"-\d+-of-", "-of-", shard)
 
 
 def _open_shard(index: OpenFile, name: str) -> Contents:

@@ -1,6 +1,7 @@
 """Which tensors diff pairs, in which order, from which sources."""
 
 import json
+import shutil
 import weakref
 from collections.abc import Mapping
 
@@ -123,7 +124,8 @@ def test_each_glob_must_match_something():
 def test_a_saved_order_is_kept_though_it_is_alphabetical(tmp_path, suffix, names):
     ts.save(expected := tmp_path / f"e{suffix}", dump(*names))
     ts.save(actual := tmp_path / f"a{suffix}", dump(*reversed(names), bad=names))
-    for found in (diff(expected, expected), diff(expected, actual)):
+    copy = shutil.copy(expected, tmp_path / f"copy{suffix}")
+    for found in (diff(expected, copy), diff(expected, actual)):
         assert (tuple(tensor.name for tensor in found.tensors), found.notes) == (names, ())
 
 
@@ -216,6 +218,56 @@ def test_a_baseline_that_is_the_actual_dump_is_pointed_out():
     actual = X + 0.1
     assert "not being judged" in diff(X, actual, baseline=actual).notes[0]
     assert diff(X, actual, baseline=X + 0.2).notes == ()
+
+
+def test_a_dump_that_is_compared_with_itself_is_pointed_out(tmp_path):
+    ts.save(path := tmp_path / "model.safetensors", tensors := dump("a", "b"))
+    (link := tmp_path / "link.safetensors").symlink_to(path)
+    for pair in [(path, path), (link, str(path)), (tensors, tensors)]:
+        assert (found := diff(*pair)).ok
+        assert "compared with itself" in str(found)
+    assert "compared with itself" in str(diff(tmp_path, path))
+    assert "not being judged" in str(diff(tensors, path, baseline=link))
+    assert diff(path, tensors).notes == diff(path, path, map=["a=b", "b=a"]).notes == ()
+
+
+@pytest.mark.parametrize("home", [1, 2])
+@pytest.mark.parametrize("opened", [str, ts.load])
+def test_tensors_that_an_index_omits_are_compared(tmp_path, home, opened):
+    def checkpoint(name, bad):
+        (folder := tmp_path / name).mkdir()
+        shards = {1: dump("w"), 2: {}}
+        shards[home] |= dump("lm_head", bad=bad)
+        for number, tensors in shards.items():
+            safetensors.numpy.save_file(tensors, folder / f"model-{number}-of-2.safetensors")
+        ts.save(folder / "model-1-of-3.safetensors", dump("stale"))
+        index = {"weight_map": {"w": "model-1-of-2.safetensors"}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        return opened(folder)
+
+    expected = checkpoint("expected", ())
+    assert verdicts(diff(expected, checkpoint("bad", ["lm_head"]))) == [
+        ("w", True),
+        ("lm_head", False),
+    ]
+    assert diff(dump("w", "lm_head"), expected)
+    assert diff(dump("w"), expected).first_bad == "lm_head"
+
+
+def test_the_models_output_is_skipped_aloud_where_a_dump_has_none():
+    new, faulty = (dump("h", "<output>", "<output>#2", bad=bad) for bad in ([], ["<output>"]))
+    for found in (
+        diff(new, dump("h")),
+        diff(dump("h"), new),
+        diff(new, faulty, baseline=dump("h")),
+    ):
+        assert verdicts(found) == [("h", True)]
+        assert "has no <output>" in found.notes[0]
+    assert diff(new, faulty).first_bad == "<output>"
+    assert diff(new, dump("h", "<output>")).first_bad == "<output>#2"
+    assert diff(new, dump("h"), only=["h", "<output>"]).first_bad == "<output>"
+    assert diff(new, dump("h", "out", bad=["out"]), map="out=<output>").first_bad == "<output>"
+    assert diff(X, dump("h", "<output>"))
 
 
 def test_tensors_of_many_sizes_do_not_pile_up_in_the_cache(tmp_path):

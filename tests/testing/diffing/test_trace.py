@@ -1,4 +1,6 @@
+import copy
 import dataclasses
+import inspect
 import threading
 
 import numpy as np
@@ -83,10 +85,10 @@ def test_watch_records_each_call_in_execution_order_before_in_place_changes(torc
     trace = Trace()
     with trace.watch(model):
         model(x)
-    assert list(trace) == ["0.0", "0.1", "0", "0.1#2"]
+    assert list(trace) == ["0.0", "0.1", "0", "0.1#2", "<output>"]
     assert trace["0.0"].tolist() == inner[0](x).tolist()
     assert trace["0"].tolist() == [[0] * 4] * 3
-    assert len(trace) == 4  # the call above came after the block
+    assert len(trace) == 5  # the call above came after the block
 
 
 def test_watch_names_the_parts_of_structured_outputs(torch):
@@ -109,6 +111,8 @@ def test_watch_removes_its_hooks_after_an_error(torch):
     with pytest.raises(RuntimeError), Trace().watch(model):
         model(torch.ones(3))
     assert not model[0]._forward_hooks
+    assert not model[0]._forward_pre_hooks
+    assert "forward" not in vars(model[0])
 
 
 def test_watch_takes_globs_and_refuses_to_record_nothing(torch):
@@ -120,3 +124,88 @@ def test_watch_takes_globs_and_refuses_to_record_nothing(torch):
         pass
     with pytest.raises(TypeError, match="torch module"), Trace().watch(len):
         pass
+
+
+@pytest.fixture
+def capped(torch):
+    class Capped(torch.nn.Module):
+        """It calls one submodule through `forward`, and then works on the result itself."""
+
+        def __init__(self):
+            super().__init__()
+            self.norm, self.head, self.cap = torch.nn.LayerNorm(4), torch.nn.Linear(4, 8), 0.5
+
+        def forward(self, x):
+            return self.cap * (self.head(self.norm.forward(x).sin()) / self.cap).tanh()
+
+    torch.manual_seed(0)
+    return Capped(), torch.randn(3, 4)
+
+
+def traced(model, call, x):
+    with Trace().watch(model) as trace:
+        call(x)
+    return trace
+
+
+def test_watch_sees_a_fault_after_the_last_submodule(capped):
+    model, x = capped
+    expected = traced(model, model, x)
+    assert expected["<output>"].tolist() == model(x).tolist()
+    model.cap = 1e9
+    assert diff(expected, traced(model, model, x)).first_bad == "<output>"
+
+
+def test_watch_records_each_call_of_forward_once(capped):
+    model, x = capped
+    for call in (model, lambda x: model.forward(x)):
+        trace = traced(model, call, x)
+        assert list(trace) == ["norm", "head", "<output>"]
+        assert trace["norm"].tolist() == model.norm(x).tolist()
+
+
+def test_watch_sees_what_earlier_hooks_return(capped):
+    model, x = capped
+    model.head.register_forward_hook(lambda _, __, output: 0 * output)
+    assert traced(model, model, x)["head"].tolist() == [[0] * 8] * 3
+
+
+def test_watch_leaves_a_replaced_forward_its_signature_and_copies_intact(capped):
+    model, x = capped
+    model.norm.forward = replaced = lambda hidden: hidden + 1
+    with Trace().watch(model) as outer, Trace().watch(model) as inner:
+        assert list(inspect.signature(model.forward).parameters) == ["x"]
+        twin = copy.deepcopy(model)
+        model(x)
+    assert list(outer) == list(inner) == ["norm", "head", "<output>"]
+    assert model.norm.forward is replaced
+    twin.cap = 1e-3
+    assert twin(x).abs().max() <= 1e-3
+
+
+@pytest.mark.parametrize("how", ["wrapper", "in place", "submodule", "function"])
+def test_watch_records_code_that_is_already_compiled(torch, capped, how):
+    model, x = capped
+    expected, runs = traced(model, model, x), []
+
+    def backend(graph, _):
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    call = watched = model
+    if how == "wrapper":
+        call = watched = torch.compile(model, backend=backend)
+    elif how == "in place":
+        model.compile(backend=backend)
+    elif how == "submodule":
+        model.head = torch.compile(model.head, backend=backend)
+    else:
+        call = torch.compile(lambda x: model(x), backend=backend)
+    try:
+        call(x)
+        runs.clear()
+        actual = traced(watched, call, x)
+    finally:
+        torch.compiler.reset()
+    assert list(actual) == list(expected)
+    assert diff(expected, actual)
+    assert runs or how == "submodule"  # torch compiles none of its own layers alone.

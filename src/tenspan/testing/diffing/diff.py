@@ -46,16 +46,13 @@ def diff(
     matcher = NameMatcher(Renaming(map), Globs(one_or_several(only)))
     reference = Dump(expected, "expected", dtype, shape)
     candidate = Dump(actual, "actual", dtype, shape)
-    partners, unmatched, remarks = matcher.pair(reference, candidate)
-    if baseline is not None:
-        correct = Dump(baseline, "baseline", dtype, shape)
-        rule = ByBaseline(correct, matcher.cover(reference, correct, partners), float(slack))
+    correct = None if baseline is None else Dump(baseline, "baseline", dtype, shape)
+    partners, in_baseline, unmatched, remarks = matcher.pair(reference, candidate, correct)
+    remarks += notes.about_dumps(reference, candidate, correct, partners)
+    if correct is not None:
+        rule = ByBaseline(correct, in_baseline, float(slack))
         if precision is not None:
             remarks.append("the baseline sets the limits, so the precision is not used")
-        if baseline is actual or correct.label == candidate.label:
-            remarks.append(
-                "the baseline is the actual dump itself, so its errors are not being judged"
-            )
 
     tensors: list[TensorDiff] = []
     all_ok = True

@@ -3,11 +3,14 @@
 import itertools
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.io.files import load_named
+from tenspan.io.formats import SUFFIXES
 from tenspan.io.mapping import TensorFile
+from tenspan.io.sharded import checkpoint_in
 from tenspan.memory.pools import memory_stats, trim
 from tenspan.testing.diffing.names import by_value
 
@@ -20,21 +23,32 @@ class Dump:
     def __init__(self, source: object, role: str, dtype: object, shape: object) -> None:
         self.label = role
         self.is_lone = False  # If so, it is one tensor, whose name is only its file's.
+        self.unread_files: list[str] = []  # A folder stands for one checkpoint, and not for these.
+        self.identity: object = id(source)  # This is equal for one file under any of its names.
         self._last_read: object = None
-        self._tensors: Mapping[str, object]
         if isinstance(source, str | bytes | os.PathLike):
             self.label = os.fsdecode(source)
-            self._tensors = file = load_named(self.label, dtype=dtype, shape=shape)
+            source = file = load_named(self.label, dtype=dtype, shape=shape)
             self.is_lone = len(file) == 1 and file._entry(next(iter(file))).name is None
-        elif isinstance(source, Mapping):
-            self._tensors = source
-        else:
-            self._tensors, self.is_lone = {"tensor": operand(source)}, True
-        self._file = self._tensors if isinstance(self._tensors, TensorFile) else None
+            self._locate(Path(self.label))
+        elif not isinstance(source, Mapping):
+            source, self.is_lone = {"tensor": operand(source)}, True
+        self._file = source._with_unlisted() if isinstance(source, TensorFile) else None
+        self._tensors: Mapping[str, object] = source if self._file is None else self._file
         self.names = dict.fromkeys(self._tensors).keys()
         for name in self.names:
             if not isinstance(name, str):
                 raise TypeError(f"{role} has the name {name!r}; names must be strings")
+
+    def _locate(self, path: Path) -> None:
+        read = checkpoint_in(path) if path.is_dir() else path
+        status = read.stat()
+        # Two snapshots in a Hugging Face cache can share one index, and have different shards.
+        home = read.parent.resolve() if read.suffix == ".json" else None
+        self.identity = status.st_dev, status.st_ino, home
+        if path.is_dir() and home is None:
+            others = (each for each in sorted(read.parent.glob("[!.]*")) if each != read)
+            self.unread_files = [each.name for each in others if each.suffix.lower() in SUFFIXES]
 
     def read(self, name: str) -> Handle:
         if self._file is not None:

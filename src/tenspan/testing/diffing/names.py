@@ -9,6 +9,12 @@ _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
 _WILDCARD = re.compile(r"[*?[]")
 _REPEAT = re.compile(r"#\d+\Z")
 
+MODEL_OUTPUT = "<output>"  # `Trace.watch` gives this name to the model's own output.
+
+
+def is_model_output(name: str) -> bool:
+    return name.startswith(MODEL_OUTPUT)
+
 
 def numbered(name: str, use: int) -> str:
     return name if use == 1 else f"{name}#{use}"
@@ -17,10 +23,11 @@ def numbered(name: str, use: int) -> str:
 def likely_order(names: Iterable[str]) -> list[str]:
     """First uses before repeats, numbers by their value, and a module after its parts."""
 
-    def key(name: str) -> tuple[str, str]:
+    def key(name: str) -> tuple[str, bool, str]:
         first_use = _REPEAT.sub("", name)
         # "/" is the character after ".", which starts the name of a part.
-        return by_value(name.removeprefix(first_use)), by_value(first_use) + "/"
+        repeat = by_value(name.removeprefix(first_use))
+        return repeat, is_model_output(name), by_value(first_use) + "/"
 
     return sorted(names, key=key)
 

@@ -1,16 +1,34 @@
-"""Notes on a verdict that the limits may have got wrong."""
+"""Notes on a verdict that may not mean what it seems to."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tenspan._core.dtype import bfloat16, float16, float32
 from tenspan.testing.diffing import limits
+from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import RelativeErrors
 from tenspan.testing.diffing.findings import TensorDiff, first_failure, relative_errors
 
 # Both are multiples of a limit. They come from examples/check_limits.py.
 NARROW_MISS = 2
 SHARP_JUMP = 1.5
+
+LISTED_FILES = 3
+
+
+def about_dumps(
+    expected: Dump, actual: Dump, baseline: Dump | None, partners: Mapping[str, str]
+) -> Iterator[str]:
+    """The files that were given may not be the ones that were meant."""
+    is_renamed = any(name != partner for name, partner in partners.items())
+    if expected.identity == actual.identity and not is_renamed:
+        yield "expected and actual are the same dump, so each tensor is compared with itself"
+    if baseline is not None and baseline.identity == actual.identity:
+        yield "the baseline is the actual dump itself, so its errors are not being judged"
+    for dump in (expected, actual):
+        if others := dump.unread_files:
+            listed = ", ".join(others[:LISTED_FILES]) + ", ..." * (len(others) > LISTED_FILES)
+            yield f"only one checkpoint in {dump.label} was compared, and not {listed}"
 
 
 def coarser_precision(tensors: Sequence[TensorDiff]) -> Iterator[str]:

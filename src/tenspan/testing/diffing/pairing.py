@@ -6,11 +6,18 @@ from typing import NamedTuple
 
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.findings import TensorDiff
-from tenspan.testing.diffing.names import Globs, Renaming, likely_order
+from tenspan.testing.diffing.names import (
+    MODEL_OUTPUT,
+    Globs,
+    Renaming,
+    is_model_output,
+    likely_order,
+)
 
 
 class Pairing(NamedTuple):
     partners: dict[str, str]  # These map expected names to actual ones, in execution order.
+    in_baseline: dict[str, str]  # These map expected names to the baseline's.
     unmatched: list[TensorDiff]
     notes: list[str]
 
@@ -22,31 +29,37 @@ class NameMatcher:
     renaming: Renaming
     globs: Globs
 
-    def pair(self, expected: Dump, actual: Dump) -> Pairing:
+    def pair(self, expected: Dump, actual: Dump, baseline: Dump | None) -> Pairing:
         partners = self._partners(expected, actual)
         order, notes = _execution_order(expected, actual, partners)
         unmatched = list(self._unmatched(expected, actual, partners))
+        in_baseline = partners if baseline is None else self._partners(expected, baseline)
+
+        unpaired = {tensor.name for tensor in unmatched} | (partners.keys() - in_baseline.keys())
+        outputs = set(filter(is_model_output, unpaired))
+        if outputs and (dump := self._excused_from_output(expected, actual, baseline)):
+            notes.append(f"{dump.label} has no {MODEL_OUTPUT}, so that entry was not compared")
+            order = [name for name in order if name not in outputs]
+            unmatched = [tensor for tensor in unmatched if tensor.name not in outputs]
+        if baseline is not None:
+            _require_names(baseline, order, in_baseline)
+
         if unmatched:
             notes.append(
                 "--map joins names that differ, and --only leaves out those of one dump alone"
             )
-        elif not partners:
+        elif not order:
             only = " ".join(self.globs)
             notes.append(f"--only {only} matches no name" if only else "the dumps are empty")
-        if partners or unmatched:
+        if order or unmatched:
             unmatched += self._idle_globs([*expected.names, *actual.names])
-        return Pairing({name: partners[name] for name in order}, unmatched, notes)
+        return Pairing({name: partners[name] for name in order}, in_baseline, unmatched, notes)
 
-    def cover(self, expected: Dump, baseline: Dump, needed: Iterable[str]) -> dict[str, str]:
-        """The baseline's names for the expected tensors, of which it must have those `needed`."""
-        partners = self._partners(expected, baseline)
-        for name in needed:
-            if name not in partners:
-                raise ValueError(
-                    f"{baseline.label}: the baseline lacks {name!r}; record it like the other two "
-                    "dumps, or leave that name out with --only"
-                )
-        return partners
+    def _excused_from_output(self, *dumps: Dump | None) -> Dump | None:
+        """An engine's own dump need not have the model's output, and an older trace has none."""
+        if MODEL_OUTPUT in self.globs:
+            return None
+        return next((d for d in dumps if d and not any(map(is_model_output, d.names))), None)
 
     def _partners(self, expected: Dump, other: Dump) -> dict[str, str]:
         if expected.is_lone or other.is_lone:
@@ -54,6 +67,9 @@ class NameMatcher:
             ours, theirs = (
                 [name for name in dump.names if dump.is_lone or self.globs.select([name])]
                 for dump in (expected, other)
+            )
+            ours, theirs = (
+                [n for n in each if n != MODEL_OUTPUT] or each for each in (ours, theirs)
             )
             if len(ours) == len(theirs) == 1 and self.globs.select(ours + theirs):
                 return {ours[0]: theirs[0]}
@@ -78,6 +94,15 @@ class NameMatcher:
         aliases = (alias for name in names for alias in self.renaming.aliases(name))
         for glob in self.globs.idle(aliases):
             yield TensorDiff(glob, problem="missing from both dumps, though --only asks for it")
+
+
+def _require_names(baseline: Dump, needed: Iterable[str], partners: Mapping[str, str]) -> None:
+    for name in needed:
+        if name not in partners:
+            raise ValueError(
+                f"{baseline.label}: the baseline lacks {name!r}; record it like the other two "
+                "dumps, or leave that name out with --only"
+            )
 
 
 def _execution_order(

@@ -1,17 +1,15 @@
 """Recording a model's activations in the order in which they are computed."""
 
 import contextlib
-import dataclasses
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from tenspan.interop.intake import asarray
-from tenspan.interop.with_torch import is_torch_tensor
 from tenspan.io.files import save
 from tenspan.tensor import Tensor
 from tenspan.testing.diffing.names import Globs, numbered, one_or_several
+from tenspan.testing.diffing.watching import named_parts, watching
 
 
 class Trace(Mapping[str, Tensor]):
@@ -39,17 +37,17 @@ class Trace(Mapping[str, Tensor]):
     def watch(
         self, torch_module: Any, *, only: str | Iterable[str] | None = None
     ) -> Iterator[Self]:
-        """Inside `with`, records the outputs of `torch_module`'s submodules, and gives this trace.
+        """Inside `with`, records the outputs of a torch model and its submodules in this trace.
 
-        `only` is a glob, or several, for the names of those to record.
-
-        Of several outputs, the first tensor takes the submodule's name, and the others add their
-        place or key, as in `attn:1`. A module without submodules goes by the name of its class.
+        Each submodule's output has its name, and the model's is `<output>`. Of several outputs, the
+        first tensor takes that name, and the others add their place or key, as in `attn:1`. A model
+        without submodules goes by the name of its class. `only` is a glob, or several, for the
+        names of those to record.
         """
-        kind = type(torch_module).__name__
         if not hasattr(torch_module, "named_modules"):
+            kind = type(torch_module).__name__
             raise TypeError(f"watch takes a torch module, not a {kind}; use add")
-        parts = list(torch_module.named_modules())[1:] or [(kind, torch_module)]
+        parts = named_parts(torch_module)
         globs = Globs(one_or_several(only))
         wanted = [(name, part) for name, part in parts if globs.select([name])]
         if not wanted:
@@ -58,8 +56,7 @@ class Trace(Mapping[str, Tensor]):
             )
         with contextlib.ExitStack() as hooks:
             for name, part in wanted:
-                hook = part.register_forward_hook(functools.partial(self._add_output, name))
-                hooks.callback(hook.remove)
+                hooks.enter_context(watching(name, part, self.add))
             yield self
 
     def save(
@@ -79,21 +76,3 @@ class Trace(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return f"<tenspan.testing.Trace, {len(self)} tensors>"
-
-    def _add_output(self, name: str, _module: object, _inputs: object, output: object) -> None:
-        for number, (place, t) in enumerate(_tensors_in(output)):
-            self.add(name + place if number else name, t)
-
-
-def _tensors_in(output: object, place: str = "") -> Iterator[tuple[str, object]]:
-    parts: Iterable[tuple[object, object]] = ()
-    if is_torch_tensor(output):
-        yield place, output
-    elif isinstance(output, Mapping):
-        parts = output.items()
-    elif isinstance(output, tuple | list):
-        parts = enumerate(output)
-    elif dataclasses.is_dataclass(output):
-        parts = ((field.name, getattr(output, field.name)) for field in dataclasses.fields(output))
-    for key, part in parts:
-        yield from _tensors_in(part, f"{place}:{key}")
