@@ -167,7 +167,7 @@ def data_ptr(
     _check_for_c(shared, dtype, writable)
     if shared.size == 0:
         return 0 if allow_null else _dummy_on(shared.device)
-    shared._storage._validate()
+    shared._storage.validate()
     expose(shared)
     if stream is not None and shared.device.kind != "cpu":
         export_to_stream(shared, stream_for(stream, shared), standing=True)

@@ -235,7 +235,7 @@ class TorchView(Tensor):
             self._offset = resize_both(self, source, self._offset, shape, stream)
 
     def release(self) -> None:
-        """Lets go of the torch tensor, which stays as it is."""
+        """Releases the torch tensor, which stays as it is."""
         self._source = None
         super().release()
 

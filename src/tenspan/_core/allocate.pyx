@@ -59,10 +59,10 @@ cdef int announce(Storage storage) except -1:
 
 
 cdef inline Handle allocate(
-    BlockPool pool, DType element, Geometry* g, int64_t room, int64_t headroom, object stream
+    BlockPool pool, DType element, Geometry* g, int64_t capacity, int64_t headroom, object stream
 ):
     cdef Storage storage
-    cdef int64_t nbytes = bytes_for(room, g.bits)
+    cdef int64_t nbytes = bytes_for(capacity, g.bits)
     if nbytes == 0:
         storage = new_storage(pool.device, None, None)
     else:
@@ -71,7 +71,7 @@ cdef inline Handle allocate(
         if len(watchers):
             announce(storage)
     cdef Handle t = new_handle(storage, element, g, False)
-    t.c_capacity, t.origin = room, pool
+    t.c_capacity, t.origin = capacity, pool
     return t
 
 
@@ -129,13 +129,13 @@ cdef Handle make_empty(shape, dtype, device, capacity, max_size, pool, shared, s
     cdef Geometry g
     cdef Handle t
     read_shape(shape, element.bits, &g)
-    cdef int64_t room = g.count if capacity is None else read_capacity(capacity, &g)
+    cdef int64_t c_capacity = g.count if capacity is None else read_capacity(capacity, &g)
     cdef BlockPool chosen = choose_pool(device, pool)
     first_use = None
     if stream is not None and chosen.device is not HOST:
         first_use = as_stream(stream, chosen.device.index)
     if max_size is None and not shared:
-        return allocate(chosen, element, &g, room, 0, first_use)
+        return allocate(chosen, element, &g, c_capacity, 0, first_use)
 
     if max_size is None:
         origin = chosen._sharing(element)
@@ -143,7 +143,7 @@ cdef Handle make_empty(shape, dtype, device, capacity, max_size, pool, shared, s
         raise ValueError("shared memory cannot grow in place; give capacity instead of max_size")
     else:
         origin = chosen._growing_in_place(element, read_count(max_size, g.bits, "max_size"))
-    t = origin.allocate(as_tuple(g.shape, g.rank), room)
+    t = origin.allocate(as_tuple(g.shape, g.rank), c_capacity)
     t.origin = origin
     return t
 

@@ -139,11 +139,11 @@ cdef Handle wrap(
     cdef bint strided = strides is not None or byte_strides is not None
     if strided:
         read_strides(&g, strides, byte_strides)
-    cdef int64_t room = g.count if capacity is None else read_capacity(capacity, &g)
+    cdef int64_t c_capacity = g.count if capacity is None else read_capacity(capacity, &g)
     cdef Device found = locate(g.data, &known)
     if device is not None:
         found = agreed_device(found, device, &g, stream)
-    check_extent(&g, strided, room, &known)
+    check_extent(&g, strided, c_capacity, &known)
 
     cdef uintptr_t function = 0
     if deleter is not None:
@@ -159,7 +159,7 @@ cdef Handle wrap(
         t = new_handle(new_storage(found, None, None), element, &g, readonly)
     else:
         t = new_handle(new_borrowed(found, owner), element, &g, readonly)
-    t.c_capacity = room
+    t.c_capacity = c_capacity
     hold_page_lock(t.storage, g.data)
     if layout is not DEFAULT_LAYOUT:
         t.label = layout_label(layout)

@@ -58,14 +58,14 @@ cdef void* export_with_header(Handle t, size_t header, DLTensor* tensor) except 
     tensor.strides = tensor.shape + t.rank
     # Strides that lead nowhere may be anything, and consumers trip over unusual ones.
     cdef bint contiguous = is_row_major(t.c_shape, t.c_strides, t.rank)
-    cdef int64_t step = 1
+    cdef int64_t stride = 1
     cdef int axis
     for axis in range(t.rank - 1, -1, -1):
         tensor.shape[axis] = t.c_shape[axis]
         if not contiguous and t.c_shape[axis] > 1:
-            step = t.c_strides[axis]
-        tensor.strides[axis] = step
-        step *= max(t.c_shape[axis], 1)
+            stride = t.c_strides[axis]
+        tensor.strides[axis] = stride
+        stride *= max(t.c_shape[axis], 1)
     t.storage.exports += 1
     Py_INCREF(t.storage)
     return memory

@@ -186,7 +186,7 @@ cdef int enter_gpu(int gpu, Scope* scope) except -1:
     scope.pushed = context != primary_contexts[gpu]
     if scope.pushed:
         check(cu.CtxPushCurrent(primary_contexts[gpu]), "cuCtxPushCurrent")
-    # In the default mode, even polling an event would void another thread's graph capture.
+    # In the default mode, even polling an event would invalidate another thread's graph capture.
     scope.capture_mode = RELAXED_CAPTURE
     cu.ThreadExchangeStreamCaptureMode(&scope.capture_mode)
     return 0
@@ -201,7 +201,7 @@ cdef void leave_gpu(Scope* scope) noexcept:
 
 @cython.final
 cdef class on_gpu:
-    """Inside `with`, driver calls go to this GPU and void no graph capture."""
+    """Inside `with`, driver calls go to this GPU and cannot invalidate a CUDA graph capture."""
 
     cdef int gpu
     cdef Scope scope

@@ -1,4 +1,4 @@
-"""Points in a stream's queue, and the lifetimes of CUDA graphs."""
+"""CUDA events, and the lifetimes of CUDA graphs."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
@@ -172,7 +172,7 @@ cdef CudaEvent record(StreamRef stream, Capture* capture):
 
 
 cpdef CudaEvent record_event(StreamRef stream):
-    """An event after what `stream` has queued so far; None if touching it would void a capture."""
+    """An event after what `stream` has queued; None if recording it would invalidate a capture."""
     cdef Scope scope
     cdef Capture capture
     enter_gpu(stream.device.index, &scope)

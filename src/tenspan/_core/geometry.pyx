@@ -64,13 +64,13 @@ cdef int64_t read_count(object value, int bits, str what) except -1:
 
 
 cdef int64_t read_capacity(object capacity, Geometry* g) except -1:
-    cdef int64_t room = read_count(capacity, g.bits, "capacity")
-    if room < g.count:
+    cdef int64_t c_capacity = read_count(capacity, g.bits, "capacity")
+    if c_capacity < g.count:
         raise ValueError(
-            f"capacity={room} is below the {g.count} elements of shape "
+            f"capacity={c_capacity} is below the {g.count} elements of shape "
             f"{as_tuple(g.shape, g.rank)}"
         )
-    return room
+    return c_capacity
 
 
 cdef inline bint read_plain_shape(PyObject* shape, Geometry* g) noexcept:
@@ -135,11 +135,11 @@ cdef int refuse_shape(Geometry* g) except -1:
 
 
 cdef void set_row_major(Geometry* g) noexcept:
-    cdef int64_t step = 1
+    cdef int64_t stride = 1
     cdef int axis
     for axis in range(g.rank - 1, -1, -1):
-        g.strides[axis] = step
-        step *= max(g.shape[axis], 1)
+        g.strides[axis] = stride
+        stride *= max(g.shape[axis], 1)
 
 
 cdef bint is_row_major(int64_t* shape, int64_t* strides, int rank) noexcept:

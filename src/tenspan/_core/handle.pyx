@@ -167,7 +167,7 @@ cdef class Handle:
 
     @property
     def strides(self):
-        """The step along each axis, in elements."""
+        """The distance between neighbours along each axis, in elements."""
         cdef Geometry g
         self.read(&g)
         return as_tuple(g.strides, g.rank)
@@ -313,7 +313,7 @@ cdef class Handle:
         return t
 
     def release(self):
-        """Lets go of the memory, leaving shape `(0,)`. Views and exports keep it alive."""
+        """Releases the memory, leaving shape `(0,)`. Views and exports keep it alive."""
         cdef Geometry g
         cdef Storage nothing = new_storage(self.storage.device, None, None)
         read_shape(0, self.element.bits, &g)

@@ -23,10 +23,10 @@ cdef inline void begin(Geometry* old, Geometry* new) noexcept:
     new.data, new.nibble, new.bits, new.rank, new.count = old.data, old.nibble, old.bits, 0, 1
 
 
-cdef inline int add_axis(Geometry* new, int64_t extent, int64_t step) except -1:
+cdef inline int add_axis(Geometry* new, int64_t extent, int64_t stride) except -1:
     if new.rank == MAX_RANK:
         raise IndexError(f"this index would make the rank exceed {<int>MAX_RANK}")
-    new.shape[new.rank], new.strides[new.rank] = extent, step
+    new.shape[new.rank], new.strides[new.rank] = extent, stride
     new.rank += 1
     new.count *= extent
     return 0
@@ -143,7 +143,7 @@ cdef bint apply_key(Geometry* old, object key, Geometry* new) except -1:
 cdef bint apply_offsets(Geometry* old, object offsets, object size, Geometry* new) except -1:
     """The strict slice: indices, then the start of a run, with nothing clamped or wrapped."""
     cdef int64_t starts[MAX_RANK]
-    cdef int64_t available = 1, step = old.count, length
+    cdef int64_t available = 1, stride = old.count, length
     cdef int axis, given
     shape = as_tuple(old.shape, old.rank)
     try:
@@ -155,17 +155,17 @@ cdef bint apply_offsets(Geometry* old, object offsets, object size, Geometry* ne
         raise IndexError(f"{given} offsets are too many for shape {shape}")
     begin(old, new)
     for axis in range(given):
-        available, step = old.shape[axis] - starts[axis], old.strides[axis]
+        available, stride = old.shape[axis] - starts[axis], old.strides[axis]
         if starts[axis] < 0 or available < (axis < given - 1):
             raise IndexError(f"offset {starts[axis]} is out of range for axis {axis} of {shape}")
-        advance(new, starts[axis] * step)
+        advance(new, starts[axis] * stride)
     if size is None:
         length = available
     if not 0 <= length <= available:
         raise IndexError(
             f"size {length} is out of range: offsets {offsets} of {shape} leave 0 to {available}"
         )
-    add_axis(new, length, step)
+    add_axis(new, length, stride)
     for axis in range(given, old.rank):
         add_axis(new, old.shape[axis], old.strides[axis])
     return given == 1

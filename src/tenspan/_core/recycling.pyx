@@ -40,5 +40,5 @@ cdef void recycle(PyObject* dead) noexcept:
     (<Handle>dead).origin = None
     (<Handle>dead).label = 0
     add_spare(&spare_handles, dead)
-    # Letting go of the storage and the origin can run any code, so it comes last.
+    # Releasing the storage and the origin can run any code, so it comes last.
     spare_if_last(storage)

@@ -54,7 +54,7 @@ cdef bint reshape(Geometry* old, object shape, Geometry* new) except -1:
     set_row_major(new)
     # From the last axis on, each new axis must divide a run of evenly spaced old elements.
     cdef int axis, source = old.rank - 1
-    cdef int64_t run = 1, step = 1
+    cdef int64_t run = 1, stride = 1
     cdef bint same_axes = old.rank == new.rank
     for axis in range(new.rank - 1, -1, -1):
         same_axes = same_axes and old.shape[axis] == new.shape[axis]
@@ -62,17 +62,17 @@ cdef bint reshape(Geometry* old, object shape, Geometry* new) except -1:
             continue
         while run % new.shape[axis]:
             if run == 1:
-                step = old.strides[source]
-            elif old.shape[source] != 1 and old.strides[source] != run * step:
+                stride = old.strides[source]
+            elif old.shape[source] != 1 and old.strides[source] != run * stride:
                 raise ValueError(
                     f"cannot reshape {describe(old)} to {shape} without a copy; "
                     "call contiguous() first"
                 )
             run *= old.shape[source]
             source -= 1
-        new.strides[axis] = step
+        new.strides[axis] = stride
         run //= new.shape[axis]
-        step *= new.shape[axis]
+        stride *= new.shape[axis]
     return same_axes
 
 
@@ -126,10 +126,10 @@ cdef int unsqueeze(Geometry* g, object dim) except -1:
     cdef int axis, added = as_axis(read_int(dim, "dim"), g.rank + 1)
     if g.rank == MAX_RANK:
         raise ValueError(f"cannot unsqueeze: the rank is at most {<int>MAX_RANK}")
-    cdef int64_t step = g.strides[added] * g.shape[added] if added < g.rank else 1
+    cdef int64_t stride = g.strides[added] * g.shape[added] if added < g.rank else 1
     for axis in range(g.rank, added, -1):
         g.shape[axis], g.strides[axis] = g.shape[axis - 1], g.strides[axis - 1]
-    g.shape[added], g.strides[added] = 1, step
+    g.shape[added], g.strides[added] = 1, stride
     g.rank += 1
     return 0
 

@@ -1,4 +1,4 @@
-"""Letting go of memory: at once, or when the GPU work that uses it has finished."""
+"""Releasing memory: at once, or when the GPU work that uses it has finished."""
 
 cimport cython
 from cpython.ref cimport Py_INCREF
@@ -39,7 +39,7 @@ cdef class Retired:
     """What is left of a storage that has ended."""
 
 
-Retired.__new__(Retired)  # stocks its free list, so that letting go needs no allocation
+Retired.__new__(Retired)  # stocks its free list, so that a release needs no allocation
 
 
 cdef void release_or_report(Resource resource) noexcept:
@@ -109,7 +109,7 @@ cdef int collect_some() except -1:
 
 
 cpdef int collect(object wait_on=None) except -1:
-    """Lets go of all dropped memory whose work has finished.
+    """Releases all dropped memory whose work has finished.
 
     It blocks for the memory of the device `wait_on`, or of every device if that is `...`.
     """
@@ -118,7 +118,7 @@ cpdef int collect(object wait_on=None) except -1:
         return 0
     cdef set seen = set()
     cdef list fresh = waiting[:]
-    while fresh:  # letting go of an import can end the storage that it was exported from
+    while fresh:  # releasing an import can end the storage that it was exported from
         for retired in fresh:
             finish_if_idle(retired, wait_on is ... or wait_on is retired.device)
         seen.update(fresh)

@@ -7,9 +7,9 @@ from tenspan._core.usage cimport Usage
 
 
 cdef class Storage:
-    cdef Device device
-    cdef Resource resource
-    cdef object owner
+    cdef readonly Device device
+    cdef readonly Resource resource
+    cdef readonly object owner
     cdef object page_lock
     cdef Usage usage
     cdef Py_ssize_t exports
@@ -21,7 +21,7 @@ cdef class Storage:
     cdef int (*check_unmoved)(Storage) except -1
     cdef object __weakref__
 
-    cdef int validate(self) except -1
+    cpdef int validate(self) except -1
     cdef Usage used(self)
     cdef bint others_can_reach(self) noexcept
     cdef int end(self) except -1

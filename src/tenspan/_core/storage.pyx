@@ -39,7 +39,7 @@ cdef class Storage:
             Py_INCREF(self.page_lock)
             raise
 
-    cdef int validate(self) except -1:
+    cpdef int validate(self) except -1:
         """Raises `BufferError` if the memory's source is known to have moved it."""
         return 0 if self.check_unmoved == NULL else self.check_unmoved(self)
 
@@ -80,21 +80,6 @@ cdef class Storage:
             retired.owner = (self.owner, self.page_lock)
         self.resource = self.owner = self.page_lock = None
         return retire(retired)
-
-    @property
-    def _resource(self):
-        return self.resource
-
-    @property
-    def _owner(self):
-        return self.owner
-
-    def _validate(self):
-        self.validate()
-
-    @property
-    def _device(self):
-        return self.device
 
 
 cdef Storage new_storage(Device device, Resource resource, object owner):

@@ -16,7 +16,7 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef enum:
     NOT_CAPTURING = 0
-    CAPTURE_VOIDED = 2
+    CAPTURE_INVALIDATED = 2
 
 cdef list named_legacy = [None] * MAX_GPUS
 cdef list implicit_legacy = [None] * MAX_GPUS
@@ -66,7 +66,7 @@ cdef class StreamRef:
         )
         if status != CAPTURE_IMPLICIT:
             check(status, "cuStreamGetCaptureInfo")
-        capture.blocked = status == CAPTURE_IMPLICIT or state == CAPTURE_VOIDED
+        capture.blocked = status == CAPTURE_IMPLICIT or state == CAPTURE_INVALIDATED
         if capture.blocked or state == NOT_CAPTURING:
             capture.id, capture.graph = 0, NULL
         return 0

@@ -44,7 +44,7 @@ def describe(handle: Handle) -> dict[str, Any]:
         "typestr": t.dtype._numpy.str if t.dtype._in_numpy else "<V2",
         "data": (t.ptr, t.readonly),
         "strides": None if t.is_contiguous else tuple(step * width for step in t.strides),
-        "stream": None,  # in a capture too: a consumer that waited for it would void that
+        "stream": None,  # in a capture too: a consumer that waited for it would invalidate that
     }
 
 

@@ -66,7 +66,7 @@ def export(
     if consumer is not None:
         export_to_stream(t, consumer, framework or frameworks_on(consumer))
     else:
-        t._storage._validate()
+        t._storage.validate()
     return to_capsule(t, versioned, device, bool(copy))
 
 

@@ -28,7 +28,7 @@ def from_interface(source: Any, interface: dict[str, Any]) -> np.ndarray:
     refuse_mask(interface)  # NumPy ignores it
     data = interface.get("data")
     if data is not None and not isinstance(data, tuple):
-        # NumPy lets go of this buffer at once, but keeps the view, which stops it from moving.
+        # NumPy releases this buffer at once, but keeps the view, which stops it from moving.
         interface = interface | {"data": memoryview(data)}
     lender = types.SimpleNamespace(source=source, __array_interface__=interface)
     return _collectable(np.asarray(lender), source, lender)

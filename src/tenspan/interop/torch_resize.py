@@ -23,10 +23,10 @@ def resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -
 def _resize_both(t: Handle, x: Any, offset: int, shape: object, stream: object) -> int:
     shape, size, _ = measure_shape(shape, t.dtype.bits)
     torch_shape = _in_torchs_elements(t, shape)
-    t._storage._validate()
-    storage, capacity = t._storage._owner, t.capacity  # once, as another thread may release `t`
+    t._storage.validate()
+    storage, capacity = t._storage.owner, t.capacity  # once, as another thread may release `t`
     now = from_torch(x)
-    if (now._storage._owner, x.storage_offset(), now.dtype) != (storage, offset, t.dtype):
+    if (now._storage.owner, x.storage_offset(), now.dtype) != (storage, offset, t.dtype):
         raise BufferError(
             "the torch tensor has been given other data since this TorchView was made, and "
             "resizing would discard that; make a new TorchView"

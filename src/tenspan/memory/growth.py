@@ -107,7 +107,7 @@ class GrowthInPlace:
 
     def grow(self, t: Handle, shape: tuple[int, ...], size: int) -> None:
         storage = t._storage
-        if isinstance(reservation := storage._resource, Counted):
+        if isinstance(reservation := storage.resource, Counted):
             _extend(reservation, self._bytes_for(size))
             if t._set_shape(shape, storage):
                 return

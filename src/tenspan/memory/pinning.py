@@ -101,7 +101,7 @@ def pin(t: Handle) -> Handle:
     device = as_device("pinned")
     if t.device.kind not in ("cpu", "pinned"):
         raise ValueError(f"pin takes host memory, not {t.device}; copy it with to('pinned')")
-    t._storage._validate()
+    t._storage.validate()
     if t.size == 0:
         return relabel(t, device, None)
     start, stop = t._span

@@ -36,7 +36,7 @@ class AllocationLog:
     def live(self) -> list[Allocation]:
         """Each `Allocation` that a tensor, view or export still holds, oldest first."""
         return [
-            Allocation(storage._resource.requested, storage._device, *line)
+            Allocation(storage.resource.requested, storage.device, *line)
             for reference in self._lines.keyrefs()
             if (storage := reference()) is not None and (line := self._lines.get(storage))
         ]

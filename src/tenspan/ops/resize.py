@@ -60,5 +60,5 @@ def _copy_flat(old: Handle, new: Handle, stream: object) -> None:
 
 def _extend_block(t: Handle, shape: tuple[int, ...], nbytes: int) -> bool:
     storage = t._storage
-    block = storage._resource
+    block = storage.resource
     return block is not None and block.extend(nbytes) and t._set_shape(shape, storage)

@@ -67,7 +67,7 @@ def _tensor(answer: Answer, descriptors: list[int], device: Device) -> Handle:
         storage, address = empty(0, device=device)._storage, 0
     else:
         storage = _storage(answer, descriptors, device)
-        address = storage._resource.address + answer["offset"]
+        address = storage.resource.address + answer["offset"]
     t = view_in(storage, address, shape, answer["strides"], dtype, readonly)
     t._set_layout(answer["layout"])
     return t
@@ -75,7 +75,7 @@ def _tensor(answer: Answer, descriptors: list[int], device: Device) -> Handle:
 
 def _storage(answer: Answer, descriptors: list[int], device: Device) -> Storage:
     inherited = segments.storage_named(answer["memory"])  # one side forked from the other
-    if inherited is not None and inherited._device == device:
+    if inherited is not None and inherited.device == device:
         return inherited
     key = answer["memory"], device
     storage = _attached.get(key)
@@ -83,7 +83,7 @@ def _storage(answer: Answer, descriptors: list[int], device: Device) -> Storage:
         collect()
         storage = _attached.setdefault(key, storage_over(_map(answer, descriptors, device), device))
     if device.kind == "cpu" and not answer["readonly"]:
-        allow_writes(storage._resource.address, answer["size"])
+        allow_writes(storage.resource.address, answer["size"])
     return storage
 
 

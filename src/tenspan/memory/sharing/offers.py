@@ -33,7 +33,7 @@ _guard = threading.RLock()
 
 def share(t: Handle) -> bytes:
     global _listener
-    t._storage._validate()
+    t._storage.validate()
     storage = segments.storage_around(t) if t.size else None
     description = _describe(t) | _locate(t, storage)
     gpu = gpu_uuid(t.device.index) if t.device.kind == "cuda" else NO_GPU
@@ -81,7 +81,7 @@ def _locate(t: Handle, storage: Storage | None) -> Answer:
     if t.size == 0:
         return {"kind": "empty"}
     if storage is not None:
-        segment = storage._resource
+        segment = storage.resource
         offset = t.ptr - segment.address
         return {"kind": "segment", "memory": segment.name, "size": segment.size, "offset": offset}
     reason = ""
@@ -122,9 +122,9 @@ def _answer(name: bytes) -> tuple[Answer, list[int]]:
 
 
 def _hand_out(offer: _Offer) -> tuple[Answer, list[int]]:
-    offer.tensor._storage._validate()
+    offer.tensor._storage.validate()
     storage = offer.segment_storage
-    return offer.description, [] if storage is None else [storage._resource.new_descriptor()]
+    return offer.description, [] if storage is None else [storage.resource.new_descriptor()]
 
 
 def _forget_parents_offers() -> None:

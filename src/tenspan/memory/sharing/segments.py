@@ -114,12 +114,12 @@ def storage_named(name: str) -> Storage | None:
 
 def storage_around(t: Handle) -> Storage | None:
     """The storage of the segment that `t` lies in, even if `t` came through another library."""
-    if isinstance(t._storage._resource, Segment):
+    if isinstance(t._storage.resource, Segment):
         return t._storage
     start, stop = t._span
     for reference in _storages.valuerefs():
         if (storage := reference()) is not None:
-            segment = storage._resource
+            segment = storage.resource
             if segment.address <= start and stop <= segment.address + segment.size:
                 return storage
     return None

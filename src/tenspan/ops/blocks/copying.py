@@ -92,16 +92,16 @@ def _on_cpu(group: list[Layer], walk: Walk, to: Indices, origin: Indices) -> Non
         host_access(src)
         host_access(dst, write=True)
     axes = np.array(walk.axes or [(1, 0, 0)], np.int64)
-    bound_for_link = group[0].dst.device.kind == "pinned"  # see staging.pyx
-    cpu.copy_blocks(block_starts(group, walk, to, origin), axes, walk.run, bound_for_link)
+    bound_for_pcie = group[0].dst.device.kind == "pinned"  # see staging.pyx
+    cpu.copy_blocks(block_starts(group, walk, to, origin), axes, walk.run, bound_for_pcie)
 
 
 def _on_gpu(
     group: list[Layer], walk: Walk, to: Indices, origin: Indices, stream: StreamRef, ordered: bool
 ) -> CudaEvent:
-    crosses_link = any(t.device.kind == "pinned" for t in group[0])
+    crosses_pcie = any(t.device.kind == "pinned" for t in group[0])
     starts = block_starts(group, walk, to, origin)
-    plan = gpu_plan.plan(starts, len(group), walk, crosses_link, stream.device.index)
+    plan = gpu_plan.plan(starts, len(group), walk, crosses_pcie, stream.device.index)
     reads = [*plan.reads, *(src for _, src in group)]
     with Queued(stream, reads, [dst for dst, _ in group], ordered) as queued:
         plan.run(stream)
@@ -116,7 +116,7 @@ def _through_pinned(group: list[Layer], to: Indices, origin: Indices, stream: St
         queue = stream if far.device.kind != "cuda" else transfer.on_gpu_of(far, stream)
         _copy([step], step_to, step_origin, queue if runs_on_gpu(far) else None, ordered=True)
 
-    # The CPU drains a piece only after the next ones are queued, so that the link stays busy.
+    # The CPU drains a piece only after the next ones are queued, so that PCIe stays busy.
     lag = staging.RING_LENGTH - 1 if _is_download(group) else 0
     gathered: deque[tuple[Layer, Indices, Indices]] = deque()
     for layer, stage, part in _stages(group, len(to), stream):

@@ -19,7 +19,7 @@ from tenspan.ops.gpu.batch import copy_runs
 from tenspan.ops.gpu.layout import Axis, Layout, ceil_div
 
 THREADS, UNROLL, LANES = 256, 8, 32
-# From this average size on, the copy engine keeps the link full, and takes no multiprocessor.
+# From this average size on, the copy engine keeps PCIe full, and takes no multiprocessor.
 LONG_RUN_BYTES = 1 << 20
 
 _WIDEST_UNIT = 16
@@ -31,21 +31,21 @@ class Plan(NamedTuple):
     reads: tuple[Handle, ...] = ()  # what must outlast it
 
 
-def plan(starts: Indices, layers: int, walk: Walk, crosses_link: bool, gpu: int) -> Plan:
+def plan(starts: Indices, layers: int, walk: Walk, crosses_pcie: bool, gpu: int) -> Plan:
     """`starts` has the destination's and the source's address of each block, layer by layer."""
     if not walk.axes:
-        most = max(len(starts) * walk.run // LONG_RUN_BYTES, 1) if crosses_link else 1
+        most = max(len(starts) * walk.run // LONG_RUN_BYTES, 1) if crosses_pcie else 1
         if runs := merged_runs(starts, layers, walk.run, most):
             return Plan(partial(copy_runs, runs))
-    return _by_kernel(starts, walk, crosses_link, gpu)
+    return _by_kernel(starts, walk, crosses_pcie, gpu)
 
 
-def _by_kernel(starts: Indices, walk: Walk, crosses_link: bool, gpu: int) -> Plan:
+def _by_kernel(starts: Indices, walk: Walk, crosses_pcie: bool, gpu: int) -> Plan:
     misalignment = address_bits(starts) % _WIDEST_UNIT
     function, spans_per_block, layout = _kernel(walk, misalignment, gpu)
     spans = len(starts) * spans_per_block
-    # A few multiprocessors fill the link. The rest stay free for the model and other copies.
-    most = max(properties(gpu).multiprocessors // 2, 1) if crosses_link else kernels.MAX_BLOCKS
+    # A few multiprocessors fill PCIe. The rest stay free for the model and other copies.
+    most = max(properties(gpu).multiprocessors // 2, 1) if crosses_pcie else kernels.MAX_BLOCKS
     grid = min(ceil_div(spans, THREADS // LANES), most)
     # Read in place: an upload would queue behind other streams' on the copy engine.
     table = empty(starts.nbytes, dtype.uint8, device="pinned")

@@ -1,4 +1,4 @@
-"""The loops over a copy's indices. The link is idle until they end, and NumPy takes 0.1 ms."""
+"""The loops over a copy's indices. PCIe is idle until they end, and NumPy takes 0.1 ms."""
 
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
@@ -63,11 +63,11 @@ def block_starts(layers, walk, cnp.ndarray dst_index not None, cnp.ndarray src_i
     cdef int64_t* row = entries(starts)
     cdef int64_t* to = entries(dst_index)
     cdef int64_t* origin = entries(src_index)
-    cdef int64_t dst, src, dst_step = walk.dst_step, src_step = walk.src_step
+    cdef int64_t dst, src, dst_stride = walk.dst_stride, src_stride = walk.src_stride
     for layer in layers:
         dst, src = layer.dst.ptr, layer.src.ptr
         for place in range(count):
-            row[0], row[1] = dst + to[place] * dst_step, src + origin[place] * src_step
+            row[0], row[1] = dst + to[place] * dst_stride, src + origin[place] * src_stride
             row += 2
     return starts
 

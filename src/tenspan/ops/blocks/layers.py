@@ -35,8 +35,8 @@ def pair_up(dst: Sequence[Handle], src: Sequence[Handle], axis: int) -> list[Lay
                 f"blocks of shape {to.shape[1:]} (layer {number}, axis={axis}); nothing is cast "
                 "or broadcast, so make the two alike"
             )
-        to._storage._validate()
-        origin._storage._validate()
+        to._storage.validate()
+        origin._storage.validate()
         layers.append(Layer(to, origin))
     return layers
 
@@ -72,12 +72,12 @@ def checked_indices(given: object, blocks: int, name: str) -> Indices:
 
 
 class Walk(NamedTuple):
-    """A block as runs of `run` bytes, along axes of (extent, dst step, src step), fastest first."""
+    """A block as runs of `run` bytes, along axes of (length, dst and src stride), fastest first."""
 
     run: int
     axes: tuple[tuple[int, int, int], ...]
-    dst_step: int  # from one block to the next
-    src_step: int
+    dst_stride: int  # from one block to the next
+    src_stride: int
 
 
 def walk_of(layer: Layer) -> Walk | None:

@@ -1,6 +1,6 @@
-"""The CPU's half of a staged transfer: `copy_on_cpu`, with plain bytes copied to suit the link.
+"""The CPU's half of a staged transfer: `copy_on_cpu`, with plain bytes copied to suit PCIe.
 
-Tasks are short, since the link waits for the last thread, and a stage is far smaller than the
+Tasks are short, since PCIe waits for the last thread, and a stage is far smaller than the
 copies that the general kernel is tuned for.
 """
 

@@ -1,4 +1,4 @@
-"""Many copies as one submission. Queued one by one, each leaves the link idle for 3 µs."""
+"""Many copies as one submission. Queued one by one, each leaves PCIe idle for 3 µs."""
 
 import ctypes
 import functools

@@ -66,7 +66,7 @@ def download(Handle dst not None, Handle src not None, bint saturate, StreamRef 
 
 
 cdef DType carried(Handle on_gpu, Handle on_host):
-    """The link carries the narrower dtype. Either processor casts to the same bits."""
+    """PCIe carries the narrower dtype. Either processor casts to the same bits."""
     return on_host.dtype if 8 <= on_host.dtype.bits < on_gpu.dtype.bits else on_gpu.dtype
 
 

@@ -1,9 +1,9 @@
 """The pinned memory in which data stops between a GPU and pageable memory or a file.
 
-The CPU fills or drains one piece while the link moves another. Stages are ordinary tensors, so the
+The CPU fills or drains one piece while PCIe moves another. Stages are ordinary tensors, so the
 stream rules say when each may be touched, and their pool lends one again only when it is idle.
 
-The link is several times slower on lines that a core still holds in its cache. Each direction has a
+PCIe is several times slower on lines that a core still holds in its cache. Each direction has a
 ring that keeps clear of them.
 """
 
@@ -29,7 +29,7 @@ from tenspan.memory.pools import Pool
 # can fault in each huge page of a new array.
 PIECE_BYTES = 32 << 20
 RING_LENGTH = 3
-# Uploads return before the link has caught up. Past this backlog, they wait for their stream.
+# Uploads return before PCIe has caught up. Past this backlog, they wait for their stream.
 BACKLOG_BYTES = 256 << 20
 
 cdef enum:
@@ -77,8 +77,8 @@ cpdef Handle lone_stage(Handle like, DType dtype, stream):
     cdef Handle slot = free_slot(like, dtype)
     if slot is not None:
         return slot
-    room = block_bytes(bytes_for(like.count, dtype.bits)) * 8 // dtype.bits
-    return empty(like.shape, dtype, capacity=room, pool=pool_with_room(stream))
+    capacity = block_bytes(bytes_for(like.count, dtype.bits)) * 8 // dtype.bits
+    return empty(like.shape, dtype, capacity=capacity, pool=pool_with_room(stream))
 
 
 class Ring:
@@ -101,7 +101,7 @@ class Ring:
     def _new_buffer(self):
         return empty(self._buffer_bytes, "uint8", pool=self._pool)
 
-    def _place(self, nbytes, room):
+    def _place(self, nbytes, capacity):
         return 0
 
 
@@ -119,7 +119,7 @@ class UploadRing(Ring):
 
 
 class DownloadRing(Ring):
-    """Cuts a download in quarters, so that draining overlaps the link.
+    """Cuts a download in quarters, so that draining overlaps PCIe.
 
     Its stages move on through whole buffers, from one download to the next too, so the cores have
     dropped a line by the time it is written again. One ring at a time does so, lest each of many
@@ -141,10 +141,10 @@ class DownloadRing(Ring):
                 return empty(max(self._buffer_bytes, PIECE_BYTES), "uint8", pool=self._pool)
         return super()._new_buffer()
 
-    def _place(self, nbytes, room):
+    def _place(self, nbytes, capacity):
         global next_start
         if not self._moves:
             return 0
-        start = next_start if next_start + nbytes <= room else 0
+        start = next_start if next_start + nbytes <= capacity else 0
         next_start = (start + nbytes + SMALLEST_BLOCK - 1) & -SMALLEST_BLOCK
         return start
