@@ -325,7 +325,69 @@ def test_a_graph_holds_memory_that_was_exported_in_its_capture():
     assert (distinct(x), values(successor)) == ({7}, {5})
 
 
+def test_a_read_follows_each_replay_that_uses_an_export():
+    side = warmed(TorchSide())
+    x, host = side.new(), filled(0, "pinned")
+    with side.capture() as replay:
+        host.to_torch().copy_(x, non_blocking=True)
+    with side.current():
+        for value in (1, 2, 3):
+            side.stall()
+            x.fill_(value)
+            replay()
+            assert host[-1].item() == value
+
+
+def test_a_stream_outside_the_capture_is_refused_until_it_joins(side):
+    x, y, named = side.new(), side.new(7), ts.Stream()
+    with side.capture() as replay:
+        with pytest.raises(ts.DeviceError, match="no replay"):
+            ts.asarray(x).copy_from(y, stream=named)
+        named.wait(side.current_stream())
+        side.take(ts.asarray(x).copy_from(y, stream=named))
+    assert distinct(x) == {0}
+    replay()
+    assert distinct(x) == {7}
+
+
+@pytest.mark.parametrize("read", [ts.Tensor.tolist, lambda t: ts.compare(t, np.zeros(COUNT))])
+def test_a_captured_download_cannot_be_read_before_it_has_run(side, read):
+    x, host = side.new(7), filled(0, "pinned")
+    with side.capture() as replay:
+        host.copy_from(x)
+        with pytest.raises(ts.DeviceError, match="after the graph's replay"):
+            read(host)
+    replay()
+    assert values(host) == {7}
+
+
+def test_another_librarys_array_can_be_imported_in_a_capture(side):
+    class Producer:
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, *, stream, **options):
+            given.append(stream)
+            return sevens.__dlpack__(stream=-1, **options)
+
+    x, sevens, given = side.new(), filled(7), []
+    with side.capture() as replay:
+        ts.asarray(x).copy_from(Producer())
+    replay()
+    assert (distinct(x), given) == ({7}, [1])
+
+
 # Two frameworks, and none
+
+
+def test_a_bare_capsule_may_go_to_either_framework():
+    side, _, t = warmed(TorchSide()), warmed(CupySide()), filled(0)
+    with side.current():
+        x = torch.from_dlpack(t.__dlpack__())
+        side.stall()
+        x.fill_(1)
+        t.fill(7)
+    assert distinct(x) == {7}
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -446,6 +508,28 @@ def test_an_unordered_copy_does_not_wait_for_the_framework(side, imported_before
         busy = side.stall()
         ts.copy_blocks(host, layer, [5, 1], [9, 3], stream=named, ordered=False).synchronize()
     assert (float(host[5, -1]), busy.query()) == (7, False)
+
+
+def test_reading_after_an_unordered_copy_does_not_wait_for_the_model():
+    side = warmed(TorchSide())
+    cache, pool = side.new(7, CACHE), ts.asarray(side.pinned(0, CACHE))
+    with side.current():
+        ts.copy_blocks(pool, cache, [5, 1], [9, 3], stream=ts.Stream(), ordered=False)
+        busy = side.stall()
+        assert (pool[5, -1].item(), busy.query()) == (7, False)
+
+
+def test_a_copy_runs_no_deleter():
+    t, freed = filled(0), []
+    busy = stall_default()
+    ts.from_blob(t.ptr, COUNT, "float32", deleter=freed.append).fill(1)
+    busy.synchronize()
+    torch.cuda.synchronize()
+    for _ in range(100):
+        t.fill(2)
+    assert freed == []
+    ts.trim()
+    assert freed == [t.ptr]
 
 
 def test_a_loop_that_never_allocates_holds_few_of_its_imports():

@@ -12,6 +12,7 @@ from tests.support.streams import COUNT, stall
 
 class TorchSide:
     take = staticmethod(ts.Tensor.to_torch)
+    current_stream = staticmethod(torch.cuda.current_stream)
 
     def __init__(self):
         self.stream = torch.cuda.Stream()
@@ -48,6 +49,7 @@ class CupySide:
 
     def __init__(self):
         self.cupy = needs("cupy")
+        self.current_stream = self.cupy.cuda.get_current_stream
         self.stream = self.cupy.cuda.Stream(non_blocking=True)
 
     def current(self):

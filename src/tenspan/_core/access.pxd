@@ -3,7 +3,7 @@ from tenspan._core.storage cimport Storage
 from tenspan._core.stream cimport StreamRef
 
 
-cdef int wait_on_host(Storage storage, bint writing) except -1
+cdef int wait_on_host(Storage storage, bint writing, bint reads_now=*) except -1
 cdef int hand_to_stream(
     Storage storage, StreamRef stream, Frameworks consumers, bint standing
 ) except -1

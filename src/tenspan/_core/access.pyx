@@ -1,12 +1,14 @@
 """The stream rules at the edges: host access, exports and imports."""
 
 from tenspan._core.device cimport CUDA, HOST
-from tenspan._core.driver cimport Scope, current_gpu, enter_gpu, leave_gpu
+from tenspan._core.driver cimport Scope, enter_gpu, leave_gpu
 from tenspan._core.event cimport CudaEvent, life_of_graph, record_event
 from tenspan._core.frameworks cimport current_streams
 from tenspan._core.storage cimport frameworks_of
 from tenspan._core.stream cimport LEGACY_STREAM, Capture, same_stream
 from tenspan._core.usage cimport Usage
+
+from tenspan._core.errors import DeviceError
 
 
 cdef list framework_streams(Storage storage, int gpu):
@@ -16,16 +18,33 @@ cdef list framework_streams(Storage storage, int gpu):
     )
 
 
-cdef int wait_on_host(Storage storage, bint writing) except -1:
-    """Blocks until the CPU may read, or write, the storage."""
+cdef int wait_on_host(Storage storage, bint writing, bint reads_now=True) except -1:
+    """Blocks until the CPU may read, or write, the storage.
+
+    A write that is still being captured has not run, which is an error if the CPU `reads_now`.
+    """
     storage.validate()
+    if storage.usage is None:
+        return 0
     if storage.device is not HOST and frameworks_of(storage):
-        for stream in framework_streams(storage, current_gpu()):
-            if not stream._idle and (queued := record_event(stream)) is not None:
-                queued.wait()
-    if storage.usage is not None:
-        for event in storage.usage.conflicts(writing, storage.exports > 0, None):
-            (<CudaEvent>event).wait()
+        wait_for_frameworks(storage, reads_now)
+    for event in storage.usage.conflicts(writing, storage.is_exported(), None):
+        (<CudaEvent>event).wait()
+    return 0
+
+
+cdef int wait_for_frameworks(Storage storage, bint reads_now) except -1:
+    cdef CudaEvent queued
+    for stream in framework_streams(storage, storage.usage.gpu):
+        if stream._idle or (queued := record_event(stream)) is None:
+            continue
+        if reads_now and queued.capture_id and storage.usage.is_written_in(queued.capture_id):
+            raise DeviceError(
+                "reading on the host cannot be captured in a graph, and the captured write to this "
+                "tensor has not run; read it after the graph's replay"
+            )
+        if not storage.usage.caller_orders:
+            queued.wait()
     return 0
 
 
@@ -46,23 +65,26 @@ cdef int hand_to_stream(
         for other in framework_streams(storage, stream.device.index):
             if not same_stream(other, stream) and (event := record_event(other)) is not None:
                 event.delay(stream)
-    for event in usage.conflicts(True, storage.exports > 0, stream):
+    for event in usage.conflicts(True, storage.is_exported(), stream):
         if not event.finished and event.stream is not stream:
             event.delay(stream)
     if stream.raw != <void*>LEGACY_STREAM:  # which never captures
-        hold_for_graph(usage, stream)
-    usage.exported_to, usage.export_gpu = usage.exported_to | consumers, stream.device.index
+        hold_for_graph(storage, stream, consumers)
+    usage.exported_to, usage.gpu = usage.exported_to | consumers, stream.device.index
     return usage.add_consumer(stream, standing)
 
 
-cdef int hold_for_graph(Usage usage, StreamRef stream) except -1:
+cdef int hold_for_graph(Storage storage, StreamRef stream, Frameworks consumers) except -1:
     """If the consumer is capturing, each replay may use the memory again."""
     cdef Scope scope
     cdef Capture capture
     enter_gpu(stream.device.index, &scope)
     try:
         stream.capture(&capture)
-        return 0 if capture.graph == NULL else usage.add_graph(life_of_graph(&capture))
+        if capture.graph != NULL:
+            storage.usage.add_graph(life_of_graph(&capture))
+            storage.frameworks |= consumers
+        return 0
     finally:
         leave_gpu(&scope)
 
@@ -70,7 +92,7 @@ cdef int hold_for_graph(Usage usage, StreamRef stream) except -1:
 cdef int note_arrival(Storage storage, StreamRef stream, Frameworks source) except -1:
     """Orders every use of a new import after what its producer's stream has queued."""
     storage.frameworks |= source
-    storage.used().arrival = record_event(stream)
+    storage.used().arrival, storage.usage.gpu = record_event(stream), stream.device.index
     return 0
 
 

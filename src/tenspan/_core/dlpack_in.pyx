@@ -27,6 +27,9 @@ cdef class Imported(Resource):
     cdef Versioned* versioned
     cdef Legacy* legacy
 
+    def __cinit__(self):
+        self.is_import = True
+
     def __dealloc__(self):
         self.release()  # where the import failed
 

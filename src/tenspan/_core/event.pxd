@@ -8,6 +8,7 @@ cdef class CudaEvent:
     cdef void* raw
     cdef uint64_t capture_id
     cdef bint finished
+    cdef bint is_own  # it follows tenspan's work, and not merely a consumer's queue
 
     cpdef bint done(self) except -1
     cpdef int wait(self) except -1

@@ -123,7 +123,7 @@ cdef class CudaEvent:
         """Makes later work on `stream` wait for the event. Call it inside `enter_gpu`."""
         if self.finished or self.raw == NULL:
             return 0
-        if self.capture_id != capture.id:
+        if self.capture_id != capture.id or capture.blocked:
             return self.wait()  # a capturing stream may not wait on an outside event
         if self.stream is stream or (
             same_stream(self.stream, stream) and stream.raw != <void*>PER_THREAD_STREAM

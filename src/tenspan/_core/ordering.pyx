@@ -134,12 +134,12 @@ cdef class Queued:
 
     cdef int open(self) except -1:
         cdef bint opened = False
-        if waiting:  # else a loop that never allocates would hold every import that it drops
-            for _ in range(len(self.reads) + len(self.writes)):
-                collect_some()
         self.awaited = []
         enter_gpu(self.stream.device.index, &self.scope)
         try:
+            if waiting:  # else a loop that never allocates would hold every import that it drops
+                for _ in range(len(self.reads) + len(self.writes)):
+                    collect_some(True)
             self.stream.capture(&self.capture)
             if self.capture.blocked:
                 raise DeviceError(
@@ -159,14 +159,14 @@ cdef class Queued:
         cdef CudaEvent event
         for storage in storages:
             storage.validate()
-            if frameworks_of(storage) and (self.ordered or self.stream.implicit):
+            storage.used().gpu = self.stream.device.index
+            storage.usage.caller_orders = not (self.ordered or self.stream.implicit)
+            if frameworks_of(storage) and not storage.usage.caller_orders:
                 self.follow_frameworks(storage)
             if storage.device.code != CUDA and self.stream.implicit and storage.others_can_reach():
                 self.blocks_host = True
-            if storage.usage is None:
-                continue
             if self.ordered:
-                for event in storage.usage.conflicts(writing, storage.exports > 0, None):
+                for event in storage.usage.conflicts(writing, storage.is_exported(), None):
                     event.precede(self.stream, &self.capture)
                     self.awaited.append(event)
             elif storage.usage.arrival is not None:
@@ -183,6 +183,12 @@ cdef class Queued:
             if self.followed is None:
                 self.followed = []
             if not includes(self.followed, other) and (event := record_event(other)) is not None:
+                if event.capture_id and event.capture_id != self.capture.id:
+                    raise DeviceError(
+                        "the framework that owns this memory is capturing a graph, which this "
+                        "call's stream is no part of, so no replay would repeat the call; leave "
+                        "out stream=, or first make that stream wait for the capturing one"
+                    )
                 event.precede(self.stream, &self.capture)
                 self.followed.append(other)
         return 0
@@ -206,10 +212,11 @@ cdef class Queued:
         cdef GraphLife life
         cdef Frameworks replaying
         self.event = record(self.stream, &self.capture)
+        self.event.is_own = True
         for storage in self.reads:
-            storage.used().add_read(self.event)
+            storage.usage.add_read(self.event)
         for storage in self.writes:
-            storage.used().add_sole_write(self.event, self.awaited)
+            storage.usage.add_sole_write(self.event, self.awaited)
         if self.capture.graph != NULL:  # each replay uses the memory again
             life, replaying = life_of_graph(&self.capture), frameworks_on(self.stream)
             for storage in self.reads + self.writes:

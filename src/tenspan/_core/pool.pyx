@@ -103,7 +103,7 @@ cdef class BlockPool:
         """A storage of `nbytes`, whose block has `headroom` more where that costs no failure."""
         cdef Storage storage
         if waiting:
-            collect_some()
+            collect_some(False)
         if nbytes > INT64_MAX >> 1:
             raise self._out_of_memory(nbytes)
         cdef int64_t size = self.block_size(nbytes + (headroom if self.limit == INT64_MAX else 0))

@@ -98,13 +98,14 @@ cdef int finish_if_idle(Retired retired, bint wait) except -1:
     return 0
 
 
-cdef int collect_some() except -1:
+cdef int collect_some(bint imports_only) except -1:
     """Polls a few entries in turn, so that an allocation costs the same however many wait."""
     global next_poll
     for _ in range(POLLS_PER_ALLOCATION):
         if waiting:
             next_poll = (next_poll + 1) % len(waiting)
-            finish_if_idle(waiting[next_poll], False)
+            if not imports_only or (<Retired>waiting[next_poll]).is_import:
+                finish_if_idle(waiting[next_poll], False)
     return 0
 
 

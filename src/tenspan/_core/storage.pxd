@@ -23,6 +23,7 @@ cdef class Storage:
 
     cpdef int validate(self) except -1
     cdef Usage used(self)
+    cdef bint is_exported(self) noexcept
     cdef bint others_can_reach(self) noexcept
     cdef int end(self) except -1
 
@@ -56,6 +57,6 @@ cdef inline int hold_page_lock(Storage storage, char* data) except -1:
 
 cdef inline Frameworks frameworks_of(Storage storage) noexcept:
     """The frameworks that can queue work on this memory now."""
-    if storage.exports and storage.usage is not None:
+    if storage.usage is not None and storage.is_exported():
         return storage.frameworks | storage.usage.exported_to
     return storage.frameworks

@@ -48,15 +48,17 @@ cdef class Storage:
             self.usage = Usage.__new__(Usage)
         return self.usage
 
-    cdef bint others_can_reach(self) noexcept:
-        """Whether something other than tenspan can read or write the memory."""
-        cdef Storage original
+    cdef bint is_exported(self) noexcept:
+        """A view from `pin` is one export of its original, whose others are this memory's too."""
         if self.exports:
             return True
-        if type(self.owner) is Export:  # a view from `pin`, which is one export of its original
-            original = (<Export>self.owner).storage
-            return original.exports > 1 or not (self.is_private and original.is_private)
-        return not self.is_private
+        return type(self.owner) is Export and (<Export>self.owner).storage.exports > 1
+
+    cdef bint others_can_reach(self) noexcept:
+        """Whether something other than tenspan can read or write the memory."""
+        if type(self.owner) is Export and not (<Export>self.owner).storage.is_private:
+            return True
+        return not self.is_private or self.is_exported()
 
     cdef int end(self) except -1:
         cdef Resource resource
@@ -71,11 +73,14 @@ cdef class Storage:
             if reference_count(<PyObject*>self.owner) > 1 or type(self.owner) is bytes:
                 self.owner = None
                 return 0
-        if self.usage is not None and self.usage.exported_to:
+        if self.usage is not None and self.usage.exported_to and not self.is_exported():
             self.usage.end_exports_quietly()
         cdef Retired retired = Retired.__new__(Retired)
         retired.resource, retired.owner, retired.usage = self.resource, self.owner, self.usage
         retired.device = self.device
+        retired.is_import = self.page_lock is None and (
+            self.frameworks != 0 if self.resource is None else self.resource.is_import
+        )
         if self.page_lock is not None:
             retired.owner = (self.owner, self.page_lock)
         self.resource = self.owner = self.page_lock = None

@@ -1,3 +1,5 @@
+from libc.stdint cimport uint64_t
+
 from tenspan._core.event cimport GraphLife, CudaEvent
 from tenspan._core.frameworks cimport Frameworks
 from tenspan._core.stream cimport StreamRef
@@ -11,9 +13,11 @@ cdef class Usage:
     cdef list graphs
     cdef CudaEvent arrival
     cdef Frameworks exported_to
-    cdef int export_gpu
+    cdef int gpu
+    cdef bint caller_orders
 
     cdef list conflicts(self, bint writing, bint exported, StreamRef spared)
+    cdef bint is_written_in(self, uint64_t capture_id) noexcept
     cdef int add_read(self, CudaEvent event) except -1
     cdef int add_write(self, CudaEvent event) except -1
     cdef int add_sole_write(self, CudaEvent event, list awaited) except -1

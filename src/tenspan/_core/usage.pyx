@@ -52,6 +52,7 @@ cdef class Usage:
 
     `arrival` is what an import's producer had queued. Uses wait for it, but a release need not,
     since the producer orders its own stream. `exported_to` has the frameworks that took exports.
+    `gpu` is that of the latest use, and `caller_orders` says that this use was not `ordered`.
     """
 
     def __cinit__(self):
@@ -79,6 +80,13 @@ cdef class Usage:
         if self.arrival is not None:
             events.append(self.arrival)
         return events
+
+    cdef bint is_written_in(self, uint64_t capture_id) noexcept:
+        cdef CudaEvent event
+        for event in self.writes:
+            if event.is_own and event.capture_id == capture_id:
+                return True
+        return False
 
     cdef int add_read(self, CudaEvent event) except -1:
         self.reads = replacing([event], self.reads)
@@ -111,7 +119,7 @@ cdef class Usage:
 
     cdef int end_exports(self) except -1:
         """A framework may have used its export until just now, on the stream that it moved to."""
-        for stream in current_streams(self.exported_to, self.export_gpu):
+        for stream in current_streams(self.exported_to, self.gpu):
             self.add_consumer(stream, False)
         self.exported_to = 0
         return 0

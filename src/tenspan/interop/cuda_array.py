@@ -14,7 +14,8 @@ from tenspan._core.dtype import DType, as_dtype
 from tenspan._core.errors import DeviceError
 from tenspan._core.frameworks import CUPY, TORCH
 from tenspan._core.handle import Handle
-from tenspan._core.ordering import export_to_stream, host_access, stream_for
+from tenspan._core.ordering import export_to_stream, host_access
+from tenspan._core.stream_choice import as_stream
 from tenspan.interop.host_array import refuse_mask
 from tenspan.ops.copy import converted
 
@@ -32,10 +33,11 @@ def describe(handle: Handle) -> dict[str, Any]:
             f"the CUDA Array Interface cannot name {t.dtype}; use DLPack, or view('uint8')"
         )
     require_aligned(t)
-    stream = stream_for(None, t)
+    readers = TORCH | CUPY  # the interface does not say who reads it
+    stream = as_stream(None, t.device.index if t.device.kind == "cuda" else -1, readers)
     if not stream._capturing:
         host_access(t, write=not t.readonly)  # torch ignores the interface's `stream`
-    export_to_stream(t, stream, TORCH | CUPY)  # the interface does not say who reads it
+    export_to_stream(t, stream, readers)
     handle._hold_storage(t._storage)  # the interface has no call that says the consumer is done
     width = t.dtype.bits // 8
     return {

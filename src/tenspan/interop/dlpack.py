@@ -6,7 +6,7 @@ from tenspan._core.dlpack_in import from_capsule, holds_a_copy
 from tenspan._core.dlpack_out import dlpack_device, to_capsule
 from tenspan._core.driver import current_gpu, require_gpu
 from tenspan._core.errors import DeviceError
-from tenspan._core.frameworks import CUPY, current_stream, frameworks_on
+from tenspan._core.frameworks import CUPY, TORCH, current_stream, frameworks_on
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import export_to_stream, host_access, record_arrival, stream_for
 from tenspan._core.stream import StreamRef
@@ -15,7 +15,7 @@ from tenspan.ops.copy import converted
 
 VERSION = (1, 3)
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
-_NO_ORDERING = -1
+_NO_ORDERING, _LEGACY_STREAM = -1, 1
 _KINDS = {CPU: "cpu", PINNED: "pinned", MANAGED: "managed"}
 _REFUSALS = (TypeError, RuntimeError)  # what producers raise in place of BufferError
 
@@ -41,8 +41,8 @@ def export(
 ) -> object:
     """`__dlpack__`, for a handle that no other thread can change.
 
-    The protocol does not say who the consumer is. Unless `framework` does, it is taken to be any
-    framework whose current stream is the one that was named.
+    The protocol does not say who the consumer is. Unless `framework` does, it is inferred from the
+    stream that was named.
     """
     own = dlpack_device(t)
     device = own if dl_device is None or dl_device == own else _available(dl_device)
@@ -64,10 +64,15 @@ def export(
     if on_host and stream != _NO_ORDERING:
         host_access(t, write=not t.readonly)
     if consumer is not None:
-        export_to_stream(t, consumer, framework or frameworks_on(consumer))
+        export_to_stream(t, consumer, framework or _possible_consumers(consumer))
     else:
         t._storage.validate()
     return to_capsule(t, versioned, device, bool(copy))
+
+
+def _possible_consumers(stream: StreamRef) -> int:
+    """A capsule for the legacy stream is the protocol's default, which anyone may take."""
+    return frameworks_on(stream) | (TORCH | CUPY if stream.handle == _LEGACY_STREAM else 0)
 
 
 def _available(asked: DLDevice) -> DLDevice:
@@ -99,7 +104,7 @@ def _consumer_stream(t: Handle, device: DLDevice, handle: int | None) -> StreamR
     if handle == 0:
         raise ValueError("DLPack forbids stream=0; pass 1 for the legacy default stream")
     code, index = device if device[0] == CUDA else dlpack_device(t)
-    stream = as_stream(handle or 1, index if code == CUDA else -1)
+    stream = as_stream(handle or _LEGACY_STREAM, index if code == CUDA else -1)
     # CuPy destroys a stream with its object, which may be before the storage ends, so hold that.
     of_cupy = current_stream(CUPY, stream.device.index)
     return of_cupy if of_cupy is not None and of_cupy.handle == handle else stream
@@ -144,6 +149,8 @@ def from_producer(producer: Any, may_copy: bool, spec: object) -> Handle:
             stream = as_stream(spec, index if code == CUDA else -1)
         except DeviceError as error:
             raise _cannot_share(producer, error) from error
+        if spec is None and stream._capturing:  # waiting for outside work would invalidate that
+            stream = as_stream(_LEGACY_STREAM, stream.device.index)
         options["stream"] = stream.handle
     elif may_copy and code not in _KINDS:  # only the producer can read that device
         options = {"dl_device": (CPU, 0), "copy": True}

@@ -213,7 +213,7 @@ def to_torch(Handle self not None, *, copy=False, readonly_ok=False, stream=None
         raise refusal("torch", reason)
     cdef Device device = t.storage.device
     if device is HOST or device.code == PINNED:
-        wait_on_host(t.storage, not t.c_readonly)
+        wait_on_host(t.storage, not t.c_readonly, False)  # torch may capture its use too
     if device is not HOST:
         consumer = torch_stream(device)
         if consumer is None:  # once torch starts CUDA, it does so on the default stream
