@@ -11,7 +11,8 @@ import pytest
 
 import tenspan as ts
 from tenspan._core.thread_quota import cpu_quota
-from tests.support.oracles import assert_same_bits, get, numpy_type
+from tenspan.ops.cpu import kernels
+from tests.support.oracles import DTYPES, assert_same_bits, get, numpy_type
 
 needs_workers = pytest.mark.skipif(ts.get_num_threads() < 2, reason="needs two CPUs")
 
@@ -62,18 +63,72 @@ def test_only_large_inputs_start_workers():
     """)
 
 
-def test_the_kernels_fit_the_documented_stack():
-    run("""
+def run_on_a_small_stack(program, **environment):
+    """Runs the program's `job` on the smallest stack that Python allows, where NumPy works."""
+    on_a_thread = """
         from concurrent.futures import ThreadPoolExecutor
-        def use_kernels(dtype):
-            rows = ts.asarray(large % 3).reshape(1024, -1)
-            one, other = rows.permute(1, 0).astype(dtype), rows.astype(dtype).permute(1, 0)
-            assert ts.compare(one**3, other**3)
-            assert not dtype.startswith("float") or ts.compare_logits(one**1.7, other**1.7)
-        threading.stack_size(256 << 10)
+        threading.stack_size(32 << 10)
         with ThreadPoolExecutor(1) as thread:
-            list(thread.map(use_kernels, ["float16", "float64", "complex64", "int4"]))
-    """)
+            thread.submit(job).result()
+    """
+    # With one thread, every task runs on the caller's stack.
+    run(program + on_a_thread, TENSPAN_NUM_THREADS="1", **environment)
+
+
+@pytest.mark.parametrize("target", kernels.simd_targets())
+def test_every_kernel_works_on_a_small_stack(target):
+    program = f"""
+        from tenspan.ops.cpu import kernels
+        kernels.use_simd_target({target!r})
+        values = ts.asarray(np.resize([1.0, 1, 2, 4, 1], (131, 259)))
+
+        def layouts(t):
+            transposed = t.permute(1, 0).contiguous().permute(1, 0)
+            return t, transposed, t[:, ::2], t[:1], t[:, :1].broadcast_to(t.shape)
+
+        def job():
+            for source in {DTYPES}:
+                t = values.astype(source)
+                for target in {DTYPES}:
+                    for saturate in (False, True):
+                        cast = t.astype(target, saturate=saturate)
+                    assert ts.compare(cast, t).ok or "bool" in (source, target)
+                for view in layouts(t):
+                    assert ts.compare(view.astype("float64"), view)
+                    assert ts.compare(view**2, view.copy() ** 2)
+                    assert ts.compare(view**3, view.copy() ** 3, equal_nan=True)
+                    if "float" in source:
+                        assert ts.compare_logits(view**0.5, view.copy() ** 0.5)
+                        assert ts.compare_logits(view[:, :9], view[:, :9] ** 1)
+                t[:, ::2].fill(1)
+                assert ts.compare(t[:, ::2], ts.full((131, 130), 1, source))
+            huge = np.full(2000, 2**62)
+            assert ts.compare(huge, huge + 1).mismatches == 2000
+            streamed = ts.full(1 << 22, 3, "int8").astype("float64")
+            assert ts.compare(streamed, np.full(1 << 22, 3.0))
+    """
+    run_on_a_small_stack(program)
+
+
+def test_blocks_files_and_diff_work_on_a_small_stack(tmp_path):
+    program = """
+        import tenspan.testing
+        values = np.random.default_rng(0).normal(size=(300, 700)).astype("f4")
+
+        def job():
+            os.chdir(os.environ["FOLDER"])
+            t, blocks = ts.asarray(values), ts.zeros((300, 700))
+            ts.copy_blocks(blocks, t, range(300), range(299, -1, -1))
+            assert np.array_equal(blocks.to_numpy(), values[::-1])
+            for name in ("one.npz", "one.safetensors"):
+                ts.save(name, {"x": t.permute(1, 0)})
+                assert ts.compare(ts.load(name, dtype="float64")["x"], values.T, atol=0, rtol=0)
+            ts.save("one.npy", t)
+            assert np.array_equal(ts.load("one.npy").to_numpy(), values)
+            ts.save("other.safetensors", {"x": (t**2).astype("bfloat16").permute(1, 0)})
+            assert not tenspan.testing.diff("other.safetensors", "one.safetensors").ok
+    """
+    run_on_a_small_stack(program, FOLDER=str(tmp_path))
 
 
 def test_the_environment_limits_threads():

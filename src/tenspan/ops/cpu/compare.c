@@ -17,17 +17,16 @@ typedef struct {
 
 static void compare_task(void *context, int64_t task) {
     const compare_job *job = context;
-    ts_block_buffer actual_buffer, expected_buffer;
-    ts_judge judge;
-    ts_start_judge(&judge, job->simd, job->actual->type, job->expected->type, job->tolerance,
-                   false);
+    ts_block_buffer *buffers = ts_block_buffers();
+    ts_judge *judge = ts_start_judge(job->simd, job->actual->type, job->expected->type,
+                                     job->tolerance, false);
     ts_cursor cursor = ts_start_task(&job->walk, task);
     for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
-        const char *actual = ts_read_block(job->actual, &block, actual_buffer.bytes);
-        const char *expected = ts_read_block(job->expected, &block, expected_buffer.bytes);
-        ts_judge_block(&judge, actual, expected, &block);
+        const char *actual = ts_read_block(job->actual, &block, buffers[0].bytes);
+        const char *expected = ts_read_block(job->expected, &block, buffers[1].bytes);
+        ts_judge_block(judge, actual, expected, &block);
     }
-    job->tallies[task % MAX_TASKS] = judge.tally;
+    job->tallies[task % MAX_TASKS] = judge->tally;
 }
 
 static void merge_task(void *context, int64_t task) {

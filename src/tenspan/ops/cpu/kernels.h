@@ -8,6 +8,17 @@
 #include "rank.h"
 #include "thread_pool.h"
 
+/* Gives `count` working values that are too large for a stack, since a caller's thread may have
+   only 32 KiB. Each thread has one set for each use of this macro, so the function that uses it
+   must not be re-entered. Without the empty asm, GCC looks the address up again inside loops. */
+#define SCRATCH(type, count)                                    \
+    ({                                                          \
+        static _Thread_local _Alignas(64) type storage_[count]; \
+        type *first_ = storage_;                                \
+        __asm__("" : "+r"(first_));                             \
+        first_;                                                 \
+    })
+
 enum { LISTED_MISMATCHES = 10, LINE = 64 /* bytes, in a cache */ };
 
 /* A tensor with at least one element. The kernels rearrange the views that they are given. */

@@ -147,7 +147,8 @@ static void sum_floats(const logits_job *job, const char *actual, const char *ex
             sums->expected.top = job->floats->find(expected, n, sums->expected.max);
         return;
     }
-    _Alignas(64) double wide_actual[CHUNK + MAX_LANES], wide_expected[CHUNK + MAX_LANES];
+    double *wide_actual = SCRATCH(double, 2 * (CHUNK + MAX_LANES));
+    double *wide_expected = wide_actual + CHUNK + MAX_LANES;
     job->simd->cast(wide_actual, FLOAT64, actual, FLOAT32, n, false);
     job->simd->cast(wide_expected, FLOAT64, expected, FLOAT32, n, false);
     sum_doubles(job->simd, wide_actual, wide_expected, n, all_finite, before, sums);
@@ -191,22 +192,21 @@ static void scan_chunk(const logits_job *job, const ts_judge *judge, int64_t fir
 
 static void logits_task(void *context, int64_t task) {
     const logits_job *job = context;
-    ts_block_buffer actual_buffer, expected_buffer;
-    ts_judge judge;
-    ts_start_judge(&judge, job->simd, job->actual->type, job->expected->type, job->tolerance,
-                   !job->floats);
+    ts_block_buffer *buffers = ts_block_buffers();
+    ts_judge *judge = ts_start_judge(job->simd, job->actual->type, job->expected->type,
+                                     job->tolerance, !job->floats);
     ts_cursor cursor = ts_start_task(&job->walk, task);
     token_run ends[2] = {{.row = cursor.step / job->vocabulary}};
     for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
-        const char *actual = ts_read_block(job->actual, &block, actual_buffer.bytes);
-        const char *expected = ts_read_block(job->expected, &block, expected_buffer.bytes);
+        const char *actual = ts_read_block(job->actual, &block, buffers[0].bytes);
+        const char *expected = ts_read_block(job->expected, &block, buffers[1].bytes);
         for (int64_t start = 0; start < block.columns; start += CHUNK) {
             int size = min64(CHUNK, block.columns - start);
-            ts_judge_chunk(&judge, actual, expected, &block, start, size);
-            scan_chunk(job, &judge, block.first + start, size, ends);
+            ts_judge_chunk(judge, actual, expected, &block, start, size);
+            scan_chunk(job, judge, block.first + start, size, ends);
         }
     }
-    job->results[task % MAX_TASKS] = (task_result){judge.tally, {ends[0], ends[1]}};
+    job->results[task % MAX_TASKS] = (task_result){judge->tally, {ends[0], ends[1]}};
 }
 
 static void merge_task(void *context, int64_t task) {

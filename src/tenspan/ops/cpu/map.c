@@ -102,7 +102,7 @@ static void streaming_task(void *context, int64_t task) {
     run_cursor at;
     char *dst, *src;
     start_runs(&at, job, task);
-    _Alignas(64) char staging[CHUNK * 16];
+    char *staging = ts_block_buffers()->bytes;
     for (int64_t left = next_run(&at, &dst, &src), n; left > 0; left -= n) {
         n = left;
         if (job->mapping->apply) {
@@ -165,17 +165,17 @@ static ts_task choose_rows_task(const map_job *job) {
 
 static void map_task(void *context, int64_t task) {
     const map_job *job = context;
-    ts_block_buffer input, output;
+    ts_block_buffer *input = ts_block_buffers(), *output = input + 1;
     ts_cursor cursor = ts_start_task(&job->walk, task);
     for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
         if (!job->mapping->apply && !job->uncached && ts_copy_tile(job->dst, job->src, &block))
             continue;
         char *in_place = job->uncached ? NULL : ts_dense_block(job->dst, &block);
-        char *staging = in_place ? in_place : output.bytes;
+        char *staging = in_place ? in_place : output->bytes;
         const char *result = staging;
         if (job->mapping->apply)
-            job->mapping->apply(job->mapping, staging, ts_read_block(job->src, &block, input.bytes),
-                                block_size(&block));
+            job->mapping->apply(job->mapping, staging,
+                                ts_read_block(job->src, &block, input->bytes), block_size(&block));
         else
             result = ts_read_block(job->src, &block, staging);
         if (result != in_place) ts_write_block(job->dst, &block, result, job->uncached);
@@ -193,13 +193,12 @@ static void fill_task(void *context, int64_t task) {
         job->mapping->apply(job->mapping, output, value, 1);
         value = output;
     }
-    ts_block_buffer repeated;
-    ts_simd()->repeat(repeated.bytes, value, min64(job->walk.steps_per_block, job->walk.count),
-                      size);
+    char *repeated = ts_block_buffers()->bytes;
+    ts_simd()->repeat(repeated, value, min64(job->walk.steps_per_block, job->walk.count), size);
 
     ts_cursor cursor = ts_start_task(&job->walk, task);
     for (ts_block block; ts_next_block(&job->walk, &cursor, &block);)
-        ts_write_block(job->dst, &block, repeated.bytes, job->uncached);
+        ts_write_block(job->dst, &block, repeated, job->uncached);
     if (job->uncached) ts_finish_uncached();
 }
 

@@ -53,27 +53,30 @@ static void raise_words(const ts_mapping *mapping, char *dst, const char *src, i
     self->simd->raise_integers(dst, src, size_of(self->type), n, self->whole_exponent);
 }
 
+typedef union {
+    char bytes[CHUNK];
+    double reals[CHUNK];
+    double complex complexes[CHUNK];
+} wide_chunk;
+
 /* In a wider type of the same kind. */
 static void raise_widened(const ts_mapping *mapping, char *dst, const char *src, int64_t n) {
     const power *self = (const power *)mapping;
     const ts_dtype type = self->type;
     const ts_dtype wide = is_integer(type) ? UINT8 : is_complex(type) ? COMPLEX128 : FLOAT64;
-    _Alignas(64) union {
-        char bytes[CHUNK];
-        double reals[CHUNK];
-        double complex complexes[CHUNK];
-    } x;
+    wide_chunk *x = SCRATCH(wide_chunk, 1);
     for (int64_t done = 0; done < n; done += CHUNK) {
         int count = min64(CHUNK, n - done);
-        self->simd->cast(&x, wide, src + done * size_of(type), type, count, false);
+        self->simd->cast(x, wide, src + done * size_of(type), type, count, false);
         if (wide == UINT8)
-            self->simd->raise_integers(x.bytes, x.bytes, 1, count, self->whole_exponent);
+            self->simd->raise_integers(x->bytes, x->bytes, 1, count, self->whole_exponent);
         else if (wide == FLOAT64)
-            for (int i = 0; i < count; i++) x.reals[i] = real_pow(x.reals[i], self->exponent, type);
+            for (int i = 0; i < count; i++)
+                x->reals[i] = real_pow(x->reals[i], self->exponent, type);
         else
             for (int i = 0; i < count; i++)
-                x.complexes[i] = complex_pow(x.complexes[i], self->exponent);
-        self->simd->cast(dst + done * size_of(type), type, &x, wide, count, false);
+                x->complexes[i] = complex_pow(x->complexes[i], self->exponent);
+        self->simd->cast(dst + done * size_of(type), type, x, wide, count, false);
     }
 }
 

@@ -87,7 +87,7 @@ static signed_size split_sign(uint64_t bits, ts_dtype type) {
 
 static void judge_integers(ts_judge *judge, const char *actual, const char *expected, int n) {
     const ts_dtype a_type = judge->actual_type, e_type = judge->expected_type;
-    uint64_t a_bits[CHUNK], e_bits[CHUNK];
+    uint64_t *a_bits = SCRATCH(uint64_t, 2 * CHUNK), *e_bits = a_bits + CHUNK;
     judge->simd->cast(a_bits, widest_integer(a_type), actual, a_type, n, false);
     judge->simd->cast(e_bits, widest_integer(e_type), expected, e_type, n, false);
 
@@ -231,8 +231,9 @@ static int64_t skim(ts_judge *judge, ts_skimmed pairs, int64_t first) {
 
 /* ---- Chunks ---- */
 
-void ts_start_judge(ts_judge *judge, const ts_target *simd, ts_dtype actual, ts_dtype expected,
-                    ts_tolerance tolerance, bool buffered) {
+ts_judge *ts_start_judge(const ts_target *simd, ts_dtype actual, ts_dtype expected,
+                         ts_tolerance tolerance, bool buffered) {
+    ts_judge *judge = SCRATCH(ts_judge, 1);
     judge->simd = simd;
     judge->actual_type = actual;
     judge->expected_type = expected;
@@ -246,6 +247,7 @@ void ts_start_judge(ts_judge *judge, const ts_target *simd, ts_dtype actual, ts_
     judge->tolerance = tolerance;
     judge->tally = ts_empty_tally();
     judge->sums.nonfinite_pairs = judge->failed_skims = judge->chunks_until_skim = 0;
+    return judge;
 }
 
 static ts_side widen(const ts_judge *judge, const char *stored, ts_dtype type, int n,

@@ -21,9 +21,10 @@ typedef struct {
     _Alignas(64) double actual_buffer[2 * CHUNK], expected_buffer[2 * CHUNK];
 } ts_judge;
 
-/* With `buffered`, real chunks are always left in the two buffers, as doubles. */
-void ts_start_judge(ts_judge *judge, const ts_target *simd, ts_dtype actual, ts_dtype expected,
-                    ts_tolerance tolerance, bool buffered);
+/* Resets and gives the calling thread's judge, which a task may use until it returns.
+   With `buffered`, real chunks are always left in the two buffers, as doubles. */
+ts_judge *ts_start_judge(const ts_target *simd, ts_dtype actual, ts_dtype expected,
+                         ts_tolerance tolerance, bool buffered);
 
 /* Judges at most CHUNK elements of a block, from the `start`-th. The pointers are the block's. */
 void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,

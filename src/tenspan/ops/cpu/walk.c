@@ -126,6 +126,8 @@ bool ts_next_block(const ts_walk *walk, ts_cursor *cursor, ts_block *block) {
 
 /* ---- Running ---- */
 
+ts_block_buffer *ts_block_buffers(void) { return SCRATCH(ts_block_buffer, 2); }
+
 static void (*run_parallel)(ts_task task, void *context, int64_t count);
 static bool (*is_interrupted)(void);
 

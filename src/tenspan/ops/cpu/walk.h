@@ -14,6 +14,9 @@ typedef struct {
     _Alignas(64) char bytes[BLOCK_BYTES];
 } ts_block_buffer;
 
+/* The calling thread's two buffers, which a task may use until it returns. */
+ts_block_buffer *ts_block_buffers(void);
+
 /* A walk counts in steps: tiles if it has them, else elements. */
 typedef struct {
     int64_t count;      /* elements in all */

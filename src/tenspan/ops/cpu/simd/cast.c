@@ -2,7 +2,8 @@
    so there is a loop for each type, not for each pair.
 
    Every step takes whole vectors, at most CHUNK elements. An `as_` step returns its source if that
-   has the right form already, and otherwise fills and returns `out`. */
+   has the right form already, and otherwise fills and returns `out`. `spare` points to the buffers
+   that no caller is using: a step takes the first, and passes the rest on. */
 #include "direct_casts.h"
 #include "narrow_floats.h"
 
@@ -15,6 +16,10 @@
 typedef struct {
     _Alignas(64) char bytes[CHUNK * 8];
 } buffer;
+
+/* The most that one chain of steps takes, as to_narrow_float, as_float32, as_float64 and as_int64
+   do for a uint32. */
+enum { MAX_BUFFERS = 4 };
 
 /* ---- Integers ---- */
 
@@ -45,24 +50,26 @@ static const void *as_int32(void *out, const void *src, ts_dtype from, int n) {
     return out;
 }
 
-static const void *as_int64(void *out, const void *src, ts_dtype from, int n) {
+static const void *as_int64(void *out, const void *src, ts_dtype from, int n, buffer *spare) {
     if (bits_of(from) == 64) return src;
-    buffer narrow;
-    src = as_int32(&narrow, src, from, n);
+    buffer *narrow = spare++;
+    src = as_int32(narrow, src, from, n);
     const int64_t kept = from == UINT32 ? (int64_t)UINT32_MAX : -1;
     EACH64(i, n) STORE(out, i, __builtin_convertvector(FETCH(i32h, src, i), i64v) & kept);
     return out;
 }
 
-static void wrap_integers(void *dst, ts_dtype to, const void *src, ts_dtype from, int n) {
+static void wrap_integers(void *dst, ts_dtype to, const void *src, ts_dtype from, int n,
+                          buffer *spare) {
     const int bits = bits_of(to);
     if (bits >= 32) {
-        const void *wide = (bits == 64 ? as_int64 : as_int32)(dst, src, from, n);
+        const void *wide =
+            bits == 64 ? as_int64(dst, src, from, n, spare) : as_int32(dst, src, from, n);
         if (wide != dst) memcpy(dst, wide, n * size_of(to));
         return;
     }
-    buffer wide;
-    src = as_int32(&wide, src, from, n);
+    buffer *wide = spare++;
+    src = as_int32(wide, src, from, n);
     const uint32_t kept = (1u << bits) - 1;
     if (bits == 16)
         EACH32(i, n) STORE(dst, i, narrow_to_u16(FETCH(u32v, src, i) & kept));
@@ -70,24 +77,25 @@ static void wrap_integers(void *dst, ts_dtype to, const void *src, ts_dtype from
         EACH32(i, n) STORE(dst, i, narrow_to_u8(FETCH(u32v, src, i) & kept));
 }
 
-static void clamp_integers(void *dst, ts_dtype to, const void *src, ts_dtype from, int n) {
+static void clamp_integers(void *dst, ts_dtype to, const void *src, ts_dtype from, int n,
+                           buffer *spare) {
     const uint64_t largest = largest_integer(to);
-    buffer work;
+    buffer *work = spare++;
     if (from == UINT64) {
         EACH64(i, n) {
             u64v x = FETCH(u64v, src, i);
-            STORE(&work, i, SELECT(x > largest, SPLAT(u64v, largest), x));
+            STORE(work, i, SELECT(x > largest, SPLAT(u64v, largest), x));
         }
     } else {
         const i64v low = SPLAT(i64v, lowest_integer(to));
         const i64v high = SPLAT(i64v, (int64_t)(to == UINT64 ? INT64_MAX : largest));
-        src = as_int64(&work, src, from, n);
+        src = as_int64(work, src, from, n, spare);
         EACH64(i, n) {
             i64v x = FETCH(i64v, src, i);
-            STORE(&work, i, SELECT(x > high, high, SELECT(x < low, low, x)));
+            STORE(work, i, SELECT(x > high, high, SELECT(x < low, low, x)));
         }
     }
-    wrap_integers(dst, to, &work, INT64, n);
+    wrap_integers(dst, to, work, INT64, n, spare);
 }
 
 /* ---- Floats ---- */
@@ -97,7 +105,8 @@ static void clamp_integers(void *dst, ts_dtype to, const void *src, ts_dtype fro
    may turn the tiniest numbers into zero. */
 typedef enum { TO_NEAREST, TO_ODD, SHORTENED } rounding;
 
-static const void *as_float32(void *out, const void *src, ts_dtype from, int n, rounding mode);
+static const void *as_float32(void *out, const void *src, ts_dtype from, int n, rounding mode,
+                              buffer *spare);
 
 INLINE f32h canonical_nan_half(f32h x) {
     i32h nan = x != x;
@@ -117,19 +126,20 @@ INLINE f64v int64_to_f64(u64v x, bool has_sign, rounding mode) {
     return high + (f64v)(low | 0x4330000000000000);
 }
 
-static const void *as_float64(void *out, const void *src, ts_dtype from, int n, rounding mode) {
+static const void *as_float64(void *out, const void *src, ts_dtype from, int n, rounding mode,
+                              buffer *spare) {
     if (from == FLOAT64) return src;
-    buffer work;
+    buffer *work = spare++;
     if (from == FLOAT32) {
         EACH64(i, n) STORE(out, i, widen_f32(canonical_nan_half(FETCH(f32h, src, i))));
     } else if (!is_integer(from)) {
-        src = as_float32(&work, src, from, n, TO_NEAREST);
+        src = as_float32(work, src, from, n, TO_NEAREST, spare);
         EACH64(i, n) STORE(out, i, widen_f32(FETCH(f32h, src, i)));
     } else if (fits_int32(from)) {
-        src = as_int32(&work, src, from, n);
+        src = as_int32(work, src, from, n);
         EACH64(i, n) STORE(out, i, i32_to_f64(FETCH(i32h, src, i)));
     } else {
-        src = as_int64(&work, src, from, n);
+        src = as_int64(work, src, from, n, spare);
         EACH64(i, n) STORE(out, i, int64_to_f64(FETCH(u64v, src, i), is_signed(from), mode));
     }
     return out;
@@ -143,7 +153,8 @@ INLINE f32h round_to_odd(f64v x) {
     return (f32h)(((i32h)nearest + too_far) | (inexact & 1));
 }
 
-static const void *as_float32(void *out, const void *src, ts_dtype from, int n, rounding mode) {
+static const void *as_float32(void *out, const void *src, ts_dtype from, int n, rounding mode,
+                              buffer *spare) {
     switch (from) {
     case FLOAT32: return src;
 #define DECODE(type)                                                 \
@@ -154,13 +165,13 @@ static const void *as_float32(void *out, const void *src, ts_dtype from, int n, 
     default: break;
     }
 
-    buffer work;
+    buffer *work = spare++;
     if (fits_float32(from) || (from == INT32 && mode == TO_NEAREST)) {
-        src = as_int32(&work, src, from, n);
+        src = as_int32(work, src, from, n);
         EACH32(i, n) STORE(out, i, __builtin_convertvector(FETCH(i32v, src, i), f32v));
         return out;
     }
-    src = as_float64(&work, src, from, n, TO_ODD);
+    src = as_float64(work, src, from, n, TO_ODD, spare);
     if (mode == TO_ODD)
         EACH64(i, n) STORE(out, i, round_to_odd(FETCH(f64v, src, i)));
     else if (mode == SHORTENED)
@@ -183,26 +194,28 @@ static void clamp_float64(void *out, const void *src, int n) {
     EACH64(i, n) STORE(out, i, min_f64(high, max_f64(-high, FETCH(f64v, src, i))));
 }
 
-static void to_float64(void *dst, const void *src, ts_dtype from, int n, bool saturate) {
-    if (as_float64(dst, src, from, n, TO_NEAREST) != dst)
+static void to_float64(void *dst, const void *src, ts_dtype from, int n, bool saturate,
+                       buffer *spare) {
+    if (as_float64(dst, src, from, n, TO_NEAREST, spare) != dst)
         EACH64(i, n) STORE(dst, i, canonical_nan64(FETCH(f64v, src, i)));
     if (saturate) clamp_float64(dst, dst, n);
 }
 
-static void to_float32(void *dst, const void *src, ts_dtype from, int n, bool saturate) {
-    if (as_float32(dst, src, from, n, TO_NEAREST) != dst)
+static void to_float32(void *dst, const void *src, ts_dtype from, int n, bool saturate,
+                       buffer *spare) {
+    if (as_float32(dst, src, from, n, TO_NEAREST, spare) != dst)
         EACH32(i, n) STORE(dst, i, canonical_nan(FETCH(f32v, src, i)));
     if (saturate) clamp_float32(dst, dst, FLOAT32, n);
 }
 
 static void to_narrow_float(void *dst, ts_dtype to, const void *src, ts_dtype from, int n,
-                            bool saturate) {
-    buffer work;
+                            bool saturate, buffer *spare) {
+    buffer *work = spare++;
     /* An integer that float32 would round is past the end of most of these types. */
     const bool rounds_once = is_integer(from) && largest_finite(to) < 0x1p24f;
     const rounding mode = rounds_once ? TO_NEAREST : to == E8M0FNU ? TO_ODD : SHORTENED;
-    src = as_float32(&work, src, from, n, mode);
-    if (saturate) src = clamp_float32(&work, src, to, n);
+    src = as_float32(work, src, from, n, mode, spare);
+    if (saturate) src = clamp_float32(work, src, to, n);
     switch (to) {
 #define ENCODE(type)                                                        \
     case type:                                                              \
@@ -223,31 +236,32 @@ INLINE u64v truncate_to_64_bits(f64v x, ts_dtype to) {
 
 /* These two truncate and clamp; NaN gives 0. */
 static void float32_to_short_integers(void *dst, ts_dtype to, const void *src, ts_dtype from,
-                                      int n) {
+                                      int n, buffer *spare) {
     const f32v low = SPLAT(f32v, (float)lowest_integer(to));
     const f32v high = SPLAT(f32v, (float)largest_integer(to));
-    buffer work;
-    src = as_float32(&work, src, from, n, TO_NEAREST);
+    buffer *work = spare++;
+    src = as_float32(work, src, from, n, TO_NEAREST, spare);
     EACH32(i, n) {
         f32v x = FETCH(f32v, src, i);
         x = min_f32(high, max_f32(low, (f32v)((i32v)x & (x == x))));
-        STORE(&work, i, __builtin_convertvector(x, i32v));
+        STORE(work, i, __builtin_convertvector(x, i32v));
     }
-    wrap_integers(dst, to, &work, INT32, n);
+    wrap_integers(dst, to, work, INT32, n, spare);
 }
 
-static void floats_to_integers(void *dst, ts_dtype to, const void *src, ts_dtype from, int n) {
+static void floats_to_integers(void *dst, ts_dtype to, const void *src, ts_dtype from, int n,
+                               buffer *spare) {
     const f64v low = SPLAT(f64v, (double)lowest_integer(to));
     const f64v high = SPLAT(f64v, (double)largest_integer(to));
-    buffer doubles, integers;
-    src = as_float64(&doubles, src, from, n, TO_NEAREST);
+    buffer *doubles = spare++, *integers = spare++;
+    src = as_float64(doubles, src, from, n, TO_NEAREST, spare);
     if (fits_int32(to)) {
         EACH64(i, n) {
             f64v x = FETCH(f64v, src, i);
             x = min_f64(high, max_f64(low, keep_f64((i64v)(x == x), x)));
-            STORE(&integers, i, __builtin_convertvector(x, i32h));
+            STORE(integers, i, __builtin_convertvector(x, i32h));
         }
-        wrap_integers(dst, to, &integers, INT32, n);
+        wrap_integers(dst, to, integers, INT32, n, spare);
         return;
     }
     /* A 64-bit limit rounds up to a double that is out of range, so it is put in afterwards. */
@@ -255,35 +269,35 @@ static void floats_to_integers(void *dst, ts_dtype to, const void *src, ts_dtype
     EACH64(i, n) {
         f64v x = FETCH(f64v, src, i);
         f64v inside = max_f64(low, keep_f64((i64v)(x < high), x));
-        STORE(&integers, i, SELECT(x >= high, largest, truncate_to_64_bits(inside, to)));
+        STORE(integers, i, SELECT(x >= high, largest, truncate_to_64_bits(inside, to)));
     }
-    wrap_integers(dst, to, &integers, INT64, n);
+    wrap_integers(dst, to, integers, INT64, n, spare);
 }
 
-static void to_bool(void *dst, const void *src, ts_dtype from, int n) {
-    buffer work;
-    src = as_float32(&work, src, from, n, TO_ODD); /* which rounds nothing else to zero */
+static void to_bool(void *dst, const void *src, ts_dtype from, int n, buffer *spare) {
+    buffer *work = spare++;
+    src = as_float32(work, src, from, n, TO_ODD, spare); /* which rounds nothing else to zero */
     EACH32(i, n) STORE(dst, i, narrow_to_u8((u32v)(FETCH(f32v, src, i) != 0) & 1));
 }
 
 static void cast_real(void *dst, ts_dtype to, const void *src, ts_dtype from, int n,
-                      bool saturate) {
+                      bool saturate, buffer *spare) {
     if (to == BOOL)
-        to_bool(dst, src, from, n);
+        to_bool(dst, src, from, n, spare);
     else if (to == FLOAT64)
-        to_float64(dst, src, from, n, saturate);
+        to_float64(dst, src, from, n, saturate, spare);
     else if (to == FLOAT32)
-        to_float32(dst, src, from, n, saturate);
+        to_float32(dst, src, from, n, saturate, spare);
     else if (!is_integer(to))
-        to_narrow_float(dst, to, src, from, n, saturate);
+        to_narrow_float(dst, to, src, from, n, saturate, spare);
     else if (!is_integer(from) && fits_float32(from) && fits_float32(to))
-        float32_to_short_integers(dst, to, src, from, n);
+        float32_to_short_integers(dst, to, src, from, n, spare);
     else if (!is_integer(from))
-        floats_to_integers(dst, to, src, from, n);
+        floats_to_integers(dst, to, src, from, n, spare);
     else if (saturate)
-        clamp_integers(dst, to, src, from, n);
+        clamp_integers(dst, to, src, from, n, spare);
     else
-        wrap_integers(dst, to, src, from, n);
+        wrap_integers(dst, to, src, from, n, spare);
 }
 
 /* ---- Complex numbers ---- */
@@ -294,30 +308,30 @@ INLINE void copy_parts(char *dst, int dst_step, const char *src, int src_step, i
 }
 
 static void from_complex(char *dst, ts_dtype to, const char *src, ts_dtype from, int n,
-                         bool saturate) {
-    buffer parts;
+                         bool saturate, buffer *spare) {
+    buffer *parts = spare++;
     if (to == BOOL) {
-        to_bool(parts.bytes, src, part_of(from), n);
-        to_bool(parts.bytes + n, src + n * size_of(part_of(from)), part_of(from), n);
-        for (int i = 0; i < n; i++) dst[i] = parts.bytes[2 * i] | parts.bytes[2 * i + 1];
+        to_bool(parts->bytes, src, part_of(from), n, spare);
+        to_bool(parts->bytes + n, src + n * size_of(part_of(from)), part_of(from), n, spare);
+        for (int i = 0; i < n; i++) dst[i] = parts->bytes[2 * i] | parts->bytes[2 * i + 1];
         return;
     }
     if (from == COMPLEX64)
-        copy_parts(parts.bytes, 1, src, 2, n, sizeof(float));
+        copy_parts(parts->bytes, 1, src, 2, n, sizeof(float));
     else
-        copy_parts(parts.bytes, 1, src, 2, n, sizeof(double));
-    cast_real(dst, to, &parts, part_of(from), n, saturate);
+        copy_parts(parts->bytes, 1, src, 2, n, sizeof(double));
+    cast_real(dst, to, parts, part_of(from), n, saturate, spare);
 }
 
 static void to_complex(char *dst, ts_dtype to, const char *src, ts_dtype from, int n,
-                       bool saturate) {
-    buffer parts;
-    cast_real(&parts, part_of(to), src, from, n, saturate);
+                       bool saturate, buffer *spare) {
+    buffer *parts = spare++;
+    cast_real(parts, part_of(to), src, from, n, saturate, spare);
     memset(dst, 0, n * size_of(to));
     if (to == COMPLEX64)
-        copy_parts(dst, 2, parts.bytes, 1, n, sizeof(float));
+        copy_parts(dst, 2, parts->bytes, 1, n, sizeof(float));
     else
-        copy_parts(dst, 2, parts.bytes, 1, n, sizeof(double));
+        copy_parts(dst, 2, parts->bytes, 1, n, sizeof(double));
 }
 
 /* ---- One type to itself ---- */
@@ -347,12 +361,13 @@ static void copy_saturated(char *restrict dst, const char *restrict src, ts_dtyp
 
 static void cast_vectors(char *dst, ts_dtype to, const char *src, ts_dtype from, int n,
                          bool saturate) {
+    buffer *spare = SCRATCH(buffer, MAX_BUFFERS);
     if (is_complex(from))
-        from_complex(dst, to, src, from, n, saturate);
+        from_complex(dst, to, src, from, n, saturate, spare);
     else if (is_complex(to))
-        to_complex(dst, to, src, from, n, saturate);
+        to_complex(dst, to, src, from, n, saturate, spare);
     else
-        cast_real(dst, to, src, from, n, saturate);
+        cast_real(dst, to, src, from, n, saturate, spare);
 }
 
 void FOR_TARGET(ts_cast)(void *dst, ts_dtype to, const void *src, ts_dtype from, int64_t n,

@@ -140,12 +140,12 @@ INLINE bool scan_run(const char *a, const char *e, int n, bool masks, ts_logit_s
     const float a_max = find_max(a, n), e_max = find_max(e, n);
     const int64_t last = (n - 1) / LANES32 * LANES32;
     const i32v all = SPLAT(i32v, -1), fresh = fresh_lanes(n);
-    tokens run;
+    tokens *run = SCRATCH(tokens, 1);
 
     plain_sums plain = {0};
     for (int64_t i = 0; i < last; i += LANES32)
-        measure(&plain, &run, i, LOAD(f32v, a, i), a_max, LOAD(f32v, e, i), e_max, all, masks);
-    measure(&plain, &run, last, LOAD(f32v, a, n - LANES32), a_max, LOAD(f32v, e, n - LANES32),
+        measure(&plain, run, i, LOAD(f32v, a, i), a_max, LOAD(f32v, e, i), e_max, all, masks);
+    measure(&plain, run, last, LOAD(f32v, a, n - LANES32), a_max, LOAD(f32v, e, n - LANES32),
             e_max, fresh, masks);
     const int live = masks ? count_of_lanes32(plain.present) : n;
     if (live == 0) {
@@ -162,19 +162,19 @@ INLINE bool scan_run(const char *a, const char *e, int n, bool masks, ts_logit_s
     weighted_sums weighted = {0};
     moment_sums moments = {0};
     for (int64_t i = 0; i < last; i += LANES32) {
-        const i32v present = masks ? LOAD(i32v, run.present, i) : all;
-        weigh(&weighted, &run, i, present);
-        add_moments(&moments, &run, i, present, pivot);
+        const i32v present = masks ? LOAD(i32v, run->present, i) : all;
+        weigh(&weighted, run, i, present);
+        add_moments(&moments, run, i, present, pivot);
     }
-    const i32v present = masks ? LOAD(i32v, run.present, last) : fresh;
-    weigh(&weighted, &run, last, present);
-    add_moments(&moments, &run, last, present, pivot);
+    const i32v present = masks ? LOAD(i32v, run->present, last) : fresh;
+    weigh(&weighted, run, last, present);
+    add_moments(&moments, run, last, present, pivot);
 
     const double weights = sum_of_floats(weighted.weights);
     const float centre = sum_of_floats(weighted.drifts) / weights;
     const double bends = larger(highest - centre, centre - lowest) <= SERIES_LIMIT
-                             ? sum_bends(&run, n, centre, true)
-                             : sum_bends(&run, n, centre, false);
+                             ? sum_bends(run, n, centre, true)
+                             : sum_bends(run, n, centre, false);
 
     const double residue = sum_of_floats(moments.logits), e_mean = pivot + residue / live;
     const double variance = sum_of_floats(moments.squares) - residue * residue / live;
