@@ -63,7 +63,7 @@ static void *call_kernels(void *unused) {
     ts_tolerance exact = {0};
     for (int round = 0; round < rounds; round++) {
         ts_tally tally = {0};
-        ts_row_figures rows[ROWS];
+        ts_row_metrics rows[ROWS];
         for (int index = 0; index < ROWS * COLUMNS; index++) values[index] = index % 3;
 
         ts_convert(ODD_ROWS(other, INT4), BY_ROWS(values, FLOAT32), false, false);

@@ -43,8 +43,8 @@ typedef struct {
     _Alignas(64) pthread_mutex_t lock;
     pthread_cond_t changed;
     atomic_bool asleep;
-} bed;
-static bed worker_beds[MAX_THREADS], owner_bed;
+} wait_point;
+static wait_point worker_waits[MAX_THREADS], owner_wait;
 
 static atomic_int thread_limit = MAX_THREADS;
 
@@ -64,7 +64,7 @@ static bool takes_offer(worker *self) {
 
 static bool is_empty(worker *nobody) { return inside == 0; }
 
-static void wait_until(bool (*ready)(worker *), worker *self, bed *own) {
+static void wait_until(bool (*ready)(worker *), worker *self, wait_point *own) {
     for (int spin = 0; spin < SPINS; spin++) {
         if (ready(self)) return;
 #if defined(__x86_64__)
@@ -80,7 +80,7 @@ static void wait_until(bool (*ready)(worker *), worker *self, bed *own) {
     pthread_mutex_unlock(&own->lock);
 }
 
-static void wake(bed *other) {
+static void wake(wait_point *other) {
     if (!other->asleep) return;
     /* Passing through the lock stops a waiter from missing the change between test and sleep. */
     pthread_mutex_lock(&other->lock);
@@ -89,7 +89,7 @@ static void wake(bed *other) {
 }
 
 static void wake_workers(int first, int end) {
-    for (int number = first; number < end; number++) wake(&worker_beds[number]);
+    for (int number = first; number < end; number++) wake(&worker_waits[number]);
 }
 
 static void run_tasks(int own_share) {
@@ -102,13 +102,13 @@ static void run_tasks(int own_share) {
 
 static void *work(void *number) {
     for (worker self = {(intptr_t)number};;) {
-        wait_until(takes_offer, &self, &worker_beds[self.number]);
+        wait_until(takes_offer, &self, &worker_waits[self.number]);
         /* Each wakes two more, before it enters: the owner waits for all who are inside. */
         const int first = 2 * self.number + 2;
         wake_workers(first, smaller(first + 2, self.last_offer % MAX_THREADS));
         inside++;
         if (offer == self.last_offer) run_tasks(1 + self.number);
-        if (--inside == 0) wake(&owner_bed);
+        if (--inside == 0) wake(&owner_wait);
     }
     return NULL;
 }
@@ -155,7 +155,7 @@ static void share_job(ts_task task, void *context, int64_t first, int64_t count,
     wake_workers(0, count - first >= LONG_JOB * threads ? helpers : smaller(2, helpers));
     run_tasks(0);
     offer = withdrawn;
-    wait_until(is_empty, NULL, &owner_bed);
+    wait_until(is_empty, NULL, &owner_wait);
 }
 
 /* Leaves `allowed` empty on a machine with more CPUs than it can hold. */
@@ -186,7 +186,7 @@ int ts_thread_count(void) { return count_threads(&(cpu_set_t){0}); }
 
 void ts_limit_threads(int limit) { thread_limit = smaller(limit, MAX_THREADS); }
 
-static void make_bed(bed *new) {
+static void init_wait_point(wait_point *new) {
     pthread_mutex_init(&new->lock, NULL);
     pthread_cond_init(&new->changed, NULL);
     new->asleep = false;
@@ -194,8 +194,8 @@ static void make_bed(bed *new) {
 
 /* A forked child has none of the workers, and they may have held locks. */
 static void forget_workers(void) {
-    for (int number = 0; number < MAX_THREADS; number++) make_bed(&worker_beds[number]);
-    make_bed(&owner_bed);
+    for (int number = 0; number < MAX_THREADS; number++) init_wait_point(&worker_waits[number]);
+    init_wait_point(&owner_wait);
     workers = 0;
     offer = 0;
     inside = 0;

@@ -85,7 +85,7 @@ def _merge_norms(whole: Tally, part: Tally) -> None:
 
 
 # One record for each row of logits. A token is live if it is finite on both sides.
-ROW_FIGURES = np.dtype(
+ROW_METRICS = np.dtype(
     [
         ("kl", "f8"),  # NaN if `invalid`, or if either side masks every token
         ("actual_top", "i8"),  # the first column that holds the maximum
@@ -100,4 +100,4 @@ ROW_FIGURES = np.dtype(
     ]
 )
 # All that a report needs. Where rows are short, a GPU takes longer to send records than to judge.
-BRIEF_ROW_FIGURES = np.dtype(ROW_FIGURES.descr[:4])
+BRIEF_ROW_METRICS = np.dtype(ROW_METRICS.descr[:4])

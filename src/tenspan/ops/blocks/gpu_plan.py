@@ -66,6 +66,11 @@ def _kernel(walk: Walk, misalignment: int, gpu: int) -> tuple[int, int, bytes]:
     units = prod(axis.size for axis in axes)
     layout = Layout(Axis(units, (0, 0, 0)), axes, ceil_div(units, LANES * UNROLL))
     function = kernels.load(
-        "blocks", gpu, THREADS=THREADS, UNROLL=UNROLL, OUTER_AXES=layout.room(True), UNIT_BYTES=unit
+        "blocks",
+        gpu,
+        THREADS=THREADS,
+        UNROLL=UNROLL,
+        OUTER_AXES=layout.axis_capacity(True),
+        UNIT_BYTES=unit,
     )
     return function, layout.spans_per_row, layout.pack(True)

@@ -15,7 +15,7 @@ from tenspan.ops.comparison.report import LogitsComparison
 from tenspan.ops.comparison.tolerances import Tolerance, checked_limit, choose_tolerance
 from tenspan.ops.cpu import kernels
 from tenspan.ops.placement import runs_on_gpu
-from tenspan.ops.tally import BRIEF_ROW_FIGURES, ROW_FIGURES, Tally, merge
+from tenspan.ops.tally import BRIEF_ROW_METRICS, ROW_METRICS, Tally, merge
 
 _Logits = TypeVar("_Logits", bound=Handle)
 
@@ -51,7 +51,7 @@ def compare_logits(
             f"logits of shape {shape} have one token a row, so max_kl would pass any values: "
             "put the vocabulary on the last axis"
         )
-    tally, rows = tally_logits(actual, expected, tolerance, stream, BRIEF_ROW_FIGURES)
+    tally, rows = tally_logits(actual, expected, tolerance, stream, BRIEF_ROW_METRICS)
     return LogitsComparison(tally, shape, tolerance, rows, max_kl)
 
 
@@ -60,14 +60,14 @@ def tally_logits(
     expected: Handle,
     tolerance: Tolerance,
     stream: object,
-    record: np.dtype = ROW_FIGURES,
+    record: np.dtype = ROW_METRICS,
 ) -> tuple[Tally, np.ndarray]:
     """The raw sums of two real tensors of one shape, and those of their rows, flat.
 
-    A row has at least the fields of `record`, which is ROW_FIGURES or a start of it.
+    A row has at least the fields of `record`, which is ROW_METRICS or a start of it.
     """
     if actual.size == 0:
-        rows = np.zeros(math.prod(actual.shape[:-1]), ROW_FIGURES)
+        rows = np.zeros(math.prod(actual.shape[:-1]), ROW_METRICS)
         rows["kl"] = np.nan
         return Tally(), rows
     atol, rtol = tolerance.atol, tolerance.finite_rtol
@@ -92,7 +92,7 @@ def queue_row_metrics(
 ) -> Callable[[], np.ndarray]:
     """Starts comparing one or more (actual, expected) matrices of logits, where they live.
 
-    The function that it returns waits for the ROW_FIGURES of all their rows, in order.
+    The function that it returns waits for the ROW_METRICS of all their rows, in order.
     """
     parts = [_queue_alike(list(alike), tolerance) for _, alike in itertools.groupby(pairs, _layout)]
     return lambda: _joined([part() for part in parts])
@@ -119,7 +119,7 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
     if len(parts) == 1:
         return parts[0]
     # NumPy joins records far more slowly than bytes.
-    return np.frombuffer(b"".join([part.tobytes() for part in parts]), ROW_FIGURES)
+    return np.frombuffer(b"".join([part.tobytes() for part in parts]), ROW_METRICS)
 
 
 def cut_to_vocab(logits: _Logits, vocab_size: int | None, name: str) -> _Logits:

@@ -217,7 +217,7 @@ class LogitsComparison(Comparison):
         max_kl: float | None,
     ) -> None:
         super().__init__(tally, shape, tolerance)
-        self._rows = rows.reshape(shape[:-1])  # with the fields of BRIEF_ROW_FIGURES
+        self._rows = rows.reshape(shape[:-1])  # with the fields of BRIEF_ROW_METRICS
         self._max_kl = max_kl
 
     @property

@@ -13,7 +13,7 @@ cdef enum:
 
 
 cdef struct Axis:
-    int64_t extent
+    int64_t length
     int64_t dst
     int64_t src
 
@@ -33,7 +33,7 @@ cnp.import_array()
 def copy_blocks(cnp.ndarray starts not None, cnp.ndarray axes not None, int64_t run, bint uncached):
     """Copies a block for each (destination, source) address in `starts`.
 
-    A block is runs of `run` bytes along `axes`: one or more (extent, destination step, source
+    A block is runs of `run` bytes along `axes`: one or more (length, destination step, source
     step), fastest first. Both arrays are contiguous int64. `uncached` asks that a large copy of
     long runs write past the caches.
     """
@@ -42,7 +42,7 @@ def copy_blocks(cnp.ndarray starts not None, cnp.ndarray axes not None, int64_t 
         len(starts) * run, False,
     )
     for axis in range(job.rank):
-        job.total *= job.axes[axis].extent
+        job.total *= job.axes[axis].length
     if job.total <= TASK_BYTES:  # winning back the GIL can take longer than this
         copy_share(&job, 0)
         return
@@ -58,10 +58,10 @@ cdef void copy_share(void* context, int64_t number) noexcept nogil:
     cdef int64_t rest, inside, place, dst, src, count, size, axis
     while done < stop:
         rest, inside = done // job.run, done % job.run
-        count = min(job.axes.extent - rest % job.axes.extent, (stop - done) // job.run)
+        count = min(job.axes.length - rest % job.axes.length, (stop - done) // job.run)
         dst = src = inside
         for axis in range(job.rank):
-            rest, place = rest // job.axes[axis].extent, rest % job.axes[axis].extent
+            rest, place = rest // job.axes[axis].length, rest % job.axes[axis].length
             dst += place * job.axes[axis].dst
             src += place * job.axes[axis].src
         dst += job.starts[2 * rest]

@@ -1,6 +1,6 @@
 /* The CPU kernels, as kernels.pyx calls them.
 
-   A kernel cuts its tensors into blocks (walk.c), brings each block into a dense buffer unless it
+   A kernel cuts its tensors into pieces (walk.c), brings each piece into a dense buffer unless it
    is dense already (view.c), and hands that in chunks to code built for this CPU (simd/). */
 #pragma once
 
@@ -45,13 +45,13 @@ typedef struct {
     long double error_squares, actual_squares, expected_squares, products;
 } ts_tally;
 
-/* Laid out as ROW_FIGURES in ops/tally.py. */
+/* Laid out as ROW_METRICS in ops/tally.py. */
 typedef struct {
     double kl;
     int64_t actual_top, expected_top, masked_one_side;
     double actual_max, expected_max, covariance, variance;
     int64_t mismatches, invalid;
-} ts_row_figures;
+} ts_row_metrics;
 
 /* These three return false if they were interrupted, with each element either old or new. For
    `uncached`, see map.h. */
@@ -65,7 +65,7 @@ void ts_copy_uncached(char *dst, const char *src, int64_t bytes);
 /* These two return false if memory ran out or they were interrupted. */
 bool ts_compare(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally);
 bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
-                       ts_row_figures *rows);
+                       ts_row_metrics *rows);
 
 /* The pool lives in another extension module, and signals are Python's, so both are handed over. */
 void ts_use_hooks(void (*run_parallel)(ts_task task, void *context, int64_t count),

@@ -47,7 +47,7 @@ cdef extern from "kernels.h" nogil:
         double max_abs_error, max_rel_error, passing_atol
         long double error_squares, actual_squares, expected_squares, products
 
-    ctypedef struct ts_row_figures:
+    ctypedef struct ts_row_metrics:
         pass
 
     bint is_integer(ts_dtype type)
@@ -59,7 +59,7 @@ cdef extern from "kernels.h" nogil:
     bint ts_compare(ts_view* actual, ts_view* expected, ts_tolerance tolerance, ts_tally* tally)
     bint ts_compare_logits(
         ts_view* actual, ts_view* expected, ts_tolerance tolerance, ts_tally* tally,
-        ts_row_figures* rows,
+        ts_row_metrics* rows,
     )
     void ts_use_hooks(
         void (*run)(Task, void*, int64_t) noexcept nogil, c_bool (*interrupted)() noexcept nogil
@@ -159,21 +159,21 @@ def compare(
 
 
 def compare_logits(Handle actual not None, Handle expected not None, double atol, double rtol):
-    """Judge every pair of elements, and give the ROW_FIGURES of each row of the last axis."""
+    """Judge every pair of elements, and give the ROW_METRICS of each row of the last axis."""
     cdef Pair pair
     _first, _second = hold(actual), hold(expected)
     describe_pair(&pair, actual, expected)
     if pair.first.rank == 0 or is_complex(pair.first.type) or is_complex(pair.second.type):
         raise ValueError("logits must be real and have at least one axis")
     if pair.count == 0:
-        return records.Tally(), np.empty(0, records.ROW_FIGURES)
+        return records.Tally(), np.empty(0, records.ROW_METRICS)
     cdef int64_t columns = pair.first.shape[pair.first.rank - 1]
-    rows = np.empty(pair.count // columns, records.ROW_FIGURES)
-    cdef ts_row_figures* figures = <ts_row_figures*>cnp.PyArray_DATA(rows)
+    rows = np.empty(pair.count // columns, records.ROW_METRICS)
+    cdef ts_row_metrics* metrics = <ts_row_metrics*>cnp.PyArray_DATA(rows)
     cdef ts_tolerance tolerance = ts_tolerance(atol, rtol, False)
     cdef ts_tally tally
     cdef PyThreadState* state = release_gil(pair.count)
-    cdef bint done = ts_compare_logits(&pair.first, &pair.second, tolerance, &tally, figures)
+    cdef bint done = ts_compare_logits(&pair.first, &pair.second, tolerance, &tally, metrics)
     restore_gil(state)
     require_done(done)
     return to_tally(&tally), rows

@@ -13,7 +13,7 @@ enum {
     SHORT_TASK = 8 << 10,
     LONG_TASK = 64 << 10,
     ENOUGH_TASKS = 64,
-    LEAST_FLOAT_RUN = 64, /* tokens; fewer are summed sooner in float64, which has fewer passes */
+    MIN_FLOAT_RUN = 64, /* tokens; fewer are summed sooner in float64, which has fewer passes */
 };
 
 /* Consecutive tokens of one row. */
@@ -35,7 +35,7 @@ typedef struct {
     ts_tolerance tolerance;
     ts_walk walk;
     int64_t vocabulary;
-    ts_row_figures *rows;
+    ts_row_metrics *rows;
     task_result *results; /* one for each task of a round */
     ts_tally *total;
     token_run open; /* the row that the tasks merged so far leave unfinished */
@@ -109,7 +109,7 @@ static double kl_divergence(const ts_logit_sums *row) {
 static void finish_if_whole(const logits_job *job, token_run *run) {
     if (run->tokens < job->vocabulary) return;
     const ts_logit_sums *sums = &run->sums;
-    job->rows[run->row] = (ts_row_figures){
+    job->rows[run->row] = (ts_row_metrics){
         .kl = kl_divergence(sums),
         .actual_max = sums->actual.max,
         .expected_max = sums->expected.max,
@@ -140,7 +140,7 @@ static void sum_doubles(const ts_target *simd, const double *actual, const doubl
 /* Likewise, in float32 where that is quicker and has the range. */
 static void sum_floats(const logits_job *job, const char *actual, const char *expected, int n,
                        bool all_finite, const token_run *before, ts_logit_sums *sums) {
-    if (n >= LEAST_FLOAT_RUN && job->floats->scan(actual, expected, n, all_finite, sums)) {
+    if (n >= MIN_FLOAT_RUN && job->floats->scan(actual, expected, n, all_finite, sums)) {
         if (!before || sums->actual.max > before->sums.actual.max)
             sums->actual.top = job->floats->find(actual, n, sums->actual.max);
         if (!before || sums->expected.max > before->sums.expected.max)
@@ -175,7 +175,7 @@ static void scan_tokens(const logits_job *job, const ts_judge *judge, int size, 
     if (n == size || judge->sums.mismatches == 0)
         sums->mismatches = judge->sums.mismatches;
     else
-        for (int i = start; i < start + n; i++) sums->mismatches -= judge->marks.fails[i];
+        for (int i = start; i < start + n; i++) sums->mismatches -= judge->results.fails[i];
     if (!is_first) extend(run, next);
 }
 
@@ -192,18 +192,18 @@ static void scan_chunk(const logits_job *job, const ts_judge *judge, int64_t fir
 
 static void logits_task(void *context, int64_t task) {
     const logits_job *job = context;
-    ts_block_buffer *buffers = ts_block_buffers();
+    ts_piece_buffer *buffers = ts_piece_buffers();
     ts_judge *judge = ts_start_judge(job->simd, job->actual->type, job->expected->type,
                                      job->tolerance, !job->floats);
     ts_cursor cursor = ts_start_task(&job->walk, task);
     token_run ends[2] = {{.row = cursor.step / job->vocabulary}};
-    for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
-        const char *actual = ts_read_block(job->actual, &block, buffers[0].bytes);
-        const char *expected = ts_read_block(job->expected, &block, buffers[1].bytes);
-        for (int64_t start = 0; start < block.columns; start += CHUNK) {
-            int size = min64(CHUNK, block.columns - start);
-            ts_judge_chunk(judge, actual, expected, &block, start, size);
-            scan_chunk(job, judge, block.first + start, size, ends);
+    for (ts_piece piece; ts_next_piece(&job->walk, &cursor, &piece);) {
+        const char *actual = ts_read_piece(job->actual, &piece, buffers[0].bytes);
+        const char *expected = ts_read_piece(job->expected, &piece, buffers[1].bytes);
+        for (int64_t start = 0; start < piece.columns; start += CHUNK) {
+            int size = min64(CHUNK, piece.columns - start);
+            ts_judge_chunk(judge, actual, expected, &piece, start, size);
+            scan_chunk(job, judge, piece.first + start, size, ends);
         }
     }
     job->results[task % MAX_TASKS] = (task_result){judge->tally, {ends[0], ends[1]}};
@@ -225,14 +225,14 @@ static int64_t least_task(const ts_view *view) {
 }
 
 bool ts_compare_logits(ts_view *actual, ts_view *expected, ts_tolerance tolerance, ts_tally *tally,
-                       ts_row_figures *rows) {
+                       ts_row_metrics *rows) {
     const int64_t vocabulary = actual->shape[actual->rank - 1];
     ts_walk walk = ts_plan_walk(actual, expected, IN_FLAT_ORDER, least_task(actual), LONGEST_TASK);
     task_result *results = malloc(min64(walk.tasks, MAX_TASKS) * sizeof *results);
     if (!results) return false;
     const ts_target *simd = ts_simd();
     const bool in_floats = fits_float32(actual->type) && fits_float32(expected->type) &&
-                           vocabulary >= 2 * LEAST_FLOAT_RUN;
+                           vocabulary >= 2 * MIN_FLOAT_RUN;
     const ts_float_logits *floats = in_floats ? simd->float_logits : NULL;
     *tally = ts_empty_tally();
     logits_job job = {actual, expected,   simd, floats,  tolerance,

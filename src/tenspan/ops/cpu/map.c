@@ -7,8 +7,8 @@
 
 enum {
     /* Work is counted in bytes of a plain copy. */
-    LEAST_SHARED_WORK = 512 << 10, /* some tens of microseconds: about what waking a thread costs */
-    LEAST_TASK_WORK = 64 << 10,
+    MIN_SHARED_WORK = 512 << 10, /* some tens of microseconds: about what waking a thread costs */
+    MIN_TASK_WORK = 64 << 10,
     LONGEST_TASK_WORK = 1 << 20,
     STRIDED_WORK = 16, /* for each element, whatever its size */
 
@@ -57,7 +57,7 @@ INLINE void advance(row_cursor *at, int64_t count) {
     }
 }
 
-/* The pieces of a task that lie within one row on both sides. */
+/* The parts of a task that lie within one row on both sides. */
 typedef struct {
     row_cursor dst, src;
     int64_t left;
@@ -95,14 +95,14 @@ static void dense_rows_task(void *context, int64_t task) {
     }
 }
 
-/* Two dense tensors, with a large output. Short pieces keep reading and writing in step. */
+/* Two dense tensors, with a large output. Short steps keep reading and writing in step. */
 static void streaming_task(void *context, int64_t task) {
     const map_job *job = context;
     const int64_t dst_size = size_of(job->dst->type), src_size = size_of(job->src->type);
     run_cursor at;
     char *dst, *src;
     start_runs(&at, job, task);
-    char *staging = ts_block_buffers()->bytes;
+    char *staging = ts_piece_buffers()->bytes;
     for (int64_t left = next_run(&at, &dst, &src), n; left > 0; left -= n) {
         n = left;
         if (job->mapping->apply) {
@@ -165,40 +165,40 @@ static ts_task choose_rows_task(const map_job *job) {
 
 static void map_task(void *context, int64_t task) {
     const map_job *job = context;
-    ts_block_buffer *input = ts_block_buffers(), *output = input + 1;
+    ts_piece_buffer *input = ts_piece_buffers(), *output = input + 1;
     ts_cursor cursor = ts_start_task(&job->walk, task);
-    for (ts_block block; ts_next_block(&job->walk, &cursor, &block);) {
-        if (!job->mapping->apply && !job->uncached && ts_copy_tile(job->dst, job->src, &block))
+    for (ts_piece piece; ts_next_piece(&job->walk, &cursor, &piece);) {
+        if (!job->mapping->apply && !job->uncached && ts_copy_tile(job->dst, job->src, &piece))
             continue;
-        char *in_place = job->uncached ? NULL : ts_dense_block(job->dst, &block);
+        char *in_place = job->uncached ? NULL : ts_dense_piece(job->dst, &piece);
         char *staging = in_place ? in_place : output->bytes;
         const char *result = staging;
         if (job->mapping->apply)
             job->mapping->apply(job->mapping, staging,
-                                ts_read_block(job->src, &block, input->bytes), block_size(&block));
+                                ts_read_piece(job->src, &piece, input->bytes), piece_size(&piece));
         else
-            result = ts_read_block(job->src, &block, staging);
-        if (result != in_place) ts_write_block(job->dst, &block, result, job->uncached);
+            result = ts_read_piece(job->src, &piece, staging);
+        if (result != in_place) ts_write_piece(job->dst, &piece, result, job->uncached);
     }
     if (job->uncached) ts_finish_uncached();
 }
 
-/* The source is one element, repeated: it is mapped once, and one block serves for all. */
+/* The source is one element, repeated: it is mapped once, and one piece serves for all. */
 static void fill_task(void *context, int64_t task) {
     const map_job *job = context;
     const int64_t size = size_of(job->dst->type);
     char input[16], output[16];
-    const char *value = ts_read_block(job->src, &(ts_block){.rows = 1, .columns = 1}, input);
+    const char *value = ts_read_piece(job->src, &(ts_piece){.rows = 1, .columns = 1}, input);
     if (job->mapping->apply) {
         job->mapping->apply(job->mapping, output, value, 1);
         value = output;
     }
-    char *repeated = ts_block_buffers()->bytes;
-    ts_simd()->repeat(repeated, value, min64(job->walk.steps_per_block, job->walk.count), size);
+    char *repeated = ts_piece_buffers()->bytes;
+    ts_simd()->repeat(repeated, value, min64(job->walk.steps_per_piece, job->walk.count), size);
 
     ts_cursor cursor = ts_start_task(&job->walk, task);
-    for (ts_block block; ts_next_block(&job->walk, &cursor, &block);)
-        ts_write_block(job->dst, &block, repeated, job->uncached);
+    for (ts_piece piece; ts_next_piece(&job->walk, &cursor, &piece);)
+        ts_write_piece(job->dst, &piece, repeated, job->uncached);
     if (job->uncached) ts_finish_uncached();
 }
 
@@ -224,7 +224,7 @@ static bool map_by_plan(ts_view *dst, ts_view *src, const ts_mapping *mapping, i
         .src = src,
         .mapping = mapping,
         .walk = ts_plan_walk(dst, src, fill ? IN_FLAT_ORDER : IN_ANY_ORDER,
-                             alone ? element_count(dst) : LEAST_TASK_WORK / work,
+                             alone ? element_count(dst) : MIN_TASK_WORK / work,
                              LONGEST_TASK_WORK / work),
     };
     const bool tiled = job.walk.tile_rows;
@@ -234,8 +234,8 @@ static bool map_by_plan(ts_view *dst, ts_view *src, const ts_mapping *mapping, i
         !asked && !tiled && !fill && !mapping->apply && is_dense(dst) != is_dense(src);
     const int64_t large = (tiled ? LARGE_TILED_BYTES : LARGE_BYTES) / size_of(dst->type);
     job.uncached = asked || (!unbuffered && job.walk.count >= large);
-    if (unbuffered) job.walk.steps_per_block = WHOLE_TASK;
-    if (job.walk.tasks > 1) ts_align_blocks(&job.walk, dst);
+    if (unbuffered) job.walk.steps_per_piece = WHOLE_TASK;
+    if (job.walk.tasks > 1) ts_align_pieces(&job.walk, dst);
 
     ts_task task = choose_rows_task(&job);
     if (!task) task = fill ? fill_task : map_task;
@@ -287,14 +287,14 @@ bool ts_map(ts_view *dst, ts_view *src, const ts_mapping *mapping) {
     ts_follow_memory(dst, src);
     const int64_t count = element_count(dst);
     const int64_t work = work_of(dst, src, mapping->cost);
-    const bool alone = count < LEAST_SHARED_WORK && count * work < LEAST_SHARED_WORK;
+    const bool alone = count < MIN_SHARED_WORK && count * work < MIN_SHARED_WORK;
     if (alone && mapping->apply && is_dense(dst) && is_dense(src)) {
         ts_run_alone(dense_task, &(dense_job){dst, src, mapping});
     } else if (alone && mapping->apply && is_dense(dst) && is_one_element(src) &&
                !is_packed(src->type)) {
         ts_run_alone(dense_fill_task, &(dense_job){dst, src, mapping});
     } else if (alone && !mapping->apply && has_few_planes(dst) && !is_packed(dst->type) &&
-               count * size_of(dst->type) <= BLOCK_BYTES) {
+               count * size_of(dst->type) <= PIECE_BYTES) {
         copy_planes(dst, src);
     } else {
         return map_by_plan(dst, src, mapping, work, alone);

@@ -65,8 +65,8 @@ INLINE void add_finite(ts_judge *judge, ts_pair_sums *sums, int i, double error,
                        double size) {
     const double slack = judge->tolerance.rtol * size;
     const bool passes = ceiling <= judge->tolerance.atol + slack;
-    judge->marks.errors[i] = error;
-    judge->marks.fails[i] = -!passes;
+    judge->results.errors[i] = error;
+    judge->results.fails[i] = -!passes;
     sums->mismatches += !passes;
     sums->error_squares += error * error;
     sums->max_error = larger(error, sums->max_error);
@@ -133,8 +133,8 @@ static void judge_complexes(ts_judge *judge, int n) {
         }
         bool a_nan = isunordered(a[0], a[1]), e_nan = isunordered(e[0], e[1]);
         bool passes = a_nan && e_nan ? judge->tolerance.equal_nan : a[0] == e[0] && a[1] == e[1];
-        judge->marks.errors[i] = -1;
-        judge->marks.fails[i] = -!passes;
+        judge->results.errors[i] = -1;
+        judge->results.fails[i] = -!passes;
         sums.nonfinite_pairs++;
         sums.nan_pairs += a_nan || e_nan;
         sums.both_nan_pairs += a_nan && e_nan;
@@ -161,7 +161,7 @@ static void add_squares_slowly(ts_judge *judge, int n) {
     const int shift = judge->wide == COMPLEX128; /* two parts to an element */
     long double errors = 0, actuals = 0, expecteds = 0, products = 0;
     for (int i = 0; i < n << shift; i++) {
-        if (judge->marks.errors[i >> shift] < 0) continue;
+        if (judge->results.errors[i >> shift] < 0) continue;
         double a_part, e_part;
         memcpy(&a_part, judge->pairs.actual.values + i * sizeof(double), sizeof(double));
         memcpy(&e_part, judge->pairs.expected.values + i * sizeof(double), sizeof(double));
@@ -266,21 +266,22 @@ static bool integers_were_rounded(const ts_judge *judge) {
            larger(judge->sums.actual_squares, judge->sums.expected_squares) >= 0x1p104;
 }
 
-static void note_places(ts_judge *judge, const ts_block *block, int64_t start, int n) {
+static void note_places(ts_judge *judge, const ts_piece *piece, int64_t start, int n) {
     ts_tally *tally = &judge->tally;
     const double worst = judge->sums.max_error;
-    const int64_t first = flat_index(block, start);
+    const int64_t first = flat_index(piece, start);
     if (worst >= 0 && is_worst(tally, worst, first)) {
-        int i = judge->simd->find(judge->marks.errors, n, worst);
-        offer_worst(tally, worst, flat_index(block, start + i));
+        int i = judge->simd->find(judge->results.errors, n, worst);
+        offer_worst(tally, worst, flat_index(piece, start + i));
     }
     if (judge->sums.mismatches && would_list(tally, first))
         for (int i = 0; i < n; i++)
-            if (judge->marks.fails[i] && !list_mismatch(tally, flat_index(block, start + i))) break;
+            if (judge->results.fails[i] && !list_mismatch(tally, flat_index(piece, start + i)))
+                break;
 }
 
 void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,
-                    const ts_block *block, int64_t start, int n) {
+                    const ts_piece *piece, int64_t start, int n) {
     ts_pair_sums *sums = &judge->sums;
     actual += start * size_of(judge->actual_type);
     expected += start * size_of(judge->expected_type);
@@ -299,13 +300,13 @@ void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,
                                     FLOAT32,
                                     n,
                                     .masks = judge->pairs.expect_nonfinite};
-        if (skim(judge, widened, flat_index(block, start))) return;
+        if (skim(judge, widened, flat_index(piece, start))) return;
     }
     judge->chunks_until_skim -= judge->chunks_until_skim > 0;
     if (judge->wide == COMPLEX128) {
         judge_complexes(judge, n);
     } else {
-        judge->simd->scan_pairs(&judge->pairs, &judge->tolerance, &judge->marks, sums);
+        judge->simd->scan_pairs(&judge->pairs, &judge->tolerance, &judge->results, sums);
         if (integers_were_rounded(judge)) judge_integers(judge, actual, expected, n);
     }
 
@@ -320,20 +321,20 @@ void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,
         add_squares_slowly(judge, n);
     else
         add_squares_quickly(judge);
-    note_places(judge, block, start, n);
+    note_places(judge, piece, start, n);
 }
 
-void ts_judge_block(ts_judge *judge, const char *actual, const char *expected,
-                    const ts_block *block) {
+void ts_judge_piece(ts_judge *judge, const char *actual, const char *expected,
+                    const ts_piece *piece) {
     const ts_dtype a_type = judge->actual_type, e_type = judge->expected_type;
-    for (int64_t start = 0, size = block_size(block); start < size; start += CHUNK) {
+    for (int64_t start = 0, size = piece_size(piece); start < size; start += CHUNK) {
         if (can_skim(a_type) && can_skim(e_type) && judge->sums.nonfinite_pairs == 0) {
             const ts_skimmed rest = {actual + start * size_of(a_type),
                                      expected + start * size_of(e_type), a_type, e_type,
                                      size - start};
-            start += skim(judge, rest, flat_index(block, start));
+            start += skim(judge, rest, flat_index(piece, start));
             if (start == size) return;
         }
-        ts_judge_chunk(judge, actual, expected, block, start, min64(CHUNK, size - start));
+        ts_judge_chunk(judge, actual, expected, piece, start, min64(CHUNK, size - start));
     }
 }

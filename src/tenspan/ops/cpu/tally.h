@@ -17,7 +17,7 @@ typedef struct {
     /* About the latest chunk. Its values lie in the buffers, or in the tensors themselves. */
     ts_pairs pairs;
     ts_pair_sums sums;
-    ts_marks marks;
+    ts_pair_results results;
     _Alignas(64) double actual_buffer[2 * CHUNK], expected_buffer[2 * CHUNK];
 } ts_judge;
 
@@ -26,13 +26,13 @@ typedef struct {
 ts_judge *ts_start_judge(const ts_target *simd, ts_dtype actual, ts_dtype expected,
                          ts_tolerance tolerance, bool buffered);
 
-/* Judges at most CHUNK elements of a block, from the `start`-th. The pointers are the block's. */
+/* Judges at most CHUNK elements of a piece, from the `start`-th. The pointers are the piece's. */
 void ts_judge_chunk(ts_judge *judge, const char *actual, const char *expected,
-                    const ts_block *block, int64_t start, int n);
+                    const ts_piece *piece, int64_t start, int n);
 
-/* Judges a whole block, and leaves nothing about its chunks. */
-void ts_judge_block(ts_judge *judge, const char *actual, const char *expected,
-                    const ts_block *block);
+/* Judges a whole piece, and leaves nothing about its chunks. */
+void ts_judge_piece(ts_judge *judge, const char *actual, const char *expected,
+                    const ts_piece *piece);
 
 ts_tally ts_empty_tally(void);
 void ts_merge_tally(ts_tally *into, const ts_tally *part);

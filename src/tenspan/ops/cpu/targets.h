@@ -24,11 +24,11 @@ typedef struct {
     double known_rel_error; /* a relative error no larger than this need not be reported */
 } ts_pairs;
 
-/* What a comparison notes about each pair of a chunk. The margin takes the end of a last vector. */
+/* What a comparison notes about each pair of a chunk. Padding takes the end of a last vector. */
 typedef struct {
     _Alignas(64) double errors[CHUNK + MAX_LANES]; /* |a − e|; negative unless both are finite */
     int64_t fails[CHUNK + MAX_LANES];              /* -1 for a mismatch, else 0; stale if none */
-} ts_marks;
+} ts_pair_results;
 
 /* The totals of one chunk. The doubles are over finite pairs. */
 typedef struct {
@@ -68,8 +68,8 @@ typedef struct {
 typedef void ts_cast(void *dst, ts_dtype to, const void *src, ts_dtype from, int64_t n,
                      bool saturate);
 
-typedef void ts_scan_pairs(const ts_pairs *pairs, const ts_tolerance *tolerance, ts_marks *marks,
-                           ts_pair_sums *sums);
+typedef void ts_scan_pairs(const ts_pairs *pairs, const ts_tolerance *tolerance,
+                           ts_pair_results *results, ts_pair_sums *sums);
 
 /* How many pairs it passed over, in whole chunks. If any, `sums` has their sums of squares and
    their number of `nonfinite_pairs`, and says that none is finite. */

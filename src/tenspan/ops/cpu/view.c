@@ -11,11 +11,11 @@ static bool continues(const ts_view *view, int outer, int inner) {
 void ts_merge_axes(ts_view *a, ts_view *b) {
     int rank = 0;
     for (int axis = 0; axis < a->rank; axis++) {
-        int64_t extent = a->shape[axis];
-        if (extent == 1) continue;
+        int64_t length = a->shape[axis];
+        if (length == 1) continue;
         if (rank > 0 && continues(a, rank - 1, axis) && continues(b, rank - 1, axis))
-            extent *= a->shape[--rank];
-        a->shape[rank] = b->shape[rank] = extent;
+            length *= a->shape[--rank];
+        a->shape[rank] = b->shape[rank] = length;
         a->strides[rank] = a->strides[axis];
         b->strides[rank++] = b->strides[axis];
     }
@@ -32,10 +32,10 @@ static void reverse_axis(ts_view *view, int axis) {
 }
 
 static void swap_with_previous(ts_view *view, int axis) {
-    int64_t extent = view->shape[axis], stride = view->strides[axis];
+    int64_t length = view->shape[axis], stride = view->strides[axis];
     view->shape[axis] = view->shape[axis - 1];
     view->strides[axis] = view->strides[axis - 1];
-    view->shape[axis - 1] = extent;
+    view->shape[axis - 1] = length;
     view->strides[axis - 1] = stride;
 }
 
@@ -53,7 +53,7 @@ void ts_follow_memory(ts_view *leader, ts_view *follower) {
     }
 }
 
-/* ---- Finding blocks ---- */
+/* ---- Finding pieces ---- */
 
 int64_t ts_locate(const ts_view *view, int64_t flat, int64_t *index) {
     int64_t offset = view->origin;
@@ -66,22 +66,22 @@ int64_t ts_locate(const ts_view *view, int64_t flat, int64_t *index) {
     return offset + flat * view->strides[0];
 }
 
-static ts_panel tile_panel(const ts_view *view, const ts_block *tile) {
+static ts_panel tile_panel(const ts_view *view, const ts_piece *tile) {
     int64_t index[MAX_RANK], offset = ts_locate(view, tile->first, index);
     int64_t row_stride = ts_locate(view, tile->first + tile->row_step, index) - offset;
     return (ts_panel){view->data, offset, row_stride, view->strides[view->rank - 1]};
 }
 
-char *ts_dense_block(const ts_view *view, const ts_block *block) {
+char *ts_dense_piece(const ts_view *view, const ts_piece *piece) {
     const int last = view->rank - 1;
     if (view->strides[last] != 1 || is_packed(view->type)) return NULL;
-    int64_t index[MAX_RANK], offset = ts_locate(view, block->first, index);
-    bool dense = block->rows == 1 ? index[last] + block->columns <= view->shape[last]
-                                  : tile_panel(view, block).row_stride == block->columns;
+    int64_t index[MAX_RANK], offset = ts_locate(view, piece->first, index);
+    bool dense = piece->rows == 1 ? index[last] + piece->columns <= view->shape[last]
+                                  : tile_panel(view, piece).row_stride == piece->columns;
     return dense ? view->data + offset * size_of(view->type) : NULL;
 }
 
-/* ---- Moving blocks ---- */
+/* ---- Moving pieces ---- */
 
 enum {
     SMALL_PLANE = 64,
@@ -165,30 +165,30 @@ static void move_range(const ts_view *view, int64_t first, int64_t count, char *
     }
 }
 
-static void move_block(const ts_view *view, const ts_block *block, char *buffer, direction way) {
-    if (block->rows == 1)
-        move_range(view, block->first, block->columns, buffer, way);
+static void move_piece(const ts_view *view, const ts_piece *piece, char *buffer, direction way) {
+    if (piece->rows == 1)
+        move_range(view, piece->first, piece->columns, buffer, way);
     else
-        move_panel(tile_panel(view, block), view->type, buffer, block->rows, block->columns, way);
+        move_panel(tile_panel(view, piece), view->type, buffer, piece->rows, piece->columns, way);
 }
 
-const char *ts_read_block(const ts_view *view, const ts_block *block, char *buffer) {
-    const char *dense = ts_dense_block(view, block);
+const char *ts_read_piece(const ts_view *view, const ts_piece *piece, char *buffer) {
+    const char *dense = ts_dense_piece(view, piece);
     if (dense) return dense;
-    move_block(view, block, buffer, READ);
+    move_piece(view, piece, buffer, READ);
     return buffer;
 }
 
-bool ts_copy_tile(const ts_view *dst, const ts_view *src, const ts_block *block) {
+bool ts_copy_tile(const ts_view *dst, const ts_view *src, const ts_piece *piece) {
     const int64_t size = size_of(dst->type);
-    if (block->rows == 1 || size < 4) return false;
-    const ts_panel to = tile_panel(dst, block);
+    if (piece->rows == 1 || size < 4) return false;
+    const ts_panel to = tile_panel(dst, piece);
     if (to.row_stride * size % ALIASING_BYTES == 0) return false;
-    ts_simd()->copy_panel(to, tile_panel(src, block), block->rows, block->columns, size, false);
+    ts_simd()->copy_panel(to, tile_panel(src, piece), piece->rows, piece->columns, size, false);
     return true;
 }
 
-void ts_write_block(const ts_view *view, const ts_block *block, const char *elements,
+void ts_write_piece(const ts_view *view, const ts_piece *piece, const char *elements,
                     bool uncached) {
-    move_block(view, block, (char *)elements, uncached ? WRITE_UNCACHED : WRITE);
+    move_piece(view, piece, (char *)elements, uncached ? WRITE_UNCACHED : WRITE);
 }

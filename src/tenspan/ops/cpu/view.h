@@ -1,4 +1,4 @@
-/* Moving blocks of a strided tensor to and from dense buffers. */
+/* Moving pieces of a strided tensor to and from dense buffers. */
 #pragma once
 
 #include "kernels.h"
@@ -7,14 +7,14 @@
    rows are a tile: each lies along the last axis, and they follow one another along one other. */
 typedef struct {
     int64_t first, rows, columns, row_step;
-} ts_block;
+} ts_piece;
 
-INLINE int64_t block_size(const ts_block *block) { return block->rows * block->columns; }
+INLINE int64_t piece_size(const ts_piece *piece) { return piece->rows * piece->columns; }
 
-/* The flat index of the block's i-th element. It rises with i. */
-INLINE int64_t flat_index(const ts_block *block, int64_t i) {
-    if (block->rows == 1) return block->first + i;
-    return block->first + i / block->columns * block->row_step + i % block->columns;
+/* The flat index of the piece's i-th element. It rises with i. */
+INLINE int64_t flat_index(const ts_piece *piece, int64_t i) {
+    if (piece->rows == 1) return piece->first + i;
+    return piece->first + i / piece->columns * piece->row_step + i % piece->columns;
 }
 
 INLINE int64_t element_count(const ts_view *view) {
@@ -38,15 +38,15 @@ void ts_follow_memory(ts_view *leader, ts_view *follower);
 /* Elements from `data` to the one with a flat index. Also gives its index on each axis. */
 int64_t ts_locate(const ts_view *view, int64_t flat, int64_t *index);
 
-/* The block's address if its elements lie dense and in order there, else NULL. */
-char *ts_dense_block(const ts_view *view, const ts_block *block);
+/* The piece's address if its elements lie dense and in order there, else NULL. */
+char *ts_dense_piece(const ts_view *view, const ts_piece *piece);
 
-/* The block's elements, dense: where they are if possible, else gathered into `buffer`. */
-const char *ts_read_block(const ts_view *view, const ts_block *block, char *buffer);
+/* The piece's elements, dense: where they are if possible, else gathered into `buffer`. */
+const char *ts_read_piece(const ts_view *view, const ts_piece *piece, char *buffer);
 
 /* Copies a tile with no buffer between. False, with nothing done, if a buffer would be quicker. */
-bool ts_copy_tile(const ts_view *dst, const ts_view *src, const ts_block *block);
+bool ts_copy_tile(const ts_view *dst, const ts_view *src, const ts_piece *piece);
 
 /* For `uncached`, see panel.h. */
-void ts_write_block(const ts_view *view, const ts_block *block, const char *elements,
+void ts_write_piece(const ts_view *view, const ts_piece *piece, const char *elements,
                     bool uncached);

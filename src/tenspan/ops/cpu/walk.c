@@ -9,10 +9,10 @@
 #endif
 
 enum {
-    RANGE_BYTES = 8 << 10, /* a block in flat order: both sides' stay in the L1 cache */
+    RANGE_BYTES = 8 << 10, /* a piece in flat order: both sides' stay in the L1 cache */
     TILE_ROW_BYTES = 512,
     TILES_DOWN = 8,
-    LEAST_TILE = 64, /* elements; below it, finding a tile costs more than it saves */
+    MIN_TILE = 64, /* elements; below it, finding a tile costs more than it saves */
     ROUND_MICROSECONDS = 100000,
 };
 
@@ -30,18 +30,18 @@ static void plan_tiles(ts_walk *walk, const ts_view *a, const ts_view *b, int64_
     const int last = a->rank - 1;
     int axis = denser_axis(a), other = denser_axis(b);
     if (axis < 0 || (other >= 0 && abs64(b->strides[last]) > abs64(a->strides[last]))) axis = other;
-    if (axis < 0 || a->shape[axis] * a->shape[last] < LEAST_TILE) return;
+    if (axis < 0 || a->shape[axis] * a->shape[last] < MIN_TILE) return;
 
     walk->height = a->shape[axis];
     walk->width = a->shape[last];
     walk->row_step = 1;
     for (int inner = axis + 1; inner <= last; inner++) walk->row_step *= a->shape[inner];
 
-    const int64_t area = BLOCK_BYTES / size;
+    const int64_t area = PIECE_BYTES / size;
     int64_t columns = max64(min64(TILE_ROW_BYTES / size, 256), area / walk->height);
     walk->tile_columns = min64(columns, walk->width);
     walk->tile_rows = min64(area / walk->tile_columns, walk->height);
-    walk->steps_per_block = 1;
+    walk->steps_per_piece = 1;
     walk->steps = walk->count / (walk->height * walk->width) *
                   divide_up(walk->height, walk->tile_rows) *
                   divide_up(walk->width, walk->tile_columns);
@@ -56,7 +56,7 @@ ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task,
                      int64_t longest_task) {
     const int64_t size = max64(size_of(a->type), size_of(b->type));
     ts_merge_axes(a, b);
-    ts_walk walk = {.count = element_count(a), .steps_per_block = RANGE_BYTES / size};
+    ts_walk walk = {.count = element_count(a), .steps_per_piece = RANGE_BYTES / size};
     walk.steps = walk.count;
     if (order == IN_ANY_ORDER) plan_tiles(&walk, a, b, size);
 
@@ -66,7 +66,7 @@ ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task,
     } else {
         int64_t tasks = min64(walk.count / least_task, MAX_TASKS);
         tasks = max64(tasks, walk.count / longest_task);
-        size_tasks(&walk, divide_up(walk.steps, tasks), walk.steps_per_block);
+        size_tasks(&walk, divide_up(walk.steps, tasks), walk.steps_per_piece);
     }
     if (a->rank > 1) {
         ts_merge_axes(a, a);
@@ -75,7 +75,7 @@ ts_walk ts_plan_walk(ts_view *a, ts_view *b, ts_order order, int64_t least_task,
     return walk;
 }
 
-void ts_align_blocks(ts_walk *walk, const ts_view *dst) {
+void ts_align_pieces(ts_walk *walk, const ts_view *dst) {
     if (walk->tile_rows || !is_dense(dst)) return;
     const int64_t size = size_of(dst->type);
     walk->head_start = ((uintptr_t)dst->data + dst->origin * size) % LINE / size;
@@ -89,7 +89,7 @@ ts_cursor ts_start_task(const ts_walk *walk, int64_t task) {
 
 /* Tiles are taken a few down, then across, so that both sides use each page several times while
    its address is still in the TLB. */
-static ts_block find_tile(const ts_walk *walk, int64_t number) {
+static ts_piece find_tile(const ts_walk *walk, int64_t number) {
     const int64_t across = divide_up(walk->width, walk->tile_columns);
     const int64_t down = divide_up(walk->height, walk->tile_rows);
     const int64_t between = walk->row_step / walk->width; /* the axes between the tile's two */
@@ -102,7 +102,7 @@ static ts_block find_tile(const ts_walk *walk, int64_t number) {
     const int64_t row = (top + number % stack) * walk->tile_rows;
     number /= stack;
     const int64_t inner = number / across, column = number % across * walk->tile_columns;
-    return (ts_block){
+    return (ts_piece){
         .first = (outer * walk->height + row) * walk->row_step + inner * walk->width + column,
         .rows = min64(walk->tile_rows, walk->height - row),
         .columns = min64(walk->tile_columns, walk->width - column),
@@ -110,23 +110,23 @@ static ts_block find_tile(const ts_walk *walk, int64_t number) {
     };
 }
 
-bool ts_next_block(const ts_walk *walk, ts_cursor *cursor, ts_block *block) {
+bool ts_next_piece(const ts_walk *walk, ts_cursor *cursor, ts_piece *piece) {
     if (cursor->step >= cursor->end) return false;
     if (walk->tile_rows) {
-        *block = find_tile(walk, cursor->step++);
+        *piece = find_tile(walk, cursor->step++);
         return true;
     }
-    /* steps_per_block is a power of two. */
-    int64_t past_boundary = (cursor->step + walk->head_start) & (walk->steps_per_block - 1);
-    int64_t count = min64(walk->steps_per_block - past_boundary, cursor->end - cursor->step);
-    *block = (ts_block){.first = cursor->step, .rows = 1, .columns = count};
+    /* steps_per_piece is a power of two. */
+    int64_t past_boundary = (cursor->step + walk->head_start) & (walk->steps_per_piece - 1);
+    int64_t count = min64(walk->steps_per_piece - past_boundary, cursor->end - cursor->step);
+    *piece = (ts_piece){.first = cursor->step, .rows = 1, .columns = count};
     cursor->step += count;
     return true;
 }
 
 /* ---- Running ---- */
 
-ts_block_buffer *ts_block_buffers(void) { return SCRATCH(ts_block_buffer, 2); }
+ts_piece_buffer *ts_piece_buffers(void) { return SCRATCH(ts_piece_buffer, 2); }
 
 static void (*run_parallel)(ts_task task, void *context, int64_t count);
 static bool (*is_interrupted)(void);

@@ -91,7 +91,7 @@ struct Operand {
     static constexpr int BYTES = SIZE * WIDTH / 8;
     static constexpr int UNIT = WIDTH == 4 ? 1 : WIDTH / 8;  // an element's size, in positions
     // A shifted load touches up to a group's length on either side, which must be in the row.
-    static constexpr int MARGIN = ACCESS == SHIFTED ? SIZE : 0;
+    static constexpr int OVERREAD = ACCESS == SHIFTED ? SIZE : 0;
 
     int given_type;
 

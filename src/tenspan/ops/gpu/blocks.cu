@@ -36,7 +36,7 @@ KERNEL blocks(ARGUMENTS Arguments arguments) {
         const i64 first =
             (span - block * units.spans_per_row.value) * (LANES * UNROLL) + threadIdx.x % LANES;
 
-        // Every load is issued before any store, since each may take a round trip over the link.
+        // Every load is issued before any store, since each may take a round trip over PCIe.
         Unit held[UNROLL];
         i64 targets[UNROLL];
         UNROLLED for (int i = 0; i < UNROLL; ++i) {

@@ -82,7 +82,7 @@ def _plan(
         "compare",
         gpu,
         **reading._asdict(),
-        OUTER_AXES=layout.room(general),
+        OUTER_AXES=layout.axis_capacity(general),
         THREADS=THREADS,
         RESIDENT_BLOCKS=RESIDENT_BLOCKS,
         TILE_SPANS=tile_spans,

@@ -55,8 +55,8 @@ struct Elementwise {
             const i64 column = first_column(span);
             to[turn] = dst_at(span.start, column);
             from[turn] = src_at(span.start, column);
-            const bool whole = column >= Source::MARGIN && index < layout.spans &&
-                               column <= layout.row_length - GROUP - Source::MARGIN;
+            const bool whole = column >= Source::OVERREAD && index < layout.spans &&
+                               column <= layout.row_length - GROUP - Source::OVERREAD;
             if (!whole) left |= 1u << turn;
         }
         // All loads start before the first is needed: bandwidth depends on the bytes in flight.

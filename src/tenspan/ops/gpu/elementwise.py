@@ -78,7 +78,7 @@ def plan(name: str, gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand
         SRC_ACCESS=source_access,
         GROUP=group,
         UNROLL=unroll,
-        OUTER_AXES=layout.room(general),
+        OUTER_AXES=layout.axis_capacity(general),
         THREADS=THREADS,
     )
     blocks, threads = min(ceil_div(layout.spans, THREADS * unroll), kernels.MAX_BLOCKS), THREADS

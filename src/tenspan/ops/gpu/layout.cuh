@@ -4,7 +4,7 @@
 // each cut into equal spans. A layout follows three things at once: two operands, and a count of
 // the kernel's choosing, such as the flat index.
 //
-// Macro: OUTER_AXES, the room for axes besides the row's own.
+// Macro: OUTER_AXES, the capacity for axes besides the row's own.
 #include "intrinsics.cuh"
 
 constexpr int TRACKS = 3;

@@ -132,7 +132,7 @@ class Layout(NamedTuple):
     def spans(self) -> int:
         return self.spans_per_row * prod(axis.size for axis in self.outer)
 
-    def room(self, general: bool) -> int:
+    def axis_capacity(self, general: bool) -> int:
         """The OUTER_AXES to build with. Few values, for few builds; small ones launch faster."""
         if len(self.outer) > _USUAL_AXES:
             return _ALL_AXES
@@ -142,7 +142,7 @@ class Layout(NamedTuple):
         head = struct.pack("<Qqq", self.spans, self.row.size, len(self.outer))
         row = _pack_axis(Axis(self.spans_per_row, self.row.strides))
         outer = b"".join(map(_pack_axis, self.outer))
-        return head + row + outer.ljust(len(row) * max(self.room(general), 1), b"\0")
+        return head + row + outer.ljust(len(row) * max(self.axis_capacity(general), 1), b"\0")
 
 
 def _pack_axis(axis: Axis) -> bytes:

@@ -51,7 +51,7 @@ struct Scan {
 
     INLINE Scan(const Comparison &comparison, Tally<true> &tally, const Positions &row)
         : comparison(comparison), tally(tally), row(row),
-          moments(comparison, row, tally.figures.products) {}
+          moments(comparison, row, tally.metrics.products) {}
 
     // Takes the STRETCH columns from `start` on. `left` steps follow.
     INLINE void step(i64 start, int left) {
@@ -81,7 +81,7 @@ struct Scan {
     // All lanes get the result.
     INLINE RowPiece finish() {
         const RowSums<u32> sums = merged_across_lanes(
-            RowSums<u32>{divergence.sums, moments.finish(tally.figures.products), counts});
+            RowSums<u32>{divergence.sums, moments.finish(tally.metrics.products), counts});
         const TokenCounts<u32> &all = sums.counts;
         return {
             divergence.actual_peak.peak(),
@@ -130,7 +130,7 @@ struct Scan {
         }
         counts.live += UNROLL * GROUP;
         if (HAS_SHORT_PRODUCTS) {
-            StepSums(pairs).add_to(tally.figures.products, moments.sums, pairs, largest_error > 0);
+            StepSums(pairs).add_to(tally.metrics.products, moments.sums, pairs, largest_error > 0);
         }
         Logits actual, expected;
         unpack(pairs, actual, expected);

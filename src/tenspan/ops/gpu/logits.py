@@ -30,7 +30,7 @@ from tenspan.ops.gpu.layout import (
 )
 from tenspan.ops.gpu.reduction import COMPARISON, HUGE_RTOL, LANES, REPORT, Arithmetic
 from tenspan.ops.pieces import one_ahead, pieces
-from tenspan.ops.tally import LISTED_MISMATCHES, ROW_FIGURES, Tally, merge
+from tenspan.ops.tally import LISTED_MISMATCHES, ROW_METRICS, Tally, merge
 
 THREADS = 128
 RESIDENT_BLOCKS = 4
@@ -43,7 +43,7 @@ FEW_ROWS = 1 << 14  # whose records one thread copies to fresh pages soon enough
 ROWS_AT_ONCE = 1 << 16  # this bounds the pinned memory
 
 _WARPS = THREADS // LANES
-_MOST_STEPS = 1 << 20  # in a piece, whose tokens are counted in 32 bits
+_MAX_STEPS = 1 << 20  # in a piece, whose tokens are counted in 32 bits
 _PIECE_BYTES = 128  # a RowPiece of rows.cuh
 _FIELD_BYTES = 8  # in a record
 _OWN_ARGUMENTS = struct.Struct("<QQQQq")
@@ -91,7 +91,7 @@ def compare_logits(
 def queue_rows(
     pairs: Sequence[tuple[Handle, Handle]], atol: float, rtol: float, stream: StreamRef
 ) -> Callable[[], np.ndarray]:
-    """Starts one kernel on many pairs of matrices. The function waits for their ROW_FIGURES.
+    """Starts one kernel on many pairs of matrices. The function waits for their ROW_METRICS.
 
     The pairs must agree in their dtypes, of 8 bits or more, and in their last axes.
     """
@@ -112,8 +112,8 @@ def queue_rows(
     arithmetic = reduction.arithmetic_for(sides[0].dtype, sides[1].dtype, rtol > HUGE_RTOL)
     plan = _plan_of_table(stream.device.index, (rows, sides[0].shape[1]), *operands, arithmetic)
     reads = [table, *itertools.chain.from_iterable(pairs)]
-    held = *_queue(plan, reads, (0, 0, table.ptr), atol, rtol, ROW_FIGURES, stream), table
-    return lambda: _records(held[0], ROW_FIGURES)
+    held = *_queue(plan, reads, (0, 0, table.ptr), atol, rtol, ROW_METRICS, stream), table
+    return lambda: _records(held[0], ROW_METRICS)
 
 
 def _queue(
@@ -165,9 +165,9 @@ def _plan(
     if general:
         reading = reduction.general_reading(arithmetic)
     else:
-        most = FLOAT_PAIRS_PER_LANE if arithmetic == Arithmetic.FLOAT else WIDE_PAIRS_PER_LANE
+        limit = FLOAT_PAIRS_PER_LANE if arithmetic == Arithmetic.FLOAT else WIDE_PAIRS_PER_LANE
         enough_for_row = 1 << (ceil_div(row.size, LANES) - 1).bit_length()
-        pairs = min(most, enough_for_row)
+        pairs = min(limit, enough_for_row)
         reading = reduction.specialised_reading(actual, expected, arithmetic, row, outer, pairs)
 
     rows = math.prod(axis.size for axis in outer)
@@ -179,7 +179,9 @@ def _plan(
         "logits",
         gpu,
         **reading._asdict(),
-        OUTER_AXES=layout.room(general=True),  # rows are found too seldom to specialise for one
+        OUTER_AXES=layout.axis_capacity(
+            general=True
+        ),  # rows are found too seldom to specialise for one
         THREADS=THREADS,
         RESIDENT_BLOCKS=RESIDENT_BLOCKS,
         PREFETCH_STEPS=PREFETCH_STEPS,
@@ -198,7 +200,7 @@ def _steps_per_piece(rows: int, steps_per_row: int, warps: int) -> int:
         waves = ceil_div(rows * ceil_div(steps_per_row, steps), warps)
         return waves * (steps + PIECE_OVERHEAD)
 
-    fewest = ceil_div(steps_per_row, _MOST_STEPS)
+    fewest = ceil_div(steps_per_row, _MAX_STEPS)
     cuts = (max(waves * warps // rows, fewest) for waves in range(1, MAX_WAVES + 1))
     return min((ceil_div(steps_per_row, cut) for cut in cuts), key=duration)
 

@@ -62,7 +62,8 @@ constexpr bool HAS_SHORT_PRODUCTS =
 
 // One lane's sums over one step of such values.
 struct StepSums {
-    static constexpr float LEAST = 0x1p-60f, MOST = 0x1p100f;  // no square that counts is lost
+    // Between these, no square that counts is lost.
+    static constexpr float MIN_SQUARES = 0x1p-60f, MAX_SQUARES = 0x1p100f;
 
     float actual_squared = 0, expected_squared = 0;
 
@@ -75,8 +76,8 @@ struct StepSums {
 
     // If so, all pairs are finite too.
     INLINE bool are_in_range() const {
-        return (fminf(actual_squared, expected_squared) > LEAST) &
-               (actual_squared + expected_squared < MOST);
+        return (fminf(actual_squared, expected_squared) > MIN_SQUARES) &
+               (actual_squared + expected_squared < MAX_SQUARES);
     }
 
     INLINE void add_to(Products &products, Moments &moments, const Pairs (&pairs)[UNROLL],
@@ -93,7 +94,7 @@ struct StepSums {
         products.actual.sum += actual_squared;
         products.expected.sum += expected_squared;
         products.cross += cross;
-        if ((error_squared > LEAST) | !has_errors) {
+        if ((error_squared > MIN_SQUARES) | !has_errors) {
             products.error.sum += error_squared;
         } else {
             each_pair(pairs, [&](float a, float e) {

@@ -117,8 +117,8 @@ struct Comparison {
     // Whether all groups from column `first` to the one at `last` can be loaded in one piece each.
     INLINE bool are_whole(i64 first, i64 last) const {
         if (ACTUAL_TYPE == ANY_TYPE) return false;  // keeps the general kernel small
-        constexpr int MARGIN = Actual::MARGIN ? Actual::MARGIN : Expected::MARGIN;
-        return (MARGIN == 0 || first >= MARGIN) && last <= layout.row_length - GROUP - MARGIN;
+        constexpr int OVERREAD = Actual::OVERREAD ? Actual::OVERREAD : Expected::OVERREAD;
+        return (OVERREAD == 0 || first >= OVERREAD) && last <= layout.row_length - GROUP - OVERREAD;
     }
 
     // Asks for the cache lines of a column, which must be in the row.

@@ -29,7 +29,7 @@ MAX_GROUP = 8
 FINISH_THREADS = 256
 HUGE_RTOL = 1e30  # the float32 screening needs one that float32 can hold
 
-# A Report of figures.cuh, and the start of a Comparison of pairs.cuh.
+# A Report of metrics.cuh, and the start of a Comparison of pairs.cuh.
 REPORT = struct.Struct(f"<4Q 3dq di4x di4x di4x d {LISTED_MISMATCHES}q")
 COMPARISON = struct.Struct("<ddQ Q")
 

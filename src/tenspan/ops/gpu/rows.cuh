@@ -1,5 +1,5 @@
-// The figures of one row of logits, or of a piece of one.
-#include "figures.cuh"
+// The metrics of one row of logits, or of a piece of one.
+#include "metrics.cuh"
 
 // The greatest logit, NaNs aside, and the first column that holds it.
 struct Peak {
@@ -65,7 +65,7 @@ struct RowSums {
     }
 };
 
-// Where each row gets the first `fields` of ROW_FIGURES.
+// Where each row gets the first `fields` of ROW_METRICS.
 struct Records {
     u64 address, fields;
 };
@@ -84,7 +84,7 @@ struct RowPiece {
     }
 
     // Writes a whole row's record. For the whole warp, whose lanes take a field each, so that
-    // the record crosses the link in one piece.
+    // the record crosses PCIe in one piece.
     INLINE void write_record(const Records &records, u64 row) const {
         const Moments &moments = sums.moments;
         const TokenCounts<u64> &counts = sums.counts;

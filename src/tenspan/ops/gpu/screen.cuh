@@ -2,7 +2,7 @@
 //
 // Nothing is decided here that float64 could decide otherwise. A group in which a verdict is too
 // close to call, or in which an extreme may be new, is in doubt, and the Tally reviews it.
-#include "figures.cuh"
+#include "metrics.cuh"
 #include "pairs.cuh"
 
 struct Screening {
@@ -19,7 +19,7 @@ INLINE float safely_below(double limit) { return __double2float_rd(limit * (1 - 
 struct Screen {
     float atol, rtol;
     float doubt;  // half the most by which a slack can be off, as a share of the error
-    // The extremes. Equal errors are common in narrow dtypes, so the first has no margin: it is
+    // The extremes. Equal errors are common in narrow dtypes, so the first is not padded: it is
     // rounded down, and errors are rounded up for it.
     float error = -1, relative_error = 0, passing_atol = 0;
 
@@ -44,20 +44,20 @@ struct Screen {
         u32 mismatches = 0;
         float least_slack = INFINITE;
         // Positive floats order as their bits do, and the GPU compares three integers at once.
-        int most_error = 0, most_excess = 0, most_relative = 0;
+        int max_error = 0, max_excess = 0, max_relative = 0;
         UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
             const float a = real_part(pairs.actual[slot]), e = real_part(pairs.expected[slot]);
             mismatches += fails(a, e);
-            most_error = max(max(most_error, __float_as_int(difference(a, e))),
+            max_error = max(max(max_error, __float_as_int(difference(a, e))),
                              __float_as_int(difference(e, a)));
             least_slack = fminf(least_slack, fabsf(atol - excess(a, e, rtol)));
-            most_excess = max(most_excess, __float_as_int(excess(a, e, rtol)));
-            most_relative = max(most_relative, __float_as_int(excess(a, e, relative_error)));
+            max_excess = max(max_excess, __float_as_int(excess(a, e, rtol)));
+            max_relative = max(max_relative, __float_as_int(excess(a, e, relative_error)));
         }
-        const float largest = __int_as_float(most_error);
+        const float largest = __int_as_float(max_error);
         const bool is_in_doubt = (least_slack < 2 * __fmul_ru(largest, doubt)) |
                                  (wins_ties ? largest >= error : largest > error) |
-                                 (most_excess > __float_as_int(passing_atol)) | (most_relative > 0);
+                                 (max_excess > __float_as_int(passing_atol)) | (max_relative > 0);
         return {mismatches, largest, is_in_doubt};
     }
 

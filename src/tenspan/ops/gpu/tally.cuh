@@ -1,4 +1,4 @@
-// Gathering one lane's figures.
+// Gathering one lane's metrics.
 //
 // Verdicts and extremes are those of float64. That is cheap because a typical group is only tested
 // against the extremes so far, which the lanes of a warp share, so that a new one is soon rare.
@@ -24,7 +24,7 @@ __device__ __noinline__ double larger_ratio(double ratio, double error, double r
 // IN_ORDER: each lane's indices ascend, as they need not in a walk in the order of memory.
 template <bool IN_ORDER>
 struct Tally {
-    Figures figures = {{}, Extremes::none(), Products::none(FIRST_EXPONENT)};
+    Metrics metrics = {{}, Extremes::none(), Products::none(FIRST_EXPONENT)};
     LowestIndices first_mismatches;
     Screen screen;
     u32 to_review = 0;  // a bit for each turn
@@ -47,16 +47,16 @@ struct Tally {
         }
         const u32 excused = finite | equal | (comparison.tolerance.equal_nan ? both_nan : 0);
         const u32 mismatches = __popc(pairs.present & ~excused);
-        figures.counts.nan_pairs += __popc(some_nan);
-        figures.counts.both_nan_pairs += __popc(both_nan);
-        figures.counts.nonfinite_mismatches += mismatches;
+        metrics.counts.nan_pairs += __popc(some_nan);
+        metrics.counts.both_nan_pairs += __popc(both_nan);
+        metrics.counts.nonfinite_mismatches += mismatches;
         return {mismatches, finite};
     }
 
     // Counts the mismatches of a group, from which the others in `found` have been set aside.
     INLINE Screening judge(const Comparison &comparison, const Pairs &pairs, Verdicts found,
                            int turn, const Place &place) {
-        const Extremes &extremes = figures.extremes;
+        const Extremes &extremes = metrics.extremes;
         const i64 index = comparison.index(place);
         const bool wins_ties = !IN_ORDER && index < extremes.error_index;
         Screening result = {};
@@ -76,7 +76,7 @@ struct Tally {
         if ((result.is_in_doubt & (found.finite != 0)) | (may_list & (result.mismatches != 0))) {
             to_review |= 1u << turn;
         }
-        figures.counts.mismatches += result.mismatches;
+        metrics.counts.mismatches += result.mismatches;
         return result;
     }
 
@@ -99,26 +99,26 @@ struct Tally {
             correction += review(comparison, place_of(turn), whole, has_news);
         }
         if (any_lane(has_news)) {
-            figures.extremes = merged_across_lanes(figures.extremes);
-            screen.follow(figures.extremes);
+            metrics.extremes = merged_across_lanes(metrics.extremes);
+            screen.follow(metrics.extremes);
         }
         to_review = 0;
-        figures.counts.mismatches += correction;
+        metrics.counts.mismatches += correction;
         return correction;
     }
 
     // For the whole block.
     INLINE void report(const Comparison &comparison) const {
         report_block(comparison.reports + blockIdx.x * sizeof(Report), [&](Report &own) {
-            const Figures of_warp = {merged_across_lanes(figures.counts), figures.extremes,
-                                     merged_across_lanes(figures.products)};
+            const Metrics of_warp = {merged_across_lanes(metrics.counts), metrics.extremes,
+                                     merged_across_lanes(metrics.products)};
             own.write(of_warp, first_mismatches);
         });
     }
 
    private:
     INLINE bool is_news(const Distance &d, bool wins_ties) const {
-        const Extremes &extremes = figures.extremes;
+        const Extremes &extremes = metrics.extremes;
         return (wins_ties ? d.error >= extremes.error : d.error > extremes.error) |
                (d.excess > extremes.passing_atol) |
                ((d.error > extremes.relative_error * d.reference) & (d.reference != 0));
@@ -131,7 +131,7 @@ struct Tally {
         comparison.fetch([&](int) { return place; }, whole, group);
         const Pairs pairs = comparison.decoded(group[0]);
         const i64 index = comparison.index(place), step = comparison.layout.step[INDEX];
-        const bool wins_ties = !IN_ORDER && index < figures.extremes.error_index;
+        const bool wins_ties = !IN_ORDER && index < metrics.extremes.error_index;
         u32 unlisted = 0;
         int correction = 0;
         UNROLLED for (int slot = 0; slot < GROUP; ++slot) {
@@ -166,7 +166,7 @@ struct Tally {
     }
 
     INLINE void raise_extremes(const Distance &d, i64 index) {
-        Extremes &extremes = figures.extremes;
+        Extremes &extremes = metrics.extremes;
         extremes.offer_error(d.error, index);
         if (d.excess > extremes.passing_atol) extremes.passing_atol = d.excess;
         if (d.error > extremes.relative_error * d.reference && d.reference != 0) {
@@ -175,7 +175,7 @@ struct Tally {
     }
 
     INLINE void add_products(Value actual, Value expected, const Distance &d) {
-        Products &sums = figures.products;
+        Products &sums = metrics.products;
         Complex a = {real_part(actual), imaginary_part(actual)};
         Complex e = {real_part(expected), imaginary_part(expected)};
         double error = d.error;
@@ -202,7 +202,7 @@ struct Tally {
     }
 
     INLINE void add_part(double actual, double expected) {
-        Products &sums = figures.products;
+        Products &sums = metrics.products;
         sums.actual.sum = fma(actual, actual, sums.actual.sum);
         sums.expected.sum = fma(expected, expected, sums.expected.sum);
         sums.cross = fma(actual, expected, sums.cross);

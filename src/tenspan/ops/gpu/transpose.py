@@ -20,7 +20,7 @@ from tenspan.ops.gpu.layout import (
 THREADS = 256
 TILE_WORDS = 4096  # of shared memory, in which an element takes at least one
 TILE_SIDE = 64
-LEAST_FILL = 1 / 3  # matrices that leave tiles emptier are small enough for the cache to gather
+MIN_FILL = 1 / 3  # matrices that leave tiles emptier are small enough for the cache to gather
 
 
 def plan(gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand) -> Kernel | None:
@@ -39,19 +39,19 @@ def plan(gpu: int, shape: tuple[int, ...], dst: Operand, src: Operand) -> Kernel
     tiles_down = Axis(ceil_div(down.size, height), scaled((*down.strides[:2], 1), height))
     layout = Layout(across, [tiles_down, *others], ceil_div(across.size, width))
     tiled_area = tiles_down.size * height * layout.spans_per_row * width
-    if across.size * down.size < LEAST_FILL * tiled_area:
+    if across.size * down.size < MIN_FILL * tiled_area:
         return None
-    most = min(width * height // THREADS, MAX_GROUP)
+    limit = min(width * height // THREADS, MAX_GROUP)
     function = kernels.load(
         "transpose",
         gpu,
         DST_TYPE=dst.code,
         SRC_TYPE=src.code,
-        DST_GROUP=_group_size(walk.dst, DST, across, walk.outer, min(most, width)),
-        SRC_GROUP=_group_size(walk.src, SRC, down, [across, *others], min(most, height)),
+        DST_GROUP=_group_size(walk.dst, DST, across, walk.outer, min(limit, width)),
+        SRC_GROUP=_group_size(walk.src, SRC, down, [across, *others], min(limit, height)),
         TILE_WIDTH=width,
         TILE_HEIGHT=height,
-        OUTER_AXES=layout.room(general=False),
+        OUTER_AXES=layout.axis_capacity(general=False),
         THREADS=THREADS,
     )
     head = struct.pack("<iiq3q", dst.code, src.code, down.size, *down.strides)
@@ -69,9 +69,9 @@ def _tile_shape(columns: int, rows: int, elements: int) -> tuple[int, int]:
     return elements // height, height
 
 
-def _group_size(operand: Operand, track: int, row: Axis, outer: list[Axis], most: int) -> int:
+def _group_size(operand: Operand, track: int, row: Axis, outer: list[Axis], limit: int) -> int:
     """The largest group of which every one is aligned and whole."""
-    group = min(VECTOR_BITS // operand.bits, most)
+    group = min(VECTOR_BITS // operand.bits, limit)
     while group > 1 and (
         row.size % group or access(operand, track, row, outer, group) != Access.ALIGNED
     ):

@@ -34,9 +34,9 @@ INLINE f64v add_pairs(lane_sums *sums, f64v a, f64v e, ts_tolerance tolerance) {
     return error;
 }
 
-INLINE void mark_errors(lane_sums *sums, ts_marks *marks, int64_t i, f64v error) {
+INLINE void note_errors(lane_sums *sums, ts_pair_results *results, int64_t i, f64v error) {
     sums->max_error = max_f64(error, sums->max_error);
-    STORE(marks->errors, i, error);
+    STORE(results->errors, i, error);
 }
 
 INLINE void total(const lane_sums *sums, ts_pair_sums *totals) {
@@ -50,17 +50,17 @@ INLINE void total(const lane_sums *sums, ts_pair_sums *totals) {
 
 /* For whole vectors of finite pairs; false if it meets another. The verdicts and the divisions
    would double the work, and most chunks can be shown to need neither. */
-INLINE bool scan_finite(ts_pairs pairs, ts_dtype type, ts_tolerance tolerance, ts_marks *marks,
-                        ts_pair_sums *totals) {
+INLINE bool scan_finite(ts_pairs pairs, ts_dtype type, ts_tolerance tolerance,
+                        ts_pair_results *results, ts_pair_sums *totals) {
     /* A step above the record, so that a pair which merely repeats it does not count. */
     const f64v record = SPLAT(f64v, pairs.known_rel_error * (1 + 0x1p-52));
     lane_sums sums = {0};
-    i64v margins = {0}; /* negative once a pair has beaten the record */
+    i64v headroom = {0}; /* negative once a pair has beaten the record */
     for (int64_t i = 0; i < pairs.count; i += LANES64) {
         f64v a = load_side(pairs.actual, i, type), e = load_side(pairs.expected, i, type);
         f64v error = add_pairs(&sums, a, e, tolerance);
-        mark_errors(&sums, marks, i, error);
-        margins |= (i64v)multiply_add(record, abs_f64(e), -error);
+        note_errors(&sums, results, i, error);
+        headroom |= (i64v)multiply_add(record, abs_f64(e), -error);
     }
     *totals = (ts_pair_sums){0};
     total(&sums, totals);
@@ -72,17 +72,17 @@ INLINE bool scan_finite(ts_pairs pairs, ts_dtype type, ts_tolerance tolerance, t
         i64v mismatches = {0};
         for (int64_t i = 0; i < pairs.count; i += LANES64) {
             f64v e = load_wide(pairs.expected.values, i, type);
-            i64v fails = is_outside(LOAD(f64v, marks->errors, i), e, tolerance);
-            STORE(marks->fails, i, fails);
+            i64v fails = is_outside(LOAD(f64v, results->errors, i), e, tolerance);
+            STORE(results->fails, i, fails);
             mismatches += fails;
         }
         totals->mismatches = count_of_lanes(mismatches);
     }
-    if (any_negative(margins)) {
+    if (any_negative(headroom)) {
         f64v max = {0};
         for (int64_t i = 0; i < pairs.count; i += LANES64) {
             f64v e = load_wide(pairs.expected.values, i, type);
-            max = max_f64(relative_error(LOAD(f64v, marks->errors, i), e), max);
+            max = max_f64(relative_error(LOAD(f64v, results->errors, i), e), max);
         }
         totals->max_rel_error = max_of_lanes(max);
     }
@@ -104,7 +104,7 @@ typedef struct {
 
 /* Lanes outside `present` hold zeros. Pairs that are not finite join the sums as zeros too. */
 INLINE void add_any(all_lane_sums *sums, f64v a, f64v e, i64v present, ts_tolerance tolerance,
-                    ts_marks *marks, int64_t i) {
+                    ts_pair_results *results, int64_t i) {
     i64v finite = (i64v)(abs_f64(a) < INFINITY) & (i64v)(abs_f64(e) < INFINITY);
     i64v a_nan = (i64v)(a != a), e_nan = (i64v)(e != e);
     i64v fails = ~(finite | (i64v)(a == e) | (a_nan & e_nan & -(int64_t)tolerance.equal_nan));
@@ -117,23 +117,23 @@ INLINE void add_any(all_lane_sums *sums, f64v a, f64v e, i64v present, ts_tolera
     f64v error = add_pairs(&sums->finite, keep_f64(finite, a), e, tolerance);
     sums->max_rel_error = max_f64(relative_error(error, e), sums->max_rel_error);
     finite &= present;
-    mark_errors(&sums->finite, marks, i, SELECT(finite, error, SPLAT(f64v, -1.0)));
+    note_errors(&sums->finite, results, i, SELECT(finite, error, SPLAT(f64v, -1.0)));
     fails |= finite & is_outside(error, e, tolerance);
-    STORE(marks->fails, i, fails);
+    STORE(results->fails, i, fails);
     sums->mismatches += fails;
 }
 
-INLINE void scan_any(ts_pairs pairs, ts_dtype type, ts_tolerance tolerance, ts_marks *marks,
-                     ts_pair_sums *totals) {
+INLINE void scan_any(ts_pairs pairs, ts_dtype type, ts_tolerance tolerance,
+                     ts_pair_results *results, ts_pair_sums *totals) {
     all_lane_sums sums = {.finite.max_error = SPLAT(f64v, -1.0)};
     int64_t i = 0;
     for (; i + LANES64 <= pairs.count; i += LANES64)
         add_any(&sums, load_side(pairs.actual, i, type), load_side(pairs.expected, i, type),
-                SPLAT(i64v, -1), tolerance, marks, i);
+                SPLAT(i64v, -1), tolerance, results, i);
     if (i < pairs.count) {
         int rest = pairs.count - i;
         add_any(&sums, load_rest(pairs.actual, i, rest, type),
-                load_rest(pairs.expected, i, rest, type), first_lanes(rest), tolerance, marks, i);
+                load_rest(pairs.expected, i, rest, type), first_lanes(rest), tolerance, results, i);
     }
     total(&sums.finite, totals);
     totals->max_rel_error = max_of_lanes(sums.max_rel_error);
@@ -144,19 +144,19 @@ INLINE void scan_any(ts_pairs pairs, ts_dtype type, ts_tolerance tolerance, ts_m
     totals->nonfinite_mismatches = count_of_lanes(sums.nonfinite_mismatches);
 }
 
-INLINE void scan(ts_pairs pairs, ts_dtype type, ts_tolerance tolerance, ts_marks *marks,
+INLINE void scan(ts_pairs pairs, ts_dtype type, ts_tolerance tolerance, ts_pair_results *results,
                  ts_pair_sums *totals) {
     bool worth_trying = !pairs.expect_nonfinite && pairs.count % LANES64 == 0;
-    if (!worth_trying || !scan_finite(pairs, type, tolerance, marks, totals))
-        scan_any(pairs, type, tolerance, marks, totals);
+    if (!worth_trying || !scan_finite(pairs, type, tolerance, results, totals))
+        scan_any(pairs, type, tolerance, results, totals);
 }
 
 void FOR_TARGET(ts_scan_pairs)(const ts_pairs *pairs, const ts_tolerance *tolerance,
-                               ts_marks *marks, ts_pair_sums *sums) {
+                               ts_pair_results *results, ts_pair_sums *sums) {
     if (pairs->type == FLOAT64)
-        scan(*pairs, FLOAT64, *tolerance, marks, sums);
+        scan(*pairs, FLOAT64, *tolerance, results, sums);
     else
-        scan(*pairs, FLOAT32, *tolerance, marks, sums);
+        scan(*pairs, FLOAT32, *tolerance, results, sums);
 }
 
 int FOR_TARGET(ts_find)(const double *values, int n, double wanted) {

@@ -1,4 +1,4 @@
-// The figures of a comparison, each with its rule for merging two parts of the data.
+// The metrics of a comparison, each with its rule for merging two parts of the data.
 #include "warp.cuh"
 
 constexpr i64 NO_INDEX = 0x7FFFFFFFFFFFFFFFll;
@@ -76,12 +76,12 @@ struct Products {
     }
 };
 
-struct Figures {
+struct Metrics {
     Counts counts;
     Extremes extremes;
     Products products;
 
-    INLINE void merge(const Figures &other) {
+    INLINE void merge(const Metrics &other) {
         counts.merge(other.counts);
         extremes.merge(other.extremes);
         products.merge(other.products);
@@ -108,23 +108,23 @@ struct LowestIndices {
 
 // What one warp or block found, and in the end what all did. reduction.py reads it.
 struct Report {
-    Figures figures;
+    Metrics metrics;
     i64 first_mismatches[LISTED];
 
-    // For the whole warp, whose first lane has the figures.
-    INLINE void write(const Figures &merged, const LowestIndices &mismatches) {
-        if (lane() == 0) figures = merged;
+    // For the whole warp, whose first lane has the metrics.
+    INLINE void write(const Metrics &merged, const LowestIndices &mismatches) {
+        if (lane() == 0) metrics = merged;
         if (lane() < LISTED) first_mismatches[lane()] = mismatches.mine;
     }
 
     // For the whole warp. Its lanes take every `stride`th report, starting from their own `first`.
     INLINE void write_merged(const Report *reports, u32 count, u32 first, u32 stride) {
-        Figures merged = {{}, Extremes::none(), Products::none(ScaledSquares::LOWEST_EXPONENT)};
+        Metrics merged = {{}, Extremes::none(), Products::none(ScaledSquares::LOWEST_EXPONENT)};
         LowestIndices mismatches;
         ROLLED for (u32 number = first; any_lane(number < count); number += stride) {
             const bool exists = number < count;
-            if (exists && number == first) merged = reports[number].figures;
-            else if (exists) merged.merge(reports[number].figures);
+            if (exists && number == first) merged = reports[number].metrics;
+            else if (exists) merged.merge(reports[number].metrics);
             ROLLED for (int rank = 0; rank < LISTED; ++rank) {
                 const i64 index = exists ? reports[number].first_mismatches[rank] : NO_INDEX;
                 if (!any_lane(index < mismatches.limit)) break;
