@@ -129,6 +129,17 @@ def test_arrow_shares():
     assert (shared.buffers()[1].address, shared.to_pylist()) == (own.ptr, [0, 7])
 
 
+@pytest.mark.parametrize(("wrap", "is_held"), [(lambda t: t, True), (memoryview, False)])
+def test_an_arrow_buffer_keeps_the_memory_until_the_handle_is_collected(wrap, is_held):
+    lender = Lender()
+    t = lender.wrap()
+    pa.py_buffer(wrap(t))
+    t.release()
+    assert lender.freed == ([] if is_held else [lender.ptr])
+    del t
+    assert lender.freed == [lender.ptr]
+
+
 @pytest.mark.parametrize("values", [[1, None], [True, False]])
 def test_what_arrow_cannot_share_is_refused(values):
     with pytest.raises(BufferError):
