@@ -161,8 +161,8 @@ def data_ptr(
         shared = asarray(t, copy=False, stream=stream)
     except BufferError as error:
         raise TypeError(
-            f"data_ptr would have to copy this {type(t).__name__}, and the address would dangle; "
-            "keep the result of asarray(..., copy=True) and pass that"
+            f"data_ptr cannot share this {type(t).__name__} ({error}), and a copy's address would "
+            "dangle; keep the tensor that you make from it, and pass that"
         ) from error
     _check_for_c(shared, dtype, writable)
     if shared.size == 0:
