@@ -6,6 +6,11 @@ BIN := $(VENV)/bin
 TESTS ?= test
 # `short` makes sanitize, check-dist and check-kernels quicker. CI runs `make sanitize FORM=short`.
 FORM ?= full
+# The releases that `make test-torch` tries, such as `TORCH='2.6 2.9'`.
+TORCH ?= lowest newest
+LOWEST_TORCH := 2.4.0
+# The release that `make test-python` tries: a conda package, such as `python=3.13`.
+OTHER_PYTHON ?= python
 # How long `make fuzz` gives each parser, in seconds.
 FUZZ_SECONDS ?= 60
 
@@ -13,35 +18,67 @@ FUZZ_SECONDS ?= 60
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),cu$(CUDA))
 GPU_PEER := $(if $(CUDA),cupy-cuda$(CUDA)x)
-# Some tests time streams or count the GPU's free memory, so there they run one at a time.
-WORKERS ?= $(if $(CUDA),0,auto)
-PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
+WORKERS ?= auto
+PARALLEL := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
 DUMPS := tests/data/dumps
 GOLDENS := tests/data/goldens
 comma := ,
 COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]' -o -name '*.cmake')
 # The build and cython-lint start other programs of the environment by name.
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
+IN_CONDA := $(IN_VENV) tests/installation/in_conda
 INSTALL := $(IN_VENV) python -m pip install --quiet --no-build-isolation
 
-.PHONY: demo test test-long sanitize fuzz bench docs lint check-dist check-kernels clean
+.PHONY: demo test test-long test-torch test-python test-oldest-transformers
+.PHONY: sanitize fuzz bench docs lint check-dist check-kernels clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 	@printf '\n=== A bfloat16 port that lost a bias ===\n\n'
 	$(BIN)/tenspan diff $(DUMPS)/float32.safetensors $(DUMPS)/bfloat16_missing_bias.safetensors; test $$? = 1
-	@printf '\n=== An honest bfloat16 run against the float32 golden ===\n\n'
+	@printf '\n=== A correct bfloat16 run against the float32 golden ===\n\n'
 	$(BIN)/tenspan verify $(GOLDENS)/fp32 $(GOLDENS)/bf16 --policy bf16
 	@printf '\n=== A run whose positions are one too high after the prompt ===\n\n'
 	$(BIN)/tenspan verify $(GOLDENS)/fp32 $(GOLDENS)/bug_position_decode --policy bf16; test $$? = 1
 
 test: $(VENV)/with-$(TESTS)
-	$(PYTEST) $(PYTEST_FLAGS)
+ifeq ($(CUDA),)
+	$(BIN)/python -m pytest $(PARALLEL) $(PYTEST_FLAGS)
+else
+	@# Tests that need the GPU to themselves run afterwards. Status 5 says that none was selected.
+	$(BIN)/python -m pytest $(PARALLEL) -m 'not exclusive' $(PYTEST_FLAGS); shared=$$?; \
+	$(BIN)/python -m pytest -m exclusive $(PYTEST_FLAGS); \
+	case $$shared$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac
+endif
 
 # Random inputs in place of seeded ones, and many more of them.
-test-long: $(VENV)/with-$(TESTS)
-	$(PYTEST) --hypothesis-profile long $(PYTEST_FLAGS)
+test-long: override PYTEST_FLAGS += --hypothesis-profile long
+test-long: test
+
+TORCH_TESTS := $(addprefix tests/,interop/test_torch.py interop/test_dlpack.py core/test_deleters.py \
+    core/test_dtypes_and_devices.py ops/test_resize.py distributed testing/diffing/test_trace.py)
+test-torch: $(addprefix test-torch-,$(TORCH))
+
+test-torch-%: $(VENV)/built
+	$(IN_CONDA) '$(call torch_packages,$(subst lowest,$(LOWEST_TORCH),$*))' $(TORCH_TESTS) $(PYTEST_FLAGS)
+
+# An old torch has no build for a new Python, so a numbered release gets the lowest Python.
+torch_packages = $(if $(filter newest,$1),pytorch=*=cpu*,pytorch=$1.*=cpu* python=3.11)
+
+CORE_TESTS := $(addprefix tests/,core memory ops interop io cli) \
+    --ignore tests/interop/test_other_frameworks.py
+test-python: $(VENV)/tools
+	$(IN_CONDA) '$(OTHER_PYTHON)' $(CORE_TESTS) $(PYTEST_FLAGS)
+
+# The newer huggingface_hub's pytest plugin cannot load beside the older package.
+test-oldest-transformers: $(VENV)/with-test-all $(VENV)/transformers-4.56
+	PYTHONPATH=$(abspath $(VENV))/transformers-4.56 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	    $(BIN)/python -m pytest -m heavy tests/testing/reference tests/cli/test_record_command.py $(PYTEST_FLAGS)
+
+$(VENV)/transformers-4.56: | $(VENV)/tools
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.56.0 \
+	    'huggingface_hub<1' 'tokenizers==0.22.*' requests urllib3 charset_normalizer
 
 sanitize: $(VENV)/with-test
 	$(IN_VENV) tests/sanitizers/run $(FORM) $(PYTEST_FLAGS)

@@ -8,10 +8,9 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 import tenspan as ts
-from tests.support.common import run_python
+from tests.support.common import needs, run_python
 from tests.support.memory import Lender
 
 
@@ -192,7 +191,7 @@ def test_an_offer_can_be_withdrawn_at_exit():
     [
         lambda t: np.ndarray(t.shape, "float32", buffer=t),
         lambda t: np.ndarray(t.shape, "float32", buffer=memoryview(t)),
-        lambda t: torch.frombuffer(t, dtype=torch.float32),
+        lambda t: needs("torch").frombuffer(t, dtype=needs("torch").float32),
         lambda t: (ctypes.c_float * 4).from_buffer(t),
     ],
 )
