@@ -42,13 +42,13 @@ def rows():
     yield race("to_torch()", "t.to_torch()", "torch.from_dlpack", "torch.from_dlpack(a)", 2)
     yield race("to_torch()", "t.to_torch()", "torch.from_numpy", "torch.from_numpy(a)", 1)
     yield race("to_numpy()", "t.to_numpy()", "torch.Tensor.numpy", "x.numpy()", 3)
-    yield race("t[1:3]", "t[1:3]", "NumPy", "a[1:3]", 1.2, array[1:3])
+    yield race("t[1:3]", "t[1:3]", "NumPy", "a[1:3]", 1, array[1:3])
     yield Race(
         "empty",
         "ts.empty(shape, ts.float32)",
         "np.empty",
         "np.empty(shape, np.float32)",
-        2,
+        1.5,
         lambda t: t.shape == shape,
         names=names,
     )

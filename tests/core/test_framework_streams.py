@@ -41,6 +41,7 @@ def warmed(side):
             x[...] = x * 2
             cache[...] = 0
             assert float(x.max()) == 16 + float(cache[5].max())
+            torch.cuda.synchronize()
             ts.copy_blocks(cache, host, [5], [9])
             ts.copy_blocks(host, cache, [5, 1], [9, 3])
             t = ts.asarray(x)
@@ -48,7 +49,7 @@ def warmed(side):
             assert ts.compare_logits(x.reshape(CACHE), x.reshape(CACHE))
             t[::2].fill(1)
             t.copy_from(t[::-1])
-    torch.cuda.synchronize()
+            torch.cuda.synchronize()
     return side
 
 

@@ -13,7 +13,7 @@ from tenspan._core.geometry cimport (
 )
 from tenspan._core.handle cimport Handle, layout_label, new_handle
 from tenspan._core.shortcut cimport MAX_PARAMETERS, Signature, add_shortcut, bind, has_no_options
-from tenspan._core.storage cimport Borrowed, hold_page_lock, new_borrowed, new_storage
+from tenspan._core.storage cimport Borrowed, Storage, hold_page_lock, new_borrowed, new_storage
 from tenspan._core.stream_choice cimport any_capture_seen, as_stream
 
 cdef enum:
@@ -154,20 +154,21 @@ cdef Handle wrap(
     if type(ptr) is not int:  # ffi.new and ctypes.cast give pointers that own their memory
         owner = (owner, ptr)
 
-    cdef Handle t
+    cdef Storage storage
     if owner is None and deleter is None:
-        t = new_handle(new_storage(found, None, None), element, &g, readonly)
+        storage = new_storage(found, None, None)
     else:
-        t = new_handle(new_borrowed(found, owner), element, &g, readonly)
+        storage = new_borrowed(found, owner)
+    cdef Handle t = new_handle(storage, element, &g, readonly)
     t.c_capacity = c_capacity
-    hold_page_lock(t.storage, g.data)
+    hold_page_lock(storage, g.data)
     if layout is not DEFAULT_LAYOUT:
         t.label = layout_label(layout)
     if stream is not None:
-        note_write(t.storage, as_stream(stream, found.index if found.code == CUDA else -1))
+        note_write(storage, as_stream(stream, found.index if found.code == CUDA else -1))
     if deleter is not None:  # last, when nothing can fail any more
-        (<Borrowed>t.storage).deleter = deleter
-        (<Borrowed>t.storage).address = <uintptr_t>g.data
-        (<Borrowed>t.storage).function = function
-        (<Borrowed>t.storage).function_needs_gil = keeps_gil
+        (<Borrowed>storage).deleter = deleter
+        (<Borrowed>storage).address = <uintptr_t>g.data
+        (<Borrowed>storage).function = function
+        (<Borrowed>storage).function_needs_gil = keeps_gil
     return t

@@ -13,7 +13,7 @@ from tenspan._core.dtype cimport as_dtype
 from tenspan._core.geometry cimport (
     advance, as_tuple, bytes_for, is_row_major, measure_span, read_ints, read_shape,
 )
-from tenspan._core.objects cimport is_tracked, reference_count, take_spare, track, untrack
+from tenspan._core.objects cimport is_tracked, reference_count, track, untrack
 from tenspan._core.storage cimport Borrowed, new_export, new_storage
 
 
@@ -22,6 +22,8 @@ cdef extern from *:
     #define instantiate(type, arguments) (type)->tp_new(type, arguments, NULL)
     """
     object instantiate(PyTypeObject* type, tuple arguments)
+    # A cast from `object` would count a reference and drop one, which stalls on Python 3.12.
+    Handle take_spare_handle "take_spare"(Spares* spares)
 
 LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC")
 
@@ -33,7 +35,7 @@ cdef DType DEFAULT_DTYPE = as_dtype("float32")
 cdef inline Handle blank_handle():
     """One that the cycle collector does not know of."""
     if spare_handles.count:
-        return <Handle>take_spare(&spare_handles)
+        return take_spare_handle(&spare_handles)
     cdef Handle t = <Handle>instantiate(<PyTypeObject*>tensor_class, ())
     untrack(<void*>t)
     return t
@@ -390,7 +392,8 @@ cdef class Handle:
         if if_sole_user and not self._is_sole_user:
             return False
         reshape_in_place(self, &g)
-        self.element, self.c_readonly, self.c_capacity = other.element, other.c_readonly, other.c_capacity
+        self.element, self.c_readonly = other.element, other.c_readonly
+        self.c_capacity = other.c_capacity
         attach(self, storage)
         return True
 

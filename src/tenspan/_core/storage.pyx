@@ -9,11 +9,15 @@ from cpython.weakref cimport PyWeakref_NewRef
 from tenspan._core.device cimport HOST
 from tenspan._core.driver cimport Scope, enter_gpu, leave_gpu
 from tenspan._core.objects cimport (
-    Spares, add_spare, has_room, has_weak_references, is_finalised, reference_count, take_spare,
+    Spares, add_spare, has_room, has_weak_references, is_finalised, reference_count,
 )
 from tenspan._core.retire cimport Retired, retire
 
 from tenspan._core.driver import device_count
+
+
+cdef extern from *:
+    Storage take_spare_storage "take_spare"(Spares* spares)
 
 ctypedef void (*FreeFunction)(void*) noexcept nogil
 
@@ -90,10 +94,11 @@ cdef class Storage:
 cdef Storage new_storage(Device device, Resource resource, object owner):
     cdef Storage storage
     if spares.count:
-        storage = <Storage>take_spare(&spares)
+        storage = take_spare_storage(&spares)
     else:
         storage = Storage.__new__(Storage)
-    storage.device = device
+    if storage.device is not device:
+        storage.device = device
     if resource is not None:
         storage.resource = resource
     if owner is not None:
@@ -210,7 +215,9 @@ cdef class Borrowed(Storage):
             return 0
         if self.unreachable_handles is None:
             self.unreachable_handles = []
-        while self.unreachable_handles and self.unreachable_handles[len(self.unreachable_handles) - 1]() is None:
+        while self.unreachable_handles and (
+            self.unreachable_handles[len(self.unreachable_handles) - 1]() is None
+        ):
             self.unreachable_handles.pop()  # left by an earlier collection
         self.unreachable_handles.append(PyWeakref_NewRef(handle, None))
         return 0

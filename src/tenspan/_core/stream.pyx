@@ -121,7 +121,7 @@ cdef object foreign_handle(object spec):
 
 
 cdef StreamRef named_stream(object spec, int gpu):
-    """Any library's stream, or a raw handle. Default streams are those of `gpu`, unless it is -1."""
+    """Any library's stream, or a raw handle. Default streams are those of `gpu`, if not -1."""
     cdef void* context = NULL
     if isinstance(spec, StreamRef):
         if (<StreamRef>spec).device is None:
