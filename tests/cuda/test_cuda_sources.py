@@ -14,6 +14,7 @@ from tenspan.cli import info
 from tenspan.cuda import compiler
 from tenspan.cuda.devices import Properties
 from tenspan.ops.gpu.layout import Access
+from tests.support.common import run_python
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="compiling needs the extra cu12 or cu13")
 
@@ -177,3 +178,17 @@ def test_code_that_the_driver_refuses_is_not_kept(cache, monkeypatch):
     with pytest.raises(ts.DeviceError, match="cannot load the fill kernel"):
         compiler.load(unused, 0)
     assert entries(cache) == []
+
+
+def test_a_thread_with_a_small_stack_can_compile():
+    variant = SMALL._replace(macros=tuple((name, int(value)) for name, value in SMALL.macros))
+    code = f"""
+        import threading
+        from tenspan.cuda.compiler import Variant, cubin
+        threading.stack_size(32 << 10)
+        thread = threading.Thread(target=lambda: print(cubin({variant}, "90")[:4]))
+        thread.start()
+        thread.join()
+        print(threading.stack_size())
+    """
+    assert run_python(code).split() == [str(ELF), str(32 << 10)]

@@ -37,4 +37,4 @@ cdef inline bint includes(list streams, StreamRef wanted) except -1:
 cpdef StreamRef wrap_stream(uintptr_t handle, int gpu, object owner=*)
 cdef StreamRef implicit_stream(uintptr_t handle, int gpu, object owner)
 cdef StreamRef named_stream(object spec, int gpu)
-cpdef int refuse_capture(StreamRef stream, str work, str remedy) except -1
+cpdef int refuse_capture(object stream, str work, str remedy) except -1

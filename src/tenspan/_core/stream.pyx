@@ -135,7 +135,7 @@ cdef StreamRef named_stream(object spec, int gpu):
     return wrap_stream(handle, gpu_of_context(context), spec)
 
 
-cpdef int refuse_capture(StreamRef stream, str work, str remedy) except -1:
+cpdef int refuse_capture(object stream, str work, str remedy) except -1:
     """For work that the host takes part in, which a graph's replay could not repeat."""
     if stream._capturing:
         raise DeviceError(f"{work} cannot be captured in a graph; {remedy}")

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ _INCLUDE = re.compile(r'#include "(.+)"')
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Without the second, a * b + c would round differently here and on the CPU.
 _OPTIONS = ("--std=c++17", "--fmad=false")
+_COMPILER_STACK_BYTES = 8 << 20
 _OLDEST_ARCH = 70  # The kernels use __grid_constant__.
 # While NVRTC 13 is installed, even the CUDA 12 bindings load it.
 _USE_CUDA_12 = "uninstall nvidia-cuda-nvrtc, and install tenspan[cu12]"
@@ -139,7 +141,7 @@ class _Entry:
         if reason := why_unsupported(self._arch):
             raise DeviceError(f"{failure}: {reason}")
         try:
-            return _run_nvrtc(self._code, self._options)
+            return _run_nvrtc_with_a_full_stack(self._code, self._options)
         except RuntimeError as error:
             raise DeviceError(f"{failure}: {error}") from error
 
@@ -179,6 +181,19 @@ def _nvrtc(name: str, *arguments: object) -> list[Any]:
     if status:
         raise RuntimeError(status.name)
     return list(results)
+
+
+def _run_nvrtc_with_a_full_stack(code: bytes, options: list[bytes]) -> bytes:
+    """NVRTC crashes on a stack of 64 KiB, which a caller's own thread may have."""
+    if threading.current_thread() is threading.main_thread():
+        return _run_nvrtc(code, options)
+    with ThreadPoolExecutor(1) as executor:
+        usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        try:
+            compiling = executor.submit(_run_nvrtc, code, options)
+        finally:
+            threading.stack_size(usual)
+    return compiling.result()
 
 
 def _run_nvrtc(code: bytes, options: list[bytes]) -> bytes:
