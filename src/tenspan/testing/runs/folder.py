@@ -162,7 +162,7 @@ def require_replaceable(folder: Path) -> bool:
     except FormatError as error:
         cause = (
             "this file is not part of a run that loads, so it and those beside it may be your "
-            f"own: delete them, or save elsewhere ({error})"
+            f"own: move them, or save elsewhere ({error})"
         )
         raise FileExistsError(errno.EEXIST, cause, str(folder / format1.OUTPUT_TOKENS)) from None
     return old is not None
