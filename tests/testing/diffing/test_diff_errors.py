@@ -274,6 +274,86 @@ def test_masked_elements_are_left_out_of_the_metrics(width):
     assert_metrics(found, np.where(mask, 0, expected), np.where(mask, 0, actual))
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16, np.float32])
+@pytest.mark.parametrize("beside", ["nothing", "a huge channel", -np.inf, -1e4])
+def test_one_element_that_is_200_rounding_steps_off_fails(dtype, beside):
+    expected = normal(1, 300, 2048)
+    expected[0, 250, 77] = 1.5
+    if beside != "nothing":
+        expected[..., 0] = 30 if beside == "a huge channel" else beside
+    actual = expected.astype(dtype)
+    assert diff(expected, actual)
+    actual[0, 250, 77] += 200 * ml_dtypes.finfo(dtype).eps
+    found = diff(expected, actual)
+    assert found.tensors[0].problem.startswith("element (0, 250, 77) is")
+    assert f"--precision {np.dtype(dtype).name} would pass" not in str(found)
+    assert "only at" not in str(found)
+    assert diff(expected, actual, slack=2)
+    assert diff(expected, actual, baseline=actual.copy())
+
+
+@pytest.mark.parametrize("dead", [0, -np.inf, -1e9])
+def test_a_small_value_in_a_sparse_row_is_no_outlier(dead):
+    expected = np.full((20, 20_000), dead, np.float32)
+    expected[:, :3], expected[0, 9] = 8, 1e-3
+    (actual := expected.copy())[0, 9] += 0.1
+    assert diff(expected, actual, precision="bfloat16")
+
+
+def second_best_on_top(logits):
+    rows, order = np.arange(len(logits)), logits.argsort(1)
+    swapped = logits.copy()
+    swapped[rows, order[:, -1]] = logits[rows, order[:, -2]]
+    swapped[rows, order[:, -2]] = logits[rows, order[:, -1]]
+    return swapped
+
+
+def best_token_lost(logits):
+    return np.where(logits == logits.max(1, keepdims=True), logits - 10, logits)
+
+
+@pytest.mark.parametrize("offset", [0, -100])  # GPT-2's logits lie near -100.
+@pytest.mark.parametrize(
+    ("rows", "fault"),
+    [
+        (32, second_best_on_top),
+        (32, best_token_lost),
+        (2, lambda x: np.where(np.arange(x.shape[1]) == 5, x.max() + 1, x)),
+    ],
+)
+def test_logits_whose_top_token_is_wrong_in_most_rows_fail(rows, fault, offset):
+    expected = 4 * normal(rows, 32_000) + offset
+    assert diff(expected, expected.astype(BFLOAT16))
+    assert not diff(expected, fault(expected).astype(BFLOAT16))
+
+
+def test_changed_top_tokens_are_counted():
+    expected = 4 * normal(40, 32_000)
+    actual = np.concatenate([second_best_on_top(expected[:35]), expected[35:]])
+    assert one(expected, actual, precision="bfloat16").problem.endswith("in 35 of 40 rows")
+    assert diff(expected, actual, baseline=second_best_on_top(expected))
+
+
+def test_a_near_tie_that_flips_in_every_copy_of_a_row_passes():
+    expected = np.tile(normal(1, 1000), (64, 1))
+    expected[:, :2] = 8, 7.9
+    assert diff(expected, second_best_on_top(expected), precision="bfloat16")
+
+
+def test_ties_that_rounding_makes_are_no_change_of_top_token():
+    flat = 1 + normal(200, 500) / 1024
+    assert diff(flat, flat.astype(BFLOAT16), slack=0.25)
+
+
+def test_a_precision_is_suggested_only_if_it_would_pass():
+    x = normal(16, 64)
+    expected, actual = {"a": x, "b": x}, {"a": x + 1e-4 * normal(16, 64, seed=1), "b": x}
+    assert "--precision float16 would pass" in str(diff(expected, actual))
+    assert "would pass" not in str(diff(expected | {"c": x}, actual))
+    actual["b"] = (x + 0.01 * normal(16, 64, seed=2)).astype(BFLOAT16)
+    assert "--precision bfloat16 would pass" in str(diff(expected, actual))
+
+
 def test_a_tolerance_judges_elements_instead():
     expected = normal(1, 4, 4) + 5
     actual = expected.copy()

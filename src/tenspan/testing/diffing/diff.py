@@ -36,7 +36,8 @@ def diff(
     Each is a path that `load` opens (with `dtype` and `shape`), a mapping such as a `Trace`, or one
     tensor. The relative L2 error of the whole, the worst row and the worst column are held to
     4, 8 and 32 × the eps of the coarser dtype or of `precision`, or to twice the errors of
-    `baseline`, a correct run on the same input. `slack` multiplies those limits. `atol` or `rtol`
+    `baseline`, a correct run on the same input. A lone element that is far off also fails, and so
+    does a top token that changes in most rows. `slack` multiplies those limits. `atol` or `rtol`
     judges every element instead. The result is a `Diff`.
 
     `map` joins names by rules such as `"l_out-{n}=h.{n}"`, and `only` selects them by globs.
@@ -56,17 +57,20 @@ def diff(
 
     tensors: list[TensorDiff] = []
     all_ok = True
+    precisions = notes.PRECISIONS if rule == ByPrecision() and not unmatched else ()
     for name, partner in partners.items():
         if progress is not None:
             progress(len(tensors), len(partners), name)
         # No variable keeps a tensor, so each pair is freed before the next one is read.
-        tensors.append(
-            judge_pair(name, partner, candidate.read, reference.read(name), rule, with_hint=all_ok)
+        tensor, errors = judge_pair(
+            name, partner, candidate.read, reference.read(name), rule, with_hint=all_ok
         )
-        all_ok = all_ok and tensors[-1].ok
+        tensors.append(tensor)
+        all_ok = all_ok and tensor.ok
+        precisions = notes.passing_precisions(precisions, tensor, errors)
 
-    if rule == ByPrecision():
-        remarks += notes.coarser_precision(tensors)
+    if not all_ok:
+        remarks += notes.coarser_precision(precisions)
     remarks += notes.narrow_miss(tensors)
     return Diff(
         reference.label, candidate.label, rule.describe(), (*tensors, *unmatched), tuple(remarks)

@@ -19,10 +19,11 @@ from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.ops.cpu.square_sums import square_sums
 from tenspan.ops.tally import Tally
 from tenspan.testing.diffing import tiles
+from tenspan.testing.diffing.extremes import Extremes, Sizes, find_extremes
 from tenspan.testing.masks import MILDEST_MASK, MaskRange, find_masks
 
 TILE_BYTES = 8 << 20
-MAX_MASK_ERROR = 0.02  # A mask may be off by this share, for bfloat16's rounding and its score.
+OUTLIER_RATIO = 12  # An outlier's relative error is over this many times the worst row's.
 
 # For each tile of a stripe, a scan gives its rows, their sums of squares and its columns' sums.
 # Sums have two rows: the squared errors, and the squared expected values.
@@ -51,7 +52,7 @@ class Errors:
 
     actual_dtype: DType
     expected_dtype: DType
-    count: int
+    shape: tuple[int, ...]  # This is the expected shape, with any axes of length 1.
     tally: Tally
     rel_l2: float
     by_row: np.ndarray  # This has each row's relative error.
@@ -59,6 +60,7 @@ class Errors:
     largest_row_error: Peak  # These two are norms of the error, not divided by anything.
     largest_column_error: Peak
     nonfinite_rows: np.ndarray  # These rows have a NaN, or an infinity that does not match.
+    extremes: Extremes
 
     @property
     def relative(self) -> RelativeErrors:
@@ -67,8 +69,9 @@ class Errors:
 
 class _Sums(NamedTuple):
     rows: np.ndarray
-    worst_column: Peak
-    largest_column_error: Peak
+    column_sizes: np.ndarray | float = 0.0  # These norms are kept only if they fit one stripe.
+    worst_column: Peak = Peak()
+    largest_column_error: Peak = Peak()
 
 
 def norms(actual: Handle, expected: Handle) -> Tally:
@@ -89,6 +92,7 @@ def measure(actual: Handle, expected: Handle, tolerance: Tolerance | None = None
     With a `tolerance`, the tally counts the elements outside it, and finite masks count as values.
     Otherwise a tensor with such masks is measured with and without them, and the worse counts.
     """
+    shape = expected.shape
     actual, expected = tiles.without_unit_axes(actual), tiles.without_unit_axes(expected)
     if tolerance is None:
         tally = norms(actual, expected)
@@ -98,20 +102,24 @@ def measure(actual: Handle, expected: Handle, tolerance: Tolerance | None = None
         if tally.error_norm:
             sums = _sums(actual, expected, _scan_for(actual, expected, tally))
         else:
-            sums = _Sums(np.zeros((2, tiles.row_count(expected))), Peak(), Peak())
+            sums = _Sums(np.zeros((2, tiles.row_count(expected))))
         rel_l2 = float(_ratios(tally.error_norm, tally.expected_norm))
         by_row, worst_column = _ratios(*np.sqrt(sums.rows)), sums.worst_column
-        if tolerance is None and (masks := _masks_of(actual, expected, sums)):
+        rest, masks = sums, _masks_of(actual, expected, sums) if tolerance is None else None
+        if masks is not None:
             rest = _sums(actual, expected, functools.partial(_scan_without, masks))
             error, size = np.sqrt(rest.rows.sum(1))
             rel_l2 = max(rel_l2, float(error / (size or tally.expected_norm)))
             by_row = np.maximum(by_row, _ratios(*np.sqrt(rest.rows)))
             worst_column = _higher(worst_column, rest.worst_column)
         largest_row_error = _peak(np.sqrt(sums.rows[0]))
+        extremes = Extremes()
+        if tolerance is None and tally.error_norm and not tally.nonfinite_mismatches:
+            extremes = _extremes(actual, expected, rest, masks, float(by_row.max()))
     return Errors(
         actual.dtype,
         expected.dtype,
-        expected.size,
+        shape,
         tally,
         rel_l2,
         by_row,
@@ -119,6 +127,7 @@ def measure(actual: Handle, expected: Handle, tolerance: Tolerance | None = None
         largest_row_error,
         sums.largest_column_error,
         _nonfinite_rows(actual, expected, tally),
+        extremes,
     )
 
 
@@ -135,10 +144,21 @@ def _sums(actual: Handle, expected: Handle, scan: _Scan) -> _Sums:
             rows[:, place] += row_sums
             columns += column_sums
         errors, sizes = np.sqrt(columns)
-        sizes = np.maximum(sizes, _column_floor(sizes) if floor is None else floor)
-        worst = _higher(worst, _peak(_ratios(errors, sizes), first))
+        floored = np.maximum(sizes, _column_floor(sizes) if floor is None else floor)
+        worst = _higher(worst, _peak(_ratios(errors, floored), first))
         largest = _higher(largest, _peak(errors, first))
-    return _Sums(rows, worst, largest)
+    return _Sums(rows, sizes if floor is None else 0.0, worst, largest)
+
+
+def _extremes(
+    actual: Handle, expected: Handle, sums: _Sums, masks: MaskRange | None, worst_row: float
+) -> Extremes:
+    height, width = tiles.row_count(expected), expected.shape[-1]
+    # Whole rows of a nearly flat tensor would take much scratch, and its columns show any outlier.
+    if tiles.is_complex(actual, expected) or (width > 8 * tiles.MAX_COLUMNS and height <= 8):
+        return Extremes()
+    sizes = Sizes(np.sqrt(sums.rows[1] / width), sums.column_sizes / math.sqrt(height), masks)
+    return find_extremes(actual, expected, sizes, OUTLIER_RATIO * worst_row)
 
 
 def _column_floor(sizes: np.ndarray) -> np.floating:
@@ -188,7 +208,7 @@ def _masks_of(actual: Handle, expected: Handle, sums: _Sums) -> MaskRange | None
 
 def _scan_for(actual: Handle, expected: Handle, tally: Tally) -> _Scan:
     """The quickest scan in which no square overflows or underflows."""
-    if all(t.dtype is float32 or t.dtype.bits <= 16 for t in (actual, expected)):
+    if tiles.fit_float32(actual, expected):
         return functools.partial(_scan_as, float32)
     in_range = all(1e-100 < norm < 1e100 for norm in (tally.error_norm, tally.expected_norm or 1))
     if in_range and not tiles.is_complex(actual, expected):
@@ -209,10 +229,5 @@ def _scan_extended(actual: Handle, expected: Handle) -> _Tiles:
 
 
 def _scan_without(masks: MaskRange, actual: Handle, expected: Handle) -> _Tiles:
-    """A pair stays if it is a mask on one side only, or if the two masks differ."""
     for rows, a, e in tiles.array_tiles(actual, expected):
-        is_masked = masks.holds(e) & (abs(a - e) <= MAX_MASK_ERROR * abs(e))
-        stays = np.isfinite(a) & np.isfinite(e) & ~is_masked
-        # The clip keeps a stray mask of float64's lowest value from overflowing when squared.
-        a, e = (np.where(stays, x.clip(-1e100, 1e100), 0) for x in (a, e))
-        yield rows, *square_sums(operand(a), operand(e))
+        yield rows, *square_sums(*map(operand, tiles.without_masks(a, e, masks)))

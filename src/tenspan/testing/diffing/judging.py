@@ -22,7 +22,8 @@ def judge_pair(
     rule: Rule,
     *,
     with_hint: bool,
-) -> TensorDiff:
+) -> tuple[TensorDiff, Errors | None]:
+    """The verdict, and the measurements behind it if the pair could be measured."""
     judge = rule.judge_for(name, expected)
     actual = read_actual(actual_name)
     described = TensorDiff(
@@ -35,20 +36,20 @@ def judge_pair(
     )
     if problem := shape_problem(actual, expected):
         hint = hints.for_shapes(actual, expected) if with_hint else None
-        return replace(described, problem=problem, hint=hint)
+        return replace(described, problem=problem, hint=hint), None
     if not expected.size:
-        return described
+        return described, None
 
     errors = measure(actual, expected, rule.tolerance)
     judgement, tally = judge(errors), errors.tally
     whole = Comparison(tally, expected.shape, EXACT)
     needs_hint = with_hint and judgement.problem is not None
-    return replace(
+    tensor = replace(
         described,
         **judgement._asdict(),
         **errors.relative._asdict(),
         hint=hints.for_values(actual, expected, errors) if needs_hint else None,
-        count=errors.count,
+        count=expected.size,
         worst_row_index=_row_index(int(errors.by_row.argmax()), expected.shape),
         worst_column_index=errors.worst_column.place,
         max_abs_error=whole.max_abs_error,
@@ -58,8 +59,9 @@ def judge_pair(
         nonfinite_mismatches=tally.nonfinite_mismatches,
         mismatches=None if rule.tolerance is None else whole.mismatches,
         first_mismatches=tuple(whole.first_mismatches),
-        token_errors=_token_errors(errors, expected.shape),
+        token_errors=_token_errors(errors),
     )
+    return tensor, errors
 
 
 def _row_index(row: int, shape: Index) -> Index:
@@ -69,9 +71,9 @@ def _row_index(row: int, shape: Index) -> Index:
     return unravel(row, shape[:-1])
 
 
-def _token_errors(errors: Errors, shape: Index) -> np.ndarray:
+def _token_errors(errors: Errors) -> np.ndarray:
     """Tokens lie along the second-last axis that is longer than 1."""
-    lengths = [1, 1, *(length for length in shape if length != 1)]
+    lengths = [1, 1, *(length for length in errors.shape if length != 1)]
     by_row = np.where(errors.nonfinite_rows, np.nan, errors.by_row)
     by_token: np.ndarray = by_row.reshape(-1, lengths[-2]).max(0)
     return by_token

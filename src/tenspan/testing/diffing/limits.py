@@ -5,16 +5,22 @@ import math
 from typing import NamedTuple
 
 from tenspan._core.dtype import DType, as_dtype, float32
+from tenspan.ops.comparison.report import unravel
 from tenspan.ops.comparison.tolerances import EXACT, choose_tolerance
 from tenspan.ops.tally import Tally
-from tenspan.testing.diffing.errors import Errors, RelativeErrors
+from tenspan.testing.diffing.errors import OUTLIER_RATIO, Errors, RelativeErrors
+from tenspan.testing.diffing.extremes import Extremes
 
 LIMITS_IN_EPS = RelativeErrors(4, 8, 32)
 BASELINE_FACTOR = 2
 # An output of zeros has a relative error of 1, and must fail even where the format is very coarse.
 MAX_LIMIT = 0.9
+# Where most rows change their top, the more they are, the less chance explains. So their margin may
+# be the limit on a row divided by their number, but by no more than this.
+MAX_MARGIN_DIVISOR = 16
 
 LABELS = {"rel_l2": "rel L2", "worst_row": "worst row", "worst_column": "worst column"}
+_NO_EXTREMES = Extremes()
 
 
 class Judgement(NamedTuple):
@@ -67,25 +73,47 @@ def for_baseline(errors: Errors, baseline: RelativeErrors, slack: float) -> Rela
     return RelativeErrors(min(whole, MAX_LIMIT), row, column)
 
 
+def extremes_for_baseline(baseline: Extremes, slack: float) -> Extremes:
+    factor = slack * BASELINE_FACTOR
+    return Extremes(
+        outlier=factor * baseline.outlier, median_margin=factor * baseline.median_margin
+    )
+
+
 def _coarser_dtype(errors: Errors) -> DType:
     return max(errors.actual_dtype, errors.expected_dtype, key=eps_of)
 
 
-def judge(errors: Errors, limits: RelativeErrors) -> Judgement:
-    exceeded = over_limits(errors.relative, limits)
+def judge(errors: Errors, limits: RelativeErrors, allowed: Extremes = _NO_EXTREMES) -> Judgement:
+    """Extremes have limits that follow from the one on a row, or are those `allowed` if larger."""
+    each = zip(RelativeErrors._fields, errors.relative, limits, strict=True)
+    exceeded = tuple(name for name, error, limit in each if not error <= limit)
     problem = nonfinite_problem(errors.tally)
     if problem is None and not any(limits):
         problem = "not exactly equal" if errors.tally.max_abs_error else None
     elif problem is None and exceeded:
-        error, limit = (percent(getattr(each, exceeded[0])) for each in (errors.relative, limits))
+        error, limit = (percent(getattr(side, exceeded[0])) for side in (errors.relative, limits))
         problem = f"{LABELS[exceeded[0]]} is {error}, over its limit of {limit}"
+    elif problem is None:
+        problem = _extreme_problem(errors, limits.worst_row, allowed)
     return Judgement(problem, limits, exceeded)
 
 
-def over_limits(errors: RelativeErrors, limits: RelativeErrors) -> tuple[str, ...]:
-    """The names of the errors that are not within their limits."""
-    each = zip(RelativeErrors._fields, errors, limits, strict=True)
-    return tuple(name for name, error, limit in each if not error <= limit)
+def _extreme_problem(errors: Errors, row_limit: float, allowed: Extremes) -> str | None:
+    found = errors.extremes
+    if found.distinct_changes:
+        limit = row_limit / min(found.distinct_changes, MAX_MARGIN_DIVISOR)
+        if found.median_margin > max(limit, allowed.median_margin):
+            return (
+                f"the largest value, or top token, is another one in {found.changed_tops:,} of "
+                f"{len(errors.by_row):,} rows"
+            )
+    if found.outlier > (limit := max(OUTLIER_RATIO * row_limit, allowed.outlier)):
+        place = unravel(found.outlier_index, errors.shape)
+        return (
+            f"element {place} is {percent(found.outlier)} off, over its limit of {percent(limit)}"
+        )
+    return None
 
 
 def nonfinite_problem(tally: Tally) -> str | None:

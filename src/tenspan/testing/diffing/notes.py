@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from tenspan._core.dtype import bfloat16, float16, float32
-from tenspan.testing.diffing import limits
+from tenspan._core.dtype import DType, bfloat16, float16, float32
 from tenspan.testing.diffing.dump import Dump
-from tenspan.testing.diffing.errors import RelativeErrors
+from tenspan.testing.diffing.errors import Errors
 from tenspan.testing.diffing.findings import TensorDiff, first_failure, relative_errors
+from tenspan.testing.diffing.rules import ByPrecision
 
 # Both are multiples of a limit. They come from examples/check_limits.py.
 NARROW_MISS = 2
 SHARP_JUMP = 1.5
 
 LISTED_FILES = 3
+PRECISIONS: tuple[DType, ...] = (float32, float16, bfloat16)  # The finest comes first.
 
 
 def about_dumps(
@@ -31,16 +32,20 @@ def about_dumps(
             yield f"only one checkpoint in {dump.label} was compared, and not {listed}"
 
 
-def coarser_precision(tensors: Sequence[TensorDiff]) -> Iterator[str]:
+def passing_precisions(
+    precisions: tuple[DType, ...], tensor: TensorDiff, errors: Errors | None
+) -> tuple[DType, ...]:
+    """Those of `precisions` under which `tensor` would pass. A hint rules out rounding."""
+    if errors is None or tensor.hint:
+        return precisions if tensor.ok else ()
+    return tuple(dtype for dtype in precisions if ByPrecision(dtype).judge(errors).problem is None)
+
+
+def coarser_precision(passing: Sequence[DType]) -> Iterator[str]:
     """The dumps may only be stored more finely than the engine computed."""
-    if all(tensors):
-        return
-    inexact = [tensor for tensor in tensors if tensor.max_abs_error or not tensor.ok]
-    for dtype in (float32, float16, bfloat16):
-        if all(_is_rounding(tensor, limits.for_precision(dtype)) for tensor in inexact):
-            also = ", or in float32 with other kernels" if dtype is float16 else ""
-            yield f"--precision {dtype} would pass; it suits an engine that works in {dtype}{also}"
-            return
+    for dtype in passing[:1]:
+        also = ", or in float32 with other kernels" if dtype is float16 else ""
+        yield f"--precision {dtype} would pass; it suits an engine that works in {dtype}{also}"
 
 
 def narrow_miss(tensors: Sequence[TensorDiff]) -> Iterator[str]:
@@ -63,14 +68,10 @@ def narrow_miss(tensors: Sequence[TensorDiff]) -> Iterator[str]:
 
 
 def _in_limits(tensor: TensorDiff) -> float:
-    """The highest of its errors over that error's limit."""
-    errors, allowed = relative_errors(tensor), tensor.limits
-    if errors is None or allowed is None or tensor.nonfinite_mismatches or not all(allowed):
+    """The highest of its relative errors, as a multiple of that error's limit."""
+    errors, limits = relative_errors(tensor), tensor.limits
+    if tensor.nonfinite_mismatches or not (tensor.ok or tensor.exceeded):
+        return math.inf
+    if errors is None or limits is None or not all(limits):
         return 0.0 if tensor.ok else math.inf
-    return max(error / limit for error, limit in zip(errors, allowed, strict=True))
-
-
-def _is_rounding(tensor: TensorDiff, allowed: RelativeErrors) -> bool:
-    if (errors := relative_errors(tensor)) is None or tensor.nonfinite_mismatches or tensor.hint:
-        return False
-    return any(tensor.limits or ()) and not limits.over_limits(errors, allowed)
+    return float(max(error / limit for error, limit in zip(errors, limits, strict=True)))

@@ -1,6 +1,7 @@
 """The rules that a diff can apply. Each is one class, which says where its limits come from."""
 
 import abc
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.testing.diffing import limits
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import Errors, RelativeErrors, measure, norms, shape_problem
+from tenspan.testing.diffing.extremes import Extremes
 from tenspan.testing.diffing.limits import Judgement
 
 Judge = Callable[[Errors], Judgement]
@@ -47,9 +49,9 @@ class ByPrecision(Rule):
         return f"{whole}, {row} and {column} times the eps of {source}"
 
     def judge_for(self, name: str, expected: Handle) -> Judge:
-        return self._judge
+        return self.judge
 
-    def _judge(self, errors: Errors) -> Judgement:
+    def judge(self, errors: Errors) -> Judgement:
         return limits.judge(errors, limits.for_dtypes(errors, self.precision, self.slack))
 
 
@@ -65,15 +67,18 @@ class ByBaseline(Rule):
         return f"{self.slack * limits.BASELINE_FACTOR:g} times the errors of {self.baseline.label}"
 
     def judge_for(self, name: str, expected: Handle) -> Judge:
-        noise = self._noise(self.partners[name], expected)
-        return lambda errors: limits.judge(errors, limits.for_baseline(errors, noise, self.slack))
+        noise, extremes = self._noise(self.partners[name], expected)
+        allowed = limits.extremes_for_baseline(extremes, self.slack)
+        return lambda errors: limits.judge(
+            errors, limits.for_baseline(errors, noise, self.slack), allowed
+        )
 
-    def _noise(self, name: str, expected: Handle) -> RelativeErrors:
+    def _noise(self, name: str, expected: Handle) -> tuple[RelativeErrors, Extremes]:
         correct = self.baseline.read(name)
         if problem := shape_problem(correct, expected):
             raise self._refusal(name, problem)
         if not expected.size:
-            return RelativeErrors(0, 0, 0)
+            return RelativeErrors(0, 0, 0), Extremes()
         errors = measure(correct, expected)
         if nonfinite := errors.tally.nonfinite_mismatches:
             # NaNs in the expected dump are for the diff itself to report.
@@ -81,7 +86,7 @@ class ByBaseline(Rule):
                 raise self._refusal(name, limits.nonfinite_problem(errors.tally))
         elif errors.rel_l2 > limits.MAX_LIMIT:
             raise self._refusal(name, f"rel L2 is {limits.percent(errors.rel_l2)}")
-        return errors.relative
+        return errors.relative, errors.extremes
 
     def _refusal(self, name: str, problem: str | None) -> ValueError:
         return ValueError(
@@ -104,10 +109,11 @@ class ByElement(Rule):
         return f"every element within atol={self.allowed.atol:g}, rtol={self.allowed.rtol:g}"
 
     def judge_for(self, name: str, expected: Handle) -> Judge:
-        return self._judge
+        return self.judge
 
-    def _judge(self, errors: Errors) -> Judgement:
+    def judge(self, errors: Errors) -> Judgement:
         if not (mismatches := errors.tally.mismatches):
             return Judgement(None)
-        outside = f"{mismatches:,} of {errors.count:,} elements are outside the tolerance"
+        count = math.prod(errors.shape)
+        outside = f"{mismatches:,} of {count:,} elements are outside the tolerance"
         return Judgement(limits.nonfinite_problem(errors.tally) or outside)

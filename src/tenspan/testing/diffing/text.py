@@ -65,7 +65,7 @@ def remark(tensor: TensorDiff) -> str:
     """What the numbers on a tensor's line do not show."""
     if tensor.ok:
         return "" if tensor.count else "empty"
-    is_shown = tensor.limits and not tensor.nonfinite_mismatches
+    is_shown = tensor.exceeded and not tensor.nonfinite_mismatches
     return "" if is_shown else str(tensor.problem)
 
 

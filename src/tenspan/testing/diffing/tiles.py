@@ -10,15 +10,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from tenspan._core.allocate import empty
-from tenspan._core.dtype import DType, complex128, float64
+from tenspan._core.dtype import DType, complex128, float32, float64
 from tenspan._core.handle import Handle
 from tenspan._core.ordering import host_access
 from tenspan.ops.copy import copy_into
 from tenspan.ops.pieces import pieces
+from tenspan.testing.masks import MaskRange
 
 MAX_COLUMNS = 1 << 18  # A stripe has at most this many.
 MAX_ROWS = 1 << 15  # A tile has at most this many.
 ARRAY_ELEMENTS = 1 << 16  # NumPy makes several temporaries of a tile, so its tiles are small.
+MAX_MASK_ERROR = 0.02  # A mask may be off by this share, for bfloat16's rounding and its score.
 
 
 def without_unit_axes(t: Handle) -> Handle:
@@ -32,6 +34,11 @@ def row_count(t: Handle) -> int:
 
 def is_complex(*tensors: Handle) -> bool:
     return any(t.dtype._category == "complex" for t in tensors)
+
+
+def fit_float32(*tensors: Handle) -> bool:
+    """Whether float32 holds every value. If so, a double holds every square."""
+    return all(t.dtype is float32 or t.dtype.bits <= 16 for t in tensors)
 
 
 def stripes(actual: Handle, expected: Handle) -> Iterator[tuple[int, Handle, Handle]]:
@@ -70,6 +77,21 @@ def error_tiles(
         if not (finite := np.isfinite(a) & np.isfinite(e)).all():
             a, e = np.where(finite, a, 0), np.where(finite, e, 0)
         yield rows, a - e, e
+
+
+def without_masks(
+    a: np.ndarray, e: np.ndarray, masks: MaskRange | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two float64 tiles, with zeros for the pairs that are masks or not finite.
+
+    A pair stays if it is a mask on one side only, or if the two masks differ.
+    """
+    stays = np.isfinite(a) & np.isfinite(e)
+    if masks is not None:
+        stays &= ~(masks.holds(e) & (abs(a - e) <= MAX_MASK_ERROR * abs(e)))
+        # A stray mask of float64's lowest value would overflow when it is squared.
+        a, e = a.clip(-1e100, 1e100), e.clip(-1e100, 1e100)
+    return np.where(stays, a, 0), np.where(stays, e, 0)
 
 
 def _as_matrix(piece: Handle, dtype: DType) -> Handle:

@@ -1,0 +1,75 @@
+"""Measuring two things that norms hide: a lone wrong element, and a changed top token."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan._core.dtype import float32, float64
+from tenspan._core.handle import Handle
+from tenspan.testing.diffing import tiles
+from tenspan.testing.masks import MaskRange
+
+TILE_ELEMENTS = 1 << 18
+
+
+class Sizes(NamedTuple):
+    """The root mean square of the expected values of each row and column, without `masks`."""
+
+    rows: np.ndarray
+    columns: np.ndarray | float
+    masks: MaskRange | None
+
+
+class Extremes(NamedTuple):
+    """An outlier's error is relative to the largest of its own size, its row's and its column's.
+
+    A row's margin is how far the actual top element lies below the top in the expected row,
+    relative to the size of that top or of the row.
+    """
+
+    outlier: float = 0.0  # This is the worst outlier's error, or 0 if there is none.
+    outlier_index: int = 0  # This is a flat index.
+    changed_tops: int = 0  # This many rows have their largest value in another column.
+    distinct_changes: int = 0  # Rows that move it between the same two columns count once here.
+    median_margin: float = 0.0
+
+
+def find_extremes(actual: Handle, expected: Handle, sizes: Sizes, min_outlier: float) -> Extremes:
+    """For two real tensors. An element is an outlier if its error is over `min_outlier`."""
+    dtype = float32 if tiles.fit_float32(actual, expected) else float64
+    outlier, index, changes, margins = 0.0, 0, [], []
+    for rows, *pair in tiles.tiles(actual, expected, dtype, TILE_ELEMENTS):
+        a, e = map(np.asarray, pair)
+        row_sizes = sizes.rows[rows]
+        columns, row_margins = _changed_tops(a, e, row_sizes)
+        changes.append(columns)
+        margins.append(row_margins)
+        # Few rows have an error that could be an outlier's. A mask of -inf makes it NaN.
+        suspects = np.flatnonzero(~(abs(a - e).max(1) <= min_outlier * row_sizes))
+        if len(suspects):
+            errors = _element_errors(a[suspects], e[suspects], sizes)
+            row, column = divmod(int(errors.argmax()), e.shape[1])
+            if errors[row, column] > max(outlier, min_outlier):
+                outlier = float(errors[row, column])
+                index = (rows.start + int(suspects[row])) * e.shape[1] + column
+    changed = np.concatenate(changes)
+    median = np.quantile(np.concatenate(margins), 0.5, method="lower") if len(changed) else 0
+    return Extremes(outlier, index, len(changed), len(np.unique(changed)), float(median))
+
+
+def _changed_tops(a: np.ndarray, e: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A number for the pair of columns in each row whose top changed, and every row's margin."""
+    rows, ours, theirs = np.arange(len(e)), a.argmax(1), e.argmax(1)
+    top, margins = e[rows, theirs], e[rows, theirs] - e[rows, ours]
+    # Rounding can make a tie, so a tie on either side is no change.
+    changed = (a[rows, ours] > a[rows, theirs]) & (margins > 0)
+    relative = np.where(changed, margins / np.maximum(abs(top), sizes), 0)
+    return (theirs * e.shape[1] + ours)[changed], relative
+
+
+def _element_errors(a: np.ndarray, e: np.ndarray, sizes: Sizes) -> np.ndarray:
+    a, e = tiles.without_masks(a.astype(np.float64), e.astype(np.float64), sizes.masks)
+    # Zeros and masks would make the few live values of a sparse row look small.
+    rows = np.sqrt((e * e).sum(1) / np.maximum(np.count_nonzero(e, axis=1), 1))
+    scale = np.maximum(np.maximum(abs(e), rows[:, None]), sizes.columns)
+    return np.where(a == e, 0, abs(a - e) / scale)
