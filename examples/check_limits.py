@@ -1,9 +1,9 @@
-"""How well diff's limits do on a model: false alarms on honest runs, and planted faults found.
+"""How well diff's limits do on a model: false alarms on correct runs, and planted faults found.
 
 python examples/check_limits.py MODEL
 
 The reference is float32 with fused attention. The port is bfloat16 with eager attention, and its
-baseline is bfloat16 with fused attention, so that the two honest runs do differ.
+baseline is bfloat16 with fused attention, so that the two correct runs do differ.
 """
 
 import collections
@@ -43,14 +43,14 @@ def main(name):
             "baseline": {"baseline": baseline},
             "baseline, slack 2": {"baseline": baseline, "slack": 2},
         }
-        honest = _traced_like(expected, port, tokens)
+        correct = _traced_like(expected, port, tokens)
         for standard, options in standards.items():
-            outcomes[f"honest bfloat16 passes, {standard}"] += [
-                diff(expected, honest, **options).ok
+            outcomes[f"correct bfloat16 passes, {standard}"] += [
+                diff(expected, correct, **options).ok
             ]
         for dtype, model in finer_ports.items():
-            honest = _traced_like(expected, model, tokens)
-            outcomes[f"honest {dtype} passes, default"] += [diff(expected, honest).ok]
+            correct = _traced_like(expected, model, tokens)
+            outcomes[f"correct {dtype} passes, default"] += [diff(expected, correct).ok]
         for fault in faults.FAULTS * FAULTS_A_PROMPT if len(tokens) >= 8 else []:
             if not (sites := _sites(port, expected, fault)):
                 continue

@@ -1,4 +1,4 @@
-"""llama.cpp against transformers on distilgpt2: the honest port passes, a damaged one is caught.
+"""llama.cpp against transformers on distilgpt2: the correct port passes, a damaged one is caught.
 
 python examples/diff_llama_cpp.py OUTPUT_FOLDER
 
@@ -68,7 +68,7 @@ def main(folder):
 
     # A converter that forgot one transposition. The matrix is square, so nothing else objects.
     forgetful = {"blk.3.attn_output.weight": lambda weight: weight.T.copy()}
-    for name, damage in [("honest", None), ("damaged", forgetful)]:
+    for name, damage in [("correct", None), ("damaged", forgetful)]:
         actual = folder / f"{name}.safetensors"
         trace_llama_cpp(model, tokens, damage).save(actual)
         tenspan_diff(expected, actual)

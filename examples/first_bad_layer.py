@@ -1,4 +1,4 @@
-"""distilgpt2 in bfloat16 against float32: an honest run passes, and each planted fault is found.
+"""distilgpt2 in bfloat16 against float32: a correct run passes, and each planted fault is found.
 
 python examples/first_bad_layer.py OUTPUT_FOLDER
 """
@@ -32,9 +32,9 @@ def main(folder):
 
     expected = folder / "float32.safetensors"
     faults.traced(reference, tokens).save(expected)
-    honest = folder / "bfloat16.safetensors"
-    faults.traced(port, tokens).save(honest)
-    print(f"honest: {str(diff(expected, honest)).splitlines()[0]}")
+    correct = folder / "bfloat16.safetensors"
+    faults.traced(port, tokens).save(correct)
+    print(f"correct: {str(diff(expected, correct)).splitlines()[0]}")
 
     for name, fault in PLANTED:
         actual = folder / f"{fault.__name__}.safetensors"

@@ -44,7 +44,7 @@ def planted(model, name, fault):
 
 
 def traced(model, tokens):
-    """The output of each of the model's submodules."""
+    """The output of the model and of each of its submodules."""
     with torch.no_grad(), Trace().watch(model) as trace:
         model(torch.tensor([tokens]))
     return trace

@@ -16,7 +16,7 @@ LAUNCHES = [
     *(pytest.param(("mpi", n), id=f"mpi-{n}", marks=pytest.mark.heavy) for n in (1, 2, 4)),
     pytest.param(("nccl", 1), id="nccl-1", marks=pytest.mark.gpu),
 ]
-ROUNDED_FIGURES = ("rel_l2", "cosine", "passing_atol")
+ROUNDED_METRICS = ("rel_l2", "cosine", "passing_atol")
 
 
 @pytest.fixture(scope="module", params=LAUNCHES)
@@ -44,11 +44,11 @@ def whole(ranks, actual, expected, **options):
 def assert_same(result, unsharded):
     ours = result.to_dict()
     for name, value in unsharded.to_dict().items():
-        is_rounded = name in ROUNDED_FIGURES and value is not None
+        is_rounded = name in ROUNDED_METRICS and value is not None
         assert ours[name] == (pytest.approx(value, rel=1e-6) if is_rounded else value), name
 
 
-def test_uneven_shards_give_the_figures_of_the_whole(ranks):
+def test_uneven_shards_give_the_metrics_of_the_whole(ranks):
     for axis in (0, 1, -1):
         result = agreed(ranks, f"axis {axis}")
         assert result.mismatches > 20

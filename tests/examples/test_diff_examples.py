@@ -24,7 +24,7 @@ def run_example(name, *arguments, packages=()):
 
 def test_bfloat16_passes_and_each_planted_fault_is_the_first_bad_tensor(tmp_path):
     output = run_example("first_bad_layer.py", tmp_path)
-    assert output.startswith("honest: PASS")
+    assert output.startswith("correct: PASS")
     found = re.findall(r"in (\S+): first bad is (\S+); looks like: (.*)", output)
     assert len(found) == len(list(tmp_path.glob("*.html"))) == 5
     assert [first_bad for _, first_bad, _ in found] == [planted for planted, _, _ in found]
@@ -35,8 +35,8 @@ def test_bfloat16_passes_and_each_planted_fault_is_the_first_bad_tensor(tmp_path
 def test_llama_cpp_passes_and_a_damaged_weight_is_caught_at_its_layer(tmp_path):
     needs_program("llama-quantize")
     output = run_example("diff_llama_cpp.py", tmp_path, packages=["gguf", "cffi", "setuptools"])
-    honest, damaged = re.findall(r"^\$ tenspan diff .*\n(.*)", output, re.MULTILINE)
-    assert honest == "PASS: all 38 tensors match"
+    correct, damaged = re.findall(r"^\$ tenspan diff .*\n(.*)", output, re.MULTILINE)
+    assert correct == "PASS: all 38 tensors match"
     # The first recorded tensor after the damaged output projection of block 3's attention.
     assert damaged.startswith("FAIL: the first bad tensor is h.3.ln_2 (ffn_norm-3);")
 
@@ -48,6 +48,6 @@ def test_the_check_of_the_limits_counts_every_run(tmp_path):
     transformers.GPT2Model(config).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path)
     counts = dict(re.findall(r"(.*\S) +(\d+ of \d+)", run_example("check_limits.py", tmp_path)))
-    assert counts["honest bfloat16 passes, default"] == "6 of 6"
+    assert counts["correct bfloat16 passes, default"] == "6 of 6"
     # A new model's biases are zero, so the ten that go missing change nothing.
     assert counts["the fault is the first bad tensor, default"] == "40 of 50"

@@ -1,4 +1,4 @@
-"""Comparing a tensor that is spread over ranks. Only figures travel, except for partial sums."""
+"""Comparing a tensor that is spread over ranks. Only metrics travel, except for partial sums."""
 
 import itertools
 import math

@@ -47,7 +47,7 @@ def check(actual, expected, device, **options):
 
 
 def checked_rows(actual, expected, device, atol=0.01):
-    """Every figure of each row, as `verify` gets them."""
+    """Every metric of each row, as `verify` gets them."""
     check(actual, expected, device, atol=atol, rtol=0)
     return tally_logits(put(actual, device), put(expected, device), Tolerance(atol, 0), None)[1]
 
@@ -139,7 +139,7 @@ def test_logits_at_the_ends_of_float32(backend):
     np.testing.assert_allclose(rows["variance"], variance, rtol=1e-5)
 
 
-def test_the_same_figures_on_any_number_of_threads(backend):
+def test_the_same_metrics_on_any_number_of_threads(backend):
     actual, expected = noisy_logits((25, 50_257), 0.3)
     threads = ts.get_num_threads()
     shared = check(actual, expected, backend)
@@ -170,7 +170,7 @@ def test_tokens_masked_on_both_sides_add_nothing(backend, mask):
 
 @pytest.mark.parametrize("name", ["float32", "bfloat16"])
 @pytest.mark.parametrize("noise", [1e-3, 0.5])
-def test_every_figure_of_rows_masked_on_both_sides(backend, name, noise):
+def test_every_metric_of_rows_masked_on_both_sides(backend, name, noise):
     actual, expected = noisy_logits((5, 9001), noise)
     masked = np.random.default_rng(5).random(actual.shape) < [[0.01], [0.5], [0.999], [0], [0]]
     masked[3, 700:5000] = masked[4, -70:] = True
@@ -279,7 +279,7 @@ def test_padding_is_ignored(backend):
 
 
 @pytest.mark.parametrize("shape", [(5, 13), (3, 30_000)])
-def test_the_figures_for_a_scale_fit(backend, shape):
+def test_the_metrics_for_a_scale_fit(backend, shape):
     actual, expected = noisy_logits(shape, 0.01)
     actual = 1.05 * actual + 3
     actual[1, ::3] = expected[1, 1::4] = MASK
@@ -348,6 +348,6 @@ def test_the_report_names_the_worst_row():
     result = ts.compare_logits([[0.0, 1], [MASK, 1], [1, 0]], [[0.0, 1]] * 3)
     assert "max inf in row (1,)" in str(result)
     assert "same top token in 2 of 3 rows" in str(result)
-    figures = json.loads(json.dumps(result.to_dict(), allow_nan=False))
-    assert figures["kl"] == [0, None, pytest.approx(np.tanh(0.5))]
-    assert figures["top1_equal"] == [True, True, False]
+    metrics = json.loads(json.dumps(result.to_dict(), allow_nan=False))
+    assert metrics["kl"] == [0, None, pytest.approx(np.tanh(0.5))]
+    assert metrics["top1_equal"] == [True, True, False]

@@ -85,6 +85,13 @@ def test_correct_rounding_of_tiny_values_passes(name, other):
         assert ts.compare(values, cast(widened(values), name)), exponent
 
 
+def test_the_default_atol_of_logits_does_not_pass_zeros_either():
+    logits = np.random.default_rng(0).normal(0, 2e-3, (4, 100)).astype("f4")
+    assert str(ts.compare_logits(0 * logits, logits)).startswith("FAIL: the values disagree")
+    assert ts.compare_logits(0 * logits, logits, atol=0.01)
+    assert ts.compare_logits(cast(logits, "float8_e4m3fn"), logits)
+
+
 def test_underflow_passes_beside_a_value_that_is_rounded_further():
     values = np.append(np.full(100_000, 5e-4), 0.0405)
     assert ts.compare(cast(values, "float8_e4m3fn"), values)
@@ -133,11 +140,11 @@ def test_all_nan_fails_and_is_reported_when_allowed():
 
 def test_norms_of_zeros():
     zeros, ones = np.zeros(3), np.ones(3)
-    figures = [
+    metrics = [
         (result.rel_l2, result.cosine, result.max_rel_error)
         for result in map(ts.compare, (zeros, ones, zeros), (zeros, zeros, ones))
     ]
-    assert figures == [(0, 1, 0), (math.inf, 0, 0), (1, 0, 1)]
+    assert metrics == [(0, 1, 0), (math.inf, 0, 0), (1, 0, 1)]
 
 
 def test_check_raises_the_report():
@@ -165,11 +172,11 @@ def test_the_printed_tolerance_does_pass(error):
 
 def test_to_dict_is_strict_json():
     result = ts.compare(cast(np.array([[np.nan, 3]]), "bfloat16"), np.array([[1.0, 2]]))
-    figures = result.to_dict()
-    assert json.loads(json.dumps(figures, allow_nan=False)) == figures
-    assert figures["ok"] is False
-    assert figures["first_mismatches"] == [[0, 0], [0, 1]]
-    assert (figures["max_abs_error"], figures["passing_atol"]) == (1, None)
+    metrics = result.to_dict()
+    assert json.loads(json.dumps(metrics, allow_nan=False)) == metrics
+    assert metrics["ok"] is False
+    assert metrics["first_mismatches"] == [[0, 0], [0, 1]]
+    assert (metrics["max_abs_error"], metrics["passing_atol"]) == (1, None)
 
 
 def test_a_result_can_be_sent_to_another_process():

@@ -36,7 +36,7 @@ def compare(
 def tally_elements(
     actual: Handle, expected: Handle, tolerance: Tolerance, equal_nan: bool, stream: object
 ) -> Tally:
-    """The raw figures of two tensors of one shape."""
+    """The raw sums of two tensors of one shape."""
     if actual.size == 0:
         return Tally()
     atol, rtol = tolerance.atol, tolerance.finite_rtol

@@ -12,7 +12,7 @@ from tenspan._core.handle import Handle
 from tenspan._core.ordering import host_access, stream_for
 from tenspan.ops.comparison.fetching import readable_pieces
 from tenspan.ops.comparison.report import LogitsComparison
-from tenspan.ops.comparison.tolerances import Tolerance, checked_limit, choose_tolerance
+from tenspan.ops.comparison.tolerances import Tolerance, checked_limit, choose_logits_tolerance
 from tenspan.ops.cpu import kernels
 from tenspan.ops.placement import runs_on_gpu
 from tenspan.ops.tally import BRIEF_ROW_METRICS, ROW_METRICS, Tally, merge
@@ -31,7 +31,7 @@ def compare_logits(
     stream: object,
 ) -> LogitsComparison:
     """`compare`, with the KL divergence and top token of each row of the last axis."""
-    tolerance = choose_tolerance(actual.dtype, expected.dtype, atol, rtol)
+    tolerance = choose_logits_tolerance(actual.dtype, expected.dtype, atol, rtol)
     if max_kl is not None:
         max_kl = checked_limit("max_kl", max_kl)
     actual = cut_to_vocab(actual, vocab_size, "actual")

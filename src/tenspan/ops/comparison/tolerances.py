@@ -21,7 +21,7 @@ class Tolerance(NamedTuple):
 
 
 class DefaultTolerance(Tolerance):
-    """A dtype's tolerance. Nobody chose its `atol` for the data, so it may dwarf every value."""
+    """A tolerance that the caller did not choose for the data, so `atol` may dwarf every value."""
 
     underflow: float  # The dtype explains an error up to this size, however small the value is.
 
@@ -87,6 +87,16 @@ def choose_tolerance(
         0.0 if atol is None else checked_limit("atol", atol),
         0.0 if rtol is None else checked_limit("rtol", rtol),
     )
+
+
+def choose_logits_tolerance(
+    actual: DType, expected: DType, atol: float | None, rtol: float | None
+) -> Tolerance:
+    # Only the signature's own default is this very object, and not an equal number that was passed.
+    if atol is not LOGITS_TOLERANCE.atol or rtol is not LOGITS_TOLERANCE.rtol:
+        return choose_tolerance(actual, expected, atol, rtol)
+    of_dtypes = choose_tolerance(actual, expected, None, None)
+    return _default(*LOGITS_TOLERANCE, underflow=getattr(of_dtypes, "underflow", 0.0))
 
 
 def checked_limit(name: str, value: float) -> float:
