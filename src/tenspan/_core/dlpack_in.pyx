@@ -46,14 +46,14 @@ cdef class Imported(Resource):
 
 cdef inline bint read_usual_axes(DLTensor* tensor, Geometry* g, char** stop) noexcept:
     """Counts and measures in one pass. False unless all is positive, and far from overflowing."""
-    cdef int64_t extent, step, count = 1, last = 0
+    cdef int64_t length, stride, count = 1, last = 0
     cdef int axis
     for axis in range(g.rank):
-        extent, step = tensor.shape[axis], tensor.strides[axis]
-        if (<uint64_t>(step | count >> 12) | <uint64_t>extent - 1) >= 1 << 23:
+        length, stride = tensor.shape[axis], tensor.strides[axis]
+        if (<uint64_t>(stride | count >> 12) | <uint64_t>length - 1) >= 1 << 23:
             return False
-        g.shape[axis], g.strides[axis] = extent, step
-        count, last = count * extent, last + step * (extent - 1)
+        g.shape[axis], g.strides[axis] = length, stride
+        count, last = count * length, last + stride * (length - 1)
     if <intptr_t>g.data <= 0:
         return False
     g.count, stop[0] = count, g.data + (last + 1) * (g.bits >> 3)

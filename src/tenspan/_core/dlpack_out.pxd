@@ -4,4 +4,3 @@ from tenspan._core.handle cimport Handle
 
 cdef int describe(Handle t, DLTensor* tensor) except -1
 cdef Versioned* export_versioned(Handle t) except NULL
-cdef object capsule_of(Versioned* managed)
