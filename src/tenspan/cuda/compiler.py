@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
@@ -52,7 +53,7 @@ def cubin(variant: Variant, arch: str) -> bytes:
     entry = _Entry(variant, arch)
     if binary := entry.read():
         return binary
-    binary = entry.compile()
+    binary = _on_a_full_stack(entry.compile)
     entry.write(binary)
     return binary
 
@@ -141,7 +142,7 @@ class _Entry:
         if reason := why_unsupported(self._arch):
             raise DeviceError(f"{failure}: {reason}")
         try:
-            return _run_nvrtc_with_a_full_stack(self._code, self._options)
+            return _run_nvrtc(self._code, self._options)
         except RuntimeError as error:
             raise DeviceError(f"{failure}: {error}") from error
 
@@ -183,14 +184,14 @@ def _nvrtc(name: str, *arguments: object) -> list[Any]:
     return list(results)
 
 
-def _run_nvrtc_with_a_full_stack(code: bytes, options: list[bytes]) -> bytes:
-    """NVRTC crashes on a stack of 64 KiB, which a caller's own thread may have."""
+def _on_a_full_stack(compile: Callable[[], bytes]) -> bytes:
+    """Loading or running NVRTC crashes on a stack of 64 KiB, which a caller's thread may have."""
     if threading.current_thread() is threading.main_thread():
-        return _run_nvrtc(code, options)
+        return compile()
     with ThreadPoolExecutor(1) as executor:
         usual = threading.stack_size(_COMPILER_STACK_BYTES)
         try:
-            compiling = executor.submit(_run_nvrtc, code, options)
+            compiling = executor.submit(compile)
         finally:
             threading.stack_size(usual)
     return compiling.result()
