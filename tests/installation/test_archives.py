@@ -48,7 +48,7 @@ def test_the_wheel_needs_only_libraries_that_every_linux_has(wheel):
 def test_the_sdist_has_the_sources_and_the_manual(sdist):
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert names == {"PKG-INFO", *tracked(*NEEDED_TO_BUILD, "docs")}
+    assert names == {"PKG-INFO", *tracked(*NEEDED_TO_BUILD, "docs", "CHANGELOG.md")}
     assert sdist.stat().st_size < 1 << 20
 
 
