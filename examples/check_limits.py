@@ -10,8 +10,8 @@ import collections
 import random
 import sys
 
-import planted_faults as faults
 import torch
+from support import planted_faults as faults
 from transformers import AutoModel, AutoTokenizer
 
 from tenspan.testing import diff
@@ -24,7 +24,7 @@ PROMPTS = [
     "Whisk the eggs with the sugar, fold in the flour, and bake until golden. " * 4,
     "Hello",
 ]
-FAULTS_A_PROMPT = 2  # of each kind
+FAULTS_PER_PROMPT = 2  # of each kind
 
 
 def main(name):
@@ -51,7 +51,7 @@ def main(name):
         for dtype, model in finer_ports.items():
             correct = _traced_like(expected, model, tokens)
             outcomes[f"correct {dtype} passes, default"] += [diff(expected, correct).ok]
-        for fault in faults.FAULTS * FAULTS_A_PROMPT if len(tokens) >= 8 else []:
+        for fault in faults.FAULTS * FAULTS_PER_PROMPT if len(tokens) >= 8 else []:
             if not (sites := _sites(port, expected, fault)):
                 continue
             with faults.planted(port, site := choose(sites), fault):

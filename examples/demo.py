@@ -28,7 +28,7 @@ def seconds(job) -> float:
 
 def show(device: str) -> None:
     print(f"\n=== distilgpt2's logits on {device} ===")
-    golden, honest, faulty = (
+    golden, correct, faulty = (
         from_engine(run).to(device) for run in ("fp32", "batched", "bug_mask")
     )
     part = golden[2, 0, :3, :4]
@@ -39,10 +39,10 @@ def show(device: str) -> None:
         f"\nNumPy sees {visible.device} memory at {array.ctypes.data:#x}; ours is {visible.ptr:#x}"
     )
     print(f"\nAs bfloat16:\n{part.astype(ts.bfloat16).to_numpy(copy=True)!r}")
-    print(f"\nA batched run against the golden:\n{ts.compare_logits(honest, golden)}")
+    print(f"\nA batched run against the golden:\n{ts.compare_logits(correct, golden)}")
     print(f"\nA run that attends to its padding:\n{ts.compare_logits(faulty, golden)}")
 
-    actual, expected = (t.broadcast_to((256, *t.shape)).copy() for t in (honest, golden))
+    actual, expected = (t.broadcast_to((256, *t.shape)).copy() for t in (correct, golden))
     arrays = actual.to_numpy(copy=True), expected.to_numpy(copy=True)
     ours = seconds(lambda: ts.compare(actual, expected, atol=1e-2, rtol=1e-3))
     numpys = seconds(lambda: np.allclose(*arrays, atol=1e-2, rtol=1e-3))

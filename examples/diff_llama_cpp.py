@@ -2,7 +2,7 @@
 
 python examples/diff_llama_cpp.py OUTPUT_FOLDER
 
-See llama_cpp_engine/ for what it needs.
+See support/llama_cpp_engine for what it needs.
 """
 
 import re
@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from llama_cpp_engine import Engine, write_gguf
+from support.llama_cpp_engine import Engine, write_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tenspan.testing import Trace

@@ -7,8 +7,8 @@ import copy
 import sys
 from pathlib import Path
 
-import planted_faults as faults
 import torch
+from support import planted_faults as faults
 from transformers import AutoModel, AutoTokenizer
 
 from tenspan.testing import diff

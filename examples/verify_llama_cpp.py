@@ -2,20 +2,21 @@
 
 python examples/verify_llama_cpp.py
 
-Then it plants two faults in the loop around llama.cpp. See llama_cpp_engine for what it needs.
+Then it plants two faults in the loop around llama.cpp.
+See support/llama_cpp_engine for what it needs.
 """
 
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from llama_cpp_engine import Engine, write_gguf
+from support import PROMPTS
+from support.llama_cpp_engine import Engine, write_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tenspan import testing as tt
 
 MODEL = "distilbert/distilgpt2"
-PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()
 
 
 def generate(engine, golden, *, repeats_last=False, temperature=1.0):

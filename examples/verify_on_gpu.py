@@ -1,4 +1,4 @@
-"""How close honest runs on a GPU come to each limit, with their logits left on the GPU.
+"""How close correct runs on a GPU come to each limit, with their logits left on the GPU.
 
 python examples/verify_on_gpu.py MODEL [--device cuda]
 python examples/verify_on_gpu.py --cut-down FOLDER
@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from batched_engine import generate, load_decoder
+from support import PROMPTS
+from support.batched_engine import generate, load_decoder
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tenspan import testing as tt
 
-PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()
 PRESETS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 LIMITS = ("margin", "max_log_prob", "mean_log_prob", "max_kl", "mean_kl", "scale")
 COMMON_TOKENS, POSITIONS, LEVELS = 2000, 128, 31
@@ -59,16 +59,16 @@ def load(name):
 
 
 def measure(reference, prompts, device, max_new_tokens=48):
-    """The reports of an honest run in each precision, and of a faulty one."""
+    """The reports of a correct run in each precision, and of a faulty one."""
     golden = tt.record(reference, prompts, max_new_tokens=max_new_tokens, ignore_eos=True)
-    honest = {}
+    correct = {}
     for preset, dtype in PRESETS.items():
         model = copy.deepcopy(reference).to(device, dtype)
         run = generate(model, golden)
         assert run[0].logits.device.kind == torch.device(device).type
-        honest[preset, "recorded"] = tt.verify(golden, run, preset)
-        honest[preset, "scored"] = tt.verify(tt.score(reference, run), run, preset)
-    return honest, tt.verify(golden, generate(model, golden, masks_padding=False), "bf16")
+        correct[preset, "recorded"] = tt.verify(golden, run, preset)
+        correct[preset, "scored"] = tt.verify(tt.score(reference, run), run, preset)
+    return correct, tt.verify(golden, generate(model, golden, masks_padding=False), "bf16")
 
 
 def main():
@@ -81,20 +81,20 @@ def main():
     if options.cut_down:
         return cut_down(Path(options.model))
 
-    honest, faulty = measure(*load(options.model), options.device, options.max_new_tokens)
-    print(f"Each figure as a share of its limit, on {options.device}:")
+    correct, faulty = measure(*load(options.model), options.device, options.max_new_tokens)
+    print(f"Each metric as a share of its limit, on {options.device}:")
     print(
         f"{'run':<5}{'golden':<9}", *(f"{name:>13}" for name in (*LIMITS, "coverage")), " verdict"
     )
-    for (preset, kind), report in honest.items():
+    for (preset, kind), report in correct.items():
         shares = [report.stats[name] / getattr(report.policy, name) for name in LIMITS]
         cells = (f"{share:>13.0%}" for share in (*shares, report.coverage))
         print(f"{preset:<5}{kind:<9}", *cells, " pass" if report else " FAIL")
-    for report in honest.values():
+    for report in correct.values():
         if not report:
             print(f"\n{report}")
     print(f"\nbfloat16, attending to padding:\n{faulty}")
-    return 0 if all(honest.values()) and not faulty else 1
+    return 0 if all(correct.values()) and not faulty else 1
 
 
 if __name__ == "__main__":

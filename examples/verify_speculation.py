@@ -3,16 +3,14 @@
 python examples/verify_speculation.py
 """
 
-from pathlib import Path
-
 import torch
-from batched_engine import load_decoder, new_cache
+from support import PROMPTS
+from support.batched_engine import load_decoder, new_cache
 from transformers import AutoTokenizer
 
 from tenspan import testing as tt
 
 MODEL = "distilbert/distilgpt2"
-PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()
 
 
 @torch.no_grad()
@@ -44,11 +42,11 @@ def generate(model, golden, drafts, *, one_step, **faults):
     for request, prompt in golden.prompts.items():
         draft = drafts[request].tokens
         steps = speculate(model, prompt, lambda count, d=draft: d if count == 1 else [], **faults)
-        room = golden.max_new_tokens
+        remaining = golden.max_new_tokens
         for step, (tokens, rows) in enumerate(steps):
-            run.add(request, tokens[:room], logits=rows[:room])
-            room -= len(tokens)
-            if room <= 0 or (one_step and draft and step == 1):
+            run.add(request, tokens[:remaining], logits=rows[:remaining])
+            remaining -= len(tokens)
+            if remaining <= 0 or (one_step and draft and step == 1):
                 break
     return run
 

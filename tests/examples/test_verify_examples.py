@@ -34,8 +34,8 @@ def test_llama_cpp_passes_and_each_fault_gets_its_cause(example):
 
 
 def test_t5_beams_pass_until_padding_is_attended_to(example):
-    honest, scored, faulty = example("verify_t5_beams").main().values()
-    honest.check()
+    correct, scored, faulty = example("verify_t5_beams").main().values()
+    correct.check()
     scored.check()
     assert scored.coverage == 1
     assert "padding" in causes(faulty)
@@ -50,7 +50,7 @@ def test_speculative_decoding_passes_and_its_faults_do_not(example):
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_honest_runs_pass_with_their_logits_left_on_the_device(example, where):
+def test_correct_runs_pass_with_their_logits_left_on_the_device(example, where):
     """TENSPAN_TEST_MODEL names a real model for the GPU; see examples/verify_on_gpu.py."""
     script, torch, transformers = example("verify_on_gpu"), needs("torch"), needs("transformers")
     if where == "cuda" and (name := os.environ.get("TENSPAN_TEST_MODEL")):
@@ -63,8 +63,8 @@ def test_honest_runs_pass_with_their_logits_left_on_the_device(example, where):
         )
         model = transformers.GPT2LMHeadModel(config).eval()
         prompts = [torch.randint(500, (length,)).tolist() for length in (1, 4, 9, 15)]
-    honest, faulty = script.measure(model, prompts, where, max_new_tokens=12)
-    for report in honest.values():
+    correct, faulty = script.measure(model, prompts, where, max_new_tokens=12)
+    for report in correct.values():
         report.check()
-    assert honest["bf16", "scored"].stats["max_kl"] > honest["fp16", "scored"].stats["max_kl"] > 0
+    assert correct["bf16", "scored"].stats["max_kl"] > correct["fp16", "scored"].stats["max_kl"] > 0
     assert "padding" in causes(faulty)

@@ -52,7 +52,7 @@ def test_verify(installed, run, code, tmp_path):
 
 
 def test_record_names_the_extra_that_it_needs(installed):
-    prompts = "--prompts", ROOT / "examples/prompts.txt"
+    prompts = "--prompts", ROOT / "examples/support/prompts.txt"
     (line,) = installed.run("tenspan", "record", "gpt2", "out", *prompts, code=2).splitlines()
     assert "tenspan[hf]" in line
 

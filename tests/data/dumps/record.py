@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-import planted_faults as faults
 import torch
+from support import planted_faults as faults
 from transformers import AutoModel, AutoTokenizer
 
 from tenspan.testing import Trace

@@ -19,7 +19,7 @@ class Engine:
     def __init__(self, path, *, context=256, on_node=None, wanted=lambda name: True):
         self._ffi, self._lib = ffi, lib = _started()
         self._on_node, self._wanted, self._failure = on_node, wanted, None
-        self._most_tokens = context
+        self._max_tokens = context
 
         model_options = lib.llama_model_default_params()
         model_options.n_gpu_layers = 0
@@ -42,8 +42,8 @@ class Engine:
     def decode(self, tokens):
         """Appends `tokens` to the sequence. Gives their logits, of shape (tokens, vocab_size)."""
         ffi, lib = self._ffi, self._lib
-        if not 0 < len(tokens) <= self._most_tokens:  # llama.cpp would abort the process
-            raise ValueError(f"decode takes 1 to {self._most_tokens} tokens, not {len(tokens)}")
+        if not 0 < len(tokens) <= self._max_tokens:  # llama.cpp would abort the process
+            raise ValueError(f"decode takes 1 to {self._max_tokens} tokens, not {len(tokens)}")
         ids = ffi.new("int32_t[]", [int(token) for token in tokens])
         batch = lib.llama_batch_get_one(ids, len(ids))
         batch.logits = _every_row = ffi.new("int8_t[]", [1] * len(ids))
