@@ -1,1 +1,1 @@
-"""Each job beside its fastest peer. Run `python -m benchmarks [word ...]`."""
+"""Times each job beside its fastest peer. Run `python -m benchmarks [word ...]`."""

@@ -1,4 +1,4 @@
-"""Blocks of a paged cache, and ranks"""
+"""`copy_blocks`, and `compare_sharded`"""
 
 import functools
 import json
@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Ceiling, Race
+from benchmarks.harness import LARGE_INPUT_FLOOR, Ceiling, Race, featured
 from benchmarks.peers import finished
 
 KIB = 1024
@@ -20,7 +20,10 @@ SMALL, LARGE = 1 << 10, 1 << 24  # float32 elements of a sharded tensor
 
 
 class Move:
-    """Scattered blocks of pools of twice as many. The peer's views are made beforehand."""
+    """Copies `count` scattered blocks between pools of twice as many.
+
+    The peer's views are made beforehand.
+    """
 
     def __init__(self, count, block_bytes, dst, src):
         shape = (2 * count, block_bytes)
@@ -47,7 +50,7 @@ def pool(shape, place):
     return torch.zeros(shape, dtype=torch.uint8, device=device, pin_memory=place == "pinned")
 
 
-def one_way(count, block_bytes, dst, src, target=1):
+def one_way(count, block_bytes, dst, src):
     move = Move(count, block_bytes, dst, src)
     ours, peer = (job if dst == src == "CPU" else finished(job) for job in (move.ours, move.peer))
     job = f"{count:,} × {block_bytes / KIB:,.4g} KiB, {src} to {dst}"
@@ -56,7 +59,7 @@ def one_way(count, block_bytes, dst, src, target=1):
         ours,
         "torch._foreach_copy_",
         peer,
-        target,
+        LARGE_INPUT_FLOOR,
         move.arrived,
         move.nbytes,
         limit=lambda: limit_of(dst, src),
@@ -87,7 +90,7 @@ def both_ways(count, block_bytes):
         finished(ours),
         "torch._foreach_copy_",
         finished(peer),
-        1,
+        LARGE_INPUT_FLOOR,
         lambda _: all(move.arrived() for move in moves),
         2 * count * block_bytes,
         limit=lambda: limits.UPLOAD() + limits.DOWNLOAD(),
@@ -134,16 +137,17 @@ def rows():
     for block_bytes in (4 * KIB, 32 * KIB):
         yield one_way(1024, block_bytes, "CPU", "CPU")
     if ts.device_count():
-        yield one_way(1024, 32 * KIB, "GPU", "pinned", target=4)
-        yield one_way(1024, 32 * KIB, "pinned", "GPU")
+        upload = one_way(1024, 32 * KIB, "GPU", "pinned")
+        yield featured(upload, "1,024 KV cache blocks of 32 KiB to the GPU")
+        yield featured(one_way(1024, 32 * KIB, "pinned", "GPU"))
         for count, block_bytes in ((1024, 4 * KIB), (128, 2048 * KIB), (1000, 33_002)):
             yield one_way(count, block_bytes, "GPU", "pinned")
             yield one_way(count, block_bytes, "pinned", "GPU")
         yield one_way(10_240, 32 * KIB, "GPU", "pinned")
         yield one_way(1024, 32 * KIB, "GPU", "CPU")
         yield one_way(1024, 32 * KIB, "CPU", "GPU")
-        yield one_way(1024, 32 * KIB, "GPU", "GPU")
-        yield both_ways(1024, 32 * KIB)
+        yield featured(one_way(1024, 32 * KIB, "GPU", "GPU"))
+        yield featured(both_ways(1024, 32 * KIB))
         yield both_ways(128, 2048 * KIB)
     for axis, parts in ((0, "shards"), (None, "replicas")):
         for size, label in ((SMALL, "4 KiB"), (LARGE, "64 MiB")):

@@ -1,8 +1,6 @@
 """`diff` of two dumps in the page cache"""
 
 import math
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -12,23 +10,11 @@ from safetensors import safe_open
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Ceiling, Race
+from benchmarks.harness import Ceiling, Race, featured
+from benchmarks.memory import in_new_process, peak_growth
 from tenspan.testing import diff
 
 METRICS = ("rel_l2", "worst_row", "worst_column", "max_abs_error", "cosine")
-
-# The high-water mark of a new process, less what it held before, in KiB.
-GROWTH = """
-import re, sys
-from pathlib import Path
-from tenspan.testing import diff
-def status(field):
-    return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
-diff([[1.0, 2.0]], [[1.0, 3.0]], precision="bfloat16")
-before = status("VmRSS")
-diff(sys.argv[1], sys.argv[2], precision="float32")
-print(status("VmHWM") - before)
-"""
 
 
 def numpy_script(expected_path, actual_path):
@@ -75,30 +61,34 @@ def race(job, paths):
         lambda: diff(*paths, precision="bfloat16"),
         "NumPy script",
         lambda: numpy_script(*paths),
-        target=1,
+        floor=None,
         check=is_right,
         nbytes=sum(path.stat().st_size for path in paths),
         limit=limits.HOST_READ,
     )
 
 
+def peak_bytes(expected, actual):
+    diff([[1.0, 2.0]], [[1.0, 3.0]], precision="bfloat16")  # This imports what diff loads late.
+    return peak_growth(lambda: diff(expected, actual, precision="float32"))
+
+
 def scratch(job, folder, count, shape, **options):
     def measure():
-        command = [sys.executable, "-c", GROWTH, *write_dumps(folder, count, shape, **options)]
-        growth = int(subprocess.run(command, capture_output=True, check=True).stdout) << 10
-        return (growth - 2 * 4 * math.prod(shape)) / 2**20
+        peak = in_new_process(peak_bytes, *write_dumps(folder, count, shape, **options))
+        return (peak - 2 * 4 * math.prod(shape)) / 2**20
 
-    return Ceiling(f"beyond one pair, {job}", measure, 64, "MiB")
+    return Ceiling(f"memory beyond one pair, {job}", measure, 64, "MiB")
 
 
 def rows():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        yield race("1 GiB each: 32 × (2048, 4096) float32", write_dumps(folder, 32, (2048, 4096)))
+        paths = write_dumps(folder, 32, (2048, 4096))
+        yield featured(race("1 GiB each: 32 × (2048, 4096) float32", paths))
         yield race(
             "bfloat16, all wrong: 32 × (1999, 4099)",
             write_dumps(folder, 32, (1999, 4099), ml_dtypes.bfloat16, scale=1.05),
         )
-        yield scratch("32 tensors of 32 MiB", folder, 32, (2048, 4096))
-        yield scratch("32 tensors of 32 sizes", folder, 32, (2048, 4096), fewer_rows=50)
+        yield featured(scratch("32 tensors of 32 sizes", folder, 32, (2048, 4096), fewer_rows=50))
         yield scratch("one of 2²⁴ columns", folder, 1, (4, 1 << 24))

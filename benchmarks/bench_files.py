@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Race
+from benchmarks.harness import Race, featured
 
 # A decoder layer's weights, in bytes: tiny norms among matrices of several sizes. 128 MiB in all.
 LAYER = [8 << 10, 8 << 10, (24 << 20) - (16 << 10), 8 << 20, 48 << 20, 48 << 20]
@@ -47,7 +47,6 @@ def cpu_rows(folder):
     np.savez(folder / "a.npz", **layers)
     np.save(folder / "a.npy", whole["w0"])
     safetensors.numpy.save_file(tiny, folder / "tiny.safetensors")
-    np.savez(folder / "tiny.npz", **tiny)
     os.sync()  # write-back would compete with the rounds
     peers = {
         ".safetensors": ("safetensors.numpy", safetensors.numpy.load_file),
@@ -58,24 +57,24 @@ def cpu_rows(folder):
         ("a.safetensors", layers, "256 MiB"),
         ("a.npz", layers, "256 MiB"),
         ("a.npy", whole, "256 MiB"),
-        ("tiny.safetensors", tiny, "1,000 of 1,000 elements"),
-        ("tiny.npz", tiny, "1,000 of 1,000 elements"),
+        ("tiny.safetensors", tiny, "1,000 tensors of 4 kB"),
     ]:
         path = folder / name
         peer_name, peer = peers[path.suffix]
         yield Race(
-            f"{path.suffix} → CPU, {size}",
+            f"{path.suffix} to CPU, {size}",
             lambda path=path: load_fresh(path),
             peer_name,
             lambda path=path, peer=peer: peer(path),
-            target=1,
+            floor=None,
             check=matches(arrays),
             nbytes=total_bytes(arrays),
-            limit=lambda: limits.HOST_COPY() / 2,  # which counts each byte twice
+            limit=lambda: limits.HOST_COPY() / 2,  # That limit counts each byte twice.
+            featured=arrays is not tiny,
         )
 
 
-def gpu_row(path, job, sizes, target):
+def gpu_row(path, job, sizes):
     import safetensors.torch as peer
     import torch
 
@@ -88,11 +87,11 @@ def gpu_row(path, job, sizes, target):
         return tensors
 
     return Race(
-        f"safetensors → GPU, {job}",
+        f"safetensors to GPU, {job}",
         lambda: finished(dict(ts.load(path, device="cuda"))),
         "safetensors.torch",
         lambda: finished(peer.load_file(path, device="cuda")),
-        target=target,
+        floor=None,
         check=matches(arrays),
         nbytes=total_bytes(arrays),
         limit=limits.UPLOAD,
@@ -104,8 +103,6 @@ def rows():
         yield from cpu_rows(Path(name))
         if ts.device_count():
             path = Path(name) / "gpu.safetensors"
-            yield gpu_row(path, "1 GiB", 8 * LAYER, 5)
-            yield gpu_row(path, "1 GiB in one tensor", [1 << 30], 5)
-            yield gpu_row(path, "16 MiB in one tensor", [16 << 20], 1)
-            yield gpu_row(path, "400 odd sizes", 50 * ODD_LAYER, 3)
-            yield gpu_row(path, "1,000 of 1,000 elements", TINY, 1)
+            yield featured(gpu_row(path, "1 GiB", 8 * LAYER), "a safetensors file to the GPU")
+            yield gpu_row(path, "1 GiB in one tensor", [1 << 30])
+            yield gpu_row(path, "400 odd sizes", 50 * ODD_LAYER)

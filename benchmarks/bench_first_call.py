@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 import tenspan as ts
-from benchmarks.harness import Figure
+from benchmarks.harness import Metric, featured
 
 # The tensor is uploaded first, which starts CUDA and needs no kernel.
 FIRST_CALL = """
@@ -29,7 +29,7 @@ def timed(cache, function, rows):
     }
     code = FIRST_CALL.format(function=function, rows=rows)
     output = subprocess.check_output([sys.executable, "-c", code], env=environment)
-    return [float(figure) for figure in output.split()]
+    return [float(number) for number in output.split()]
 
 
 def rows():
@@ -37,8 +37,9 @@ def rows():
         return
     with tempfile.TemporaryDirectory() as cache:
         timed(cache, "compare", 1)
-        yield Figure("starting CUDA, with an upload", lambda: timed(cache, "compare", 1)[0], "ms")
+        job = "starting CUDA, with an upload"
+        yield featured(Metric(job, lambda: timed(cache, "compare", 1)[0], "ms"))
         for function in ("compare", "compare_logits"):
             for state in ("cold", "warm"):
                 job = f"first {function}, {state} kernel cache"
-                yield Figure(job, lambda f=function: timed(cache, f, 1024)[1], "ms")
+                yield featured(Metric(job, lambda f=function: timed(cache, f, 1024)[1], "ms"))

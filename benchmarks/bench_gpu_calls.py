@@ -7,7 +7,7 @@ import torch
 
 import tenspan as ts
 from benchmarks import bench_cpu_calls
-from benchmarks.harness import Race
+from benchmarks.harness import Race, featured
 
 
 def rows():
@@ -30,17 +30,18 @@ def rows():
         "gpu": x.device,
     }
 
-    def race(job, ours, peer_name, peer, target, check=lambda t: torch.from_dlpack(t).equal(x)):
-        return Race(job, ours, peer_name, peer, target, check, names=names)
+    def race(job, ours, peer_name, peer, floor, check=lambda t: torch.from_dlpack(t).equal(x)):
+        return Race(job, ours, peer_name, peer, floor, check, names=names, featured=True)
 
     memory = "cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(p, nbytes, None), 0)"
-    yield race(
+    wrapping = race(
         "from_blob, device detected",
         "ts.from_blob(p, shape, ts.float32)",
         "CuPy UnownedMemory",
         f"cupy.ndarray(shape, cupy.float32, {memory})",
         6,
     )
+    yield featured(wrapping, "`from_blob` of GPU memory")
     yield race(
         "empty and free",
         "ts.empty(shape, ts.float32, device='cuda')",
@@ -55,4 +56,5 @@ def rows():
     yield race("to_torch()", "t.to_torch()", "torch.from_dlpack", "torch.from_dlpack(c)", 4)
     # From now on, the driver must be asked whether each host address is pinned.
     for row in itertools.islice(bench_cpu_calls.rows(), 3):
-        yield dataclasses.replace(row, job=f"{row.job} of host memory, CUDA running")
+        job = f"{row.job} of host memory, CUDA running"
+        yield dataclasses.replace(row, job=job, featured=False)

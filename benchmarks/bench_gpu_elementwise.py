@@ -5,8 +5,8 @@ import functools
 import torch
 
 import tenspan as ts
-from benchmarks.bench_gpu_cliffs import rate
-from benchmarks.harness import Growth, Race
+from benchmarks.bench_gpu_awkward import by_size
+from benchmarks.harness import Growth, Race, featured
 from benchmarks.peers import finished
 
 COUNT, SIDE = 1 << 27, 1 << 13
@@ -23,9 +23,8 @@ def copying(job, dst, src):
         finished(lambda: into.copy_from(source)),
         "torch copy_",
         finished(lambda: dst.copy_(src)),
-        1,
-        lambda _: torch.equal(dst.float(), src.to(dst.dtype).float()),
-        **rate(dst, src),
+        check=lambda _: torch.equal(dst.float(), src.to(dst.dtype).float()),
+        **by_size(dst, src),
     )
 
 
@@ -36,9 +35,8 @@ def filling(job, dst):
         finished(lambda: into.fill(3)),
         "torch fill_",
         finished(lambda: dst.fill_(3)),
-        1,
-        lambda _: (dst == 3).all(),
-        **rate(dst),
+        check=lambda _: (dst == 3).all(),
+        **by_size(dst),
     )
 
 
@@ -53,17 +51,16 @@ def rows():
     x = torch.randn(COUNT, device="cuda")
     few, half, square = x[:1000], x.bfloat16(), x[: SIDE * SIDE].view(SIDE, SIDE)
     yield copying("cast, 1,000 elements", like(few, torch.bfloat16), few)
-    yield copying("float32 → bfloat16", like(half), x)
-    yield copying("the same, odd size, unaligned", like(half)[3:], x[1:-2])
-    yield copying("bfloat16 → float8_e4m3fn", like(x, torch.float8_e4m3fn), half)
+    yield featured(copying("2²⁷ float32 to bfloat16", like(half), x))
+    yield copying("float32 to bfloat16, odd size, unaligned", like(half)[3:], x[1:-2])
+    yield copying("bfloat16 to float8_e4m3fn", like(x, torch.float8_e4m3fn), half)
     yield copying("copy, every other element", like(x[::2]), x[::2])
     yield copying("copy, a broadcast row", like(square), square[0].expand_as(square))
     yield copying("copy, rows of 3 in 4", like(x.view(-1, 4)[:, :3]), x.view(-1, 4)[:, :3])
     odd = half[1 : 1 + 9999 * 7777].view(9999, 7777).T
     yield copying("transpose, 9,999 × 7,777 bfloat16", like(odd), odd)
 
-    yield filling("1,000 elements", like(few))
-    yield filling("2²⁷ float32", like(x))
+    yield featured(filling("2²⁷ float32", like(x)))
     yield filling("odd size, unaligned", like(half)[1:-2])
     yield filling("every other element", like(x)[::2])
 

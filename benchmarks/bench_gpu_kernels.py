@@ -6,18 +6,18 @@ import torch
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Race
-from benchmarks.peers import finished, has_exact_samples, logit_figures
+from benchmarks.harness import LARGE_INPUT_FLOOR, Race, featured
+from benchmarks.peers import finished, has_exact_samples, logit_metrics
 
 COUNT = 1 << 29
 TOLERANCE = {"atol": 1e-2, "rtol": 1e-2}
 
 
-def logits_race(job, actual, expected, compiled, target):
+def logits_race(job, actual, expected, compiled, floor=LARGE_INPUT_FLOOR):
     def is_right(report):
         # The peer's formula gives NaN for a masked token, so it is checked on a finite mask.
         finite = (x.nan_to_num(math.nan, neginf=-1e4) for x in (actual, expected))
-        kl, same_top = (figure.cpu() for figure in logit_figures(*finite))
+        kl, same_top = (metric.cpu() for metric in logit_metrics(*finite))
         is_close = torch.allclose(torch.tensor(report.kl), kl.double(), atol=1e-5, equal_nan=True)
         is_close = is_close and has_exact_samples(report, actual, expected)
         return is_close and report.top1_equal.tolist() == (same_top & ~kl.isnan()).tolist()
@@ -26,8 +26,8 @@ def logits_race(job, actual, expected, compiled, target):
         f"compare_logits, {job}",
         lambda: ts.compare_logits(actual, expected),
         "torch.compile",
-        lambda: [figure.cpu() for figure in compiled(actual, expected)],
-        target,
+        lambda: [metric.cpu() for metric in compiled(actual, expected)],
+        floor,
         is_right,
         2 * actual.nbytes,
         limit=limits.GPU_MEMORY,
@@ -53,27 +53,31 @@ def rows():
         lambda report: report.ok and report.max_abs_error == error,
         2 * a.nbytes,
         limit=limits.GPU_MEMORY,
+        featured=True,
+        headline="`compare`, float32, on the GPU",
     )
 
     actual, expected = ((3 * x).reshape(4096, -1).bfloat16() for x in (a, e))
-    compiled = torch.compile(logit_figures)
-    yield logits_race("4,096 × 131,072 bfloat16", actual, expected, compiled, 2)
-    yield logits_race("the same, all wrong", actual.roll(1, 1), expected, compiled, 1)
+    compiled = torch.compile(logit_metrics)
+    usual = logits_race("4,096 × 131,072 bfloat16", actual, expected, compiled, 2)
+    yield featured(usual, "`compare_logits`, bfloat16, on the GPU")
+    yield logits_race("all wrong", actual.roll(1, 1), expected, compiled)
     masked = [x.masked_fill(expected < 0, -math.inf) for x in (actual, expected)]
-    yield logits_race("the same, half masked", *masked, compiled, 1)
+    yield logits_race("half masked", *masked, compiled)
     masked[0][:, ::1000] = math.nan
-    yield logits_race("the same, with NaNs too", *masked, compiled, 1)
+    yield logits_race("half masked, with NaNs", *masked, compiled)
 
     source = a.reshape(1 << 14, -1).T
-    target = torch.zeros(source.shape, device="cuda")
-    into = ts.asarray(target)
+    turned = torch.zeros(source.shape, device="cuda")
+    into = ts.asarray(turned)
     yield Race(
         "transpose, 2²⁹ float32",
         finished(lambda: into.copy_from(source)),
         "torch copy_",
-        finished(lambda: target.copy_(source)),
+        finished(lambda: turned.copy_(source)),
         2.5,
-        lambda _: torch.equal(target, source),
+        lambda _: torch.equal(turned, source),
         2 * a.nbytes,
         limit=limits.GPU_MEMORY,
+        featured=True,
     )

@@ -1,18 +1,18 @@
-"""GPU, transfers over the link"""
+"""GPU, transfers over PCIe"""
 
 import torch
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Growth, Race
+from benchmarks.harness import LARGE_INPUT_FLOOR, Growth, Race, featured
 from benchmarks.peers import finished
 
 MIB = 1 << 18  # float32 elements
 GIB = 1024 * MIB
-SIZES = {"1,000 elements": 1000, "1 MiB": MIB, "4 MiB": 4 * MIB, "16 MiB": 16 * MIB}
+SIZES = {"1,000 elements": 1000, "1 MiB": MIB, "16 MiB": 16 * MIB}
 
 
-def copy_race(job, dst, src, target=1):
+def copy_race(job, dst, src, floor=LARGE_INPUT_FLOOR):
     """Both sides end when the data has arrived, as a download does by itself."""
     into, source = ts.asarray(dst), ts.asarray(src)
     ours, peer = lambda: into.copy_from(source), lambda: dst.copy_(src, non_blocking=dst.is_cuda)
@@ -24,14 +24,14 @@ def copy_race(job, dst, src, target=1):
         ours,
         "torch copy_",
         peer,
-        target,
+        floor if is_bulk else None,
         lambda _: torch.equal(dst.cuda(), src.cuda().to(dst.dtype)),
         (dst if dst.is_cuda else src).nbytes if is_bulk else 0,
         limit=(limits.UPLOAD if dst.is_cuda else limits.DOWNLOAD) if is_bulk else None,
     )
 
 
-def cliff_rows(way, to, origin):
+def awkward_rows(way, to, origin):
     def new(*shape, dtype=torch.float32):
         return torch.zeros(shape, dtype=dtype, device=to)
 
@@ -47,8 +47,6 @@ def cliff_rows(way, to, origin):
         ("into a strided view", new(2001, 3001)[:, 500:-500], values[: 2001**2].view(2001, -1)),
         ("float32 to bfloat16", new(odd, dtype=narrow), values[:odd]),
         ("bfloat16 to float32", new(odd), values[:odd].to(narrow)),
-        ("1,000 strided", new(1000), values[:2000:2]),
-        ("1,000 to bfloat16", new(1000, dtype=narrow), values[:1000]),
     ]:
         yield copy_race(f"{way}, {job}", dst, src)
 
@@ -70,8 +68,9 @@ def rows():
         return
     x, on_gpu = torch.rand(GIB, device="cuda"), torch.zeros(GIB, device="cuda")
     host, t = x.cpu(), ts.asarray(x)
-    yield copy_race("pinned to GPU, 1 GiB", on_gpu, host.pin_memory(), 0.97)
-    yield copy_race("pageable to GPU, 1 GiB", on_gpu.zero_(), host, 5)
+    yield featured(copy_race("pinned to GPU, 1 GiB", on_gpu, host.pin_memory(), 0.97))
+    pageable = copy_race("pageable to GPU, 1 GiB", on_gpu.zero_(), host, 5)
+    yield featured(pageable, "pageable memory to the GPU")
     yield Race(
         "GPU to a new host array, 1 GiB",
         lambda: t.to_numpy(copy=True),
@@ -81,8 +80,9 @@ def rows():
         lambda array: torch.equal(torch.from_numpy(array), host),
         x.nbytes,
         limit=limits.DOWNLOAD,
+        featured=True,
     )
-    yield from cliff_rows("upload", "cuda", "cpu")
+    yield from awkward_rows("upload", "cuda", "cpu")
     yield growth("upload", on_gpu, host)
-    yield from cliff_rows("download", "cpu", "cuda")
+    yield from awkward_rows("download", "cpu", "cuda")
     yield growth("download", host, x)

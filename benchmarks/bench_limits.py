@@ -1,8 +1,8 @@
-"""Physical limits"""
+"""The hardware's limits"""
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Figure
+from benchmarks.harness import Metric, featured
 
 
 def rows():
@@ -10,8 +10,8 @@ def rows():
     if ts.device_count():
         measured |= {
             "GPU memory": limits.GPU_MEMORY,
-            "the link, to the GPU": limits.UPLOAD,
-            "the link, from the GPU": limits.DOWNLOAD,
+            "PCIe, to the GPU": limits.UPLOAD,
+            "PCIe, from the GPU": limits.DOWNLOAD,
         }
     for job, limit in measured.items():
-        yield Figure(job, lambda limit=limit: limit() / 1e9, "GB/s")
+        yield featured(Metric(job, lambda limit=limit: limit() / 1e9, "GB/s"))

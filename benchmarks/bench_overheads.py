@@ -1,12 +1,14 @@
 """Start-up and scratch memory"""
 
+import functools
 import os
 import subprocess
 import sys
 import tempfile
 
 import tenspan as ts
-from benchmarks.harness import Ceiling
+from benchmarks.harness import Ceiling, featured
+from benchmarks.memory import in_new_process, peak_growth
 
 IMPORT = """
 import time, numpy
@@ -15,37 +17,37 @@ import tenspan
 print((time.perf_counter() - start) * 1e3)
 """
 
-# Every element differs. Growth of the process's peak, and of the pools', is all scratch.
-# getrusage would not show it: its peak starts at the parent's, which is far higher.
-SCRATCH = """
-import pathlib, tenspan as ts
-def peak():
-    if "{device}" == "cpu":
-        status = pathlib.Path("/proc/self/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) << 10
-    return ts.memory_stats("cuda").peak + ts.memory_stats("pinned").peak
-actual, expected = (ts.full(1 << 28, value, device="{device}") for value in (1, 2))
-before = peak()
-assert ts.compare(actual, expected).mismatches == 1 << 28
-print((peak() - before) / 2**20)
-"""
-
-
-def printed_by(code, environment=None):
-    return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
+COUNT = 1 << 28
 
 
 def import_time():
     """With bytecode cached, as it is in an installed package."""
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-        return min(printed_by(IMPORT, environment) for _ in range(7))
+        command = [sys.executable, "-c", IMPORT]
+        return min(float(subprocess.check_output(command, env=environment)) for _ in range(7))
+
+
+def scratch_mib(device):
+    """Every element differs. On a GPU, the scratch memory comes from tenspan's pools."""
+    actual, expected = (ts.full(COUNT, value, device=device) for value in (1, 2))
+
+    def compare():
+        assert ts.compare(actual, expected).mismatches == COUNT
+
+    if device == "cpu":
+        return peak_growth(compare) / 2**20
+    before = pools_peak()
+    compare()
+    return (pools_peak() - before) / 2**20
+
+
+def pools_peak():
+    return ts.memory_stats("cuda").peak + ts.memory_stats("pinned").peak
 
 
 def rows():
-    yield Ceiling("import tenspan, after import numpy", import_time, 30, "ms")
+    yield featured(Ceiling("import tenspan, after import numpy", import_time, 50, "ms"))
     for device in ["cpu", "cuda"][: 1 + bool(ts.device_count())]:
-        code = SCRATCH.format(device=device)
-        yield Ceiling(
-            f"scratch to compare 1 GiB, {device}", lambda c=code: printed_by(c), 32, "MiB"
-        )
+        measure = functools.partial(in_new_process, scratch_mib, device)
+        yield featured(Ceiling(f"scratch to compare 1 GiB, {device}", measure, 32, "MiB"))

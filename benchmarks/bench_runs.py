@@ -1,37 +1,17 @@
 """Saving and loading a run with one long request among many short ones"""
 
 import functools
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import Ceiling, Growth
+from benchmarks.memory import in_new_process, peak_growth
 from tenspan import testing as tt
 
 VOCABULARY, SHORT, LONG_PROMPT, LONG_OUTPUT = 500, 8, 8000, 512
 USUAL_REQUESTS = 1000
-
-# How far the job raises the high-water mark of a new process, in KiB.
-PEAK = """
-import re, sys, tempfile
-from pathlib import Path
-from benchmarks.bench_runs import ragged_run
-from tenspan import testing as tt
-def status(field):
-    return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
-job, scale, saved = sys.argv[1:]
-with tempfile.TemporaryDirectory() as folder:
-    ragged_run(0).save(folder)
-    tt.Run.load(folder)
-    run = ragged_run(int(scale)) if job == "save" else None
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    run.save(folder) if run else tt.Run.load(saved)
-    print(status("VmHWM") - before)
-"""
 
 
 def ragged_run(scale):
@@ -51,9 +31,14 @@ def file_over_data(run, folder):
     return sum(path.stat().st_size for path in folder.iterdir()) / (4 * numbers)
 
 
-def peak_mib(job, scale, folder):
-    command = [sys.executable, "-c", PEAK, job, str(scale), folder]
-    return int(subprocess.run(command, capture_output=True, check=True).stdout) / 1024
+def peak_mib(job, scale, saved):
+    with tempfile.TemporaryDirectory() as folder:
+        ragged_run(0).save(folder)  # These two import what is loaded on first use.
+        tt.Run.load(folder)
+        if job == "load":
+            return peak_growth(lambda: tt.Run.load(saved)) / 2**20
+        run = ragged_run(scale)
+        return peak_growth(lambda: run.save(folder)) / 2**20
 
 
 def rows():
@@ -64,12 +49,13 @@ def rows():
             run.save(folder)
             saves.append(functools.partial(run.save, folder))
             loads.append(functools.partial(tt.Run.load, folder))
-            size = f"{scale * USUAL_REQUESTS:,} requests"
+            size, featured = f"{scale * USUAL_REQUESTS:,} requests", scale == 10
             measure = functools.partial(file_over_data, run, folder)
-            yield Ceiling(f"the file's size, {size}", measure, 1.1, "× the data")
+            yield Ceiling(f"the file's size, {size}", measure, 1.1, "× the data", featured=featured)
             for job in ("save", "load"):
-                measure = functools.partial(peak_mib, job, scale, folder)
-                yield Ceiling(f"{job}'s peak memory, {size}", measure, 4 * scale, "MiB")
+                measure = functools.partial(in_new_process, peak_mib, job, scale, folder)
+                title = f"{job}'s peak memory, {size}"
+                yield Ceiling(title, measure, 4 * scale, "MiB", featured=featured)
 
         def is_whole(loaded):
             return loaded.prompts == run.prompts and list(loaded) == list(run)

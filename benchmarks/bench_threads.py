@@ -8,7 +8,7 @@ import torch
 
 import tenspan as ts
 from benchmarks.bench_cpu_kernels import COUNT, TOLERANCE
-from benchmarks.harness import Figure
+from benchmarks.harness import Metric
 from benchmarks.peers import exact_kl
 
 
@@ -37,7 +37,7 @@ def rows():
         return np.allclose(report.kl, kl, 1e-5, 1e-7)
 
     def is_cast(_):
-        """Anew, since an earlier number of threads has left the right result."""
+        """This casts again, since an earlier number of threads has left the right result."""
         return halves.fill(0).copy_from(a).to_torch().equal(cast)
 
     jobs = {
@@ -45,9 +45,9 @@ def rows():
         "compare_logits": (lambda: ts.compare_logits(a, e), has_kl, 2 * a.nbytes),
         "float32 to bfloat16": (lambda: halves.copy_from(a), is_cast, a.nbytes + halves.nbytes),
     }
-    most = ts.get_num_threads()
-    counts = sorted({most, *(2**power for power in range(most.bit_length()))})
+    available = ts.get_num_threads()
+    counts = sorted({available, *(4**power for power in range((available.bit_length() + 1) // 2))})
     for name, job in jobs.items():
         for threads in counts:
             title = f"{name}, {threads} thread{'s' * (threads > 1)}"
-            yield Figure(title, functools.partial(rate, title, *job, threads), "GB/s")
+            yield Metric(title, functools.partial(rate, title, *job, threads), "GB/s")

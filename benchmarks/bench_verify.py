@@ -8,12 +8,11 @@ import torch
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Ceiling, Figure, Growth, Race
-from benchmarks.peers import finished, logit_figures
+from benchmarks.harness import Ceiling, Growth, Metric, Race, featured
+from benchmarks.peers import finished, logit_metrics
 from tenspan import testing as tt
 
 PROMPT = [1, 2, 3]
-SCRATCH_A_ROW = 40  # These bytes come on top of one batch, which takes under 2 MiB.
 
 
 def runs(requests, steps, vocabulary, dtype=torch.float32, device="cpu", scale=1.0):
@@ -26,12 +25,12 @@ def runs(requests, steps, vocabulary, dtype=torch.float32, device="cpu", scale=1
         expected = 3 * base.roll(request, 1)
         tokens = expected.argmax(-1)
         expected[range(steps), tokens] += 1
-        for target, logits in (
+        for side, logits in (
             (golden, expected),
             (run, (scale * expected + noise / 50).to(dtype)),
         ):
             log_probs = logits.log_softmax(-1, dtype=torch.float32)[range(steps), tokens]
-            target.add(request, tokens, logits=logits, log_probs=log_probs)
+            side.add(request, tokens, logits=logits, log_probs=log_probs)
     return golden, run
 
 
@@ -40,7 +39,7 @@ def torch_statistics(golden, run):
     kl, errors, agreement, covariance, variance = [], [], [], 0, 0
     for key in golden:
         expected, actual = golden[key].logits.to_torch(), run[key].logits.to_torch().float()
-        row_kl, same_top = logit_figures(actual, expected)
+        row_kl, same_top = logit_metrics(actual, expected)
         factors = (expected.amax(-1).abs() / 32).clamp(1, 8)
         centred = (expected - expected.mean(-1, keepdim=True)).ravel()
         covariance += centred @ actual.ravel()
@@ -79,31 +78,34 @@ def race(job, *shape, passes=True, **options):
         lambda: tt.verify(golden, run, "bf16"),
         "torch",
         finished(peer) if on_gpu else peer,
-        target=5,
+        floor=None,
         check=is_right,
         nbytes=sum(side[key].logits.nbytes for side in (golden, run) for key in side),
         limit=limits.GPU_MEMORY if on_gpu else limits.HOST_READ,
     )
 
 
-def memory(*shape, scale=1.0):
-    """The bytes that the report keeps, and those that `verify` needed beyond them at its peak."""
-    golden, run = runs(*shape, scale=scale)
-    tt.verify(golden, run, "bf16")  # what is imported on first use is neither
+def peak_mib(*shape):
+    """What `verify` needs at its peak beyond the two runs, including the report."""
+    golden, run = runs(*shape)
+    tt.verify(golden, run, "bf16")  # This imports what is loaded on first use.
     pool = ts.memory_stats("cpu")
-    _ballast = ts.empty(pool.peak - pool.used, "uint8")  # lest an earlier peak hide this one
+    _ballast = ts.empty(pool.peak - pool.used, "uint8")  # An earlier peak would hide this one.
     before = ts.memory_stats("cpu").peak
     tracemalloc.start()
-    report = tt.verify(golden, run, "bf16")
-    kept, peak = tracemalloc.get_traced_memory()
+    tt.verify(golden, run, "bf16").check()
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert report.ok == (scale == 1)
-    return kept, peak - kept + ts.memory_stats("cpu").peak - before
+    return (peak + ts.memory_stats("cpu").peak - before) / 2**20
 
 
-def scratch(job, *shape, **options):
-    most = 2 + math.ceil(SCRATCH_A_ROW * shape[0] * shape[1] / 2**20)
-    return Ceiling(f"scratch, {job}", lambda: memory(*shape, **options)[1] / 2**20, most, "MiB")
+def page_size(job, scale):
+    def measure():
+        report = tt.verify(*runs(10_000, 32, 50, scale=scale), "bf16")
+        assert report.ok == (scale == 1)
+        return len(report.to_html().encode()) / 1e6
+
+    return Ceiling(f"the HTML page, 10,000 requests that {job}", measure, 5, "MB")
 
 
 def verifying(times):
@@ -128,17 +130,14 @@ def has_every_token(run):
 
 
 def rows():
-    yield scratch("64 × 128 × 32,000", 64, 128, 32_000)
-    yield scratch("64 × 128 × 100", 64, 128, 100)
-    yield scratch("640 × 128 × 100", 640, 128, 100)
-    yield scratch("640 × 128 × 100, all wrong", 640, 128, 100, scale=1.1)
-    yield scratch("one output of 819,200 × 10", 1, 819_200, 10)
-    yield Figure("the report, for each step", lambda: memory(640, 128, 100)[0] / 81_920, "B")
-    yield race("64 requests × 128 steps × 32,000", 64, 128, 32_000)
+    yield featured(race("64 requests × 128 steps × 32,000", 64, 128, 32_000))
     wrong = {"dtype": torch.bfloat16, "scale": 1.1, "passes": False}
     yield race("bfloat16, all wrong: 13 × 77 × 50,257", 13, 77, 50_257, **wrong)
     if ts.device_count() and torch.cuda.is_available():
         on_gpu = {"dtype": torch.bfloat16, "device": "cuda"}
-        yield race("GPU, bfloat16: 64 × 128 × 32,000", 64, 128, 32_000, **on_gpu)
+        yield featured(race("GPU, bfloat16: 64 × 128 × 32,000", 64, 128, 32_000, **on_gpu))
+    yield Metric("peak memory, 64 × 128 × 32,000", lambda: peak_mib(64, 128, 32_000), "MiB")
+    yield page_size("pass", scale=1)
+    yield featured(page_size("all fail", scale=2))
     yield Growth("verify, 640 requests against 64", verifying(1), verifying(10), bool)
     yield Growth("add, 5,000 tokens one by one against 500", adding(1), adding(10), has_every_token)

@@ -3,37 +3,51 @@
 import time
 import timeit
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks.results import Result
 
 ROUNDS = 7
 ROUND_SECONDS = 0.03
 # A slow peer gets fewer rounds, once a row has taken this long.
-FEWEST_ROUNDS, ROW_SECONDS = 3, 2.0
+MIN_ROUNDS, ROW_SECONDS = 3, 2.0
 # Larger data falls out of the caches, so linear time is allowed this much more.
 GROWTH_ALLOWANCE = 1.5
+# This is the floor for copies, casts and comparisons of large inputs of any layout.
+LARGE_INPUT_FLOOR = 0.9
 
 Side = Callable[[], object] | str
 
 
+@dataclass(kw_only=True)
+class Row:
+    """The performance page shows a row if it is featured, or if it falls short."""
+
+    featured: bool = False
+    headline: str = ""  # This is its name in the README's table, if it is to be there.
+
+
+def featured(row: Row, headline: str = "") -> Row:
+    return replace(row, featured=True, headline=headline)
+
+
 @dataclass
-class Race:
+class Race(Row):
     """tenspan against one peer, on the same data.
 
-    A side is a function, or a statement over `names` where a function call would weigh on it.
-    `check` tells whether tenspan's side gave the right result.
+    A side is a function. Where the cost of calling one would show, it is a statement that uses
+    `names`. `check` tells whether tenspan's side gave the right result.
     """
 
     job: str
     ours: Side
     peer_name: str
     peer: Side
-    target: float  # the peer's time over ours
+    floor: float | None  # The peer's time over ours must be at least this.
     check: Callable[[object], object]
-    nbytes: int = 0  # moved by one call, for a rate
+    nbytes: int = 0  # If one call's bytes are given, the result is a rate.
     names: dict[str, object] = field(default_factory=dict)
-    limit: Callable[[], float] | None = None  # from `benchmarks.limits`
+    limit: Callable[[], float] | None = None  # This is the hardware's rate, from `limits.py`.
 
     def run(self) -> Result:
         result = eval(self.ours, self.names) if isinstance(self.ours, str) else self.ours()
@@ -43,12 +57,12 @@ class Race:
         return Result(
             self.job,
             self._cost(ours),
-            target=f"{self.target:g}×",
-            met=peer / ours >= self.target,
+            target="" if self.floor is None else f"≥ {self.floor:g}×",
+            met=self.floor is None or peer / ours >= self.floor,
             peer=self.peer_name,
-            peer_figure=self._cost(peer),
+            peer_value=self._cost(peer),
             ratio=peer / ours,
-            target_ratio=self.target,
+            floor=self.floor,
             share=self.nbytes / ours / self.limit() if self.limit else None,
         )
 
@@ -62,27 +76,27 @@ class Race:
 
 
 @dataclass
-class Growth:
+class Growth(Row):
     """One job on two sizes of data, `factor` apart."""
 
     job: str
     small: Callable[[], object]
     large: Callable[[], object]
-    check: Callable[[object], object]  # of the large one's result
+    check: Callable[[object], object]  # It gets the large job's result.
     factor: float = 10
 
     def run(self) -> Result:
         _require(self.check(self.large()), self.job)
         small, large = best_times(self.small, self.large)
-        most = self.factor * GROWTH_ALLOWANCE
+        limit = self.factor * GROWTH_ALLOWANCE
         return Result(
-            self.job, f"{large / small:.1f}× the time", f"≤ {most:g}×", large / small <= most
+            self.job, f"{large / small:.1f}× the time", f"≤ {limit:g}×", large / small <= limit
         )
 
 
 @dataclass
-class Ceiling:
-    """A figure that must stay under a limit, such as scratch memory."""
+class Ceiling(Row):
+    """A metric that must stay under a limit, such as scratch memory."""
 
     job: str
     measure: Callable[[], float]
@@ -97,8 +111,8 @@ class Ceiling:
 
 
 @dataclass
-class Figure:
-    """A figure with no target."""
+class Metric(Row):
+    """A metric with no floor."""
 
     job: str
     measure: Callable[[], float]
@@ -114,12 +128,12 @@ def _require(is_right: object, job: str) -> None:
 
 
 def best_times(*sides: Side, names: dict | None = None) -> list[float]:
-    """Seconds a call for each side: the best of several rounds, taken in turns."""
+    """The seconds per call of each side: the best of several rounds, taken in turns."""
     timers = [timeit.Timer(side, globals=names) for side in sides]
     calls = [_calls_per_round(timer) for timer in timers]
     rounds = []
     deadline = timeit.default_timer() + ROW_SECONDS
-    while len(rounds) < (ROUNDS if timeit.default_timer() < deadline else FEWEST_ROUNDS):
+    while len(rounds) < (ROUNDS if timeit.default_timer() < deadline else MIN_ROUNDS):
         rounds.append(list(map(_round, timers, calls)))
     return [min(times) for times in zip(*rounds, strict=True)]
 

@@ -1,4 +1,4 @@
-"""The machine's physical limits in bytes a second, each measured on its first use in a run.
+"""The machine's bandwidths in bytes per second, each measured on its first use in a run.
 
 Each is the best rate of plain streaming jobs, over far more data than the caches hold.
 """
@@ -37,7 +37,7 @@ def _gpu_memory():
 
 
 @functools.cache
-def _link(upload):
+def _pcie(upload):
     host, gpu = torch.empty(GPU_COUNT, pin_memory=True), torch.rand(GPU_COUNT, device="cuda")
     dst, src = (gpu, host) if upload else (host, gpu)
     return src.nbytes / min(best_times(finished(lambda: dst.copy_(src, non_blocking=True))))
@@ -46,5 +46,5 @@ def _link(upload):
 HOST_READ = _host_read
 HOST_COPY = _host_copy
 GPU_MEMORY = _gpu_memory
-UPLOAD = functools.partial(_link, upload=True)
-DOWNLOAD = functools.partial(_link, upload=False)
+UPLOAD = functools.partial(_pcie, upload=True)
+DOWNLOAD = functools.partial(_pcie, upload=False)

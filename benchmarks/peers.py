@@ -1,11 +1,13 @@
 """What several benchmarks ask of torch."""
 
+import math
+
 import numpy as np
 import torch
 
 
-def logit_figures(actual, expected):
-    """Each row's KL divergence and top-1 agreement, as torch's documentation would have it."""
+def logit_metrics(actual, expected):
+    """Each row's KL divergence and top-1 agreement, computed as torch's documentation advises."""
     log_q, log_p = (torch.log_softmax(x, -1, dtype=torch.float32) for x in (actual, expected))
     kl = torch.nn.functional.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1)
     return kl, actual.argmax(-1) == expected.argmax(-1)
@@ -27,10 +29,16 @@ def has_exact_samples(report, actual, expected):
 def agrees_on_logits(report, actual, expected):
     if not has_exact_samples(report, actual, expected):
         return False
-    kl, top1_equal = (figure.cpu() for figure in logit_figures(actual, expected))
+    kl, top1_equal = (metric.cpu() for metric in logit_metrics(actual, expected))
     return torch.allclose(torch.from_numpy(report.kl.copy()), kl.double(), atol=1e-5) and (
         report.top1_equal.tolist() == top1_equal.tolist()
     )
+
+
+def distinct_bytes(x):
+    """The size of a torch tensor, in which a broadcast element counts once."""
+    lengths = (length for length, stride in zip(x.shape, x.stride(), strict=True) if stride)
+    return x.itemsize * math.prod(lengths)
 
 
 def finished(job):

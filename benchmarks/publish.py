@@ -1,43 +1,33 @@
-"""Rewrites the manual's tables and chart from saved results. A file's name names its machine."""
+"""Rewrites the performance page's tables, its chart and the README's table from saved results."""
 
-import re
-import sys
+import argparse
 from pathlib import Path
 
-from benchmarks import chart, results
+from benchmarks import chart, results, tables
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-MARK = "<!-- benchmarks.publish writes the rest of this page. -->\n"
-MARKUP = re.compile(r"\*|\b_")  # what Markdown would take for emphasis
-
-
-def cell(result: results.Result | None) -> str:
-    if result is None:
-        return ""
-    if result.ratio is None:
-        return result.figure if result.met else f"**{result.figure}**"
-    ratio = f"{result.ratio:.{2 if result.ratio < 10 else 0}f}×"
-    share = "" if result.share is None else f", {result.share:.0%}"
-    return f"{ratio if result.met else f'**{ratio}**'} ({result.figure}{share})"
+ROOT = Path(__file__).parent.parent
+PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
+START, END = "<!-- benchmarks.publish writes from here -->\n", "\n<!-- to here. -->\n"
 
 
-def table(rows: list[dict[str, results.Result]]) -> str:
-    machines = list(dict.fromkeys(machine for row in rows for machine in row))
-    lines = [["Job", "Peer", "Target", *machines]]
-    for row in rows:
-        first = next(iter(row.values()))
-        peers = "; ".join(dict.fromkeys(result.peer for result in row.values()))
-        names = [MARKUP.sub(r"\\\g<0>", name) for name in (first.job, peers)]
-        lines.append([*names, first.target, *(cell(row.get(m)) for m in machines)])
-    used = [column for column in zip(*lines, strict=True) if any(column[1:])]
-    head, *body = (f"| {' | '.join(line)} |" for line in zip(*used, strict=True))
-    return "\n".join([head, "|---" * len(used) + "|", *body])
+def with_generated(path: Path, generated: str) -> str:
+    before, rest = path.read_text("utf-8").split(START)
+    _, after = rest.split(END)
+    return "".join([before, START, generated, END, after])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.publish", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, help="results, each named for its machine")
+    machines = results.by_machine(parser.parse_args().files)
+    texts = {
+        PAGE: with_generated(PAGE, tables.page(machines)),
+        README: with_generated(README, f"\n{tables.headlines(machines)}"),
+    }
+    chart.draw(machines, PAGE.with_suffix(".svg"))
+    for path, text in texts.items():
+        path.write_text(text, "utf-8")
 
 
 if __name__ == "__main__":
-    machines = results.by_machine([Path(name) for name in sys.argv[1:]])
-    sections = results.side_by_side(machines)
-    written, _ = PAGE.read_text("utf-8").split(MARK)
-    tables = [f"\n## {heading}\n\n{table(rows)}\n" for heading, rows in sections.items()]
-    PAGE.write_text("".join([written, MARK, *tables]), "utf-8")
-    chart.draw(machines, PAGE.with_suffix(".svg"))
+    main()

@@ -7,8 +7,8 @@ import torch
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Growth, Race
-from benchmarks.peers import agrees_on_logits, has_exact_samples, logit_figures
+from benchmarks.harness import LARGE_INPUT_FLOOR, Growth, Race
+from benchmarks.peers import agrees_on_logits, distinct_bytes, has_exact_samples, logit_metrics
 
 COUNT, SIDE = 1 << 26, 1 << 13
 TOLERANCE = {"atol": 1e-2, "rtol": 1e-2}
@@ -16,18 +16,16 @@ TOLERANCE = {"atol": 1e-2, "rtol": 1e-2}
 
 def noisy(*shape, dtype=torch.float32, scale=1):
     expected = torch.randn(shape, device="cuda").mul_(scale)
-    return torch.randn_like(expected).mul_(1e-3 * scale).add_(expected).to(dtype), expected.to(
-        dtype
-    )
+    actual = torch.randn_like(expected).mul_(1e-3 * scale).add_(expected)
+    return actual.to(dtype), expected.to(dtype)
 
 
-def rate(*tensors):
-    """Small rows are given as times. A broadcast element counts once."""
-    sizes = [
-        math.prod(n for n, stride in zip(t.shape, t.stride(), strict=True) if stride) * t.itemsize
-        for t in tensors
-    ]
-    return {"nbytes": sum(sizes), "limit": limits.GPU_MEMORY} if sum(sizes) > 1 << 20 else {}
+def by_size(*tensors):
+    """A race's options. A large job has a floor and gives a rate, and a small one gives a time."""
+    nbytes = sum(map(distinct_bytes, tensors))
+    if nbytes <= 1 << 20:
+        return {"floor": None}
+    return {"floor": LARGE_INPUT_FLOOR, "nbytes": nbytes, "limit": limits.GPU_MEMORY}
 
 
 def comparing(job, a, e):
@@ -47,9 +45,8 @@ def comparing(job, a, e):
         lambda: ts.compare(a, e, **TOLERANCE),
         f"{library.__name__}.allclose",
         lambda: bool(library.allclose(*pair, **TOLERANCE)),
-        1,
-        is_right,
-        **rate(a, e),
+        check=is_right,
+        **by_size(a, e),
     )
 
 
@@ -58,10 +55,9 @@ def comparing_logits(job, a, e):
         f"compare_logits, {job}",
         lambda: ts.compare_logits(a, e),
         "torch kl_div and argmax",
-        lambda: [figure.cpu() for figure in logit_figures(a, e)],
-        1,
-        lambda report: agrees_on_logits(report, a, e),
-        **rate(a, e),
+        lambda: [metric.cpu() for metric in logit_metrics(a, e)],
+        check=lambda report: agrees_on_logits(report, a, e),
+        **by_size(a, e),
     )
 
 
@@ -86,7 +82,6 @@ def has_every_kl(report, a, e):
 def compare_rows():
     a, e = noisy(COUNT)
     yield comparing("1,000 elements", a[:1000], e[:1000])
-    yield comparing("100,000 elements", a[:100_000], e[:100_000])
     yield comparing("odd size, unaligned", a[1:-2], e[3:])
     yield comparing("float16 with float32", a.half(), e)
     yield comparing("bfloat16", a.bfloat16(), e.bfloat16())
@@ -109,7 +104,7 @@ def logits_rows():
     yield comparing_logits("524,288 rows of 128", a.view(-1, 128), e.view(-1, 128))
     odd = [t[1 : 1 + 999 * 50_257].view(999, -1) for t in (a, e)]
     yield comparing_logits("999 × 50,257, unaligned", *odd)
-    yield comparing_logits("the same, bfloat16 with float32", odd[0], odd[1].float())
+    yield comparing_logits("999 × 50,257, bfloat16 with float32", odd[0], odd[1].float())
     a, e = a.view(512, -1), e.view(512, -1)
     yield comparing_logits("every other column", a[:, ::2], e[:, ::2])
     yield comparing_logits("one side broadcast", a, e[0].expand_as(a))

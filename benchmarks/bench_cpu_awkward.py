@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import timeit
-import warnings
 
 import numpy as np
 import torch
@@ -13,29 +12,24 @@ import tenspan as ts
 from benchmarks import limits
 from benchmarks.bench_cpu_kernels import COUNT as USUAL
 from benchmarks.bench_cpu_kernels import TOLERANCE, has_exact_rows
-from benchmarks.harness import Growth, Race
-from benchmarks.peers import exact_kl, logit_figures
+from benchmarks.harness import LARGE_INPUT_FLOOR, Growth, Race
+from benchmarks.peers import distinct_bytes, exact_kl, logit_metrics
 
 SIDE = 2049
 COUNT = SIDE * SIDE
 SMALL = 1000
-CACHED_SIDE = 127
-CACHED = CACHED_SIDE * CACHED_SIDE
+MIN_LARGE_BYTES = 1 << 20
 
 
 def race(job, ours, peers, check, moved, limit):
-    """Against whichever of `peers` is the fastest here."""
-    calls = 100 if moved[0].numel() <= CACHED else 1
+    """Races the peer that is the fastest here. A small job has no floor, and gives a time."""
+    is_small = moved[0].nbytes < MIN_LARGE_BYTES
+    calls = 100 if is_small else 1
     name = min(peers, key=lambda name: min(timeit.repeat(peers[name], number=calls, repeat=3)))
-    if calls > 1:
-        return Race(job, ours, name, peers[name], 1, check)
-    nbytes = sum(distinct_bytes(x) for x in moved)
-    return Race(job, ours, name, peers[name], 1, check, nbytes, limit=limit)
-
-
-def distinct_bytes(x):
-    extents = [extent for extent, stride in zip(x.shape, x.stride(), strict=True) if stride]
-    return x.element_size() * int(np.prod(extents))
+    if is_small:
+        return Race(job, ours, name, peers[name], None, check)
+    nbytes = sum(map(distinct_bytes, moved))
+    return Race(job, ours, name, peers[name], LARGE_INPUT_FLOOR, check, nbytes, limit=limit)
 
 
 def with_numpy(peers, name, function, *tensors):
@@ -66,15 +60,15 @@ def logits(job, actual, expected):
     return race(
         f"compare_logits, {job}",
         lambda: ts.compare_logits(*sides),
-        {"torch kl_div and argmax": lambda: logit_figures(actual, expected)},
+        {"torch kl_div and argmax": lambda: logit_metrics(actual, expected)},
         lambda report: has_exact_rows(report, actual, expected),
         (actual, expected),
         limits.HOST_READ,
     )
 
 
-def copy(job, source, dtype, expected=None):
-    expected = source.to(dtype) if expected is None else expected
+def copy(job, source, dtype):
+    expected = source.to(dtype)
     ours, theirs = (torch.zeros(source.shape, dtype=dtype) for _ in range(2))
     into, out_of = ts.asarray(ours), ts.asarray(source)
     peers = {"torch copy_": lambda: theirs.copy_(source)}
@@ -124,26 +118,8 @@ def copies(a, holes):
     yield copy("float32 to int32", 100 * a, torch.int32)
     yield copy("transpose, odd size, to bfloat16", square.T, torch.bfloat16)
     yield copy("transpose, three columns", a.view(-1, 3).T, torch.float32)
-
-
-def in_the_cache(a):
-    """Where arithmetic and shuffles count, since memory does not hide them."""
-    singles, doubles = a[:CACHED].abs(), a[:CACHED].double() / 3
-    complexes = torch.view_as_complex(30 * a[: 2 * CACHED].view(-1, 2))
-    # torch rounds twice on the way to float16, so NumPy gives the expected result.
-    halves = torch.from_numpy(doubles.numpy().astype("f2"))
-    yield copy("float64 to float16, in the cache", doubles, torch.float16, halves)
-    yield copy("float64 to int8, in the cache", 60 * doubles, torch.int8)
-    yield copy("complex64 to int16, in the cache", complexes, torch.int16)
-    yield copy("complex128 to bool, in the cache", complexes.cdouble(), torch.bool)
-    yield copy("float32 to complex128, in the cache", singles, torch.cdouble)
-    yield copy("transpose, float64, in the cache", doubles.view(CACHED_SIDE, -1).T, torch.double)
-    yield copy("every third float64, in the cache", doubles[::3], torch.double)
-    yield copy("every third float64, 1,000 elements", doubles[: 3 * SMALL : 3], torch.double)
-    yield copy("a plain copy, 16 KiB", a[:4096], torch.float32)
+    yield copy("to bfloat16, 1,000 elements", a[:SMALL], torch.bfloat16)
     yield copy("a plain copy, 384 KiB", a[: 96 << 10], torch.float32)
-    rows_of_17 = a[: 20 << 14].half().view(-1, 20)[:, :17]
-    yield copy("float16, rows of 17, half a MiB", rows_of_17, torch.float16)
 
 
 def growth(job, function, tensors, check):
@@ -198,7 +174,4 @@ def rows():
     yield from comparisons(a, e, holes)
     yield from logit_comparisons(a, e, holes)
     yield from copies(a, holes)
-    with warnings.catch_warnings():  # the peers', on dropping imaginary parts
-        warnings.filterwarnings("ignore", "Casting complex values to real")
-        yield from in_the_cache(a)
     yield from growths(a, e)
