@@ -114,7 +114,7 @@ def test_without_the_extra_recording_names_it(tmp_path):
 def test_the_page_shows_every_step_and_keeps_text_as_text(tmp_path):
     attack = '"><script>console.log(1)</script><img src=x>'
     golden = toy_run({attack: [3, 1], "plain": [4, 2]})
-    run = edited(golden, put("tokens", 5, 49), at=attack, keep=["log_probs"])
+    run = edited(golden, put("tokens", 5, 48), at=attack, keep=["log_probs"])
     report = tt.verify(golden, run, "bf16", tokenizer=lambda ids: f"{ids[0]}{attack}\u202e")
     (tmp_path / "page.html").write_text(report.to_html())
 
@@ -129,3 +129,11 @@ def test_the_page_shows_every_step_and_keeps_text_as_text(tmp_path):
     assert styles == ["shade0"] * 5 + ["shade4", "unseen", "unseen"]
     assert bad.find("del").text.startswith(str(golden[attack].tokens[5]))
     assert page.screenshot.stat().st_size > 0
+
+
+def test_a_path_against_itself_gets_a_note(tmp_path):
+    (tmp_path / "link").symlink_to(FP32)
+    assert "the run itself" in verify(FP32, tmp_path / "link").stdout
+    done = verify(FP32, FP32, "--json")
+    assert (json.loads(done.stdout)["ok"], "the run itself" in done.stderr) == (True, True)
+    assert "itself" not in verify(FP32, GOLDENS / "batched").output

@@ -55,6 +55,35 @@ def toy_run(prompts=PROMPTS, steps=8, choose=np.argmax, **settings):
     return run
 
 
+def decode(prompt, steps, choose=np.argmax, stops=()):
+    tokens = []
+    while len(tokens) < steps and not (tokens and tokens[-1] in stops):
+        tokens.append(int(choose(toy_model(prompt + tokens)[-1])))
+    return tokens
+
+
+def emit(run, request, tokens, beam=0, model=toy_model):
+    """Adds `tokens` with the model's own values for them."""
+    prompt = run.prompts[request]
+    logits = model(prompt + tokens[:-1])[len(prompt) - 1 :][: len(tokens)]
+    log_probs = log_softmax(logits)[range(len(tokens)), tokens]
+    values = {"log_probs": log_probs, "cum_log_prob": log_probs.sum(), "logits": logits}
+    run.add(request, tokens, beam=beam, **values)
+
+
+def sampler(seed, temperature=1.0, top_k=0, top_p=1.0, noise=0.0):
+    random = np.random.default_rng(seed)
+
+    def choose(row):
+        row = row + random.uniform(-noise, noise, len(row))
+        order = np.argsort(-row)[: top_k or None]
+        probs = np.exp(log_softmax(row[order] / temperature))
+        probs[np.cumsum(probs) - probs >= top_p] = 0
+        return random.choice(order, p=probs / probs.sum())
+
+    return choose
+
+
 def parts(output):
     """An output as the arguments of `add`, all of them writable copies."""
     found = {"tokens": list(output.tokens), "cum_log_prob": output.cum_log_prob}

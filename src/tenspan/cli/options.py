@@ -15,7 +15,10 @@ Inputs = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The prompts file.", rich_help_panel=_TRTLLM)
 ]
 PadId = Annotated[int | None, typer.Option(help="What pads prompts.", rich_help_panel=_TRTLLM)]
-EndId = Annotated[int | None, typer.Option(help="What ends an output.", rich_help_panel=_TRTLLM)]
+EndId = Annotated[
+    list[int] | None,
+    typer.Option(help="What ends an output; may be repeated.", rich_help_panel=_TRTLLM),
+]
 
 
 def parse_shape(text: str | None) -> list[int] | None:

@@ -1,6 +1,7 @@
 """`tenspan verify`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from tenspan import testing
 from tenspan.cli import options
 from tenspan.cli.failures import MISMATCH, bad_input_exits
 from tenspan.cli.html_file import html_file
+from tenspan.testing.verification.text import SELF_COMPARISON
 
 
 def verify(
@@ -58,6 +60,10 @@ def verify(
             testing.Run.load(path, inputs=inputs, pad_id=pad_id, end_id=end_id)
             for path in (golden, run)
         )
+        if golden.samefile(run):
+            actual = expected  # The report then says so.
+            if as_json:
+                print(f"note: {SELF_COMPARISON}", file=sys.stderr)
         with html_file(html, golden, run, inputs) as page:
             report = testing.verify(
                 expected,

@@ -14,11 +14,11 @@ from tests.support.runs import (
     END,
     edited,
     kinds,
-    log_softmax,
     parts,
     places,
     put,
     sample,
+    sampler,
     toy_model,
     toy_run,
 )
@@ -101,19 +101,6 @@ def test_what_cannot_be_scored():
         tt.score(lambda tokens: toy_model(tokens)[-1], toy_run())
     with pytest.raises(ValueError, match="token -1"):
         tt.score(toy_model, edited(toy_run(), put("tokens", 7, -1)))
-
-
-def sampler(seed, temperature=1.0, top_k=0, top_p=1.0, noise=0.0):
-    random = np.random.default_rng(seed)
-
-    def choose(row):
-        row = row + random.uniform(-noise, noise, len(row))
-        order = np.argsort(-row)[: top_k or None]
-        probs = np.exp(log_softmax(row[order] / temperature))
-        probs[np.cumsum(probs) - probs >= top_p] = 0
-        return random.choice(order, p=probs / probs.sum())
-
-    return choose
 
 
 def drawn(stated, used, seed=0, policy="fp32"):

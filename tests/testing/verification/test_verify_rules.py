@@ -296,7 +296,8 @@ class TestSearch:
         return run
 
     def test_a_beam_is_judged_on_the_nearest_golden_beam(self):
-        golden, run = self.search([1, 2, 3], [4, 5, 6]), self.search([4, 5, 7], [1, 2, 3])
+        golden, run = self.search([1, 2, 9], [4, 5, 3]), self.search([4, 5, 7], [1, 2, 9])
+        run = edited(run, put("log_probs", 2, -3), at=(0, 0))  # All the beams tie at -12.
         report = tt.verify(golden, run, "fp32")
         assert (report.ok, report.coverage, len(report.divergences)) == (True, 1, 1)
         assert kinds(tt.verify(golden, run, "exact")) == {"token"}
@@ -310,7 +311,8 @@ class TestSearch:
 
     def test_without_log_probs_a_divergence_fails(self):
         golden = self.search([1, 2], [4, 5])
-        assert tt.verify(golden, self.search([4, 5], [1, 2], log_probs=False), "bf16")
+        tied = self.search([1, 8], [4, 5])
+        assert tt.verify(tied, self.search([4, 5], [1, 8], log_probs=False), "bf16")
         run = self.search([1, 2], [4, 6], log_probs=False)
         assert places(tt.verify(golden, run, "bf16")) == [("token", 0, 1, 1)]
 

@@ -4,9 +4,18 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
+from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
+from tenspan.interop.values import on_host
 from tenspan.testing.reference.model import Reference, is_model, require_known, split_rows
-from tenspan.testing.runs import Key, Run, describe, share_context_logits, without_copies
+from tenspan.testing.runs import (
+    Key,
+    Run,
+    describe,
+    share_context_logits,
+    stop_length,
+    without_copies,
+)
 from tenspan.testing.softmax import log_probs_of
 
 Progress: TypeAlias = Callable[[int, int, str], object]
@@ -26,7 +35,7 @@ def score(
 
     Nothing diverges from it, so every step is judged. The arguments are as for `record`. `model`
     may also be a function from a list of tokens to a row of logits for each, which predicts the
-    next.
+    next. An output that stops early without an end token is scored with the likeliest one added.
     """
     if not isinstance(run, Run):
         raise TypeError(f"run must be a Run, not a {type(run).__name__}; see Run.load")
@@ -35,6 +44,7 @@ def score(
     if not keys:
         raise ValueError("the run has no outputs to score")
     golden = run.blank()
+    reference = None
     logits_for: Callable[[list[int], list[int]], tuple[Any, Any]]
     if callable(model) and not is_model(model):
         logits_for = functools.partial(_call, model)
@@ -50,8 +60,27 @@ def score(
     golden.meta["scored"] = True
     keys.sort(key=lambda key: key[1])  # other beams share beam 0's context logits
     for key in tracked(keys, lambda key: describe(*key), progress):
-        add_output(golden, key, run[key].tokens, *logits_for(run.prompts[key[0]], run[key].tokens))
+        prompt, tokens = run.prompts[key[0]], run[key].tokens
+        length = stop_length(golden, tokens)
+        is_short = (
+            golden.end_ids and not golden.ignore_eos and (length is None or length > len(tokens))
+        )
+        if is_short and (reference is None or reference.fits(prompt, len(tokens) + 1)):
+            # The engine may have left out its end token, and only the next row can show that.
+            context, logits = logits_for(prompt, [*tokens, golden.end_ids[0]])
+            tokens = [*tokens, *_best_of(golden.end_ids, operand(logits)[-1])]
+            logits = logits[: len(tokens)]
+        else:
+            context, logits = logits_for(prompt, tokens)
+        add_output(golden, key, tokens, context, logits)
     return golden
+
+
+def _best_of(tokens: tuple[int, ...], row: Handle) -> list[int]:
+    """The one with the largest logit, or none if the row has none of them."""
+    known = [token for token in tokens if 0 <= token < len(row)]
+    values = on_host(row)
+    return sorted(known, key=lambda token: -values[token])[:1]
 
 
 def _call(

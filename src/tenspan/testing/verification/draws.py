@@ -1,37 +1,64 @@
-"""Measuring how likely a sampled output's tokens are, under the golden's logits."""
+"""Measuring how likely a sampled run's tokens are, under the golden's logits."""
 
 import math
+import statistics
+from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.testing.runs import Run
+from tenspan.testing.runs import Key, Run
 from tenspan.testing.softmax import host_rows, log_softmax
 from tenspan.testing.verification.measurement import Alignment, Draws, Excluded
 from tenspan.testing.verification.scope import Scope
 
+_NORMAL = statistics.NormalDist()
+_SEED = 0x7E45_9A11  # It must not be a seed that the engine under test is likely to use.
+_TINY = 1e-12
 
-def measure_draws(scope: Scope, aligned: Alignment) -> Draws:
-    """Tokens outside the vocabulary and invalid rows are left out: other checks find those."""
-    run, logits = scope.run, scope.logits(scope.golden[aligned.golden_key])
-    log_prob = mean = variance = 0.0
-    excluded = []
-    for place, rows in () if logits is None else host_rows(logits[: aligned.shared]):
+
+def measure_draws(scope: Scope, alignments: list[Alignment]) -> dict[Key, Draws]:
+    random = np.random.default_rng(_SEED)
+    return {aligned.key: _draws(scope, aligned, random) for aligned in alignments}
+
+
+def _draws(scope: Scope, aligned: Alignment, random: np.random.Generator) -> Draws:
+    run, tokens = scope.run, aligned.golden_tokens[: aligned.shared + aligned.drops_end]
+    drawn, tails = np.zeros(len(tokens)), np.ones(len(tokens))
+    sums, excluded = np.zeros(6), []
+    for step, row in _valid_rows(scope, aligned, tokens):
+        scaled = row / np.float64(run.temperature)
+        kept = _top_p(_top_k(scaled, run.top_k), run.top_p)
+        log_probs = log_softmax(kept)
+        probs, least, offset = np.exp(log_probs), kept.min(), log_probs[0] - kept[0]
+        ends = scaled[[end for end in scope.end_ids if 0 <= end < len(row)]]
+        end_prob = np.exp(ends[ends >= least] + offset).sum()
+        if (chosen := scaled[tokens[step]]) < least:
+            gap = _gap_to_cut(scaled, tokens[step], run) * run.temperature
+            excluded.append(Excluded(step, gap, float(row.max())))
+            continue
+        drawn[step], mean = chosen + offset, probs @ log_probs
+        centred = log_probs - mean
+        squares = probs * centred * centred
+        below, tied = probs @ (kept < chosen), probs @ (kept == chosen)
+        tails[step] = below + tied
+        # A random point within the token's share makes the quantile of a correct draw uniform.
+        quantile = min(max(below + tied * random.random(), _TINY), 1 - _TINY)
+        weight = 1 - probs.max()  # A row with only one likely token says nothing.
+        coldness = weight * _NORMAL.inv_cdf(quantile)
+        sums += mean, squares.sum(), squares @ centred, coldness, weight**2, end_prob
+    return Draws(drawn, tails, excluded, *sums.tolist())
+
+
+def _valid_rows(
+    scope: Scope, aligned: Alignment, tokens: list[int]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Other checks find the invalid rows and the tokens outside the vocabulary."""
+    logits = scope.logits(scope.golden[aligned.golden_key])
+    for place, rows in () if logits is None else host_rows(logits[: len(tokens)]):
         for step, row in enumerate(rows, place.start):
-            token, scaled = aligned.tokens[step], row / np.float64(run.temperature)
-            if not 0 <= token < len(row) or not np.isfinite(scaled.max()):
-                continue
-            kept = _top_p(_top_k(scaled, run.top_k), run.top_p)
-            if scaled[token] < kept.min():
-                gap = _gap_to_cut(scaled, token, run) * run.temperature
-                excluded.append(Excluded(step, gap, float(row.max())))
-                continue
-            log_probs = log_softmax(kept)
-            probs = np.exp(log_probs)
-            row_mean = float(probs @ log_probs)
-            log_prob += float(scaled[token] - kept[0] + log_probs[0])
-            mean += row_mean
-            variance += float(probs @ (log_probs - row_mean) ** 2)
-    return Draws(log_prob, mean, variance, excluded)
+            is_drawn = step >= len(scope.forced_tokens) and 0 <= tokens[step] < len(row)
+            if is_drawn and np.isfinite(row.max()):
+                yield step, row
 
 
 def _top_k(scaled: np.ndarray, top_k: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ class Extent(NamedTuple):
     uncompared_fields: list[str]
     flaky_outputs: int
     unjudged_beams: int
+    unjudged_choices: bool  # A scored golden without logits cannot say what the model prefers.
+    is_self_comparison: bool
     has_beams: bool
 
 
@@ -67,12 +70,24 @@ class Findings:
 
 def judge(scope: Scope, rule: Rule) -> Findings:
     measured = measure(scope, rule.method(scope))
-    failures = sorted(rule.failures(measured), key=lambda failure: KINDS.index(failure.kind))
+    failures = sorted(
+        _distinct(rule.failures(measured)), key=lambda failure: KINDS.index(failure.kind)
+    )
     if failures and rule.follows_golden:
         failures = with_causes(failures, measured, rule)
     divergences = list(rule.divergences(measured))
     extent = _extent(measured, divergences)
     return Findings(rule, failures, divergences, measured.stats(), extent, measured.matches)
+
+
+def _distinct(failures: Iterable[Failure]) -> Iterator[Failure]:
+    """Of several failures of one kind at one step, the first says enough."""
+    seen = set()
+    for failure in failures:
+        place = failure.kind, failure.request, failure.beam, failure.step
+        if failure.step is None or place not in seen:
+            seen.add(place)
+            yield failure
 
 
 def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
@@ -84,12 +99,16 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
     }
     held = {name for match in measured.matches for name in scope.run[match.key].fields}
     return Extent(
-        measured.compared_tokens,
+        min(measured.compared_tokens, scope.golden_tokens),
         scope.golden_tokens,
         measured.coverage,
         fields=[name for name in FIELDS if counts[name]],
         uncompared_fields=[name for name in FIELDS if name in held and not counts[name]],
         flaky_outputs=len(scope.pairs) - len(measured.matches),
         unjudged_beams=sum(d.step == 0 for d in divergences) * measured.method.nearest_beam,
+        unjudged_choices=scope.golden.scored
+        and measured.method.compares_values
+        and not any("logits" in pair.golden_output.fields for pair in scope.pairs),
+        is_self_comparison=scope.golden is scope.run,
         has_beams=scope.beams > 1,
     )

@@ -17,18 +17,24 @@ from tenspan.testing.runs import (
     prompt_fault,
     response_faults,
     shape_faults,
+    shared_prefix,
 )
 from tenspan.testing.verification.failure import INVALID_ROW, Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import Match, Measurement
 from tenspan.testing.verification.scope import Scope
 
+_MAX_LOG_PROB = 1e-3  # Rounding may lift a log-prob of 0 this far.
+_UNIFORM_SLACK = 0.1
+
 
 def invariant_failures(measured: Measurement) -> Iterator[Failure]:
     for check in (_presence, _prompts, _fields, _responses, _equal_beams):
         yield from check(measured.scope)
+    if measured.method.compares_values:
+        yield from _uncompared_fields(measured.scope)
     for match in measured.matches:
         yield from _impossible_values(measured, match)
-    yield from _lengths(measured)
+        yield from _impossible_log_probs(measured, match)
 
 
 def _presence(scope: Scope) -> Iterator[Failure]:
@@ -81,6 +87,21 @@ def _fields(scope: Scope) -> Iterator[Failure]:
                 yield failure_at("missing", key, message, None, name)
 
 
+def _uncompared_fields(scope: Scope) -> Iterator[Failure]:
+    if not scope.pairs or not (scope.fields or scope.run.may_have_lost_values):
+        return
+    in_golden = _holdings(scope.golden, (pair.golden_key for pair in scope.pairs))
+    for name in sorted((scope.fields or set()) - in_golden.keys()):
+        message = f"fields names {name}, but the golden holds none to compare with"
+        yield Failure("missing", expected=name, message=message)
+    if scope.fields is None and in_golden:
+        message = (
+            "the run's folder holds only tokens, and may have lost its value files: restore them, "
+            "or pass fields=[] (--fields '') if it never had any"
+        )
+        yield Failure("missing", message=message)
+
+
 def _holdings(run: Run, keys: Iterable[Key]) -> dict[str, list[Key]]:
     """For each value that any of these outputs holds, the outputs that wrongly lack it."""
 
@@ -131,6 +152,11 @@ def _impossible_values(measured: Measurement, match: Match) -> Iterator[Failure]
         for owner, step in errors.invalid_rows:
             yield failure_at(errors.field, key, f"the {owner}'s {INVALID_ROW}", step)
 
+    forced = measured.scope.forced_tokens
+    if (step := shared_prefix(forced, tokens)) < min(len(forced), len(tokens)):
+        message = "the model's settings force the start of every output"
+        yield failure_at("token", key, message, step, forced[step], tokens[step])
+
     if match.lesser_choice and measured.golden_is_greedy:
         step, (best, gap) = match.lesser_choice
         message = f"a greedy token lies {gap:.3g} below the best of the run's own logits"
@@ -139,42 +165,35 @@ def _impossible_values(measured: Measurement, match: Match) -> Iterator[Failure]
     size = match.vocab_size or math.inf
     if tokens and not 0 <= min(tokens) <= max(tokens) < size:
         # A greedy token that has a margin, or should have one, already fails by that.
-        judges_margins = measured.scope.is_greedy and measured.method.compares_values
         divergence = range(match.aligned.shared, match.aligned.compared)
-        judged = {*match.margins, *divergence} if judges_margins else set()
+        judged = {*match.margins, *divergence} if measured.is_greedy else set()
         unknown = (n for n, token in enumerate(tokens) if not 0 <= token < size and n not in judged)
         for step in itertools.islice(unknown, 1):
             message = "the token is outside the vocabulary"
             yield failure_at("token", key, message, step, None, tokens[step])
 
-    if not measured.has_finite_log_probs:
-        is_bad = ~np.isfinite(match.log_probs)
-        # A compared one fails by its error, unless both sides have +inf.
-        compared = match.compared_log_probs
-        is_bad[: len(compared)] &= (compared > 0) & (match.log_prob_errors == 0)
-        for step in np.flatnonzero(is_bad)[:1].tolist():
-            value = float(match.log_probs[step])
-            yield failure_at("log_probs", key, f"the run's log-prob is {value}", step, None, value)
-    total = match.cum_log_prob
-    if total is not None and match.golden_cum_log_prob is None and not math.isfinite(total):
-        yield failure_at("log_probs", key, f"the run's cum_log_prob is {total}", None, None, total)
 
-
-def _lengths(measured: Measurement) -> Iterator[Failure]:
-    golden, run = measured.scope.golden, measured.scope.run
-    lengths = (len(output.tokens) for output in golden.outputs.values())
-    full = golden.max_new_tokens or run.max_new_tokens or max(lengths, default=0)
-    for aligned in (match.aligned for match in measured.matches):
-        length, expected = len(aligned.tokens), len(aligned.golden_tokens)
-        if not aligned.diverges and length != expected and not aligned.drops_end:
-            message = f"it has {length} new tokens and the golden {expected}"
-            yield failure_at("length", aligned.key, message, aligned.shared, expected, length)
-        elif aligned.diverges or (golden.scored and not aligned.drops_end):
-            is_ended = 0 < length < full and aligned.tokens[-1] == golden.end_id
-            # make_drafts cuts a golden short, and the run should then stop at the same step.
-            is_cut = not golden.scored and aligned.golden_tokens[-1] != golden.end_id
-            if length != full and not is_ended and not (is_cut and length == expected):
-                wanted = expected if is_cut else full
-                message = f"it has {length} new tokens: neither {wanted}, nor fewer ended by end_id"
-                step = min(length, wanted)
-                yield failure_at("length", aligned.key, message, step, wanted, length)
+def _impossible_log_probs(measured: Measurement, match: Match) -> Iterator[Failure]:
+    key, log_probs, total = match.key, match.log_probs, match.cum_log_prob
+    floor = -math.inf
+    if measured.is_greedy and measured.golden_is_greedy and match.vocab_size:
+        floor = -math.log(match.vocab_size) - _UNIFORM_SLACK  # No best token is less likely.
+    least, greatest = measured.log_prob_range
+    if not floor < least <= greatest <= _MAX_LOG_PROB:
+        # A compared log-prob is judged by its error, and a compared token by its margin.
+        is_low = log_probs == -np.inf
+        is_low[: len(match.golden_log_probs)] = False
+        if not match.lesser_choice:
+            is_low[match.aligned.compared :] |= log_probs[match.aligned.compared :] < floor
+        for step in np.flatnonzero(is_low | ~(log_probs <= _MAX_LOG_PROB))[:1].tolist():
+            value = float(log_probs[step])
+            message = f"the run's log-prob is {value:.5g}, which no "
+            message += "row's best token can have" if -math.inf < value < 0 else "chosen token has"
+            yield failure_at("log_probs", key, message, step, None, value)
+    if total is None:
+        return
+    is_possible = -math.inf < total <= _MAX_LOG_PROB * len(match.aligned.tokens)
+    # A compared sum is judged by its error, unless the golden's is impossible too.
+    if not is_possible and (match.golden_cum_log_prob is None or match.golden_cum_log_prob > 0):
+        message = f"the run's cum_log_prob is {total:.5g}, which no output can have"
+        yield failure_at("log_probs", key, message, None, None, total)

@@ -11,12 +11,15 @@ import numpy as np
 from tenspan.interop.values import on_host
 from tenspan.ops.comparison.logits import tally_logits
 from tenspan.tensor import Tensor
-from tenspan.testing.runs import Output, context_logits_of, shared_prefix
+from tenspan.testing.runs import context_logits_of, shared_prefix
+from tenspan.testing.softmax import log_probs_of
 from tenspan.testing.verification.batches import NO_ROWS, Job, LineFit, Rows, compare_rows
+from tenspan.testing.verification.beams import measure_searches
 from tenspan.testing.verification.draws import measure_draws
 from tenspan.testing.verification.measurement import (
     FACTOR_WITHOUT_LOGITS,
     LEADING_TOKENS,
+    NO_VALUES,
     Alignment,
     LogitsField,
     Margin,
@@ -27,11 +30,11 @@ from tenspan.testing.verification.measurement import (
     Summary,
     distance,
     joined,
+    log_probs_in,
 )
 from tenspan.testing.verification.scope import Pair, Scope
 
 _GROUP_SIZE = 32  # The errors of this many outputs are summed at once.
-_NO_VALUES = np.empty(0)
 
 
 class _Sides(NamedTuple):
@@ -70,11 +73,20 @@ def measure(scope: Scope, method: Method) -> Measurement:
     ]
 
     groups = [matches[start : start + _GROUP_SIZE] for start in range(0, len(matches), _GROUP_SIZE)]
-    margins = [gap / m.factors[step] for m in matches for step, (_, gap) in m.margins.items()]
+    margins = [gap / m.factor(step) for m in matches for step, (_, gap) in m.margins.items()]
     is_greedy = scope.is_greedy and method.compares_values
     has_margins = is_greedy and any("logits" in pair.golden_output.fields for pair in pairs)
-    needs_golden_check = not scope.golden.scored and any(m.lesser_choice for m in matches)
+    log_probs = (joined(match.log_probs for match in group) for group in groups)
+    extremes = np.array([(0, 0), *((x.min(initial=0), x.max(initial=0)) for x in log_probs)])
+    least, greatest = float(extremes.min()), float(extremes.max())
+    # Checking the golden takes a pass over its logits, so it waits for a token that looks wrong.
+    is_suspect = any(
+        m.lesser_choice or least < -math.log(m.vocab_size or math.inf) for m in matches
+    )
+    needs_golden_check = is_greedy and is_suspect and not scope.golden.scored
     has_draws = scope.is_sampled and method.compares_values
+    # Against a recorded golden, a beam that is paired by rank is either equal or already wrong.
+    has_searches = method.nearest_beam or (scope.golden.scored and method.compares_values)
     return Measurement(
         scope,
         method,
@@ -84,11 +96,10 @@ def measure(scope: Scope, method: Method) -> Measurement:
         kl=Summary.of(joined(e.kl for m in group for e in m.row_errors) for group in groups),
         generated_fit=generated_fit,
         context_fit=context_fit,
-        has_finite_log_probs=all(
-            np.isfinite(joined(match.log_probs for match in group)).all() for group in groups
-        ),
+        log_prob_range=(least, greatest),
         golden_is_greedy=not needs_golden_check or _golden_is_greedy(scope),
-        draws={a.key: measure_draws(scope, a) for a in alignments} if has_draws else None,
+        draws=measure_draws(scope, alignments) if has_draws else None,
+        searches=measure_searches(scope, matches) if scope.is_search and has_searches else [],
     )
 
 
@@ -100,7 +111,8 @@ def _align(scope: Scope, pair: Pair) -> Alignment:
         golden_tokens = list(pair.golden_output.tokens)
         shared = shared_prefix(tokens, golden_tokens)
         diverges = shared < min(len(tokens), len(golden_tokens))
-        drops_end = [*tokens, scope.golden.end_id] == golden_tokens
+        is_one_short = shared == len(tokens) == len(golden_tokens) - 1
+        drops_end = is_one_short and golden_tokens[-1] in scope.end_ids
     prompt = list(scope.golden.prompts[pair.key[0]])
     return Alignment(
         pair.key, pair.golden_key, prompt, tokens, golden_tokens, shared, diverges, drops_end
@@ -114,8 +126,7 @@ def _with_nearest_beam(scope: Scope, pair: Pair) -> Pair:
 
     def nearness(other: Pair) -> tuple[int, bool, bool]:
         aligned = _align(scope, other)
-        is_whole = aligned.drops_end or aligned.tokens == aligned.golden_tokens
-        return aligned.shared, is_whole, other.golden_key == pair.key
+        return aligned.shared, aligned.is_whole, other.golden_key == pair.key
 
     golden = scope.golden
     keys = [(pair.key[0], beam) for beam in range(golden.beam_width)]
@@ -191,7 +202,9 @@ def _match(
     is_greedy = scope.is_greedy and method.compares_values
     factors, margins = logits.golden_rows.factors, {}
     # A scored golden copies the run's tokens, so each of them needs a margin.
-    first = 0 if is_greedy and scope.golden.scored else aligned.shared
+    first = aligned.shared
+    if is_greedy and scope.golden.scored:
+        first = min(first, len(scope.forced_tokens))
     if expected is None:
         factors = np.full(aligned.compared, FACTOR_WITHOUT_LOGITS)
     elif first < aligned.compared:
@@ -199,14 +212,26 @@ def _match(
         margins = dict(_margins(expected, tops, aligned.tokens, first))
         if aligned.diverges:
             margins.setdefault(aligned.shared, Margin(aligned.tokens[aligned.shared], 0.0))
+    if expected is not None and (stop := _early_stop(scope, aligned, expected)):
+        factors, margins[aligned.shared] = np.append(factors, stop[0]), stop[1]
 
     lesser_choice, leading_tops = None, []
     tops = logits.actual_tops[0].tolist() + logits.actual_tops[1].tolist()
     if actual is not None and tops != aligned.tokens:
         leading_tops = tops[:LEADING_TOKENS]
-        lesser_choice = _lesser_choice(actual, tops, aligned.tokens) if is_greedy else None
+        lesser_choice = _lesser_choice(scope, actual, tops, aligned.tokens) if is_greedy else None
 
-    log_probs, golden_log_probs = _log_probs(pair.output), _log_probs(pair.golden_output)
+    log_probs, golden_log_probs = log_probs_in(pair.output), log_probs_in(pair.golden_output)
+    implied = None
+    if method.compares_values and (len(log_probs) or len(golden_log_probs)):
+        # If one side has only logits and the other only log-probs, they can still be compared.
+        if expected is None and not len(log_probs):
+            log_probs = _implied_log_probs(actual, aligned.tokens)
+        elif actual is None and not len(golden_log_probs):
+            golden_log_probs = _implied_log_probs(expected, aligned.golden_tokens)
+        elif aligned.diverges and actual is not None and len(log_probs):
+            # The host computes this, so one row stands for all those after the divergence.
+            implied = next(iter(_implied_log_probs(actual[-1:], aligned.tokens[-1:])), None)
     compared = aligned.shared if method.compares_values and len(log_probs) else 0
     either = expected if actual is None else actual
     return Match(
@@ -214,7 +239,7 @@ def _match(
         factors,
         margins,
         log_probs,
-        golden_log_probs[:compared] if compared else _NO_VALUES,
+        golden_log_probs[:compared] if compared else NO_VALUES,
         pair.output.cum_log_prob,
         _golden_sum(pair, aligned, golden_log_probs) if method.compares_values else None,
         logits.errors,
@@ -222,40 +247,59 @@ def _match(
         scope.vocab_size if either is None else either.shape[1],
         lesser_choice,
         leading_tops,
+        implied,
     )
 
 
 def _margins(
-    logits: Tensor, tops: list[int], tokens: list[int], first_step: int = 0
+    logits: Tensor, tops: list[int], tokens: list[int], first_step: int
 ) -> Iterator[tuple[int, Margin]]:
     """Each step, from `first_step` on, whose token is not that of `tops`."""
     for step, top in enumerate(tops, first_step):
-        if (token := tokens[step]) != top:
-            gap = math.inf
-            if 0 <= token < logits.shape[1]:
-                gap = float(logits[step, top].item()) - float(logits[step, token].item())
-            yield step, Margin(top, gap)
+        if tokens[step] != top:
+            yield step, Margin(top, _gap(logits, step, top, tokens[step]))
 
 
-def _lesser_choice(logits: Tensor, tops: list[int], tokens: list[int]) -> tuple[int, Margin] | None:
-    return next((found for found in _margins(logits, tops, tokens) if found[1].gap > 0), None)
+def _early_stop(scope: Scope, aligned: Alignment, expected: Tensor) -> tuple[float, Margin] | None:
+    """If the output stops where the golden has not, the factor and the best end token's margin."""
+    step = len(aligned.tokens)
+    if not aligned.stops_early or not scope.end_ids:
+        return None
+    if aligned.drops_end and not scope.golden.scored:
+        return None
+    row = expected[step : step + 1]
+    (rows,), _ = compare_rows([Job(row, row, len(aligned.prompt) == 1 and step == 0)])
+    best = int(rows.expected_top[0])
+    return rows.factors[0], Margin(best, min(_gap(row, 0, best, end) for end in scope.end_ids))
+
+
+def _gap(logits: Tensor, step: int, best: int, token: int) -> float:
+    if not 0 <= token < logits.shape[1]:
+        return math.inf
+    return float(logits[step, best].item()) - float(logits[step, token].item())
+
+
+def _lesser_choice(
+    scope: Scope, logits: Tensor, tops: list[int], tokens: list[int]
+) -> tuple[int, Margin] | None:
+    first = len(scope.forced_tokens)
+    margins = _margins(logits, tops[first:], tokens, first)
+    return next((found for found in margins if found[1].gap > 0), None)
 
 
 def _golden_is_greedy(scope: Scope) -> bool:
     outputs = [output for output in scope.golden.outputs.values() if output.tokens]
     jobs = [Job(rows, rows) for rows in map(scope.logits, outputs) if rows is not None]
     return len(jobs) == len(outputs) and not any(
-        _lesser_choice(job.actual, rows.actual_top.tolist(), output.tokens)
+        _lesser_choice(scope, job.actual, rows.actual_top.tolist(), output.tokens)
         for output, job, rows in zip(outputs, jobs, compare_rows(jobs)[0], strict=True)
     )
 
 
-def _log_probs(output: Output) -> np.ndarray:
-    """A copy, which is empty unless the output has a log-prob for each token."""
-    held = output.log_probs
-    if held is None or len(held) != len(output.tokens):
-        return _NO_VALUES
-    return on_host(held).astype(np.float64)
+def _implied_log_probs(logits: Tensor | None, tokens: list[int]) -> np.ndarray:
+    if logits is None or not 0 <= min(tokens) <= max(tokens) < logits.shape[1]:
+        return NO_VALUES
+    return log_probs_of(tokens, logits)
 
 
 def _golden_sum(pair: Pair, aligned: Alignment, golden_log_probs: np.ndarray) -> float | None:
@@ -267,7 +311,7 @@ def _golden_sum(pair: Pair, aligned: Alignment, golden_log_probs: np.ndarray) ->
         # An engine that leaves out the end token may or may not count it in the sum.
         without_end = expected - float(golden_log_probs[-1])
         return min(expected, without_end, key=lambda total: abs(total - actual))
-    return expected if aligned.drops_end or aligned.tokens == aligned.golden_tokens else None
+    return expected if aligned.is_whole else None
 
 
 def _log_prob_errors(matches: list[Match]) -> np.ndarray:

@@ -1,14 +1,16 @@
 """What measuring gives. It is data only: the rules decide what fails."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from tenspan.interop.values import on_host
 from tenspan.ops.comparison.tolerances import Tolerance
-from tenspan.testing.runs import Key
+from tenspan.testing.runs import Key, Output
 from tenspan.testing.verification.batches import LineFit
 from tenspan.testing.verification.scope import Scope
 
@@ -16,6 +18,8 @@ LogitsField = Literal["logits", "context_logits"]
 
 FACTOR_WITHOUT_LOGITS = 2.0
 LEADING_TOKENS = 8  # An output is recognised by this many.
+
+NO_VALUES = np.empty(0)
 
 _PERCENTILES = (50, 90, 99)
 _DISTINCTIVE_VARIETY = 5
@@ -46,6 +50,16 @@ class Alignment(NamedTuple):
         """The number of steps that both sides computed from the same tokens."""
         return self.shared + self.diverges
 
+    @property
+    def stops_early(self) -> bool:
+        """Whether the output is a start of the golden's, and shorter."""
+        return self.shared == len(self.tokens) < len(self.golden_tokens)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the output is the golden's, with or without its final end token."""
+        return self.drops_end or self.shared == len(self.tokens) == len(self.golden_tokens)
+
 
 class Margin(NamedTuple):
     """The best token of a row of logits, and how far below it the chosen token lies."""
@@ -73,6 +87,8 @@ class Match(NamedTuple):
     """What was measured of one output. It holds no logits, so a report may keep it."""
 
     aligned: Alignment
+    # If the output stops before the golden's, these two also cover the step that it lacks, where
+    # the margin is that of the best end token.
     factors: np.ndarray  # One for each compared step.
     margins: dict[int, Margin]  # By step, in the golden's logits.
     log_probs: np.ndarray  # All of the run's.
@@ -85,10 +101,18 @@ class Match(NamedTuple):
     # The first step of a greedy run whose token is not the best of the run's own logits.
     lesser_choice: tuple[int, Margin] | None
     leading_tops: Sequence[int]  # The best tokens of the run's first rows, unless it chose those.
+    # After a divergence, the last token's log-prob according to the run's own logits.
+    implied_log_prob: float | None
 
     @property
     def key(self) -> Key:
         return self.aligned.key
+
+    def factor(self, step: int) -> float:
+        """The last compared step stands for those after it."""
+        if not len(self.factors):
+            return FACTOR_WITHOUT_LOGITS
+        return float(self.factors[min(step, len(self.factors) - 1)])
 
     @property
     def row_errors(self) -> list[RowErrors]:
@@ -138,12 +162,65 @@ class Excluded(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """The summed log-prob of one output's sampled tokens, and what the settings predict for it."""
+    """One sampled output, under the run's temperature, top_k and top_p."""
 
-    log_prob: float
+    log_probs: np.ndarray  # Of each drawn token.
+    tails: np.ndarray  # The chance of drawing a token that is no likelier than the drawn one.
+    excluded: list[Excluded]
+    # The settings predict these moments for the sum of `log_probs`.
     mean: float
     variance: float
-    excluded: list[Excluded]
+    third_moment: float
+    # For a correct sampler, coldness is normal with mean 0. It is positive for too likely tokens.
+    coldness: float
+    coldness_variance: float
+    expected_ends: float
+
+
+class Shortfall(NamedTuple):
+    """A step at which a beam scores below the last candidate that the search had room for."""
+
+    step: int
+    gap: float
+    rival: int  # The token of the step's best candidate.
+    best_logit: float
+
+
+class Beam(NamedTuple):
+    """A final beam of a search. Scores that the run does not give come from the golden."""
+
+    tokens: list[int]  # With the end token, if the golden shows one that the run left out.
+    is_ended: bool
+    scores: np.ndarray | None  # The summed log-prob at each length, from 0 on.
+    has_own_scores: bool
+    total: float | None  # It is None for a beam that stops for no known reason.
+    has_own_total: bool
+    shortfalls: Sequence[Shortfall] = ()
+    endings: Sequence["Ending"] = ()
+
+
+class Ending(NamedTuple):
+    """A start of a beam with an end token after it, which the search did not return."""
+
+    beam: Beam
+    lead: float  # How much better it scored than a beam that the search kept at that step.
+    best_logit: float
+
+
+class Search(NamedTuple):
+    """One request's beam search."""
+
+    matches: list[Match]
+    beams: list[Beam]  # One for each match.
+    golden_beams: list[Beam]  # A scored golden has none of its own.
+
+
+class Slack(Protocol):
+    """What the checks of sampling and search need to know of a rule."""
+
+    def allowed_gap(self, match: Match, step: int, best_logit: float) -> float: ...
+
+    def allowed_sum_error(self, match: Match, total: float) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -157,14 +234,33 @@ class Measurement:
     kl: Summary
     generated_fit: LineFit
     context_fit: LineFit
-    has_finite_log_probs: bool
+    log_prob_range: tuple[float, float]  # The run's least and greatest, or NaN if it has one.
     # It is false if the golden's own tokens show that a token need not be the best of its row.
     golden_is_greedy: bool
     draws: dict[Key, Draws] | None  # It is None unless a sampled run's tokens were scored.
+    searches: list[Search]
+
+    @functools.cached_property
+    def is_greedy(self) -> bool:
+        """Whether each token is to be judged as the best of its row."""
+        return self.scope.is_greedy and self.method.compares_values
+
+    @functools.cached_property
+    def shows_ends(self) -> bool:
+        """Whether any output of the run has its end token."""
+        ends = set(self.scope.end_ids)
+        return any(not ends.isdisjoint(match.aligned.tokens[-1:]) for match in self.matches)
+
+    @functools.cached_property
+    def leaves_out_ends(self) -> bool:
+        """Whether the run shows that its engine always leaves out the end token."""
+        return not self.shows_ends and any(match.aligned.drops_end for match in self.matches)
 
     @property
     def compared_tokens(self) -> int:
-        return sum(match.aligned.compared + match.aligned.drops_end for match in self.matches)
+        # An end token that was left out counts, but an empty output has compared nothing.
+        aligned = (match.aligned for match in self.matches if match.aligned.tokens)
+        return sum(each.compared + each.drops_end for each in aligned)
 
     @property
     def coverage(self) -> float:
@@ -188,7 +284,7 @@ class Measurement:
         """How many standard deviations the draws' summed log-prob lies above its expectation."""
         if self.draws is None:
             return None
-        excess = sum(draws.log_prob - draws.mean for draws in self.draws.values())
+        excess = sum(float(draws.log_probs.sum()) - draws.mean for draws in self.draws.values())
         variance = sum(draws.variance for draws in self.draws.values())
         return excess / math.sqrt(variance) if variance > 0 else 0.0
 
@@ -212,6 +308,14 @@ class Measurement:
             **{f"kl_p{q}": value for q, value in zip(_PERCENTILES, percentiles, strict=True)},
             "sampling_sigmas": self.sampling_sigmas,
         }
+
+
+def log_probs_in(output: Output) -> np.ndarray:
+    """A copy, which is empty unless the output has a log-prob for each token."""
+    held = output.log_probs
+    if held is None or len(held) != len(output.tokens):
+        return NO_VALUES
+    return on_host(held).astype(np.float64)
 
 
 def joined(parts: Iterable[np.ndarray]) -> np.ndarray:

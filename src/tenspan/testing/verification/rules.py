@@ -1,15 +1,19 @@
 """The rules that judge a measurement. Each is one class, and `RULES` lists them by policy name."""
 
 import abc
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from tenspan.ops.comparison.tolerances import LOGITS_TOLERANCE, Tolerance
+from tenspan.testing.runs import token_at
 from tenspan.testing.verification.failure import INVALID_ROW, Failure, Kind, failure_at
 from tenspan.testing.verification.invariants import invariant_failures
+from tenspan.testing.verification.lengths import length_failures
 from tenspan.testing.verification.measurement import (
     FACTOR_WITHOUT_LOGITS,
     Match,
@@ -21,6 +25,7 @@ from tenspan.testing.verification.measurement import (
 )
 from tenspan.testing.verification.sampling import sampling_failures
 from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.search import search_differences, search_failures
 
 LIMITS = ("margin", "max_log_prob", "mean_log_prob", "max_kl", "mean_kl", "scale")
 _PRESETS = {  # The strictest comes first.
@@ -58,6 +63,7 @@ class Rule(abc.ABC):
 
     def failures(self, measured: Measurement) -> Iterator[Failure]:
         yield from invariant_failures(measured)
+        yield from length_failures(measured, functools.partial(self._may_stop, measured))
         yield from self._own_failures(measured)
         yield from self._coverage(measured)
 
@@ -65,7 +71,7 @@ class Rule(abc.ABC):
     def divergences(self, measured: Measurement) -> Iterator[Failure]:
         """The divergences that this rule tolerates."""
 
-    def step_errors(self, match: Match) -> Iterator[StepError]:
+    def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         return iter(())
 
     def looser_rules(self) -> list["Rule"]:
@@ -74,6 +80,10 @@ class Rule(abc.ABC):
 
     @abc.abstractmethod
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]: ...
+
+    def _may_stop(self, measured: Measurement, match: Match) -> bool:
+        """Whether an output that stops before the golden's may have left out an end token."""
+        return False
 
     def _coverage(self, measured: Measurement) -> Iterator[Failure]:
         least, coverage = self.limits.get("min_coverage", 0.0), measured.coverage
@@ -106,6 +116,12 @@ class Differs(Rule):
             if not match.aligned.diverges:
                 message = "it equals the golden, but a sampled output should differ"
                 yield failure_at("token", match.key, message)
+        matches = measured.matches if measured.scope.is_sampled else ()
+        for request, group in itertools.groupby(matches, lambda match: match.key[0]):
+            samples = [match.aligned.tokens for match in group]
+            if samples.count(samples[0]) == len(samples) > 1:
+                message = f"its {len(samples)} samples are all the same"
+                yield Failure("sampler", request, message=message)
 
 
 class Tolerant(Rule):
@@ -145,25 +161,42 @@ class Tolerant(Rule):
 
     def divergences(self, measured: Measurement) -> Iterator[Failure]:
         for match in measured.matches:
-            if match.aligned.diverges and (excuse := self._excuse(measured, match))[0]:
+            aligned = match.aligned
+            if aligned.diverges and (excuse := self._excuse(measured, match))[0]:
                 yield _divergence(match, excuse[1])
+            elif aligned.stops_early and not aligned.drops_end and self._may_stop(measured, match):
+                yield _divergence(match, "it stops here, as if by an end token that it left out")
 
-    def step_errors(self, match: Match) -> Iterator[StepError]:
+    def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         for errors in match.row_errors:
-            for row, share in enumerate(self._row_shares(errors).tolist()):
-                text = f"KL {errors.kl[row]:.3g}"
-                if len(errors.mismatches):
-                    text += f", {errors.mismatches[row]} logits outside the tolerance"
-                yield StepError(errors.first_step + row, text, share)
-        for step, share in enumerate(self._log_prob_shares(match).tolist()):
-            actual, expected = match.log_probs[step], match.golden_log_probs[step]
-            yield StepError(step, f"log-prob {actual:.5g}, the golden's {expected:.5g}", share)
-        for step, (_, gap) in match.margins.items():
-            # Not every margin is judged. One that fails is shown as a failure.
-            yield StepError(step, f"margin {gap:.3g}", min(1, self._margin_share(match, step)))
+            shares = self._row_shares(errors)
+            for step in steps:
+                if 0 <= (row := step - errors.first_step) < len(shares):
+                    text = f"KL {errors.kl[row]:.3g}"
+                    if len(errors.mismatches):
+                        text += f", {errors.mismatches[row]} logits outside the tolerance"
+                    yield StepError(step, text, shares[row])
+        shares = self._log_prob_shares(match)
+        for step in steps:
+            if 0 <= step < len(shares):
+                actual, expected = match.log_probs[step], match.golden_log_probs[step]
+                text = f"log-prob {actual:.5g}, the golden's {expected:.5g}"
+                yield StepError(step, text, shares[step])
+            if step in match.margins:
+                # Not every margin is judged. One that fails is shown as a failure.
+                text = f"margin {match.margins[step].gap:.3g}"
+                yield StepError(step, text, min(1, self._margin_share(match, step)))
+
+    def _may_stop(self, measured: Measurement, match: Match) -> bool:
+        aligned = match.aligned
+        has_margin = aligned.shared in match.margins
+        if aligned.drops_end and not measured.is_greedy:
+            return has_margin  # The checks of sampling and search then judge the end token.
+        return aligned.drops_end and has_margin and self._judge_margin(match, aligned.shared)[0]
 
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
-        yield from sampling_failures(measured, self.allowed_gap)
+        yield from sampling_failures(measured, self)
+        yield from search_failures(measured, self)
         checks_log_probs = self._may_exceed(measured.log_prob_errors, "max_log_prob")
         checks_rows = self._may_exceed(measured.kl, "max_kl")
         for match in measured.matches:
@@ -173,7 +206,7 @@ class Tolerant(Rule):
                 yield _divergence(match, excuse[1])
             if checks_log_probs:
                 yield from self._log_probs(match)
-            yield from self._sum(match)
+            yield from self._sum(measured.scope, match)
             for errors in match.row_errors if checks_rows else ():
                 yield from self._rows(match, errors)
 
@@ -185,15 +218,16 @@ class Tolerant(Rule):
             if step < aligned.shared and not is_near_tie:
                 message = f"the model prefers another token, and {allowed}"
                 yield failure_at("token", match.key, message, step, best, aligned.tokens[step], gap)
-        has_logits = "logits" in scope.golden[aligned.golden_key].fields
+        held = scope.golden[aligned.golden_key].fields
+        can_judge_choices = "logits" in held and (not scope.is_search or "log_probs" in held)
         has_values = len(match.golden_log_probs) or len(match.logits.kl)
         has_values = has_values or match.golden_cum_log_prob is not None
-        if aligned.shared and not has_values and (scope.is_search or not has_logits):
+        if aligned.shared and not has_values and not can_judge_choices:
             message = "against this scored golden only log_probs can judge the tokens"
             yield failure_at("missing", match.key, message, None, "log_probs")
 
     def _margin_share(self, match: Match, step: int) -> float:
-        margin = match.margins[step].gap / float(match.factors[step])
+        margin = match.margins[step].gap / match.factor(step)
         return float(_shares(np.float64(margin), self.allowed_margin(match, step)))
 
     def _judge_margin(self, match: Match, step: int) -> tuple[bool, str]:
@@ -211,13 +245,20 @@ class Tolerant(Rule):
             message = _value_message("log-prob", *values, allowed) + _and_later(bad)
             yield failure_at("log_probs", match.key, message, step, *values)
 
-    def _sum(self, match: Match) -> Iterator[Failure]:
-        expected, actual = match.golden_cum_log_prob, match.cum_log_prob
-        if expected is not None and actual is not None and actual != expected:
-            allowed = self.allowed_sum_error(match, expected)
-            if not (math.isfinite(error := abs(actual - expected)) and error <= allowed):
-                message = _value_message("cum_log_prob", expected, actual, allowed)
-                yield failure_at("log_probs", match.key, message, None, expected, actual)
+    def _sum(self, scope: Scope, match: Match) -> Iterator[Failure]:
+        expected, actual, owner = match.golden_cum_log_prob, match.cum_log_prob, "the golden's"
+        if actual is None or actual == expected:
+            return
+        if expected is None:
+            expected, owner = float(match.log_probs.sum()), "the sum of its own log_probs"
+            # A lower sum may count an end token that the output leaves out.
+            may_count_end = actual < expected and not scope.is_finished(match.aligned.tokens)
+            if not len(match.log_probs) or not math.isfinite(expected + actual) or may_count_end:
+                return
+        allowed = self.allowed_sum_error(match, expected)
+        if not (math.isfinite(error := abs(actual - expected)) and error <= allowed):
+            message = _value_message("cum_log_prob", expected, actual, allowed, owner)
+            yield failure_at("log_probs", match.key, message, None, expected, actual)
 
     def _rows(self, match: Match, errors: RowErrors) -> Iterator[Failure]:
         bad = _over(self._row_shares(errors))
@@ -294,7 +335,7 @@ class Preset(Tolerant):
         return self.limits["margin"]
 
     def allowed_gap(self, match: Match, step: int, best_logit: float) -> float:
-        return self.allowed_margin(match, step) * float(match.factors[step])
+        return self.allowed_margin(match, step) * match.factor(step)
 
     def allowed_log_prob_errors(self, match: Match) -> np.ndarray:
         return np.full(len(match.golden_log_probs), self.limits["max_log_prob"])
@@ -328,8 +369,30 @@ class Preset(Tolerant):
             return False, "the golden has no logits to show a near tie"
         return self._judge_margin(match, aligned.shared)
 
+    def _may_stop(self, measured: Measurement, match: Match) -> bool:
+        step = match.aligned.shared
+        if measured.scope.golden.scored:
+            return super()._may_stop(measured, match)
+        if measured.scope.is_search:
+            return measured.leaves_out_ends and len(match.log_probs) > 0
+        is_near_tie = step in match.margins and self._judge_margin(match, step)[0]
+        return is_near_tie and not measured.shows_ends
+
+    def _after_divergence(self, match: Match) -> Iterator[Failure]:
+        if (implied := match.implied_log_prob) is not None:
+            step, given = len(match.log_probs) - 1, float(match.log_probs[-1])
+            allowed = 2 * self.limits["max_log_prob"] * match.factor(step)
+            if abs(given - implied) > allowed:
+                message = _value_message("log-prob", implied, given, allowed, "its own logits'")
+                yield failure_at("log_probs", match.key, message, step, implied, given)
+
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
         yield from super()._own_failures(measured)
+        # Wrong log-probs would explain any difference between two searches, and fail by themselves.
+        if not self._may_exceed(measured.log_prob_errors, "max_log_prob"):
+            yield from search_differences(measured, self)
+        for match in measured.matches:
+            yield from self._after_divergence(match)
         yield from self._mean("log_probs", "log_prob", "log-prob error", measured.log_prob_errors)
         if not measured.kl.is_within(self.limits["mean_kl"]):
             generated = sum(match.logits.kl.sum() for match in measured.matches)
@@ -371,7 +434,7 @@ def _require_scored_samples(scope: Scope) -> None:
 def _divergence(match: Match, message: str) -> Failure:
     aligned, step = match.aligned, match.aligned.shared
     margin = match.margins[step].gap if step in match.margins else None
-    tokens = aligned.golden_tokens[step], aligned.tokens[step]
+    tokens = aligned.golden_tokens[step], token_at(aligned.tokens, step)
     return failure_at("token", match.key, message, step, *tokens, margin)
 
 
@@ -390,8 +453,10 @@ def _over(shares: np.ndarray) -> list[int]:
     return list(np.flatnonzero(~(shares <= 1)).tolist())
 
 
-def _value_message(name: str, expected: float, actual: float, allowed: float) -> str:
-    return f"{name} is {actual:.5g} and the golden's {expected:.5g}; ±{allowed:.3g} is allowed"
+def _value_message(
+    name: str, expected: float, actual: float, allowed: float, owner: str = "the golden's"
+) -> str:
+    return f"{name} is {actual:.5g} and {owner} {expected:.5g}; ±{allowed:.3g} is allowed"
 
 
 def _and_later(bad_steps: list[int]) -> str:

@@ -8,7 +8,16 @@ from typing import NamedTuple
 from tenspan.ops.comparison.logits import cut_to_vocab
 from tenspan.tensor import Tensor
 from tenspan.testing.arguments import as_integer, as_optional_integer
-from tenspan.testing.runs import FIELDS, VALUES, Key, Output, RequestId, Run, as_request
+from tenspan.testing.runs import (
+    FIELDS,
+    VALUES,
+    Key,
+    Output,
+    RequestId,
+    Run,
+    as_request,
+    stop_length,
+)
 
 
 class Pair(NamedTuple):
@@ -40,6 +49,43 @@ class Scope:
     @property
     def is_greedy(self) -> bool:
         return not self.is_sampled and not self.is_search
+
+    @property
+    def beam_width(self) -> int:
+        return max(self.golden.beam_width, self.run.beam_width)
+
+    @property
+    def length_penalty(self) -> float | None:
+        stated = self.golden.length_penalty
+        return self.run.length_penalty if stated is None else stated
+
+    @functools.cached_property
+    def forced_tokens(self) -> list[int]:
+        """The model's settings start every output with these, whatever its logits prefer."""
+        listed = self.golden.meta.get("forced_tokens", ())
+        return [as_integer("a forced token of the golden", token) for token in listed]
+
+    @functools.cached_property
+    def stopping(self) -> Run:
+        """An empty run with the settings that say where an output stops."""
+        golden, run = self.golden, self.run
+        ends, most = {*golden.end_ids, *run.end_ids}, golden.max_new_tokens or run.max_new_tokens
+        ignores = golden.ignore_eos or (golden.scored and run.ignore_eos)
+        if not golden.scored:
+            # A recorded golden shows by its own outputs what its settings leave unsaid.
+            outputs = [output.tokens for output in golden.outputs.values()]
+            ignores = ignores or (bool(ends) and any(not ends.isdisjoint(t[:-1]) for t in outputs))
+            unended = (len(t) for t in outputs if ignores or ends.isdisjoint(t[-1:]))
+            most = most or max(unended, default=None)
+        return Run(max_new_tokens=most, end_id=() if ignores else sorted(ends))
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """The tokens that stop an output. There are none if the runs ignore end tokens."""
+        return self.stopping.end_ids
+
+    def is_finished(self, tokens: list[int]) -> bool:
+        return stop_length(self.stopping, tokens) == len(tokens)
 
     def expected_keys(self) -> Iterator[tuple[Key, Key]]:
         """Each key that the run should hold, request by request, and the golden's key for it."""

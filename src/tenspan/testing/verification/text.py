@@ -11,6 +11,8 @@ from tenspan.testing.verification.findings import Findings, Metric
 
 Decoder = Callable[[list[int]], str]
 
+SELF_COMPARISON = "the golden is the run itself, so agreement between them shows nothing"
+
 _LISTED_DIVERGENCES = 3
 _TOKEN_KINDS: tuple[Kind, ...] = ("token", "sampler", "stream", "prompt")
 
@@ -33,6 +35,7 @@ class Text:
         yield from (f"  {self.place(f)}: {f.kind}: {self.finding(f)}" for f in listed)
         yield from _more(len(found.failures) - len(listed))
         yield self.extent()
+        yield from (f"note: {note}" for note in self.notes())
         if not found.failures and found.rule.follows_golden:
             listed = found.divergences[:_LISTED_DIVERGENCES]
             yield from (f"  {self.place(d)}: {self.finding(d)}" for d in listed)
@@ -65,6 +68,12 @@ class Text:
         if count := extent.unjudged_beams:
             line += f", {count:,} at step 0, where only score(model, run) can judge a beam"
         return line
+
+    def notes(self) -> Iterator[str]:
+        if self.findings.extent.is_self_comparison:
+            yield SELF_COMPARISON
+        if self.findings.extent.unjudged_choices:
+            yield "this scored golden has no logits, so the choice of tokens was not judged"
 
     def decoded(self, token: int) -> str | None:
         """None without a tokenizer, or if it knows no text for this id."""

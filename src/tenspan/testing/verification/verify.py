@@ -44,7 +44,7 @@ class Report(Result):
         return not self.failures
 
     def to_html(self) -> str:
-        """One self-contained page that shows every step, coloured by its error."""
+        """One self-contained page, under 5 MB, of the failures and each step's error."""
         return page(self._text)
 
     def _json_fields(self) -> dict[str, object]:
@@ -74,7 +74,8 @@ def verify(
 
     `policy` is a `Policy` or its name, and the result is a `Report`.
 
-    `fields` names exactly those that the run must hold. `sequences=n` expects beams 0 to n − 1:
+    `fields` names exactly those that the run must hold, and the golden must hold them too.
+    `sequences=n` expects beams 0 to n − 1:
     the best n of a search, or copies of a greedy output. The `(request, beam)` pairs in `flaky` are
     not compared, nor are logits from column `vocab_size` on. `tokenizer`, for printing tokens as
     text, is an object with `decode`, a function of a list of ids, or a Hugging Face name.

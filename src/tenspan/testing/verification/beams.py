@@ -1,0 +1,176 @@
+"""Measuring a beam search: each beam's running score, and the candidates that it was chosen over.
+
+Only the final beams are known, so the candidates are a subset of those that the search had. A beam
+that too many of these beat could not have survived the whole set either.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.tensor import Tensor
+from tenspan.testing.runs import Output, shared_prefix
+from tenspan.testing.softmax import host_rows
+from tenspan.testing.verification.measurement import (
+    Beam,
+    Ending,
+    Match,
+    Search,
+    Shortfall,
+    log_probs_in,
+)
+from tenspan.testing.verification.scope import Scope
+
+_MASKED_GAP = 1e6  # A masked token lies this far below the best, so that scores stay finite.
+
+
+class _Row(NamedTuple):
+    """The best candidates that extend a beam at one step, as tokens with scores."""
+
+    step: int
+    best_logit: float
+    score: float  # The beam's own.
+    rivals: list[tuple[int, float]]
+    ends: list[tuple[int, float]]  # The best end token, if it is among the best tokens.
+
+
+def measure_searches(scope: Scope, matches: list[Match]) -> list[Search]:
+    """One for each request, or none if every beam is the one that the golden recorded."""
+    recorded = not scope.golden.scored
+    if recorded and all(_is_golden_beam(match) for match in matches):
+        return []
+    searches = []
+    for request, group in itertools.groupby(matches, lambda match: match.key[0]):
+        own = list(group)
+        beams = _with_rivals(scope, [_run_beam(scope, match) for match in own])
+        keys = [(request, beam) for beam in range(scope.golden.beam_width if recorded else 0)]
+        outputs = [scope.golden[key] for key in keys if key in scope.golden]
+        golden_beams = _with_rivals(scope, [_golden_beam(scope, output) for output in outputs])
+        searches.append(Search(own, beams, golden_beams))
+    return searches
+
+
+def _is_golden_beam(match: Match) -> bool:
+    return match.aligned.is_whole and match.aligned.golden_key == match.key
+
+
+def _run_beam(scope: Scope, match: Match) -> tuple[Beam, Tensor | None]:
+    """The beam, and the golden's rows for as many of its tokens as it has."""
+    aligned, golden = match.aligned, scope.golden[match.aligned.golden_key]
+    tokens = aligned.golden_tokens if aligned.drops_end else aligned.tokens
+    log_probs, total = match.log_probs, match.cum_log_prob
+    is_own = len(log_probs) == len(tokens)
+    if aligned.is_whole and not is_own:
+        log_probs = np.concatenate([log_probs, log_probs_in(golden)[len(log_probs) :]])
+    if aligned.drops_end:
+        total = None  # It may lack the end token, which the search counted.
+    logits = scope.logits(golden)
+    rows = None if logits is None else logits[: aligned.compared + aligned.drops_end]
+    return _beam(scope, tokens, log_probs, total, is_own), rows
+
+
+def _golden_beam(scope: Scope, output: Output) -> tuple[Beam, Tensor | None]:
+    beam = _beam(scope, output.tokens, log_probs_in(output), output.cum_log_prob, True)
+    return beam, scope.logits(output)
+
+
+def _beam(
+    scope: Scope, tokens: list[int], log_probs: np.ndarray, total: float | None, is_own: bool
+) -> Beam:
+    scores, is_own_total = None, total is not None and not scope.forced_tokens
+    if len(log_probs) == len(tokens) and np.isfinite(log_probs).all():
+        scores = np.concatenate([[0], log_probs])
+        scores[: len(scope.forced_tokens) + 1] = 0  # A search gives a forced token probability 1.
+        scores = scores.cumsum()
+        if is_own or not is_own_total:
+            total, is_own_total = float(scores[-1]), is_own
+    if total is not None and not (np.isfinite(total) and scope.is_finished(tokens)):
+        total = None
+    is_ended = bool(tokens) and tokens[-1] in scope.end_ids
+    return Beam(tokens, is_ended, scores, is_own, total, is_own_total)
+
+
+def _with_rivals(scope: Scope, found: list[tuple[Beam, Tensor | None]]) -> list[Beam]:
+    beams, width = [beam for beam, _ in found], scope.beam_width
+    # The scores of each step's candidates, by the first beam that has their prefix and by token.
+    candidates: dict[int, dict[tuple[int, int], float]] = defaultdict(dict)
+    rows: list[list[_Row]] = []
+    for number, (beam, logits) in enumerate(found):
+        shared = [shared_prefix(beam.tokens, other.tokens) for other in beams[:number]]
+        # An earlier beam has already given the candidates of the steps that it shares.
+        first = max([len(scope.forced_tokens), *shared])
+        rows.append(list(_rows(scope, beam, logits, first)))
+        for row in rows[-1]:
+            for token, score in row.rivals[:width]:
+                candidates[row.step].setdefault((_parent(shared, row.step), token), score)
+        for step in range(first, len(beam.tokens)):
+            if (own := _running_score(beam, step)) is not None:
+                candidates[step][_parent(shared, step), beam.tokens[step]] = own
+
+    best_logits = {row.step: row.best_logit for own in rows for row in own}
+    ranked = {
+        step: sorted(((token, s) for (_, token), s in scores.items()), key=lambda c: -c[1])
+        for step, scores in candidates.items()
+    }
+    measured = []
+    for beam, own_rows in zip(beams, rows, strict=True):
+        shortfalls = [
+            Shortfall(step, best[width - 1][1] - own, best[0][0], best_logits.get(step, 0.0))
+            for step, best in ranked.items()
+            if len(best) > width and (own := _running_score(beam, step)) is not None
+        ]
+        # Engines differ on when an end token counts, but all want it near the top of its row.
+        for row in own_rows[-1:] if beam.is_ended and beam.scores is not None else ():
+            if row.step == len(beam.tokens) - 1 and len(row.rivals) == 2 * width:
+                gap = row.rivals[-1][1] - row.score
+                shortfalls.append(Shortfall(row.step, gap, row.rivals[0][0], row.best_logit))
+        shortfalls = sorted(each for each in shortfalls if each.gap > 0)
+        endings = [ending for row in own_rows for ending in _ending(beams, beam, row)]
+        measured.append(beam._replace(shortfalls=shortfalls, endings=endings))
+    return measured
+
+
+def _running_score(beam: Beam, step: int) -> float | None:
+    """Its score after this step, if it was then still running."""
+    if beam.scores is None or step >= len(beam.tokens) - beam.is_ended:
+        return None
+    return float(beam.scores[step + 1])
+
+
+def _ending(beams: list[Beam], parent: Beam, row: _Row) -> Iterator[Ending]:
+    running = [score for beam in beams if (score := _running_score(beam, row.step)) is not None]
+    # Better candidates that end at the same step may rightly have crowded this one out.
+    is_crowded = any(beam.is_ended and len(beam.tokens) == row.step + 1 for beam in beams)
+    for token, score in row.ends if running and not is_crowded else ():
+        if score > min(running):
+            beam = Beam([*parent.tokens[: row.step], token], True, None, False, score, False)
+            yield Ending(beam, score - min(running), row.best_logit)
+
+
+def _parent(shared: list[int], step: int) -> int:
+    """The first beam that has the same tokens before `step`, given each earlier beam's overlap."""
+    return next((number for number, count in enumerate(shared) if count >= step), len(shared))
+
+
+def _rows(scope: Scope, beam: Beam, logits: Tensor | None, first: int) -> Iterator[_Row]:
+    """A candidate scores the beam's own score, plus the difference between their logits."""
+    if logits is None or beam.scores is None:
+        return
+    ends, most = scope.end_ids, 2 * scope.beam_width
+    count = min(most + len(ends), logits.shape[1])
+    for place, rows in host_rows(logits[first:]):
+        for step, row in enumerate(rows, first + place.start):
+            token, best = beam.tokens[step], float(row.max())
+            if 0 <= token < len(row) and math.isfinite(best):
+                score = float(beam.scores[step + 1])
+                offset = score - max(float(row[token]), best - _MASKED_GAP)
+                tops = np.argpartition(row, -count)[-count:]
+                scored = [
+                    (t, float(row[t]) + offset) for t in tops[np.argsort(-row[tops])].tolist()
+                ]
+                rivals = [each for each in scored if each[0] not in ends][:most]
+                yield _Row(step, best, score, rivals, [e for e in scored if e[0] in ends][:1])

@@ -1,0 +1,49 @@
+"""Judging where each output stops."""
+
+from collections.abc import Callable, Iterator
+
+from tenspan.testing.runs import stop_length
+from tenspan.testing.verification.failure import Failure, failure_at
+from tenspan.testing.verification.measurement import Alignment, Match, Measurement
+from tenspan.testing.verification.scope import Scope
+
+
+def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) -> Iterator[Failure]:
+    """`may_stop` says whether the model may have chosen an end token that the output leaves out."""
+    scope = measured.scope
+    for match in measured.matches:
+        aligned = match.aligned
+        length, expected = len(aligned.tokens), len(aligned.golden_tokens)
+        if aligned.is_whole and not scope.golden.scored:
+            continue
+        if aligned.diverges:
+            # make_drafts cuts a golden short, and the run should then stop at the same step.
+            is_cut = not scope.golden.scored and not scope.is_finished(aligned.golden_tokens)
+            is_excused = (is_cut and length == expected) or measured.leaves_out_ends
+            yield from _misplaced_end(scope, aligned, is_excused)
+        elif length == expected:
+            yield from _misplaced_end(scope, aligned, False)
+        elif length > expected or not may_stop(match):
+            message = f"it has {length} new tokens and the golden {expected}"
+            if aligned.drops_end:
+                message = f"it stops after {length} new tokens, where the model would go on"
+            yield failure_at("length", match.key, message, aligned.shared, expected, length)
+
+
+def _misplaced_end(scope: Scope, aligned: Alignment, may_be_short: bool) -> Iterator[Failure]:
+    length, wanted = len(aligned.tokens), stop_length(scope.stopping, aligned.tokens)
+    if wanted is not None and length > wanted:
+        message = f"it has {length} new tokens, and max_new_tokens is {wanted}"
+        if wanted and aligned.tokens[wanted - 1] in scope.end_ids:
+            message = (
+                f"it goes on past the end token {aligned.tokens[wanted - 1]}; "
+                "if the engine is meant to, set the run's ignore_eos"
+            )
+        yield failure_at("length", aligned.key, message, wanted, wanted, length)
+    elif length != wanted and not may_be_short:
+        message = f"it has {length} new tokens, not {wanted}"
+        if wanted is None:
+            message = f"it has {length} new tokens, and the run states no max_new_tokens"
+        if scope.end_ids:
+            message += ", and it does not stop at an end token"
+        yield failure_at("length", aligned.key, message, length, wanted, length)

@@ -1,0 +1,148 @@
+"""Where an output must stop, against a recorded and against a scored golden."""
+
+import numpy as np
+import pytest
+
+from tenspan import testing as tt
+from tests.support.runs import (
+    PROMPTS,
+    decode,
+    edited,
+    emit,
+    kinds,
+    places,
+    sampler,
+    toy_model,
+)
+
+FREE = [decode(prompt, 12) for prompt in PROMPTS]
+ENDS = [FREE[1][3], FREE[3][2]]
+
+
+def engine(stops=ENDS, *, drops_end=False, steps=12, **settings):
+    run = tt.Run(PROMPTS, **{"max_new_tokens": 12, "end_id": ENDS} | settings)
+    for request, prompt in run.prompts.items():
+        tokens = decode(prompt, steps, stops=stops)
+        emit(run, request, tokens[: len(tokens) - (drops_end and tokens[-1] in stops)])
+    return run
+
+
+@pytest.fixture(params=["recorded", "scored"])
+def verify(request):
+    def check(run, policy="fp32", **settings):
+        scored = request.param == "scored"
+        return tt.verify(tt.score(toy_model, run) if scored else engine(**settings), run, policy)
+
+    return check
+
+
+@pytest.mark.parametrize("policy", ["exact", "fp32", "w8a8"])
+@pytest.mark.parametrize("drops_end", [False, True])
+def test_an_engine_that_honours_every_end_token_passes(verify, policy, drops_end):
+    run = engine(drops_end=drops_end)
+    assert {engine()[key].tokens[-1] for key in run} >= set(ENDS)
+    report = verify(run, policy)
+    assert (report.ok, report.divergences) == (True, [])
+
+
+@pytest.mark.parametrize("stops", [[], ENDS[:1], ENDS[1:]])
+def test_running_past_any_end_token_fails(verify, stops):
+    assert kinds(verify(engine(stops))) == {"length"}
+
+
+@pytest.mark.parametrize("drops_end", [False, True])
+def test_an_output_that_is_cut_short_fails(verify, drops_end):
+    assert kinds(verify(engine(steps=2, drops_end=drops_end))) <= {"length", "coverage"}
+    assert "length" in kinds(verify(engine(steps=2, drops_end=drops_end)))
+
+
+def test_with_ignore_eos_every_output_has_its_full_length(verify):
+    settings = {"stops": [], "ignore_eos": True}
+    assert verify(engine(**settings), **settings)
+    assert kinds(verify(engine(ignore_eos=True), **settings)) == {"length"}
+
+
+@pytest.mark.parametrize("end_id", [None, ENDS])
+def test_without_max_new_tokens_only_an_end_token_finishes_an_output(end_id):
+    run = engine(steps=2, max_new_tokens=None, end_id=end_id)
+    assert kinds(tt.verify(tt.score(toy_model, run), run, "fp32")) == {"length"}
+    ended = engine([tokens[4] for tokens in FREE], max_new_tokens=None, end_id=[t[4] for t in FREE])
+    assert tt.verify(tt.score(toy_model, ended), ended, "fp32")
+
+
+def near_tie(tokens, **settings):
+    """At every step, the tokens 0 and 1 and the end token 2 are close."""
+    golden = tt.Run([[1, 1]] * len(tokens), end_id=2, **settings)
+    run = golden.blank()
+    for request, (expected, actual) in enumerate(tokens):
+        rows = np.float32([[1, 0.9, 0.8 + 0.3 * (token == 2), -9] for token in expected])
+        golden.add(request, expected, logits=rows)
+        run.add(request, actual)
+    return tt.verify(golden, run, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ok"),
+    [
+        ([([0, 0, 0, 0], [0, 1, 2])], True),
+        ([([0, 0, 0, 0], [0, 1, 2, 0])], False),
+        ([([0, 0, 0, 0], [0, 0])], True),  # It chose the end token, and left it out.
+        ([([0, 0, 0, 0], [0, 0]), ([0, 2], [0, 2])], False),  # This engine does send it.
+        ([([0, 0, 0, 0], [0, 1]), ([0, 2], [0])], True),
+        ([([0, 0, 0, 0], [0, 1]), ([0, 2], [0, 2])], False),
+    ],
+)
+def test_stopping_at_or_after_a_near_tie(tokens, ok):
+    assert kinds(near_tie(tokens, max_new_tokens=4)) == (set() if ok else {"length"})
+
+
+def test_without_max_new_tokens_a_divergent_output_may_outgrow_the_golden():
+    assert near_tie([([0, 0, 2], [0, 1, 0, 0, 2])])
+    assert kinds(near_tie([([0, 0, 2], [0, 1, 0])])) == {"length"}
+
+
+def test_a_golden_that_runs_past_its_end_token_shows_that_the_engine_may():
+    assert near_tie([([0, 2, 0, 0], [0, 2, 1, 0])], max_new_tokens=4)
+
+
+def test_empty_outputs_compare_nothing():
+    golden = tt.Run(PROMPTS, max_new_tokens=8, end_id=5)
+    run = golden.blank()
+    for request in golden.prompts:
+        golden.add(request, [5])
+        run.add(request, [])
+    assert kinds(tt.verify(golden, run, tt.Policy("fp32", min_coverage=0))) == {"coverage"}
+    assert "length" in kinds(tt.verify(tt.score(toy_model, run), run, "fp32"))
+
+
+def sampled(end_id, stops, steps=30, cut=0, bans=()):
+    run = tt.Run([[n, 1] for n in range(48)], max_new_tokens=30, end_id=end_id, temperature=1.0)
+    draw = sampler(0)
+    for request, prompt in run.prompts.items():
+        choose = lambda row: draw(np.where(np.isin(range(len(row)), bans), -99, row))  # noqa: E731
+        tokens = decode(prompt, steps, choose, stops)
+        emit(run, request, tokens[: len(tokens) - cut * (tokens[-1] in stops)])
+    return tt.verify(tt.score(toy_model, run), run, "fp32")
+
+
+def test_a_sampler_must_stop_as_often_as_the_model_says():
+    assert sampled(ENDS, ENDS)
+    assert sampled(ENDS, ENDS, cut=1)
+    assert "length" in kinds(sampled(ENDS, ENDS, steps=3))
+    assert "length" in kinds(sampled(ENDS, ENDS, bans=ENDS))
+    assert "length" in kinds(sampled(ENDS, []))
+
+
+@pytest.mark.parametrize("is_scored", [False, True])
+def test_a_forced_first_token_is_required_and_not_judged_by_its_margin(is_scored):
+    def started_with(token):
+        run = tt.Run(PROMPTS[:1], max_new_tokens=4)
+        emit(run, 0, [token, *decode([*PROMPTS[0], token], 3)])
+        return run
+
+    forced = int(toy_model(PROMPTS[0])[-1].argsort()[5])
+    for token, found in ((forced, []), (FREE[0][0], [("token", 0, 0, 0)])):
+        run = started_with(token)
+        golden = tt.score(toy_model, run) if is_scored else edited(started_with(forced))
+        golden.meta["forced_tokens"] = [forced]
+        assert places(tt.verify(golden, run, "fp32")) == found

@@ -1,0 +1,205 @@
+"""Beam searches, correct and faulty, against a recorded and against a scored golden."""
+
+import numpy as np
+import pytest
+
+from tenspan import testing as tt
+from tests.support.common import needs
+from tests.support.runs import (
+    PROMPTS,
+    edited,
+    emit,
+    kinds,
+    log_softmax,
+    parts,
+    sample,
+    toy_model,
+)
+
+WIDTH, STEPS, ENDS = 4, 10, (7, 20, 36)
+
+
+def search(
+    prompt, model=toy_model, *, ends=(), length_penalty=0.0, penalty=0.0, width=WIDTH, finishes=True
+):
+    running, finished = [(0.0, [])], []
+    for _ in range(STEPS):
+        candidates = []
+        for score, tokens in running:
+            row = log_softmax(model(prompt + tokens)[-1])
+            row[tokens] -= penalty
+            candidates += [(score + value, [*tokens, token]) for token, value in enumerate(row)]
+        candidates.sort(reverse=True)
+        finished += [each for each in candidates[:width] if finishes and each[1][-1] in ends]
+        running = [each for each in candidates if each[1][-1] not in ends][:width]
+    ranked = sorted(finished + running, key=lambda c: -c[0] / len(c[1]) ** length_penalty)
+    return [tokens for _, tokens in ranked[:width]]
+
+
+def searched(change=list, model=toy_model, *, prompts=PROMPTS, stated=None, **options):
+    run = tt.Run(prompts, max_new_tokens=STEPS, end_id=options.get("ends"), length_penalty=stated)
+    run.beam_width = WIDTH
+    for request, prompt in run.prompts.items():
+        for beam, tokens in enumerate(change(search(prompt, model, **options))):
+            emit(run, request, tokens, beam, model)
+    return run
+
+
+def noisy(seed, size):
+    errors = np.random.default_rng(seed).normal(0, size, (2, 64, 50)).astype("f4")
+    return lambda tokens: toy_model(tokens) + errors[0, tokens] + errors[1, : len(tokens)]
+
+
+@pytest.fixture(params=["recorded", "scored"])
+def verify(request):
+    def check(run, policy="fp32", sequences=None, **options):
+        golden = tt.score(toy_model, run) if request.param == "scored" else searched(**options)
+        return tt.verify(golden, run, policy, sequences=sequences)
+
+    return check
+
+
+@pytest.mark.parametrize("ends", [(), ENDS])
+@pytest.mark.parametrize("length_penalty", [0, 2 / 3, 2])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_correct_search_with_rounding_passes(verify, ends, length_penalty, seed):
+    options = {"ends": ends, "length_penalty": length_penalty}
+    verify(searched(model=noisy(seed, 0.04), **options), "bf16", **options).check()
+
+
+@pytest.mark.parametrize("keep", [(), ["cum_log_prob"], ["log_probs"], ["logits"]])
+@pytest.mark.parametrize("drops_end", [False, True])
+def test_a_correct_search_passes_whatever_it_returns(verify, keep, drops_end):
+    def cut(beams):
+        return [tokens[: len(tokens) - (drops_end and tokens[-1] in ENDS)] for tokens in beams]
+
+    options = {"ends": ENDS, "length_penalty": 1}
+    verify(edited(searched(cut, **options), keep=keep), **options).check()
+    best = searched(lambda beams: cut(beams)[:2], **options)
+    verify(edited(best, keep=keep), sequences=2, **options).check()
+
+
+def random_beams(beams):
+    return np.random.default_rng(beams[0]).integers(0, 49, (WIDTH, STEPS)).tolist()
+
+
+FAULTS = {
+    "random tokens": {"change": random_beams},
+    "worst first": {"change": reversed},
+    "two ranks swapped": {"change": lambda beams: [beams[n] for n in (0, 2, 1, 3)]},
+    "a penalty": {"penalty": 3.0},
+    "one wrong last token": {"change": lambda beams: [*beams[:3], [*beams[3][:-1], 49]]},
+    "the best beam lost": {"change": lambda beams: beams[1:], "width": WIDTH + 1},
+}
+
+
+@pytest.mark.parametrize("keep", [None, ["log_probs"], ()])
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_faulty_search_with_true_log_probs_fails(verify, fault, keep):
+    assert kinds(verify(edited(searched(**fault), keep=keep))) & {"sampler", "token"}
+
+
+def test_beams_of_different_lengths_must_share_one_length_penalty(verify):
+    assert "sampler" in kinds(verify(searched(reversed, ends=ENDS), ends=ENDS))
+    wrong = searched(ends=ENDS, length_penalty=2, stated=0)
+    assert "length_penalty=0" in str(verify(wrong, ends=ENDS, stated=0))
+
+
+def test_a_beam_that_is_cut_short_fails(verify):
+    run = searched(lambda beams: [*beams[:3], beams[3][:-1]], ends=[49])
+    assert "length" in kinds(verify(run, ends=[49]))
+
+
+def test_a_search_that_never_ends_a_beam_fails(verify):
+    run = searched(ends=ENDS, stated=0).blank()
+    for request, prompt in run.prompts.items():
+        for beam, tokens in enumerate(search(prompt, ends=ENDS, finishes=False)):
+            emit(run, request, tokens, beam)
+    assert "the sequence that ends here" in str(verify(run, ends=ENDS, stated=0))
+
+
+def test_a_lost_beam_fails_even_without_golden_logits():
+    golden = edited(searched(), keep=["log_probs"])
+    assert "lost the golden's beam 0" in str(tt.verify(golden, searched(penalty=3.0), "fp32"))
+
+
+@pytest.mark.parametrize("log_prob", [7.0, -0.01, -0.4, -6.0])
+@pytest.mark.parametrize("junk", [[(1, 3)], [(1, beam) for beam in range(4)]])
+def test_junk_from_the_first_step_fails_even_without_golden_logits(log_prob, junk):
+    golden, random = sample("beam4_fp32"), np.random.default_rng(0)
+    run = golden.blank()
+    for key in golden:
+        values = parts(golden[key])
+        if key in junk:
+            values = {"tokens": random.integers(100, 300, 24), "log_probs": np.full(24, log_prob)}
+            values["cum_log_prob"] = 24 * log_prob
+        run.add(key[0], beam=key[1], **values)
+    assert {failure.request for failure in tt.verify(golden, run, "fp32").failures} == {1}
+
+
+def test_a_golden_with_a_penalty_shows_that_the_search_has_one():
+    run = searched(model=noisy(1, 0.06), penalty=3.0)
+    report = tt.verify(searched(penalty=3.0), run, "bf16")
+    assert (report.ok, bool(report.divergences)) == (True, True)
+
+
+def tiny_model(family):
+    torch, transformers = needs("torch"), needs("transformers")
+    torch.manual_seed(0)
+    ids = {"vocab_size": 16, "pad_token_id": 0, "eos_token_id": 1}
+    if family == "t5":
+        sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(decoder_start_token_id=0, **ids, **sizes)
+        model = transformers.T5ForConditionalGeneration(config)
+        model.lm_head.weight = torch.nn.Parameter(torch.randn(16, 32) * 2)
+    else:
+        sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.3}
+        model = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(bos_token_id=2, **ids, **sizes)
+        )
+    model.generation_config.eos_token_id = [1, 5, 9]
+    return model.eval()
+
+
+def transformers_search(model, run, **options):
+    torch = needs("torch")
+    for request, prompt in run.prompts.items():
+        result = model.generate(
+            torch.tensor([prompt]),
+            num_beams=WIDTH,
+            num_return_sequences=WIDTH,
+            max_new_tokens=run.max_new_tokens,
+            return_dict_in_generate=True,
+            output_scores=True,
+            **options,
+        )
+        log_probs = model.compute_transition_scores(
+            result.sequences, result.scores, result.beam_indices
+        )
+        start = 1 if model.config.is_encoder_decoder else len(prompt)
+        for beam, tokens in enumerate(result.sequences[:, start:].tolist()):
+            count = int((result.beam_indices[beam] >= 0).sum())
+            run.add(request, tokens[:count], beam=beam, log_probs=log_probs[beam, :count])
+    return run
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_the_search_of_transformers_passes_and_its_ban_on_repeats_does_not(family):
+    model, lengths = tiny_model(family), set()
+    blank = tt.Run([[3, 4, 6], [8], [11, 12, 13, 14]], max_new_tokens=8, end_id=[1, 5, 9])
+    for length_penalty, early_stopping in (
+        (0.0, False),
+        (1.0, True),
+        (2.0, "never"),
+        (-1.0, False),
+    ):
+        options = {"length_penalty": length_penalty, "early_stopping": early_stopping}
+        run = transformers_search(model, blank.blank(), **options)
+        lengths |= {len(run[key].tokens) for key in run}
+        scored = tt.score(model, run)
+        tt.verify(scored, run, "fp32").check()
+        scored.length_penalty = length_penalty
+        tt.verify(scored, run, "exact").check()
+    assert len(lengths) > 1
+    run = transformers_search(model, blank.blank(), no_repeat_ngram_size=1, length_penalty=2.0)
+    assert "sampler" in kinds(tt.verify(tt.score(model, run), run, "fp32"))
