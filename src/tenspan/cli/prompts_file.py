@@ -20,6 +20,9 @@ _UNSUPPORTED_FIELDS = ("system", "system_prompt", "tools")
 # Text and lists that a request body or a tokenizer's output has beside its prompt.
 _COMPANION_FIELDS = ("id", "model", "stop", "attention_mask", "token_type_ids")
 _DELIMITERS = ",;\t"
+# Token ids or chat messages, as JSON or as pandas prints them into a cell.
+_LIST_IN_CELL = re.compile(r"""\s*\[\s*(\d[\d,\s]*|\{\s*['"](role|content)['"].*)\]\s*""", re.S)
+_FENCED = re.compile(r"\s*```\w*\s*\n.*\n```\s*", re.S)
 
 
 def read_prompts(path: Path, field: str | None = None) -> list[Any] | dict[str, Any]:
@@ -32,15 +35,21 @@ def read_prompts(path: Path, field: str | None = None) -> list[Any] | dict[str, 
         raise ValueError(f"{path} is not UTF-8 text (it holds NUL bytes): save it so")
     if not text.strip():
         raise ValueError(f"{path} holds no prompts")
+    if _FENCED.fullmatch(text):
+        raise ValueError(f"{path} is inside a Markdown code fence: remove its two ``` lines")
     fields = _FIELDS if field is None else (_plain(field),)
     try:
         match path.suffix.lower():
             case ".json":
                 prompts = _from_json(text, fields)
+            case ".jsonl" | ".ndjson" if "\n" in text.strip() and _is_json(text):
+                prompts = _from_json(text, fields)  # one indented document, under the wrong suffix
             case ".jsonl" | ".ndjson":
                 prompts = _from_json_lines(text, fields)
-            case ".csv" | ".tsv":
-                prompts = _from_csv(text, fields)
+            case ".csv":
+                prompts = _from_csv(text, fields, _DELIMITERS)
+            case ".tsv":
+                prompts = _from_csv(text, fields, "\t,;")
             case ".yaml" | ".yml" | ".toml" | ".xml":
                 raise ValueError("this format is not read: save it as .txt, .json, .jsonl or .csv")
             case _ if field is not None:
@@ -122,6 +131,13 @@ def _parse(text: str, where: str) -> Any:
         return json.loads(text, object_pairs_hook=without_repeats)
     except RepeatedNameError as error:
         raise ValueError(f"{where} names {quoted(error.args[0])} twice: rename one") from None
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        near = " ".join(text[max(error.pos - 20, 0) : error.pos + 20].split())
+        raise ValueError(
+            f"{where} is not valid JSON near {quoted(near)} ({line}column {error.colno}: "
+            f"{error.msg}): JSON allows no comment, trailing comma or single quotes"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{where} is not valid JSON: {error}") from None
 
@@ -181,10 +197,13 @@ def _plain(name: str) -> str:
     return name.strip().lower()
 
 
-def _from_csv(text: str, fields: tuple[str, ...]) -> list[Any]:
+def _from_csv(text: str, fields: tuple[str, ...], delimiters: str) -> list[Any]:
+    """A header of one column shows no delimiter, so it gets the first of `delimiters`."""
     csv.field_size_limit(max(len(text), csv.field_size_limit()))  # long prompts pass the default
     lines = text.split("\n")
-    start, delimiter = _find_header(lines, fields)
+    if declared := re.fullmatch("sep=(.)", lines[0]):  # Excel's way to name the delimiter
+        lines[0], delimiters = "", declared[1]
+    start, delimiter = _find_header(lines, fields, delimiters)
     reader = csv.reader(
         io.StringIO("\n".join(lines[start:])),
         delimiter=delimiter,
@@ -205,26 +224,44 @@ def _from_csv(text: str, fields: tuple[str, ...]) -> list[Any]:
                     f"put double quotes around a prompt that holds {delimiter!r} or a line break"
                 )
             cell = _field_of(dict(zip(header, row, strict=False)), where, fields)
-            if not cell.strip():
-                raise ValueError(f"{where} has no {quoted(name)}: fill it in, or remove the row")
-            is_list = _plain(name) in _LIST_FIELDS
-            prompts.append(_prompt(_parse(cell, where), where, fields) if is_list else cell)
+            prompts.append(_from_cell(cell, name, where, fields))
     except csv.Error as error:
         raise ValueError(f"line {start + reader.line_num} is not valid CSV: {error}") from None
     return prompts
 
 
-def _find_header(lines: list[str], fields: tuple[str, ...]) -> tuple[int, str]:
+def _from_cell(cell: str, column: str, where: str, fields: tuple[str, ...]) -> Any:
+    if not cell.strip():
+        raise ValueError(f"{where} has no {quoted(column)}: fill it in, or remove the row")
+    if _plain(column) in _LIST_FIELDS:
+        return _prompt(_parse(cell, f"the {quoted(column)} cell of {where}"), where, fields)
+    if _LIST_IN_CELL.fullmatch(cell):
+        raise ValueError(
+            f"{where} looks like token ids or messages, but {quoted(column)} is read as text: "
+            "name the column input_ids or messages, or, if it really is text, use a .json file"
+        )
+    return cell
+
+
+def _find_header(lines: list[str], fields: tuple[str, ...], delimiters: str) -> tuple[int, str]:
     """The header's index and delimiter. A title may stand above it, but no row of the table."""
-    widest = dict.fromkeys(_DELIMITERS, 0)
+    widest = dict.fromkeys(delimiters, 0)
+    below_rows = None
     for index, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
+        for delimiter in delimiters:
             cells = _filled(
                 next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             )
-            if len(cells) > widest[delimiter] and any(_plain(cell) in fields for cell in cells):
-                return index, delimiter
+            if any(_plain(cell) in fields for cell in cells):
+                if len(cells) > widest[delimiter]:
+                    return index, delimiter
+                below_rows = below_rows or index + 1
             widest[delimiter] = max(widest[delimiter], len(cells))
+    if below_rows:
+        raise ValueError(
+            f"line {below_rows} could be the header, or a row of a table with no header: "
+            "remove the lines above it, or add a header as the first line"
+        )
     raise ValueError(
         f"it has no header with a column for the prompt ({', '.join(fields)}): "
         "add one, or name the column with --prompt-field"
