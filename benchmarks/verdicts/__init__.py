@@ -1,0 +1,1 @@
+"""A scoreboard of `verify`'s verdicts on correct and faulty engines, beside other rules."""

@@ -1,0 +1,113 @@
+"""Which engines run on which models, and what a right verdict says of each fault."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks.verdicts.causes import Canary, Cause
+from benchmarks.verdicts.engines import faults, variants
+from benchmarks.verdicts.engines.base import Engine, Generate
+from benchmarks.verdicts.engines.decoder import Decoder
+from benchmarks.verdicts.models import Model
+
+CORRECT = [
+    # Fused attention has no soft cap, so such a model's other engines are eager too.
+    Engine("torch-sdpa", Decoder.generate, applies_to=lambda model: not model.has_soft_cap),
+    Engine("torch-eager", variants.Eager.generate),
+    Engine("torch-unbatched", variants.Unbatched.generate),
+    Engine(
+        "torch-chunked-prefill",
+        variants.ChunkedPrefill.generate,
+        applies_to=lambda model: not model.has_encoder,
+    ),
+    Engine("torch-float32-head", variants.Float32Head.generate),
+    Engine("torch-bfloat16-log-softmax", variants.NarrowLogSoftmax.generate),
+    Engine("torch-autocast", variants.Autocast.generate),
+]
+
+
+def _other(name: str, generate: Generate, precision: str) -> Engine:
+    models = ("tiny-llama", "distilgpt2", "smollm2-135m", "gpt2", "pythia-160m")
+    return Engine(name, generate, precision, lambda model: model.name in models)
+
+
+OTHER_PRECISIONS = [
+    _other("torch-float32", variants.Float32.generate, "fp32"),
+    _other("torch-float16", variants.Float16.generate, "fp16"),
+    _other("torch-int8-weights", variants.Int8Weights.generate, "w8a16"),
+    _other("torch-float8", variants.Float8.generate, "fp8"),
+]
+
+
+def _fault(
+    name: str,
+    decoder: type[Decoder],
+    *causes: Cause,
+    canary: Canary | None = None,
+    needs: Callable[[Model], bool] = lambda model: True,
+) -> Engine:
+    return Engine(name, decoder.generate, "bf16", needs, causes, canary)
+
+
+FAULTY = [
+    _fault(
+        "4-bit-weights", faults.FourBitWeights, Cause.EVERY_STEP, canary=Canary.FOUR_BIT_WEIGHTS
+    ),
+    _fault("scaled-layer", faults.ScaledLayer, Cause.EVERY_STEP),
+    _fault("lost-bias", faults.LostBias, Cause.EVERY_STEP, needs=lambda model: model.has_biases),
+    _fault("norm-epsilon", faults.NormEpsilon, Cause.EVERY_STEP),
+    _fault("attention-scale", faults.AttentionScale, Cause.EVERY_STEP),
+    _fault("rope-base", faults.RopeBase, Cause.EVERY_STEP, needs=lambda model: model.has_rope),
+    _fault(
+        "missing-soft-cap",
+        faults.MissingSoftCap,
+        Cause.EVERY_STEP,
+        needs=lambda model: model.has_soft_cap,
+    ),
+    _fault(
+        "doubled-start-token",
+        faults.DoubledStartToken,
+        Cause.EVERY_STEP,
+        needs=lambda model: model.has_start_token,
+    ),
+    _fault(
+        "positions-off-by-one",
+        faults.PositionsOffByOne,
+        Cause.POSITIONS,
+        Cause.DECODE_STEPS,
+        canary=Canary.POSITIONS,
+    ),
+    _fault("lost-slot", faults.LostSlot, Cause.DECODE_STEPS, canary=Canary.LOST_SLOT),
+    _fault("wrong-window", faults.WrongWindow, Cause.LENGTH, canary=Canary.LOST_WINDOW),
+    _fault(
+        "ignored-window", faults.IgnoredWindow, Cause.LENGTH, needs=lambda model: model.has_window
+    ),
+    _fault("4-bit-cache", faults.FourBitCache, Cause.DECODE_STEPS),
+    _fault("stale-slot", faults.StaleSlot, Cause.BLOCK_BOUNDARIES),
+    _fault("unmasked-padding", faults.UnmaskedPadding, Cause.PADDING),
+    _fault("swapped-caches", faults.SwappedCaches, Cause.SWAPPED_REQUESTS, Cause.SOME_REQUESTS),
+    _fault("swapped-outputs", faults.SwappedOutputs, Cause.SWAPPED_REQUESTS),
+    _fault("temperature", faults.Temperature, Cause.TEMPERATURE, canary=Canary.TEMPERATURE),
+    _fault("repetition-penalty", faults.RepetitionPenalty, Cause.PENALTY),
+    _fault("late-log-probs", faults.LateLogProbs, Cause.STEP_OFF),
+    _fault("raw-logits", faults.RawLogits, Cause.NOT_NORMALISED),
+    _fault("renormalised-top-k", faults.RenormalisedTopK, Cause.NOT_NORMALISED),
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One run. Its `name` seeds its prompts, so no two runs have the same ones."""
+
+    model: Model
+    engine: Engine
+    repeat: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.name}/{self.engine.name}.{self.repeat}"
+
+
+def cases_of(model: Model) -> list[Case]:
+    cases = [Case(model, engine, n) for engine in CORRECT for n in range(model.repeats)]
+    cases += [Case(model, engine) for engine in FAULTY + OTHER_PRECISIONS]
+    return [case for case in cases if case.engine.applies_to(model)]

@@ -1,0 +1,146 @@
+"""The models, in a tuning set and a blind set. The rule's factors may be fitted to the first."""
+
+import functools
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+
+@dataclass(frozen=True)
+class Model:
+    """A Hugging Face model, or without a `repository`, a tiny one with seeded random weights.
+
+    `family` is transformers' `model_type`. Each correct bfloat16 engine makes `repeats` runs.
+    """
+
+    name: str
+    family: str
+    repository: str | None = None
+    repeats: int = 3
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.family == "t5"
+
+    @property
+    def has_rope(self) -> bool:
+        return self.family not in ("gpt2", "t5")
+
+    @property
+    def has_biases(self) -> bool:
+        return self.family in ("gpt2", "gpt_neox")
+
+    @property
+    def has_start_token(self) -> bool:
+        """Whether its prompts open with one."""
+        return self.family not in ("gpt2", "gpt_neox", "t5")
+
+    @property
+    def has_soft_cap(self) -> bool:
+        return self.family == "gemma2"
+
+    @property
+    def has_window(self) -> bool:
+        return self.family == "gemma2"
+
+
+SETS = {
+    "tuning": [
+        Model("tiny-llama", "llama"),
+        Model("tiny-mixtral", "mixtral"),
+        Model("pythia-70m", "gpt_neox", "EleutherAI/pythia-70m", repeats=2),
+        Model("t5-small", "t5", "google-t5/t5-small", repeats=2),
+        Model("distilgpt2", "gpt2", "distilbert/distilgpt2", repeats=2),
+        Model("smollm2-135m", "llama", "HuggingFaceTB/SmolLM2-135M-Instruct", repeats=1),
+    ],
+    "blind": [
+        Model("tiny-qwen3", "qwen3"),
+        Model("tiny-gemma2", "gemma2"),
+        Model("tiny-phi3", "phi3"),
+        Model("tiny-qwen3-moe", "qwen3_moe"),
+        Model("flan-t5-small", "t5", "google/flan-t5-small"),
+        Model("pythia-160m", "gpt_neox", "EleutherAI/pythia-160m", repeats=2),
+        Model("gpt2", "gpt2", "openai-community/gpt2", repeats=2),
+        Model("smollm2-360m", "llama", "HuggingFaceTB/SmolLM2-360M-Instruct", repeats=1),
+    ],
+}
+MODELS = {model.name: model for models in SETS.values() for model in models}
+
+TINY = {
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    # With the usual 0.02, attention is nearly uniform and the output ignores the context.
+    "initializer_range": 0.1,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+TINY_BY_FAMILY: dict[str, dict[str, Any]] = {
+    "mixtral": {"num_local_experts": 4},
+    "gemma2": {"sliding_window": 32, "query_pre_attn_scalar": 32},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+}
+# This spreads the logits about as far as a trained model's.
+_TINY_HEAD_GAIN = 3
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's files. `folder` holds a tiny model's weights, and any model's conversions."""
+
+    model: Model
+    folder: Path
+
+    @functools.cached_property
+    def source(self) -> str:
+        """What `from_pretrained` and `score` take."""
+        if self.model.repository:
+            return self.model.repository
+        weights = self.folder.resolve() / "weights"
+        if not weights.exists():
+            _save_tiny(self.model.family, weights)
+        return str(weights)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(self.source)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(self.source)
+
+    def load(self, dtype: torch.dtype) -> Any:
+        """The torch model. Callers share it, so one that changes it must copy it."""
+        return _load(self.source, self.model.has_encoder, dtype)
+
+
+@functools.lru_cache(maxsize=2)
+def _load(source: str, has_encoder: bool, dtype: torch.dtype) -> Any:
+    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    network = kind.from_pretrained(source, dtype=dtype)
+    for weight in network.parameters():
+        weight.data = weight.data.clone()  # Mapped from the file, it may be misaligned and slow.
+    return network
+
+
+def _save_tiny(family: str, weights: Path) -> None:
+    config = transformers.AutoConfig.for_model(family, **TINY | TINY_BY_FAMILY.get(family, {}))
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        network = transformers.AutoModelForCausalLM.from_config(config)
+        network.lm_head.weight *= _TINY_HEAD_GAIN
+    weights.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=weights.parent) as scratch:
+        network.to(torch.bfloat16).save_pretrained(Path(scratch, "weights"))
+        Path(scratch, "weights").rename(weights)
