@@ -7,6 +7,8 @@ from benchmarks.verdicts.causes import Canary, Cause
 from benchmarks.verdicts.engines import faults, variants
 from benchmarks.verdicts.engines.base import Engine, Generate
 from benchmarks.verdicts.engines.decoder import Decoder
+from benchmarks.verdicts.engines.llama_cpp import LlamaCpp, converts
+from benchmarks.verdicts.engines.onnx_runtime import OnnxRuntime, exports
 from benchmarks.verdicts.models import Model
 
 CORRECT = [
@@ -22,6 +24,9 @@ CORRECT = [
     Engine("torch-float32-head", variants.Float32Head.generate),
     Engine("torch-bfloat16-log-softmax", variants.NarrowLogSoftmax.generate),
     Engine("torch-autocast", variants.Autocast.generate),
+    Engine("llama.cpp-bf16", LlamaCpp("bf16"), applies_to=converts),
+    Engine("llama.cpp-f16", LlamaCpp("f16"), applies_to=converts),
+    Engine("onnxruntime-bfloat16-storage", OnnxRuntime("bfloat16"), applies_to=exports),
 ]
 
 
@@ -35,6 +40,10 @@ OTHER_PRECISIONS = [
     _other("torch-float16", variants.Float16.generate, "fp16"),
     _other("torch-int8-weights", variants.Int8Weights.generate, "w8a16"),
     _other("torch-float8", variants.Float8.generate, "fp8"),
+    _other("onnxruntime-float32", OnnxRuntime("float32"), "fp32"),
+    _other("llama.cpp-f16-as-fp16", LlamaCpp("f16"), "fp16"),
+    _other("llama.cpp-q8_0", LlamaCpp("q8_0"), "w8a8"),
+    _other("llama.cpp-q4_0", LlamaCpp("q4_0"), "w4a16"),
 ]
 
 
@@ -57,6 +66,12 @@ FAULTY = [
     _fault("norm-epsilon", faults.NormEpsilon, Cause.EVERY_STEP),
     _fault("attention-scale", faults.AttentionScale, Cause.EVERY_STEP),
     _fault("rope-base", faults.RopeBase, Cause.EVERY_STEP, needs=lambda model: model.has_rope),
+    Engine(
+        "llama.cpp-rope-base",
+        LlamaCpp("bf16", rope_divisor=10),
+        applies_to=lambda model: model.has_rope and converts(model),
+        causes=(Cause.EVERY_STEP,),
+    ),
     _fault(
         "missing-soft-cap",
         faults.MissingSoftCap,

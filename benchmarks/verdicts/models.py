@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -107,10 +108,7 @@ class Checkpoint:
         """What `from_pretrained` and `score` take."""
         if self.model.repository:
             return self.model.repository
-        weights = self.folder.resolve() / "weights"
-        if not weights.exists():
-            _save_tiny(self.model.family, weights)
-        return str(weights)
+        return str(self.converted("weights", lambda path: _save_tiny(self.model.family, path)))
 
     @functools.cached_property
     def config(self) -> Any:
@@ -123,6 +121,16 @@ class Checkpoint:
     def load(self, dtype: torch.dtype) -> Any:
         """The torch model. Callers share it, so one that changes it must copy it."""
         return _load(self.source, self.model.has_encoder, dtype)
+
+    def converted(self, name: str, write: Callable[[Path], None]) -> Path:
+        """The path of `name` in `folder`. If it is missing, `write` makes it first."""
+        path = self.folder.resolve() / name
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                write(Path(scratch, name))
+                Path(scratch, name).rename(path)
+        return path
 
 
 @functools.lru_cache(maxsize=2)
@@ -140,7 +148,4 @@ def _save_tiny(family: str, weights: Path) -> None:
         torch.manual_seed(0)
         network = transformers.AutoModelForCausalLM.from_config(config)
         network.lm_head.weight *= _TINY_HEAD_GAIN
-    weights.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=weights.parent) as scratch:
-        network.to(torch.bfloat16).save_pretrained(Path(scratch, "weights"))
-        Path(scratch, "weights").rename(weights)
+    network.to(torch.bfloat16).save_pretrained(weights)

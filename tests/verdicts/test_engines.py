@@ -12,8 +12,10 @@ import transformers
 from benchmarks.verdicts.cases import FAULTY
 from benchmarks.verdicts.engines import faults, quantise, variants
 from benchmarks.verdicts.engines.decoder import Decoder
+from benchmarks.verdicts.engines.llama_cpp import LlamaCpp, converts
+from benchmarks.verdicts.engines.onnx_runtime import OnnxRuntime, exports
 from benchmarks.verdicts.models import MODELS, Model
-from tests.support.common import needs
+from tests.support.common import needs, needs_program
 
 pytestmark = pytest.mark.heavy
 
@@ -60,6 +62,49 @@ def in_float32(decoder):
 )
 def test_a_correct_engine_in_float32_generates_what_transformers_does(tiny, decoder, family):
     assert_like_transformers(in_float32(decoder).generate, tiny(family))
+
+
+@pytest.mark.parametrize("family", [f for f in FAMILIES if exports(Model(f, f))])
+def test_onnx_runtime_in_float32_generates_what_transformers_does(tiny, family):
+    needs("onnx")
+    assert_like_transformers(OnnxRuntime("float32"), tiny(family))
+
+
+def test_onnx_runtime_keeps_the_rounding_of_the_cache(tiny):
+    needs("onnx")
+
+    class Rounded(variants.Float32):
+        def edit(self, network):
+            for weight in network.parameters():
+                weight.copy_(weight.bfloat16())
+
+        def attend(self, store, *new):
+            return store(*(tensor.bfloat16().float() for tensor in new))
+
+    engines = OnnxRuntime("bfloat16"), Rounded.generate
+    found, expected = (run(tiny("llama"), PROMPTS[:1], 1)[0].top_log_probs[0] for run in engines)
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", [f for f in FAMILIES if converts(Model(f, f))])
+def test_llama_cpp_in_float32_generates_what_transformers_does(tiny, family):
+    needs_program("llama-quantize")
+    # Even then its cache and its table for GELU are float16.
+    assert_like_transformers(LlamaCpp("f32"), tiny(family), tolerance=1e-2)
+
+
+def test_llama_cpp_with_a_wrong_rope_base_has_the_same_fault_as_torch(tiny):
+    needs_program("llama-quantize")
+    engines = (
+        LlamaCpp("f32", rope_divisor=10),
+        in_float32(faults.RopeBase).generate,
+        LlamaCpp("f32"),
+    )
+    found, expected, correct = (
+        run(tiny("llama"), PROMPTS[1:2], 1)[0].top_log_probs[0] for run in engines
+    )
+    assert found == pytest.approx(expected, abs=1e-2)
+    assert found != pytest.approx(correct, abs=1e-1)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from benchmarks.verdicts.engines.base import Reply, choose
 from benchmarks.verdicts.models import Checkpoint
 
 KeysAndValues = tuple[torch.Tensor, torch.Tensor]
+Store = Callable[..., KeysAndValues]
 
 
 class Decoder:
@@ -57,7 +58,7 @@ class Decoder:
         return self.replies
 
     def prefill(self, prompts: list[list[int]]) -> torch.Tensor:
-        self.cache = self.prompt_cache = _Cache(self.attend)
+        self.cache = self.prompt_cache = RoutedCache(self.attend)
         self.mask = torch.zeros(len(prompts), 0, dtype=torch.long)
         tokens, mask = self.pad(prompts)
         if self.has_encoder:
@@ -111,7 +112,7 @@ class Decoder:
     def visible_prompt(self) -> torch.Tensor:
         return self.prompt_mask
 
-    def attend(self, store: Callable[..., KeysAndValues], *new: torch.Tensor) -> KeysAndValues:
+    def attend(self, store: Store, *new: torch.Tensor) -> KeysAndValues:
         """Stores a layer's new keys and values, and gives all that its attention reads."""
         return store(*new)
 
@@ -122,7 +123,7 @@ class Decoder:
         return logits.float().log_softmax(-1)
 
 
-class _Cache(DynamicCache):
+class RoutedCache(DynamicCache):
     """A cache that keeps every slot, and whose writes and reads pass through `attend`."""
 
     def __init__(self, attend: Callable[..., KeysAndValues]) -> None:

@@ -1,16 +1,14 @@
 """Mistakes that real engines have shipped, each planted in one step of `Decoder`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from benchmarks.verdicts.engines import quantise
 from benchmarks.verdicts.engines.base import Reply
-from benchmarks.verdicts.engines.decoder import Decoder, KeysAndValues
+from benchmarks.verdicts.engines.decoder import Decoder, KeysAndValues, Store
 from benchmarks.verdicts.prompts import LONGEST
 
-Store = Callable[..., KeysAndValues]
 _SWAPPED = [2, 5]
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp as a second engine for GPT-2 models.
+"""llama.cpp as a second engine for GPT-2, GPT-NeoX and Llama models.
 
 It needs cffi, setuptools, gguf, a C compiler, and llama.cpp's `bin` folder on PATH:
 
