@@ -30,7 +30,7 @@ IN_CONDA := $(IN_VENV) tests/installation/in_conda
 INSTALL := $(IN_VENV) python -m pip install --quiet --no-build-isolation
 
 .PHONY: demo test test-long test-torch test-python test-oldest-transformers
-.PHONY: sanitize fuzz bench docs lint check-dist check-kernels clean
+.PHONY: sanitize fuzz bench verdicts docs lint check-dist check-kernels clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/built
@@ -89,6 +89,10 @@ fuzz: $(VENV)/with-fuzz
 bench: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks $(ONLY) --save build/bench/results.json
 	$(BIN)/python -m benchmarks.chart build/bench/results.json
+
+# It needs llama.cpp's bin folder on PATH, and resumes from build/verdicts.
+verdicts: $(VENV)/with-verdicts
+	$(BIN)/python -m benchmarks.verdicts $(VERDICTS_FLAGS)
 
 docs: $(VENV)/with-docs
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs

@@ -1,6 +1,7 @@
 """Runs correct and faulty engines, and counts how often each rule's verdict is right.
 
 The stages are generate, score and judge. The first two resume from what the folder holds.
+Generating needs llama.cpp's bin folder on PATH: see examples/support/llama_cpp_engine.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from benchmarks.verdicts.cases import cases_of
 from benchmarks.verdicts.models import MODELS, SETS
 from benchmarks.verdicts.store import Store
 
-STAGES = ["generate", "score"]
+STAGES = ["generate", "score", "judge"]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -37,6 +38,8 @@ def main(argv: list[str] | None = None) -> None:
         stages.generate(store, cases, options.fresh)
     if "score" in options.stages:
         stages.score(store, cases, options.fresh)
+    if "judge" in options.stages:
+        stages.report(store, cases)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The two slow stages. Each skips the cases that the store already holds, unless `fresh`."""
+"""The three stages. The first two skip the cases that the store already holds, unless `fresh`."""
 
 import gc
 import itertools
@@ -7,10 +7,12 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.verdicts.cases import Case
-from benchmarks.verdicts.models import Checkpoint
+from benchmarks.verdicts.cases import Case, cases_of
+from benchmarks.verdicts.judge import judge
+from benchmarks.verdicts.models import SETS, Checkpoint
 from benchmarks.verdicts.prompts import NEW_TOKENS, prompt_set
 from benchmarks.verdicts.store import Store
+from benchmarks.verdicts.tables import markdown, tables
 from tenspan import testing
 
 
@@ -27,6 +29,19 @@ def score(store: Store, cases: list[Case], fresh: bool = False) -> None:
         reference = checkpoint.load(torch.float32)
         golden = testing.score(reference, store.run(case), precisions=[case.engine.precision])
         store.save_golden(case, golden.compact())
+
+
+def report(store: Store, cases: list[Case]) -> None:
+    """Judges the scored cases, and prints and saves the tables of each set of models apart."""
+    for name, models in SETS.items():
+        if not (chosen := [case for case in cases if case.model in models]):
+            continue
+        outcomes = [judge(c, store.golden(c), store.run(c)) for c in chosen if store.has_golden(c)]
+        planned = sum(len(cases_of(model)) for model in models)
+        found = tables(outcomes)
+        text = markdown(f"The {name} models: {len(outcomes)} of their {planned} runs", found)
+        store.save_report(name, text, {"tables": found, "runs": [o.to_json() for o in outcomes]})
+        print(text)
 
 
 def _tracked(stage: str, store: Store, cases: list[Case]) -> Iterator[tuple[Checkpoint, Case]]:

@@ -47,6 +47,11 @@ class Store:
     def golden(self, case: Case) -> Run:
         return Run.load(self._golden_file(case).parent)
 
+    def save_report(self, name: str, markdown: str, figures: object) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / f"{name}.md").write_text(markdown, "utf-8")
+        (self.folder / f"{name}.json").write_text(json.dumps(figures, indent=1))
+
     def _run_file(self, case: Case) -> Path:
         return self.folder / "runs" / f"{case.name}.json"
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from benchmarks.verdicts.engines import quantise
 from benchmarks.verdicts.engines.base import Reply
@@ -57,6 +58,12 @@ class Float32(Decoder):
 
 class Float16(Decoder):
     dtype = torch.float16
+
+    def edit(self, network: Any) -> None:
+        # On a CPU, float16 products are many times slower with GPT-2's layout of weights.
+        for layer in quantise.linear_layers(network):
+            if isinstance(layer, Conv1D):
+                layer.weight.data = layer.weight.T.contiguous().T
 
 
 class Int8Weights(Decoder):
