@@ -87,8 +87,8 @@ def rows():
         paths = write_dumps(folder, 32, (2048, 4096))
         yield featured(race("1 GiB each: 32 × (2048, 4096) float32", paths))
         yield race(
-            "bfloat16, all wrong: 32 × (1999, 4099)",
-            write_dumps(folder, 32, (1999, 4099), ml_dtypes.bfloat16, scale=1.05),
+            "bfloat16, all wrong: 16 × (1999, 4099)",
+            write_dumps(folder, 16, (1999, 4099), ml_dtypes.bfloat16, scale=1.05),
         )
         yield featured(scratch("32 tensors of 32 sizes", folder, 32, (2048, 4096), fewer_rows=50))
         yield scratch("one of 2²⁴ columns", folder, 1, (4, 1 << 24))

@@ -39,13 +39,12 @@ def memory(job, lengths, beam_width=1):
 
 
 def rows():
-    yield memory("16 short prompts and one of 200 tokens", [16] * 16 + [200])
     yield featured(memory("160 short prompts and one of 2,000 tokens", [16] * 160 + [2000]))
     yield featured(memory("16 beams on a prompt of 2,000 tokens", [2000], 16))
     reference = model()
     yield Growth(
-        "record, 40 requests against 4",
-        lambda: recorded(reference, [16] * 4),
-        lambda: recorded(reference, [16] * 40),
-        lambda golden: [len(golden[key].logits) for key in golden] == [16] * 40,
+        "record, 20 requests against 2",
+        lambda: recorded(reference, [16] * 2),
+        lambda: recorded(reference, [16] * 20),
+        lambda golden: [len(golden[key].logits) for key in golden] == [16] * 20,
     )
