@@ -48,7 +48,9 @@ def copy_blocks(
     for layer in layers:
         alike[walk_of(layer), layer.dst.device, layer.src.device].append(layer)
     tensors = list(itertools.chain.from_iterable(layers))
-    groups = [(group, _stream_of(group[0], tensors, spec)) for group in alike.values()]
+    groups = []
+    for group in alike.values():  # a comprehension's closure would keep `tensors` in a traceback
+        groups.append((group, _stream_of(group[0], tensors, spec)))
     events = [_copy(group, to, origin, stream, ordered) for group, stream in groups]
     return Event._at(_after_all([event for event in events if event is not None]))
 
