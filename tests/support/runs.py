@@ -139,3 +139,4 @@ def assert_same(first, second):
     assert set(first) == set(second)
     for key in first:
         np.testing.assert_equal(parts(first[key]), parts(second[key]))
+        np.testing.assert_equal(first[key].top_log_probs, second[key].top_log_probs)

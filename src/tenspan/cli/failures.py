@@ -8,9 +8,15 @@ from collections.abc import Iterator
 import typer
 
 from tenspan._core.errors import DeviceError
+from tenspan.ops.comparison.result import Result
 from tenspan.testing.text import printable
 
-MISMATCH, BAD_INPUT = 1, 2  # exit codes
+MISMATCH, BAD_INPUT, INCONCLUSIVE = 1, 2, 3  # exit codes
+
+
+def exit_unless_passed(result: Result) -> None:
+    if not result:
+        raise typer.Exit(MISMATCH if result.verdict == "fail" else INCONCLUSIVE)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from tenspan.testing.precisions import PRECISIONS
+
 DType = Annotated[str | None, typer.Option(help="The type of bytes that a file leaves untyped.")]
 Shape = Annotated[str | None, typer.Option(help="A raw dump's shape, such as 8,-1,64.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
@@ -28,3 +30,11 @@ def parse_shape(text: str | None) -> list[int] | None:
     if not all(re.fullmatch(r"\d+|-1", length) for length in lengths):
         raise ValueError(f"--shape takes lengths such as 8,-1,64, not {text!r}")
     return [int(length) for length in lengths]
+
+
+PRECISION_NAMES = ", ".join(PRECISIONS)
+
+
+def items(given: list[str] | None) -> list[str]:
+    """An option may be repeated, or list its values with commas."""
+    return [item.strip() for option in given or () for item in option.split(",") if item.strip()]

@@ -48,6 +48,18 @@ def record(
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="If not the model's own.")
     ] = None,
+    precision: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"Keep this precision's noise; may be repeated. One of {options.PRECISION_NAMES}"
+            ", or none.",
+            show_default="bf16, fp16",
+        ),
+    ] = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="Keep whole rows of logits, which are far larger.")
+    ] = False,
     dtype: Annotated[str, typer.Option(help="What the model computes in.")] = "float32",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     trust_remote_code: Annotated[
@@ -72,6 +84,8 @@ def record(
         "device": device,
         "trust_remote_code": trust_remote_code,
     }
+    if precision is not None:
+        running["precisions"] = [name for name in options.items(precision) if name != "none"]
     with bad_input_exits():
         require_replaceable(out)  # before the model's work, not after it
         if prompts is not None and score is None:
@@ -88,7 +102,7 @@ def record(
                 golden = testing.score(model, run, progress=progress, **running)
         else:
             raise ValueError("pass either --prompts FILE or --score RUN")
-        golden.save(out)
+        (golden if full else golden.compact()).save(out)
         tokens = sum(len(golden[key].tokens) for key in golden)
         print(printable(f"wrote {out} (requests: {len(golden.prompts)}, new tokens: {tokens})"))
 

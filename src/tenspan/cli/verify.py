@@ -9,7 +9,7 @@ import typer
 
 from tenspan import testing
 from tenspan.cli import options
-from tenspan.cli.failures import MISMATCH, bad_input_exits
+from tenspan.cli.failures import bad_input_exits, exit_unless_passed
 from tenspan.cli.html_file import html_file
 from tenspan.testing.verification.text import SELF_COMPARISON
 
@@ -18,7 +18,8 @@ def verify(
     golden: Annotated[Path, typer.Argument(help="A run's folder, or a TensorRT-LLM tokens file.")],
     run: Annotated[Path, typer.Argument(help="The engine's run, in either form.")],
     policy: Annotated[
-        str, typer.Option(metavar="NAME", help="exact, differs, fp32, fp16, bf16, w8a16 or w8a8.")
+        str,
+        typer.Option(metavar="NAME", help=f"exact, differs, or one of {options.PRECISION_NAMES}."),
     ] = "exact",
     limit: Annotated[
         list[str] | None,
@@ -28,7 +29,8 @@ def verify(
         list[str] | None,
         typer.Option(
             metavar="A,B",
-            help="Exactly what the run must hold, of log_probs, logits and context_logits.",
+            help="Exactly what the run must hold, of log_probs, top_log_probs, logits "
+            "and context_logits.",
         ),
     ] = None,
     sequences: Annotated[
@@ -53,9 +55,12 @@ def verify(
     pad_id: options.PadId = None,
     end_id: options.EndId = None,
 ) -> None:
-    """Check an engine's run against a golden. Exit 0 on a pass, 1 on a mismatch, 2 on bad input."""
+    """Check an engine's run against a golden.
+
+    Exit 0 on a pass, 1 on a failure, 2 on bad input, and 3 if the check is inconclusive.
+    """
     with bad_input_exits():
-        chosen = testing.Policy(policy, **dict(map(_limit, _items(limit))))
+        chosen = testing.Policy(policy, **dict(map(_limit, options.items(limit))))
         expected, actual = (
             testing.Run.load(path, inputs=inputs, pad_id=pad_id, end_id=end_id)
             for path in (golden, run)
@@ -69,22 +74,16 @@ def verify(
                 expected,
                 actual,
                 chosen,
-                fields=None if fields is None else _items(fields),
+                fields=None if fields is None else options.items(fields),
                 sequences=sequences,
-                flaky=[_flaky_pair(text, expected) for text in _items(flaky)],
+                flaky=[_flaky_pair(text, expected) for text in options.items(flaky)],
                 vocab_size=vocab_size,
                 tokenizer=tokenizer,
             )
             if page is not None:
                 page.write_text(report.to_html(), encoding="utf-8")
         print(json.dumps(report.to_dict(), indent=2) if as_json else report)
-    if not report:
-        raise typer.Exit(MISMATCH)
-
-
-def _items(given: list[str] | None) -> list[str]:
-    """An option may be repeated, or list its values with commas."""
-    return [item.strip() for option in given or () for item in option.split(",") if item.strip()]
+    exit_unless_passed(report)
 
 
 def _limit(text: str) -> tuple[str, float]:

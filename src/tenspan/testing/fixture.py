@@ -5,8 +5,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tenspan.testing.runs import VALUES, Run, describe, holds_run, stop_length, without_copies
-from tenspan.testing.verification.policy import Policy, as_policy, rule_for
+from tenspan.testing.runs import (
+    VALUES,
+    Run,
+    describe,
+    holds_run,
+    stop_length,
+    values_in,
+    without_copies,
+)
+from tenspan.testing.verification.policy import Policy, as_policy
+from tenspan.testing.verification.rules import RULES
 from tenspan.testing.verification.verify import Report, verify
 
 _MAX_NAME_BYTES = 200  # File systems allow 255.
@@ -86,7 +95,7 @@ def golden_folder(test_file: Path, test_name: str) -> Path:
 
 def can_be_golden(policy: str | Policy) -> bool:
     """A run that must differ from its golden cannot be that golden."""
-    return rule_for(as_policy(policy)).follows_golden
+    return RULES[as_policy(policy).name].follows_golden
 
 
 def _reason_to_keep(golden: Run, run: Run) -> str | None:
@@ -99,7 +108,7 @@ def _reason_to_keep(golden: Run, run: Run) -> str | None:
 
 
 def _holds(run: Run, name: str) -> bool:
-    return any(getattr(output, name) is not None for output in run.outputs.values())
+    return any(name in values_in(output) for output in run.outputs.values())
 
 
 def _unfinished_output(run: Run) -> str | None:

@@ -1,6 +1,7 @@
 """Probabilities from logits on any device, on the host, a few rows at a time."""
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -10,9 +11,22 @@ from tenspan.interop.values import on_host
 _PIECE_ELEMENTS = 1 << 18
 
 
-def host_rows(logits: Handle) -> Iterator[tuple[slice, np.ndarray]]:
+class RowSource(Protocol):
+    """Something that makes rows of logits when they are asked for."""
+
+    def host_rows(self) -> Iterator[tuple[slice, np.ndarray]]: ...
+
+
+def piece_rows(width: int) -> int:
+    return max(_PIECE_ELEMENTS // max(width, 1), 1)
+
+
+def host_rows(logits: Handle | RowSource) -> Iterator[tuple[slice, np.ndarray]]:
     """Runs of rows of bounded size, each with its place among the rows."""
-    most = max(_PIECE_ELEMENTS // max(logits.shape[1], 1), 1)
+    if not isinstance(logits, Handle):
+        yield from logits.host_rows()
+        return
+    most = piece_rows(logits.shape[1])
     for start in range(0, len(logits), most):
         place = slice(start, start + most)
         yield place, on_host(logits[place])
@@ -27,10 +41,9 @@ def log_softmax(rows: np.ndarray) -> np.ndarray:
     return shifted
 
 
-def log_probs_of(tokens: Sequence[int], logits: Handle, temperature: float = 1.0) -> np.ndarray:
+def log_probs_of(tokens: Sequence[int], logits: Handle | RowSource) -> np.ndarray:
     """Each token's log-probability under its row."""
     found = np.empty(len(tokens))
     for place, rows in host_rows(logits):
-        scaled = rows if temperature == 1 else rows / np.float64(temperature)
-        found[place] = log_softmax(scaled)[np.arange(len(rows)), tokens[place]]
+        found[place] = log_softmax(rows)[np.arange(len(rows)), tokens[place]]
     return found

@@ -187,7 +187,7 @@ def test_one_beams_prompt_logits_exist_at_a_time():
             alive.append(len(logits) + sum(not each.expired() for each in storages[:-1]))
 
     model.lm_head.register_forward_hook(count)
-    golden = tt.record(model, [list(range(20))], max_new_tokens=3, beam_width=4)
+    golden = tt.record(model, [list(range(20))], max_new_tokens=3, beam_width=4, precisions=())
     assert alive == [1] * 4
     assert len({golden[key].context_logits.ptr for key in golden}) == 1
 
@@ -196,4 +196,5 @@ def test_progress_is_told_of_each_request():
     model, calls = decoder(), []
     golden = tt.record(model, {"a": [3], "b": [4]}, progress=lambda *call: calls.append(call))
     tt.score(model, golden, progress=lambda *call: calls.append(call[:2]))
-    assert calls == [(0, 2, "request 'a'"), (1, 2, "request 'b'"), (0, 2), (1, 2)]
+    recording = [(0, 2, "request 'a'"), (1, 2, "request 'b'"), (0, 1, "noise")]
+    assert calls == [*recording, (0, 2), (1, 2), (0, 1)]

@@ -44,7 +44,7 @@ def test_bad_settings_are_named(arguments, error, words):
 
 
 @pytest.mark.parametrize("name", ["tokens", "log_probs", "cum_log_prob", "logits"])
-@pytest.mark.parametrize(("value", "error"), [([None], TypeError), ([[1], [1, 2]], ValueError)])
+@pytest.mark.parametrize(("value", "error"), [([{}], TypeError), ([[1], [1, 2]], ValueError)])
 def test_a_bad_part_of_a_response_is_named(name, value, error):
     with pytest.raises(error, match=f"^{name} must be"):
         tt.Run([[1]]).add(0, **{"tokens": [1], name: value})

@@ -422,7 +422,7 @@ def test_the_presets():
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda g: tt.verify(g, g, "fp8"), ValueError, "choose from exact"),
+        (lambda g: tt.verify(g, g, "fp7"), ValueError, "choose from exact"),
         (lambda g: tt.verify(g, "folder"), TypeError, "Run.load"),
         (lambda g: tt.verify(g, g, fields=["logit"]), ValueError, "no field 'logit'"),
         (lambda g: tt.verify(g, g, sequences=0), ValueError, "sequences"),

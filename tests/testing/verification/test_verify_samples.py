@@ -60,7 +60,8 @@ def test_failures_name_their_cause(golden, run, policy, cause, failing):
     assert cause in named
     assert named in str(report).splitlines()[1]
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False)).keys() == {
-        *("ok", "failures", "divergences", "coverage", "stats")
+        *("ok", "verdict", "calibrated", "noise_ratio", "blind_to", "doubts"),
+        *("failures", "divergences", "coverage", "stats"),
     }
 
 

@@ -3,9 +3,11 @@
 import abc
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+
+Verdict = Literal["pass", "fail", "inconclusive"]
 
 
 class Result(metaclass=abc.ABCMeta):
@@ -18,6 +20,11 @@ class Result(metaclass=abc.ABCMeta):
     def ok(self) -> bool:
         """Whether the check passed."""
 
+    @property
+    def verdict(self) -> Verdict:
+        """`"pass"`, `"fail"`, or `"inconclusive"` if the evidence supports neither."""
+        return "pass" if self.ok else "fail"
+
     def check(self) -> None:
         """Raises an `AssertionError` with the printed report, unless the check passed."""
         __tracebackhide__ = True  # pytest then points at the caller
@@ -26,7 +33,7 @@ class Result(metaclass=abc.ABCMeta):
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON, which has no infinity or NaN: those become None."""
-        return dict(strict_json({"ok": self.ok, **self._json_fields()}))
+        return dict(strict_json({"ok": self.ok, "verdict": self.verdict, **self._json_fields()}))
 
     def __bool__(self) -> bool:
         return self.ok
@@ -36,7 +43,7 @@ class Result(metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def _json_fields(self) -> Mapping[str, object]:
-        """The entries of `to_dict` after `ok`. They may hold tuples, arrays and NaNs."""
+        """The entries of `to_dict` after `verdict`. They may hold tuples, arrays and NaNs."""
 
     @abc.abstractmethod
     def _report_lines(self) -> Iterable[str]:

@@ -1,9 +1,10 @@
-"""Running a Hugging Face decoder or encoder-decoder, one request at a time and unpadded."""
+"""Running a Hugging Face decoder or encoder-decoder for its logits and its own output."""
 
 import contextlib
+import inspect
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tenspan._core.device import as_device
@@ -44,17 +45,17 @@ class Reference:
         if where.kind not in ("cpu", "cuda"):
             raise ValueError(f"a model runs on cpu or cuda, not {where}")
         self._torch, self._transformers = import_torch(), import_transformers()
-        self._device = self._torch.device(str(where))
+        self.device = self._torch.device(str(where))
         self._dtype = getattr(self._torch, self._dtype_name)
         if where.kind == "cuda" and not self._torch.cuda.is_available():
             raise ValueError("this torch finds no GPU: use device cpu, or install a CUDA build")
-        with full_precision(self._device):
+        with full_precision(self.device):
             if isinstance(model, str | os.PathLike):
-                model = load_model(os.fspath(model), self._dtype, self._device, trust_remote_code)
-            self._model = converted(model, self._dtype, self._device)
-            self._frequencies = rope.unrounded_frequencies(self._model)
+                model = load_model(os.fspath(model), self._dtype, self.device, trust_remote_code)
+            self.module = converted(model, self._dtype, self.device)
+            self._frequencies = rope.unrounded_frequencies(self.module)
         self._lengths = rope.lengths_of(model.config)
-        self._has_encoder: bool = model.config.is_encoder_decoder
+        self.has_encoder: bool = model.config.is_encoder_decoder
         self._own_settings = model.generation_config
         self.name: str = model.name_or_path
         self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
@@ -68,6 +69,11 @@ class Reference:
             "transformers": self._transformers.__version__,
         }
 
+    @property
+    def is_unrounded(self) -> bool:
+        is_quantized = getattr(self.module, "is_quantized", False)
+        return self._dtype_name in ("float32", "float64") and not is_quantized
+
     def special_ids(self, name: str) -> list[int]:
         """The ids that the model's generation config has for "eos", "pad" and so on."""
         found = getattr(self._own_settings, f"{name}_token_id", None)
@@ -76,7 +82,7 @@ class Reference:
     def forced_tokens(self, prompt: list[int]) -> list[int]:
         """What the output must start with, such as a translation model's target language."""
         # transformers forces the decoder's second token, which most prompts already hold.
-        return self.special_ids("forced_bos") if self._has_encoder or len(prompt) == 1 else []
+        return self.special_ids("forced_bos") if self.has_encoder or len(prompt) == 1 else []
 
     def fits(self, prompt: list[int], count: int) -> bool:
         """Whether the context has room for `count` new tokens."""
@@ -95,7 +101,7 @@ class Reference:
 
     def logits(self, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
         """The prompt's rows (None for an encoder's), and the rows that choose `tokens`."""
-        if self._has_encoder:
+        if self.has_encoder:
             rows = self._forward(prompt, decoder_input=[self._start_id, *tokens[:-1]])
             return None, rows[: len(tokens)]
         sequence, switch = prompt + tokens[:-1], self._lengths.longrope_switch
@@ -108,8 +114,63 @@ class Reference:
             rows = self._torch.cat([early, rows[len(early) :]])
         return split_rows(rows, prompt, tokens)
 
+    def depends_on_length(self, length: int) -> bool:
+        """Whether a sequence this long has other rotary frequencies than its own first tokens."""
+        return length > min(self._lengths.longrope_switch, self._lengths.dynamic_start)
+
+    def batch_logits(
+        self,
+        sequences: list[tuple[list[int], list[int]]],
+        arithmetic: contextlib.AbstractContextManager[Any],
+        *,
+        skips_position: bool = False,
+        hidden_prompt: Callable[[int], slice] | None = None,
+    ) -> list[tuple[Any, Any]]:
+        """As `logits`, for several prompts with their tokens, in one pass under `arithmetic`.
+
+        The options plant faults. With the first, decode steps have positions one too high. The
+        second is given a prompt's length, and says which part an encoder-decoder's decoder loses.
+        """
+        starts = [[self._start_id] if self.has_encoder else prompt for prompt, _ in sequences]
+        fed = [start + tokens[:-1] for start, (_, tokens) in zip(starts, sequences, strict=True)]
+        ids, mask = self._padded(fed)
+        places = self._torch.arange(ids.shape[1], device=self.device).expand_as(ids)
+        lengths = self._torch.tensor([[len(start)] for start in starts], device=self.device)
+        inputs, has_gap = {}, False
+        if skips_position:
+            places = (places + (places >= lengths)).clamp(
+                max=min(self._lengths.context, 1 << 40) - 1
+            )
+            if "position_ids" in inspect.signature(self.module.forward).parameters:
+                inputs["position_ids"] = places
+            elif has_gap := ids.shape[1] < self._lengths.context:
+                # This model counts positions itself, so a masked token has to make the gap.
+                blank = ids.new_zeros((len(ids), ids.shape[1] + 1))
+                ids, mask = blank.scatter(1, places, ids), blank.scatter(1, places, mask)
+
+        with self._running(self._own_settings), arithmetic:
+            if self.has_encoder:
+                prompts, seen = self._padded([prompt for prompt, _ in sequences])
+                encoded = self.module.get_encoder()(input_ids=prompts, attention_mask=seen)
+                for row, (prompt, _) in zip(seen, sequences if hidden_prompt else (), strict=False):
+                    row[hidden_prompt(len(prompt))] = 0  # type: ignore[misc]
+                inputs |= {"encoder_outputs": encoded, "attention_mask": seen}
+                inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
+            else:
+                inputs |= {"input_ids": ids, "attention_mask": mask}
+            rows = self.module(**inputs, use_cache=False, return_dict=True).logits
+        found = []
+        for own, place, (prompt, tokens) in zip(rows, places, sequences, strict=True):
+            own = own[-ids.shape[1] :]
+            own = own[place] if has_gap else own
+            is_split = not self.has_encoder
+            found.append(
+                split_rows(own, prompt, tokens) if is_split else (None, own[: len(tokens)])
+            )
+        return found
+
     def context_logits(self, prompt: list[int]) -> Any:
-        return None if self._has_encoder else self._forward(prompt)
+        return None if self.has_encoder else self._forward(prompt)
 
     def greedy(self, prompt: list[int], count: int, end_ids: list[int]) -> tuple[list[int], Any]:
         """The tokens and the very rows that chose them: another pass could flip a near tie."""
@@ -135,7 +196,7 @@ class Reference:
         )[0]
 
     def _positions(self, prompt: list[int], count: int) -> int:
-        return max(len(prompt), count) if self._has_encoder else len(prompt) + count - 1
+        return max(len(prompt), count) if self.has_encoder else len(prompt) + count - 1
 
     def _steps_before_switch(self, prompt: list[int], count: int) -> int:
         """How many of `count` steps one KV cache can serve, as LongRoPE's switch invalidates it.
@@ -160,7 +221,7 @@ class Reference:
         given: Sequence[int] = (),
         **options: Any,
     ) -> tuple[list[list[int]], Any]:
-        start = 1 if self._has_encoder else len(prompt)
+        start = 1 if self.has_encoder else len(prompt)
         forced = given or self.forced_tokens(prompt)
 
         def force(ids: Any, scores: Any) -> Any:
@@ -174,13 +235,13 @@ class Reference:
             do_sample=False,
             eos_token_id=end_ids or None,
             pad_token_id=end_ids[0] if end_ids else None,
-            decoder_start_token_id=self._start_id if self._has_encoder else None,
+            decoder_start_token_id=self._start_id if self.has_encoder else None,
             return_dict_in_generate=True,
             **options,
         )
         ids = self._batch(prompt)
         with self._running(settings):
-            result = self._model.generate(
+            result = self.module.generate(
                 input_ids=ids,
                 attention_mask=self._torch.ones_like(ids),
                 generation_config=settings,
@@ -195,7 +256,7 @@ class Reference:
         if decoder_input is not None:
             inputs["decoder_input_ids"] = self._batch(decoder_input)
         with self._running(self._own_settings):
-            rows = self._model(**inputs, return_dict=True).logits[0]
+            rows = self.module(**inputs, return_dict=True).logits[0]
         # PEFT's prompt tuning puts rows for its virtual tokens first.
         return rows[-len(decoder_input or tokens) :]
 
@@ -206,18 +267,27 @@ class Reference:
         raise ValueError("the model's generation_config has no decoder_start_token_id")
 
     def _batch(self, tokens: list[int]) -> Any:
-        return self._torch.tensor([tokens], device=self._device)
+        return self._torch.tensor([tokens], device=self.device)
+
+    def _padded(self, rows: list[list[int]]) -> tuple[Any, Any]:
+        """The ids, padded on the right, where no earlier token can see it, and their mask."""
+        longest = max(map(len, rows))
+        ids = [row + row[-1:] * (longest - len(row)) for row in rows]
+        mask = [[1] * len(row) + [0] * (longest - len(row)) for row in rows]
+        return self._torch.tensor(ids, device=self.device), self._torch.tensor(
+            mask, device=self.device
+        )
 
     @contextlib.contextmanager
     def _running(self, settings: Any) -> Iterator[None]:
         with (
             self._torch.no_grad(),
-            full_precision(self._device),
-            borrowed(self._model, self._frequencies, settings),
+            full_precision(self.device),
+            borrowed(self.module, self._frequencies, settings),
         ):
             if math.isfinite(self._lengths.dynamic_start):
                 # Dynamic scaling keeps the longest sequence's frequencies until a short one comes.
-                self._model(input_ids=self._batch([0]))
+                self.module(input_ids=self._batch([0]))
             yield
 
 

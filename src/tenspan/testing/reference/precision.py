@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,16 +35,30 @@ def converted(model: Any, dtype: Any, device: Any) -> Any:
     kept_wide = _kept_in_float32(model, dtype)
 
     def moved(name: str, tensor: Any) -> Any:
-        if is_frequency(name) or not tensor.is_floating_point():
+        if not _is_rounded(name, tensor):
             return tensor.detach().to(device)
-        is_wide = any(f".{part}." in f".{name}." for part in kept_wide)
-        return tensor.detach().to(device, torch.float32 if is_wide else dtype)
+        return tensor.detach().to(device, torch.float32 if _is_in(name, kept_wide) else dtype)
 
     # With these in its memo, deepcopy makes no copy of the weights in their old dtype.
     memo = {id(buffer): moved(name, buffer) for name, buffer in model.named_buffers()}
     for name, weight in model.named_parameters():
         memo[id(weight)] = torch.nn.Parameter(moved(name, weight), requires_grad=False)
     return copy.deepcopy(model, memo)
+
+
+def narrowed_tensors(model: Any, dtype: Any) -> list[Any]:
+    """The weights and buffers that loading `model` in `dtype` would give that dtype."""
+    kept_wide = _kept_in_float32(model, dtype)
+    named = itertools.chain(model.named_parameters(), model.named_buffers())
+    return [t for name, t in named if _is_rounded(name, t) and not _is_in(name, kept_wide)]
+
+
+def _is_rounded(name: str, tensor: Any) -> bool:
+    return bool(tensor.is_floating_point()) and not is_frequency(name)
+
+
+def _is_in(name: str, layers: set[str]) -> bool:
+    return any(f".{layer}." in f".{name}." for layer in layers)
 
 
 def _kept_in_float32(model: Any, dtype: Any) -> set[str]:

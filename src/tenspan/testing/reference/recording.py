@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tenspan.testing.arguments import as_integer
+from tenspan.testing.reference.calibration import DEFAULT_PRECISIONS, calibrate, wanted_precisions
 from tenspan.testing.reference.loading import load_tokenizer
 from tenspan.testing.reference.model import Reference
+from tenspan.testing.reference.progress import Progress, tracked
 from tenspan.testing.reference.prompts import checked_prompts, encode, needs_tokenizer
-from tenspan.testing.reference.scoring import Progress, add_output, provenance, tracked
+from tenspan.testing.reference.scoring import add_output, provenance
 from tenspan.testing.runs import Run, describe
 
 
@@ -18,6 +20,7 @@ def record(
     *,
     max_new_tokens: int = 32,
     beam_width: int = 1,
+    precisions: str | Iterable[str] = DEFAULT_PRECISIONS,
     dtype: object = "float32",
     ignore_eos: bool = False,
     device: object = "cpu",
@@ -35,9 +38,12 @@ def record(
     Beams rank by summed log-prob over length to the power `length_penalty`. An output stops after
     `max_new_tokens`, or at any of the model's end tokens unless `ignore_eos` is set.
 
+    The golden keeps the noise of each of `precisions`: the errors that a correct engine of that
+    precision would have. `verify` judges by those under the policy of the same name.
+
     The model computes in `dtype` on `device`, where the logits stay. `trust_remote_code` lets a
     checkpoint run Python code of its own. `progress(done, total, name)` is called before each
-    request. This needs the `hf` extra.
+    request, and then before each batch of twins. This needs the `hf` extra.
     """
     count = as_integer("max_new_tokens", max_new_tokens, 1)
     beam_width = as_integer("beam_width", beam_width, 1)
@@ -45,6 +51,7 @@ def record(
         raise ValueError(f"length_penalty must be finite, not {length_penalty}")
     given = checked_prompts(prompts)
     reference = Reference(model, dtype, device, trust_remote_code)
+    twins = wanted_precisions(precisions, reference)
     if any(map(needs_tokenizer, given.values())):
         tokenizer = _tokenizer(tokenizer or reference.name, trust_remote_code)
 
@@ -79,6 +86,7 @@ def record(
         beams = reference.beam_search(prompt, count, stops, beam_width, float(length_penalty))
         for beam, tokens in enumerate(beams):
             add_output(golden, (request, beam), tokens, *reference.logits(prompt, tokens))
+    calibrate(reference, golden, twins, progress)
     return golden
 
 

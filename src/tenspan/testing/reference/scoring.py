@@ -1,13 +1,15 @@
 """`score`: a model's logits for the tokens that an engine chose."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
+from tenspan.testing.reference.calibration import DEFAULT_PRECISIONS, calibrate, wanted_precisions
 from tenspan.testing.reference.model import Reference, is_model, require_known, split_rows
+from tenspan.testing.reference.progress import Progress, tracked
 from tenspan.testing.runs import (
     Key,
     Run,
@@ -18,14 +20,12 @@ from tenspan.testing.runs import (
 )
 from tenspan.testing.softmax import log_probs_of
 
-Progress: TypeAlias = Callable[[int, int, str], object]
-_Item = TypeVar("_Item")
-
 
 def score(
     model: Any,
     run: Run,
     *,
+    precisions: str | Iterable[str] = DEFAULT_PRECISIONS,
     dtype: object = "float32",
     device: object = "cpu",
     trust_remote_code: bool = False,
@@ -35,7 +35,8 @@ def score(
 
     Nothing diverges from it, so every step is judged. The arguments are as for `record`. `model`
     may also be a function from a list of tokens to a row of logits for each, which predicts the
-    next. An output that stops early without an end token is scored with the likeliest one added.
+    next, but its golden has no noise. An output that stops early without an end token is scored
+    with the likeliest one added.
     """
     if not isinstance(run, Run):
         raise TypeError(f"run must be a Run, not a {type(run).__name__}; see Run.load")
@@ -57,6 +58,7 @@ def score(
         # An engine that knows only one of the model's end tokens must not pass by saying so.
         if set(end_ids := reference.special_ids("eos")) & set(run.end_ids):
             golden.end_ids = tuple(dict.fromkeys([*run.end_ids, *end_ids]))
+    twins = wanted_precisions(precisions, reference)
     golden.meta["scored"] = True
     keys.sort(key=lambda key: key[1])  # other beams share beam 0's context logits
     for key in tracked(keys, lambda key: describe(*key), progress):
@@ -73,6 +75,8 @@ def score(
         else:
             context, logits = logits_for(prompt, tokens)
         add_output(golden, key, tokens, context, logits)
+    if reference is not None:
+        calibrate(reference, golden, twins, progress)
     return golden
 
 
@@ -102,16 +106,8 @@ def _call(
 def provenance(reference: Reference, run: Run) -> dict[str, Any]:
     """A golden's `meta`: what made it, and the tokens that every output must start with."""
     forced = min(map(reference.forced_tokens, run.prompts.values()), key=len)
-    return reference.provenance | ({"forced_tokens": forced} if forced else {})
-
-
-def tracked(
-    items: list[_Item], name: Callable[[_Item], str], progress: Progress | None
-) -> Iterator[_Item]:
-    for done, item in enumerate(items):
-        if progress is not None:
-            progress(done, len(items), name(item))
-        yield item
+    extras = {"forced_tokens": forced, "encoder_decoder": reference.has_encoder}
+    return reference.provenance | {name: value for name, value in extras.items() if value}
 
 
 def add_output(golden: Run, key: Key, tokens: list[int], context: Any, logits: Any) -> None:

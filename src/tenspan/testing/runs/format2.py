@@ -13,6 +13,7 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
+import tenspan.testing.runs.format2_tops as tops
 from tenspan._core.dtype import DType, as_dtype, bfloat16
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
@@ -24,8 +25,8 @@ from tenspan.io.safetensors import open_safetensors, write_safetensors
 from tenspan.io.writing import Outgoing
 from tenspan.ops.copy import converted
 from tenspan.tensor import Tensor
-from tenspan.testing.runs.holdings import context_logits_of
-from tenspan.testing.runs.output import FIELD_SPECS, Output
+from tenspan.testing.runs.holdings import context_logits_of, context_top_rows_of
+from tenspan.testing.runs.output import FIELD_SPECS, Output, held_top_rows, set_tops, top_entries
 from tenspan.testing.runs.stored import StoredRun, refuse_to_save
 from tenspan.testing.runs.values import (
     SETTINGS,
@@ -42,7 +43,7 @@ FORMAT = 2
 _METADATA_KEY = "tenspan.run"
 _DESCRIPTION_KEYS = ("format", *SETTINGS, "beams_are_copies", "request_ids", "meta")
 _REQUIRED_TENSORS = ("prompt_lengths", "prompt_tokens", "output_lengths", "output_tokens")
-_TENSORS = (*_REQUIRED_TENSORS, "cum_log_probs", *FIELD_SPECS)
+_TENSORS = (*_REQUIRED_TENSORS, "cum_log_probs", *FIELD_SPECS, *tops.ENTRY_TENSORS)
 _ABSENT = -1  # the length of an output that the run does not hold
 _CONVERTED_ROWS = 64  # at a time, which bounds the memory that a change of dtype takes
 _INTEGERS, _FLOATS = "integers", "floating-point numbers"
@@ -95,6 +96,14 @@ class Writer:
         if any(total is not None for total in sums):
             filled = [0.0 if total is None else total for total in sums]
             arrays["cum_log_probs"] = np.array(filled, np.float64).reshape(shape)
+        if entries := [each for each in map(top_entries, outputs) if each is not None]:
+            arrays |= tops.entry_arrays(entries)
+        is_full = all("logits" in output.fields for output in outputs if output.tokens)
+        news = [held_top_rows(output) for output in outputs if output.tokens]
+        arrays |= tops.top_rows_arrays("logits", news, is_full)
+        served = dict.fromkeys(key[0] for key in grid if key in run.outputs)
+        contexts = [context_top_rows_of(run, request) for request in served if run.prompts[request]]
+        arrays |= tops.top_rows_arrays("context_logits", contexts, is_full)
         self._tensors = {
             name: _Joined(array.shape, as_dtype(array.dtype), [operand(array)])
             for name, array in arrays.items()
@@ -188,7 +197,7 @@ def read(file: OpenFile) -> StoredRun:
     tensors = {name: map_tensor(entry()) for name, entry in contents.entries.items()}
     try:
         _require_known("key", description, _DESCRIPTION_KEYS)
-        _require_known("tensor", tensors, _TENSORS)
+        _require_known("tensor", itertools.filterfalse(tops.is_top_rows_tensor, tensors), _TENSORS)
         return _split(description, tensors)
     except (TypeError, ValueError) as error:
         raise file.bad(str(error)) from None
@@ -249,10 +258,22 @@ def _outputs(tensors: dict[str, Tensor], prompts: dict[RequestId, list[int]]) ->
             raise ValueError(f"{name} has no columns")
         for key, place in places.items():
             fields[key][name] = t[prompt_places[key[0]] if spec.per_prompt else place]
-    return {
+    outputs = {
         key: Output(tokens[place].tolist(), sums.get(key), **fields[key])
         for key, place in places.items()
     }
+
+    arrays = {name: on_host(t) for name, t in tensors.items() if "top_" in name}
+    new = tops.top_rows_in("logits", arrays, total)
+    context = tops.top_rows_in("context_logits", arrays, prompt_total)
+    has_entries = not arrays.keys().isdisjoint(tops.ENTRY_TENSORS)
+    entries = list(tops.split_entries(arrays, [*places.values()], total)) if has_entries else []
+    for number, (key, place) in enumerate(places.items() if arrays else ()):
+        held = {} if new is None else {"logits": new[place]}
+        if context is not None:
+            held["context_logits"] = context[prompt_places[key[0]]]
+        set_tops(outputs[key], held, entries[number] if entries else None)
+    return outputs
 
 
 def _by_key(requests: Iterable[RequestId], grid: list[list[Any]]) -> dict[Key, Any]:

@@ -5,7 +5,8 @@ from typing import Protocol
 
 from tenspan.functions import compare
 from tenspan.tensor import Tensor
-from tenspan.testing.runs.output import FIELDS, Output
+from tenspan.testing.runs.output import FIELDS, Output, held_top_rows, values_in
+from tenspan.testing.runs.top_rows import TopRows
 from tenspan.testing.runs.values import Key, RequestId
 
 VALUES = (*FIELDS, "cum_log_prob")
@@ -30,7 +31,7 @@ def lacking(run: RunLike, keys: list[Key], name: str) -> tuple[bool, list[Key]]:
     whole request.
     """
     outputs = run.outputs
-    holders = {key for key in keys if getattr(outputs[key], name) is not None}
+    holders = {key for key in keys if name in values_in(outputs[key])}
     if name != "context_logits":
         return bool(holders), [key for key in keys if key not in holders and outputs[key].tokens]
     served = {request for request, _ in holders}
@@ -47,6 +48,12 @@ def context_logits_of(run: RunLike, request: RequestId) -> list[tuple[int, Tenso
         if logits is not None and not (found and _same(logits, found[0][1])):
             found.append((beam, logits))
     return found
+
+
+def context_top_rows_of(run: RunLike, request: RequestId) -> TopRows | None:
+    beams = (run.outputs.get((request, beam)) for beam in range(run.beam_width))
+    held = (held_top_rows(output, "context_logits") for output in beams if output is not None)
+    return next((rows for rows in held if rows is not None), None)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """What one beam of one request generated."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tenspan._core.allocate import empty
@@ -7,6 +9,8 @@ from tenspan._core.handle import Handle
 from tenspan.ops.copy import converted
 from tenspan.tensor import Tensor
 from tenspan.testing.runs.rows import Rows
+from tenspan.testing.runs.top_log_probs import TopLogProbs, as_top_log_probs
+from tenspan.testing.runs.top_rows import TopRows
 from tenspan.testing.runs.values import as_numbers
 
 
@@ -17,13 +21,16 @@ class FieldSpec(NamedTuple):
     per_prompt: bool = False
 
 
-# A new field needs a row here, a property of `Output` and an argument of `Run.add`.
+# The fields that are tensors. A new one needs a row here, a property of `Output` and an
+# argument of `Run.add`.
 FIELD_SPECS = {
     "log_probs": FieldSpec(rank=1),
     "logits": FieldSpec(rank=2),
     "context_logits": FieldSpec(rank=2, per_prompt=True),
 }
-FIELDS = tuple(FIELD_SPECS)
+FIELDS = ("log_probs", "top_log_probs", "logits", "context_logits")
+
+_NULL = "a log-prob is null (None), which is how JSON gives a NaN or an infinity"
 
 
 class ResponseFault(NamedTuple):
@@ -39,7 +46,7 @@ class Output:
     """One beam's new `tokens`, with `cum_log_prob` and the fields, each of which may be None."""
 
     __module__ = "tenspan.testing"
-    __slots__ = ("_faults", "_fields", "cum_log_prob", "tokens")
+    __slots__ = ("_faults", "_fields", "_top_log_probs", "_top_rows", "cum_log_prob", "tokens")
 
     def __init__(
         self, tokens: list[int], cum_log_prob: float | None = None, **fields: Handle | None
@@ -47,12 +54,19 @@ class Output:
         self.tokens = tokens
         self.cum_log_prob = cum_log_prob
         self._fields = {name: Rows(t) for name, t in fields.items() if t is not None}
+        self._top_log_probs: TopLogProbs | None = None
+        self._top_rows: Mapping[str, TopRows] = {}
         self._faults: dict[str, ResponseFault] = {}
 
     @property
     def log_probs(self) -> Tensor | None:
         """The log-prob of each new token."""
         return self._field("log_probs")
+
+    @property
+    def top_log_probs(self) -> list[dict[int, float]] | None:
+        """For each new token, a new mapping from its step's best tokens to their log-probs."""
+        return None if self._top_log_probs is None else self._top_log_probs.mappings()
 
     @property
     def logits(self) -> Tensor | None:
@@ -67,10 +81,10 @@ class Output:
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the fields that this output holds."""
-        return tuple(self._fields)
+        return (*self._fields, *(() if self._top_log_probs is None else ("top_log_probs",)))
 
     def __repr__(self) -> str:
-        return f"<Output: {', '.join([f'{len(self.tokens)} tokens', *self._fields])}>"
+        return f"<Output: {', '.join([f'{len(self.tokens)} tokens', *self.fields])}>"
 
     def _field(self, name: str) -> Tensor | None:
         rows = self._fields.get(name)
@@ -82,11 +96,44 @@ def response_faults(output: Output) -> dict[str, ResponseFault]:
     return output._faults
 
 
+def values_in(output: Output) -> tuple[str, ...]:
+    """The names of its fields, and `cum_log_prob` if it has one."""
+    return output.fields if output.cum_log_prob is None else (*output.fields, "cum_log_prob")
+
+
+def top_entries(output: Output) -> TopLogProbs | None:
+    return output._top_log_probs
+
+
+def held_top_rows(output: Output, field: str = "logits") -> TopRows | None:
+    """What a compact or calibrated golden keeps of a field of logits."""
+    return output._top_rows.get(field)
+
+
+def set_tops(
+    output: Output, rows: Mapping[str, TopRows], entries: TopLogProbs | None = None
+) -> None:
+    output._top_rows = rows
+    if entries is not None:
+        output._top_log_probs = entries
+
+
+def without_logits(output: Output) -> Output:
+    copy = Output(list(output.tokens), output.cum_log_prob, log_probs=output.log_probs)
+    copy._faults = dict(output._faults)
+    if output._top_log_probs is not None:
+        copy._top_log_probs = TopLogProbs.of(*output._top_log_probs.arrays())
+    return copy
+
+
 def shape_faults(output: Output, prompt_length: int) -> list[ResponseFault]:
     """A fault for each field that does not have one row for each token."""
     found = []
-    for name, rows in output._fields.items():
-        count, per_prompt = len(rows), FIELD_SPECS[name].per_prompt
+    counts = {name: len(rows) for name, rows in output._fields.items()}
+    if output._top_log_probs is not None:
+        counts["top_log_probs"] = len(output._top_log_probs)
+    for name, count in counts.items():
+        per_prompt = name in FIELD_SPECS and FIELD_SPECS[name].per_prompt
         needed = prompt_length if per_prompt else len(output.tokens)
         if count != needed:
             tokens = "prompt tokens" if per_prompt else "new tokens"
@@ -115,6 +162,7 @@ def add_response(
     tokens: list[int],
     cum_log_prob: float | None,
     fields: dict[str, object],
+    top_log_probs: object,
     *,
     echoed_prompt: list[int],
     cumulative: bool,
@@ -129,9 +177,23 @@ def add_response(
         held = {n: rows for n, rows in held.items() if n == "context_logits" and keeps_context}
         if rewrite := _rewrite(output.tokens, tokens):
             faults["stream"] = rewrite
+    first_step = 0 if cumulative else len(output.tokens)
+    entries = None if cumulative else output._top_log_probs
+    if top_log_probs is not None:
+        more, null = as_top_log_probs(top_log_probs)
+        entries = more if entries is None else entries.extended(more)
+        if null is not None:
+            faults["top_log_probs"] = ResponseFault(_NULL, first_step + null)
     for name, given in fields.items():
         if given is None:
             continue
+        if (
+            name == "log_probs"
+            and isinstance(given, list | tuple)
+            and any(v is None for v in given)
+        ):
+            faults[name] = ResponseFault(_NULL, first_step + [v is None for v in given].index(True))
+            given = [math.nan if value is None else value for value in given]
         if isinstance(rows := _as_rows(name, given), ResponseFault):
             faults["shape"] = rows
         elif name not in held or not len(held[name]):
@@ -150,6 +212,7 @@ def add_response(
         faults["prompt"] = wrong_echo
 
     output._fields, output._faults = held, faults | output._faults
+    output._top_log_probs, output._top_rows = entries, {}
     if cum_log_prob is not None or cumulative:
         output.cum_log_prob = cum_log_prob
     if cumulative:

@@ -1,5 +1,6 @@
 """`Run`: prompts, settings, and what was generated for them."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from tenspan.interop.values import item
 from tenspan.testing.arguments import as_integer, as_optional_integer
+from tenspan.testing.runs.compacting import compact_output
 from tenspan.testing.runs.folder import read_run, write_run
 from tenspan.testing.runs.format1 import Options
 from tenspan.testing.runs.output import Output, add_response
@@ -144,6 +146,7 @@ class Run:
         *,
         beam: int = 0,
         log_probs: object = None,
+        top_log_probs: object = None,
         cum_log_prob: object = None,
         logits: object = None,
         context_logits: object = None,
@@ -154,8 +157,9 @@ class Run:
 
         `logits` has a row for each new token and stays on its device, and `context_logits` a row
         for each token of the prompt. `log_probs` are the new tokens' and `cum_log_prob` the sum so
-        far, before temperature. With `includes_prompt`, `tokens` starts with an echo of the prompt.
-        A wrong response is kept for `verify` to report.
+        far, before temperature. `top_log_probs` has a mapping for each new token, from the ids of
+        that step's best tokens to their log-probs. With `includes_prompt`, `tokens` starts with an
+        echo of the prompt. A wrong response is kept for `verify` to report.
         """
         key = (as_request(request), as_integer("beam", beam, 0))
         new = as_tokens(tokens)
@@ -168,11 +172,26 @@ class Run:
             new,
             total,
             fields,
+            top_log_probs,
             echoed_prompt=prompt,
             cumulative=cumulative,
             max_new_tokens=self.max_new_tokens,
         )
         self._put(key, output)
+
+    def compact(self, *, noise: bool = True) -> "Run":
+        """A copy that is small enough to commit, and gives the same verdicts.
+
+        In place of each row of logits it keeps the best entries, which `top_log_probs` shows, and
+        a summary of the others. It keeps the noise and the canaries too, unless `noise` is false.
+        """
+        run = self.blank()
+        run.meta, run._stated_width = copy.deepcopy(self.meta), self._stated_width
+        run.may_have_lost_values = self.may_have_lost_values
+        for key, output in self._outputs.items():
+            prompt = self.prompts.get(key[0], [])
+            run._put(key, compact_output(output, prompt, self.end_ids, self.beam_width, noise))
+        return run
 
     def prompt_for(self, n: int) -> tuple[RequestId, list[int]]:
         """The request and prompt at place `n`, counting round and round through the prompts."""

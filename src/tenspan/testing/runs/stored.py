@@ -24,11 +24,12 @@ class StoredRun:
 def require_storable(run: StoredRun) -> None:
     """Refuses a fault that files cannot show, because the run would pass once it was loaded."""
     is_search = run.beam_width > 1 and not (run.settings["temperature"] or run.beams_are_copies)
+    # A null is stored as a NaN, which fails too. A search may rewrite the tokens that it streamed.
+    harmless = {"log_probs", "top_log_probs", *["stream"] * is_search}
     for key, output in run.outputs.items():
         if key[0] not in run.prompts:
             refuse_to_save(f"{describe(key[0])} has no prompt")
-        # A search may rewrite the tokens that it has streamed.
-        faults = [f for k, f in response_faults(output).items() if k != "stream" or not is_search]
+        faults = [f for kind, f in response_faults(output).items() if kind not in harmless]
         for fault in faults + shape_faults(output, len(run.prompts[key[0]])):
             refuse_to_save(f"in {describe(*key)}, {fault.message}")
     for name in VALUES:

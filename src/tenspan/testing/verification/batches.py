@@ -2,8 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,8 +13,12 @@ from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.ops.pieces import one_ahead
 from tenspan.tensor import Tensor
 from tenspan.testing.masks import finite_masks
+from tenspan.testing.runs import TopRows
+from tenspan.testing.verification.compact_rows import queue_top_row_metrics
 
 BATCH_ROWS = 4096  # This bounds the memory that the kernel's records take.
+
+FACTOR_WITHOUT_LOGITS = 2.0
 
 _ANY_LOGITS = Tolerance(1e30, 0.0)  # The kernel is quicker when it has no mismatch to count.
 _PLAIN_LOGIT, _MAX_FACTOR, _FIRST_TOKEN_FACTOR = 32.0, 8.0, 4.0
@@ -27,8 +31,8 @@ _SUSPECT_VARIANCE, _REFITTED_ROWS = 100.0, 4
 class Job(NamedTuple):
     """Two matrices of logits. To learn about one matrix alone, pass it as both."""
 
-    actual: Tensor
-    expected: Tensor
+    actual: Tensor | TopRows
+    expected: Tensor | TopRows
     starts_prompt: bool = False  # The first row follows a prompt's first token.
 
 
@@ -69,10 +73,8 @@ def compare_rows(
     mismatches = np.empty(0 if tolerance is None else total, np.int32)
     covariance = variance = 0.0
     place = slice(0, 0)
-    queued = (
-        (batch, queue_row_metrics([job[:2] for job in batch], tolerance or _ANY_LOGITS))
-        for batch in _batches(job for job in jobs if job is not None)
-    )
+    batches = _batches(job for job in jobs if job is not None)
+    queued = ((batch, _queue(batch, tolerance or _ANY_LOGITS)) for batch in batches)
     for batch, wait in one_ahead(queued):
         records = wait()
         place = slice(place.stop, place.stop + len(records))
@@ -102,6 +104,14 @@ def compare_rows(
     return found, LineFit(covariance, variance, slopes, same_tops)
 
 
+def _queue(batch: list[Job], tolerance: Tolerance) -> Callable[[], np.ndarray]:
+    waits = []
+    for is_compact, jobs in itertools.groupby(batch, lambda job: isinstance(job.expected, TopRows)):
+        queue = queue_top_row_metrics if is_compact else queue_row_metrics
+        waits.append(queue([cast("Any", job[:2]) for job in jobs], tolerance))
+    return waits[0] if len(waits) == 1 else lambda: np.concatenate([wait() for wait in waits])
+
+
 def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
     batch: list[Job] = []
     rows = 0
@@ -124,6 +134,7 @@ def _piece(job: Job, rows: slice) -> Job:
 
 def _factors(batch: list[Job], starts: list[int], records: np.ndarray) -> np.ndarray:
     factors: np.ndarray = np.clip(np.abs(records["expected_max"]) / _PLAIN_LOGIT, 1, _MAX_FACTOR)
+    factors[np.isnan(factors)] = FACTOR_WITHOUT_LOGITS
     # A prompt's first token has very large activations, which amplify rounding.
     factors[np.compress([job.starts_prompt for job in batch], starts)] *= _FIRST_TOKEN_FACTOR
     return factors
@@ -142,7 +153,10 @@ def _moments(
     refitted = {}
     for row in suspects[:: len(suspects) // _REFITTED_ROWS + 1].tolist():
         number = bisect.bisect_right(starts, row) - 1
-        a, e = (on_host(t[row - starts[number]]).astype(np.float64) for t in batch[number][:2])
+        actual, expected, _ = batch[number]
+        if isinstance(actual, TopRows) or isinstance(expected, TopRows):
+            continue  # Their fit has already left out the masks.
+        a, e = (on_host(t[row - starts[number]]).astype(np.float64) for t in (actual, expected))
         if (is_mask := finite_masks(e)).any():
             kept = np.isfinite(a) & np.isfinite(e) & ~is_mask
             a, e = (x[kept] - x[kept].sum() / max(kept.sum(), 1) for x in (a, e))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenspan.tensor import Tensor
-from tenspan.testing.runs import Output, shared_prefix
+from tenspan.testing.runs import Output, TopRows, shared_prefix
 from tenspan.testing.softmax import host_rows
 from tenspan.testing.verification.measurement import (
     Beam,
@@ -21,9 +21,8 @@ from tenspan.testing.verification.measurement import (
     Match,
     Search,
     Shortfall,
-    log_probs_in,
 )
-from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.scope import Scope, log_probs_in
 
 _MASKED_GAP = 1e6  # A masked token lies this far below the best, so that scores stay finite.
 
@@ -58,7 +57,7 @@ def _is_golden_beam(match: Match) -> bool:
     return match.aligned.is_whole and match.aligned.golden_key == match.key
 
 
-def _run_beam(scope: Scope, match: Match) -> tuple[Beam, Tensor | None]:
+def _run_beam(scope: Scope, match: Match) -> tuple[Beam, Tensor | TopRows | None]:
     """The beam, and the golden's rows for as many of its tokens as it has."""
     aligned, golden = match.aligned, scope.golden[match.aligned.golden_key]
     tokens = aligned.golden_tokens if aligned.drops_end else aligned.tokens
@@ -68,14 +67,14 @@ def _run_beam(scope: Scope, match: Match) -> tuple[Beam, Tensor | None]:
         log_probs = np.concatenate([log_probs, log_probs_in(golden)[len(log_probs) :]])
     if aligned.drops_end:
         total = None  # It may lack the end token, which the search counted.
-    logits = scope.logits(golden)
+    logits = scope.golden_logits(golden)
     rows = None if logits is None else logits[: aligned.compared + aligned.drops_end]
     return _beam(scope, tokens, log_probs, total, is_own), rows
 
 
-def _golden_beam(scope: Scope, output: Output) -> tuple[Beam, Tensor | None]:
+def _golden_beam(scope: Scope, output: Output) -> tuple[Beam, Tensor | TopRows | None]:
     beam = _beam(scope, output.tokens, log_probs_in(output), output.cum_log_prob, True)
-    return beam, scope.logits(output)
+    return beam, scope.golden_logits(output)
 
 
 def _beam(
@@ -94,7 +93,7 @@ def _beam(
     return Beam(tokens, is_ended, scores, is_own, total, is_own_total)
 
 
-def _with_rivals(scope: Scope, found: list[tuple[Beam, Tensor | None]]) -> list[Beam]:
+def _with_rivals(scope: Scope, found: list[tuple[Beam, Tensor | TopRows | None]]) -> list[Beam]:
     beams, width = [beam for beam, _ in found], scope.beam_width
     # The scores of each step's candidates, by the first beam that has their prefix and by token.
     candidates: dict[int, dict[tuple[int, int], float]] = defaultdict(dict)
@@ -156,9 +155,9 @@ def _parent(shared: list[int], step: int) -> int:
     return next((number for number, count in enumerate(shared) if count >= step), len(shared))
 
 
-def _rows(scope: Scope, beam: Beam, logits: Tensor | None, first: int) -> Iterator[_Row]:
+def _rows(scope: Scope, beam: Beam, logits: Tensor | TopRows | None, first: int) -> Iterator[_Row]:
     """A candidate scores the beam's own score, plus the difference between their logits."""
-    if logits is None or beam.scores is None:
+    if logits is None or not logits.shape[1] or beam.scores is None:
         return
     ends, most = scope.end_ids, 2 * scope.beam_width
     count = min(most + len(ends), logits.shape[1])

@@ -1,14 +1,18 @@
 """Naming the pattern behind a run's failures."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
+from typing import Any
 
 import numpy as np
 
-from tenspan.tensor import Tensor
+from tenspan.testing.canaries import temperature_of
+from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.runs import FIELDS, Key, RequestId, describe
-from tenspan.testing.softmax import log_probs_of
 from tenspan.testing.verification.batches import Job, compare_rows
+from tenspan.testing.verification.calibrated import Calibrated
+from tenspan.testing.verification.detection import anomalies
+from tenspan.testing.verification.distortions import distortion, temperature_cause
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import (
@@ -16,18 +20,20 @@ from tenspan.testing.verification.measurement import (
     Match,
     Measurement,
     is_distinctive,
-    joined,
 )
+from tenspan.testing.verification.noise import Noise, new_steps
+from tenspan.testing.verification.patterns import DECODE, PADDING, step_pattern
 from tenspan.testing.verification.rules import Rule
 
 _EXPLAINED_KINDS = ("token", "scale", *FIELDS)
 _SAMPLE_ROWS, _SAMPLE_OUTPUTS = 8, 4  # A diagnosis looks no further, which bounds its cost.
+_FITTED_ROWS, _FITTED_OUTPUTS = 32, 8
 _LEFT_OVER = 0.25  # A fit explains an error if it leaves less than this share of it.
 _CONTRAST = 4  # A group of steps is at fault if its errors are this many times another's.
 
 _PENALTY = "tokens are not chosen by the logits: a penalty or a bias left on, or a bad draft taken"
-_DECODE = "decode steps only, while the prompt's pass is right: check positions and the KV cache"
-_PADDING = "short prompts only, while the longest is right: check padding and the attention mask"
+_NO_LOG_PROBS = "the engine gives NaN, null or a stand-in where a log-prob belongs"
+_SHIFTED = "rows are one step off: each holds what belongs to the token before or after it"
 
 
 def with_causes(failures: list[Failure], measured: Measurement, rule: Rule) -> list[Failure]:
@@ -45,7 +51,9 @@ def with_causes(failures: list[Failure], measured: Measurement, rule: Rule) -> l
         is_all_swaps = own and not others
         with np.errstate(invalid="ignore"):  # Both sides may have a log-prob of -inf.
             common = (
-                next(iter(own.values())) if is_all_swaps else _pattern(measured, others, blamed)
+                next(iter(own.values()))
+                if is_all_swaps
+                else _pattern(measured, others, blamed, rule)
             )
         if common is None and not chooses_badly:
             common = _rounding(measured, rule) or _padding_by_tokens(measured, failed)
@@ -64,7 +72,11 @@ def with_causes(failures: list[Failure], measured: Measurement, rule: Rule) -> l
     return [dataclasses.replace(failure, cause=cause_of(failure)) for failure in failures]
 
 
-def _pattern(measured: Measurement, failed: list[Match], blamed: list[Failure]) -> str | None:
+def _pattern(
+    measured: Measurement, failed: list[Match], blamed: list[Failure], rule: Rule
+) -> str | None:
+    if _has_stand_ins(measured):
+        return _NO_LOG_PROBS
     # A NaN or a one-sided mask is its own explanation.
     if not (measured.kl.is_within() and measured.log_prob_errors.is_within()):
         return None
@@ -72,28 +84,77 @@ def _pattern(measured: Measurement, failed: list[Match], blamed: list[Failure]) 
         return None
     sample = (failed or measured.matches)[:_SAMPLE_OUTPUTS]
     if 2 * sum(any(_shifts(measured, match)) for match in sample) >= max(len(sample), 1):
-        return "rows are one step off: each holds what belongs to the token before or after it"
-    kinds, temperature = {failure.kind for failure in blamed}, None
-    if kinds & {"scale", "logits", "context_logits"}:
-        temperature = _temperature_of_logits(measured)
-    elif "log_probs" in kinds:
-        temperature = _temperature_of_log_probs(measured, sample)
-    if temperature:
-        return f"a temperature of {temperature:.3g} is applied to values that should be without one"
+        return _SHIFTED
+    kinds = {failure.kind for failure in blamed}
+    if kinds == {"token"} and _prefers_new_tokens(measured, blamed):
+        return _PENALTY
+    if cause := _distortion(measured, failed or measured.matches, kinds):
+        return cause
+    if (noise := measured.noise) is not None and isinstance(rule, Calibrated) and noise.fields:
+        return _calibrated_pattern(measured, noise, rule.tolerance)
     if _short_prompts_only(measured, failed):
-        return _PADDING
-    return _DECODE if _decode_only(failed or measured.matches, blamed) else None
+        return PADDING
+    return DECODE if _decode_only(failed or measured.matches, blamed) else None
+
+
+def _has_stand_ins(measured: Measurement) -> bool:
+    odd = [m.odd_entry.value for m in measured.matches if m.odd_entry is not None]
+    if any(not value > MILDEST_MASK for value in odd):
+        return True
+    return -np.inf < measured.log_prob_range[0] <= MILDEST_MASK
+
+
+def _prefers_new_tokens(measured: Measurement, blamed: list[Failure]) -> bool:
+    """Whether right values come with wrong choices, each of which avoids an earlier token."""
+    matches = {match.key: match for match in measured.matches}
+    for failure in blamed:
+        match = matches[failure.request, failure.beam]  # type: ignore[index]
+        seen = match.aligned.prompt + match.aligned.tokens[: failure.step]
+        if failure.expected not in seen or not (len(match.log_probs) or len(match.logits.kl)):
+            return False
+    return measured.is_greedy
+
+
+def _distortion(measured: Measurement, failed: list[Match], kinds: Set[str]) -> str | None:
+    if kinds & {"scale", "logits", "context_logits"} and (t := _temperature_of_logits(measured)):
+        return temperature_cause(t)
+    alignments = [match.aligned for match in failed[:_FITTED_OUTPUTS]]
+    steps = new_steps(measured.scope, alignments, _FITTED_ROWS)
+    if steps is None or not steps.entries:
+        return None
+    noise = None
+    if measured.noise is not None:
+        places = zip(steps.owners, steps.steps, strict=True)
+        noise = np.array([failed[owner].noise[step] for owner, step in places])
+    fields = [field for field in steps.entries if field in kinds] or list(steps.entries)
+    return next(
+        filter(None, (distortion(steps, field, alignments, noise) for field in fields)), None
+    )
+
+
+def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -> str | None:
+    fields = [each for each in noise.fields if any(anomalies(each, each.run, tolerance))]
+    if not fields or fields[0].steps is not noise.new:
+        return None
+    found = list(anomalies(fields[0], fields[0].run, tolerance))
+    if all(anomaly.subject == "temperature" for anomaly in found):
+        return temperature_cause(temperature_of(found[0].value))
+    return step_pattern(fields[0], [match.aligned for match in measured.matches], tolerance)
 
 
 def _rounding(measured: Measurement, rule: Rule) -> str | None:
-    for looser in rule.looser_rules():
-        method = looser.method(measured.scope)
-        if method.nearest_beam != measured.method.nearest_beam:
-            measured = measure(measured.scope, method)
+    """A fault can be as large as any rounding, so a looser policy that passes excuses nothing."""
+    scope = measured.scope
+    for looser in rule.looser_rules(scope):
+        if looser.name in scope.precisions:
+            looser = Calibrated(looser.name)
+        method = looser.method(scope)
+        if method._replace(tolerance=None) != measured.method._replace(tolerance=None):
+            measured = measure(scope, method)
         if not any(looser.failures(measured)):
             return (
-                f"it passes under {looser.name}: rounding, if the engine is that coarse, "
-                "or else a small fault"
+                f"it passes under {looser.name}: verify it under that policy if the engine has "
+                "that precision, and otherwise look for a fault as large as that rounding"
             )
     return None
 
@@ -124,12 +185,12 @@ def _shifts(measured: Measurement, match: Match) -> Iterator[bool]:
     scope, aligned = measured.scope, match.aligned
     output, expected = scope.run[match.key], scope.golden[aligned.golden_key]
 
-    def fits(actual: Tensor | np.ndarray, wanted: Tensor | np.ndarray, count: int) -> bool:
+    def fits(actual: Any, wanted: Any, count: int) -> bool:
         def error(first: slice, second: slice) -> float:
-            if isinstance(actual, Tensor) and isinstance(wanted, Tensor):
-                (rows,), _ = compare_rows([Job(actual[first], wanted[second])])
-                return float((np.sqrt(rows.kl) * rows.factors).mean())
-            return float(np.abs(np.subtract(actual[first], wanted[second])).mean())
+            if isinstance(actual, np.ndarray):
+                return float(np.abs(actual[first] - wanted[second]).mean())
+            (rows,), _ = compare_rows([Job(actual[first], wanted[second])])
+            return float((np.sqrt(rows.kl) * rows.factors).mean())
 
         count = min(count, _SAMPLE_ROWS)
         if count < 3 or actual.shape[1:] != wanted.shape[1:]:
@@ -140,13 +201,25 @@ def _shifts(measured: Measurement, match: Match) -> Iterator[bool]:
     yield fits(match.log_probs, match.golden_log_probs, len(match.golden_log_probs))
     length = len(aligned.prompt)
     contexts = [scope.rows(side.context_logits, length) for side in (output, expected)]
-    generated = [scope.logits(side) for side in (output, expected)]
+    generated = [scope.logits(output), scope.golden_logits(expected)]
     for (actual, wanted), count in ((generated, aligned.compared), (contexts, length)):
         yield actual is not None and wanted is not None and fits(actual, wanted, count)
+    if match.top is not None and (rows := scope.golden_top_rows(expected)) is not None:
+        yield _tops_are_shifted(match.leading_tops, rows.best_tokens[: aligned.compared].tolist())
     count = min(len(aligned.tokens), len(aligned.golden_tokens), LEADING_TOKENS + 1)
     ours, theirs = aligned.tokens[:count], aligned.golden_tokens[:count]
     if aligned.shared <= 1 and count > 3 and len(set(ours)) > 2:
         yield ours[1:] == theirs[:-1] or ours[:-1] == theirs[1:]
+
+
+def _tops_are_shifted(actual: Sequence[int], expected: Sequence[int]) -> bool:
+    """Given the best token of each step on both sides."""
+
+    def agreeing(first: Sequence[int], second: Sequence[int]) -> int:
+        return sum(a == b for a, b in zip(first, second, strict=False))
+
+    shifted = max(agreeing(actual[1:], expected), agreeing(actual, expected[1:]))
+    return shifted >= max(3, 0.75 * (len(actual) - 1), agreeing(actual, expected) + 2)
 
 
 def _temperature_of_logits(measured: Measurement) -> float | None:
@@ -162,31 +235,6 @@ def _temperature_of_logits(measured: Measurement) -> float | None:
     return 1 / slope if is_common and keeps_order else None
 
 
-def _temperature_of_log_probs(measured: Measurement, sample: list[Match]) -> float | None:
-    """The temperature at which the golden's logits give the run's log-probs, if any does."""
-    scope, parts = measured.scope, []
-    for match in sample:
-        logits = scope.logits(scope.golden[match.aligned.golden_key])
-        tokens = match.aligned.tokens[: min(len(match.golden_log_probs), _SAMPLE_ROWS)]
-        if logits is not None and tokens and 0 <= min(tokens) <= max(tokens) < logits.shape[1]:
-            parts.append((tokens, logits[: len(tokens)], match.log_probs[: len(tokens)]))
-    if sum(len(tokens) for tokens, _, _ in parts) < 3:
-        return None
-
-    def residuals(temperature: float) -> np.ndarray:
-        return joined(log_probs_of(t, logits, temperature) - given for t, logits, given in parts)
-
-    temperature, unexplained = 1.0, residuals(1.0)
-    errors = unexplained
-    for _ in range(5):  # These are Gauss-Newton steps on the temperature's logarithm.
-        slopes = (residuals(temperature * np.exp(1e-3)) - errors) / 1e-3
-        if not slopes @ slopes > 0:
-            return None
-        temperature *= float(np.exp(np.clip(-(slopes @ errors) / (slopes @ slopes), -1, 1)))
-        errors = residuals(temperature)
-    return temperature if abs(errors).sum() < _LEFT_OVER * abs(unexplained).sum() else None
-
-
 def _levels(matches: list[Match]) -> tuple[np.ndarray, np.ndarray]:
     """The count and the sum of the errors of the prompt's pass, and of the decode steps.
 
@@ -194,7 +242,8 @@ def _levels(matches: list[Match]) -> tuple[np.ndarray, np.ndarray]:
     """
     prefill, decode = np.zeros((2, 2))
     for match in matches:
-        generated = np.sqrt(2 * match.logits.kl) if len(match.logits.kl) else match.log_prob_errors
+        kl = match.logits.kl if len(match.logits.kl) or match.top is None else match.top.kl
+        generated = np.sqrt(2 * kl) if len(kl) else match.log_prob_errors
         for errors in (*(np.sqrt(2 * errors.kl) for errors in match.context), generated[:1]):
             prefill += len(errors), errors.sum()
         decode += len(generated[1:]), generated[1:].sum()
@@ -244,7 +293,7 @@ def _padding_by_tokens(measured: Measurement, failed: list[Match]) -> str | None
     """For a run that holds no values."""
     _, padded = _split_by_padding(measured, failed)
     is_most = 0 < len(padded) <= 2 * len(failed) and _several_requests(failed)
-    return _PADDING if is_most and not _level(measured.matches)[0] else None
+    return PADDING if is_most and not _level(measured.matches)[0] else None
 
 
 def _several_requests(matches: list[Match]) -> bool:

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.testing.runs import Key, Run
+from tenspan.testing.runs import NEW_ROWS, Key, Run
 from tenspan.testing.softmax import host_rows, log_softmax
-from tenspan.testing.verification.measurement import Alignment, Draws, Excluded
-from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.measurement import Draws, Excluded
+from tenspan.testing.verification.scope import Alignment, Scope
 
 _NORMAL = statistics.NormalDist()
 _SEED = 0x7E45_9A11  # It must not be a seed that the engine under test is likely to use.
 _TINY = 1e-12
+_TAIL_ERROR = 0.2
 
 
 def measure_draws(scope: Scope, alignments: list[Alignment]) -> dict[Key, Draws]:
@@ -25,6 +26,7 @@ def _draws(scope: Scope, aligned: Alignment, random: np.random.Generator) -> Dra
     run, tokens = scope.run, aligned.golden_tokens[: aligned.shared + aligned.drops_end]
     drawn, tails = np.zeros(len(tokens)), np.ones(len(tokens))
     sums, excluded = np.zeros(6), []
+    is_compact = "logits" not in scope.golden[aligned.golden_key].fields
     for step, row in _valid_rows(scope, aligned, tokens):
         scaled = row / np.float64(run.temperature)
         kept = _top_p(_top_k(scaled, run.top_k), run.top_p)
@@ -34,6 +36,9 @@ def _draws(scope: Scope, aligned: Alignment, random: np.random.Generator) -> Dra
         end_prob = np.exp(ends[ends >= least] + offset).sum()
         if (chosen := scaled[tokens[step]]) < least:
             gap = _gap_to_cut(scaled, tokens[step], run) * run.temperature
+            # A compact golden knows the logits of its tail, and so of the cut, only roughly.
+            is_rough = is_compact and np.count_nonzero(scaled >= least) >= NEW_ROWS.entries
+            gap -= _TAIL_ERROR * is_rough
             excluded.append(Excluded(step, gap, float(row.max())))
             continue
         drawn[step], mean = chosen + offset, probs @ log_probs
@@ -53,7 +58,7 @@ def _valid_rows(
     scope: Scope, aligned: Alignment, tokens: list[int]
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Other checks find the invalid rows and the tokens outside the vocabulary."""
-    logits = scope.logits(scope.golden[aligned.golden_key])
+    logits = scope.golden_logits(scope.golden[aligned.golden_key])
     for place, rows in () if logits is None else host_rows(logits[: len(tokens)]):
         for step, row in enumerate(rows, place.start):
             is_drawn = step >= len(scope.forced_tokens) and 0 <= tokens[step] < len(row)

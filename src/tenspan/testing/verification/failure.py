@@ -17,6 +17,7 @@ Kind = Literal[
     "length",
     "scale",
     "logits",
+    "top_log_probs",
     "log_probs",
     "context_logits",
     "coverage",
@@ -61,3 +62,9 @@ def failure_at(
     margin: float | None = None,
 ) -> Failure:
     return Failure(kind, *key, step, expected, actual, margin, message=message)
+
+
+def and_later(bad_steps: int) -> str:
+    """The end of a message that names only the first of an output's bad steps."""
+    later = bad_steps - 1
+    return f" (and {later} later step{'s' * (later > 1)})" if later else ""

@@ -1,18 +1,20 @@
 """Running the stages on a scope, and the finished findings that the text and the page show."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tenspan.ops.comparison.result import Verdict
 from tenspan.testing.runs import FIELDS
 from tenspan.testing.verification.causes import with_causes
 from tenspan.testing.verification.failure import KINDS, Failure
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import Match, Measurement
-from tenspan.testing.verification.rules import LIMITS, Rule
-from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.rules import LIMITS, Calibration, Rule
+from tenspan.testing.verification.scope import Scope, has_whole_rows
 
 _LEADING_FAILURES, _LEADING_CAUSES = 8, 3
 
@@ -36,6 +38,7 @@ class Extent(NamedTuple):
     unjudged_choices: bool  # A scored golden without logits cannot say what the model prefers.
     is_self_comparison: bool
     has_beams: bool
+    precisions: list[str]  # Those whose noise the golden holds.
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,22 @@ class Findings:
     stats: dict[str, float | None]
     extent: Extent
     matches: list[Match]
+    calibration: Calibration | None
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.failures:
+            return "fail"
+        return "inconclusive" if self.calibration and self.calibration.doubts else "pass"
 
     @property
     def metrics(self) -> list[Metric]:
         values = [(name, self.stats[name]) for name in LIMITS]
-        return [Metric(n, v, self.rule.limits.get(n)) for n, v in values if v is not None]
+        limits = {name: limit for name, limit in self.rule.limits.items() if math.isfinite(limit)}
+        if self.calibration and self.calibration.limit is not None:
+            values.insert(0, ("noise_ratio", self.calibration.noise_ratio))
+            limits["noise_ratio"] = self.calibration.limit
+        return [Metric(n, v, limits.get(n)) for n, v in values if v is not None]
 
     @property
     def leading_causes(self) -> list[str]:
@@ -77,7 +91,8 @@ def judge(scope: Scope, rule: Rule) -> Findings:
         failures = with_causes(failures, measured, rule)
     divergences = list(rule.divergences(measured))
     extent = _extent(measured, divergences)
-    return Findings(rule, failures, divergences, measured.stats(), extent, measured.matches)
+    stats, calibration = measured.stats(), rule.calibration(measured, failures)
+    return Findings(rule, failures, divergences, stats, extent, measured.matches, calibration)
 
 
 def _distinct(failures: Iterable[Failure]) -> Iterator[Failure]:
@@ -94,21 +109,24 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
     scope = measured.scope
     counts = {
         "log_probs": measured.log_prob_errors.size,
+        "top_log_probs": sum(match.top is not None for match in measured.matches),
         "logits": len(measured.generated_fit.slopes),
         "context_logits": len(measured.context_fit.slopes),
     }
     held = {name for match in measured.matches for name in scope.run[match.key].fields}
+    is_implied = "top_log_probs" not in held  # Logits give log-probs that the run does not hold.
     return Extent(
         min(measured.compared_tokens, scope.golden_tokens),
         scope.golden_tokens,
         measured.coverage,
-        fields=[name for name in FIELDS if counts[name]],
+        fields=[name for name in FIELDS if counts[name] and (name in held or is_implied)],
         uncompared_fields=[name for name in FIELDS if name in held and not counts[name]],
         flaky_outputs=len(scope.pairs) - len(measured.matches),
         unjudged_beams=sum(d.step == 0 for d in divergences) * measured.method.nearest_beam,
         unjudged_choices=scope.golden.scored
         and measured.method.compares_values
-        and not any("logits" in pair.golden_output.fields for pair in scope.pairs),
+        and not any(has_whole_rows(pair.golden_output) for pair in scope.pairs),
         is_self_comparison=scope.golden is scope.run,
         has_beams=scope.beams > 1,
+        precisions=sorted(scope.precisions),
     )

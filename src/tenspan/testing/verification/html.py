@@ -88,7 +88,8 @@ def page(text: Text) -> str:
     places = _within(_PLACE_BYTES, ((each, _size(2, each[1])) for each in rest))
     return render(
         "verify.html",
-        ok=not found.failures,
+        verdict=found.verdict,
+        summary=list(text.summary()),
         headline=text.headline(),
         causes=[_clip(cause) for cause in found.leading_causes],
         extent=text.extent(),

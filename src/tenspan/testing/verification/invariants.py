@@ -7,23 +7,25 @@ from typing import cast
 
 import numpy as np
 
+from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.runs import (
     FIELDS,
     VALUES,
     Key,
-    Output,
     Run,
+    held_top_rows,
     lacking,
     prompt_fault,
     response_faults,
     shape_faults,
     shared_prefix,
+    values_in,
 )
+from tenspan.testing.verification.entries import MAX_LOG_PROB
 from tenspan.testing.verification.failure import INVALID_ROW, Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import Match, Measurement
 from tenspan.testing.verification.scope import Scope
 
-_MAX_LOG_PROB = 1e-3  # Rounding may lift a log-prob of 0 this far.
 _UNIFORM_SLACK = 0.1
 
 
@@ -35,6 +37,7 @@ def invariant_failures(measured: Measurement) -> Iterator[Failure]:
     for match in measured.matches:
         yield from _impossible_values(measured, match)
         yield from _impossible_log_probs(measured, match)
+        yield from _impossible_entries(match)
 
 
 def _presence(scope: Scope) -> Iterator[Failure]:
@@ -91,7 +94,13 @@ def _uncompared_fields(scope: Scope) -> Iterator[Failure]:
     if not scope.pairs or not (scope.fields or scope.run.may_have_lost_values):
         return
     in_golden = _holdings(scope.golden, (pair.golden_key for pair in scope.pairs))
-    for name in sorted((scope.fields or set()) - in_golden.keys()):
+    comparable, outputs = set(in_golden), [pair.golden_output for pair in scope.pairs]
+    for field in ("logits", "context_logits"):
+        if any(held_top_rows(output, field) is not None for output in outputs):
+            comparable.add(field)
+    if "logits" in comparable:
+        comparable.add("top_log_probs")
+    for name in sorted((scope.fields or set()) - comparable):
         message = f"fields names {name}, but the golden holds none to compare with"
         yield Failure("missing", expected=name, message=message)
     if scope.fields is None and in_golden:
@@ -105,11 +114,8 @@ def _uncompared_fields(scope: Scope) -> Iterator[Failure]:
 def _holdings(run: Run, keys: Iterable[Key]) -> dict[str, list[Key]]:
     """For each value that any of these outputs holds, the outputs that wrongly lack it."""
 
-    def names(output: Output) -> tuple[str, ...]:
-        return output.fields if output.cum_log_prob is None else (*output.fields, "cum_log_prob")
-
     unique, outputs = list(dict.fromkeys(keys)), run.outputs
-    variants = {names(outputs[key]) for key in unique}
+    variants = {values_in(outputs[key]) for key in unique}
     return {
         name: [] if all(name in held for held in variants) else lacking(run, unique, name)[1]
         for name in set().union(*variants)
@@ -159,7 +165,7 @@ def _impossible_values(measured: Measurement, match: Match) -> Iterator[Failure]
 
     if match.lesser_choice and measured.golden_is_greedy:
         step, (best, gap) = match.lesser_choice
-        message = f"a greedy token lies {gap:.3g} below the best of the run's own logits"
+        message = f"a greedy token lies {gap:.3g} below the best of the run's own values"
         yield failure_at("sampler", key, message, step, best, tokens[step])
 
     size = match.vocab_size or math.inf
@@ -175,25 +181,46 @@ def _impossible_values(measured: Measurement, match: Match) -> Iterator[Failure]
 
 def _impossible_log_probs(measured: Measurement, match: Match) -> Iterator[Failure]:
     key, log_probs, total = match.key, match.log_probs, match.cum_log_prob
-    floor = -math.inf
+    floor = MILDEST_MASK
     if measured.is_greedy and measured.golden_is_greedy and match.vocab_size:
         floor = -math.log(match.vocab_size) - _UNIFORM_SLACK  # No best token is less likely.
     least, greatest = measured.log_prob_range
-    if not floor < least <= greatest <= _MAX_LOG_PROB:
+    if not floor < least <= greatest <= MAX_LOG_PROB:
         # A compared log-prob is judged by its error, and a compared token by its margin.
-        is_low = log_probs == -np.inf
-        is_low[: len(match.golden_log_probs)] = False
+        is_low = log_probs <= MILDEST_MASK
+        is_low[: len(match.golden_log_probs)] &= match.golden_log_probs > MILDEST_MASK
         if not match.lesser_choice:
             is_low[match.aligned.compared :] |= log_probs[match.aligned.compared :] < floor
-        for step in np.flatnonzero(is_low | ~(log_probs <= _MAX_LOG_PROB))[:1].tolist():
+        for step in np.flatnonzero(is_low | ~(log_probs <= MAX_LOG_PROB))[:1].tolist():
             value = float(log_probs[step])
-            message = f"the run's log-prob is {value:.5g}, which no "
-            message += "row's best token can have" if -math.inf < value < 0 else "chosen token has"
+            message = f"the run's log-prob is {_named(value)}"
             yield failure_at("log_probs", key, message, step, None, value)
     if total is None:
         return
-    is_possible = -math.inf < total <= _MAX_LOG_PROB * len(match.aligned.tokens)
+    is_possible = -math.inf < total <= MAX_LOG_PROB * len(match.aligned.tokens)
     # A compared sum is judged by its error, unless the golden's is impossible too.
     if not is_possible and (match.golden_cum_log_prob is None or match.golden_cum_log_prob > 0):
         message = f"the run's cum_log_prob is {total:.5g}, which no output can have"
         yield failure_at("log_probs", key, message, None, None, total)
+
+
+def _impossible_entries(match: Match) -> Iterator[Failure]:
+    if match.odd_entry is not None:
+        step, value, is_total = match.odd_entry
+        message = f"a log-prob is {_named(value)}"
+        if is_total:
+            message = f"its probabilities add up to {value:.3g}, so they are not one distribution's"
+        yield failure_at("top_log_probs", match.key, message, step, None, value)
+
+
+def _named(value: float) -> str:
+    """What an impossible log-prob is."""
+    if math.isnan(value):
+        return "NaN"
+    if value > 0:
+        return f"positive ({value:.5g}), so it may be a logit or a probability"
+    if value == -math.inf:
+        return "-inf, though the token has a chance"
+    if value <= MILDEST_MASK:
+        return f"{value:.5g}, a stand-in that servers give for NaN or for a probability of zero"
+    return f"{value:.5g}, which no row's best token can have"

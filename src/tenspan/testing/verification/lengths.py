@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from tenspan.testing.runs import stop_length
 from tenspan.testing.verification.failure import Failure, failure_at
-from tenspan.testing.verification.measurement import Alignment, Match, Measurement
-from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.measurement import Match, Measurement
+from tenspan.testing.verification.scope import Alignment, Scope
 
 
 def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) -> Iterator[Failure]:

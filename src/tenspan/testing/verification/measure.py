@@ -8,31 +8,47 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tenspan._core.handle import Handle
+from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
 from tenspan.ops.comparison.logits import tally_logits
 from tenspan.tensor import Tensor
-from tenspan.testing.runs import context_logits_of, shared_prefix
+from tenspan.testing.runs import (
+    Entries,
+    TopRows,
+    context_logits_of,
+    context_top_rows_of,
+    shared_prefix,
+)
 from tenspan.testing.softmax import log_probs_of
-from tenspan.testing.verification.batches import NO_ROWS, Job, LineFit, Rows, compare_rows
-from tenspan.testing.verification.beams import measure_searches
-from tenspan.testing.verification.draws import measure_draws
-from tenspan.testing.verification.measurement import (
+from tenspan.testing.verification.batches import (
     FACTOR_WITHOUT_LOGITS,
+    NO_ROWS,
+    Job,
+    LineFit,
+    Rows,
+    compare_rows,
+)
+from tenspan.testing.verification.beams import measure_searches
+from tenspan.testing.verification.compact_rows import stand_in_row
+from tenspan.testing.verification.draws import measure_draws
+from tenspan.testing.verification.entries import chosen_log_probs
+from tenspan.testing.verification.measurement import (
     LEADING_TOKENS,
-    NO_VALUES,
-    Alignment,
     LogitsField,
     Margin,
     Match,
     Measurement,
     Method,
+    NoiseRatios,
     RowErrors,
     Summary,
     distance,
     joined,
-    log_probs_in,
 )
-from tenspan.testing.verification.scope import Pair, Scope
+from tenspan.testing.verification.noise import Noise, measure_noise, noise_scales
+from tenspan.testing.verification.scope import NO_VALUES, Alignment, Pair, Scope, log_probs_in
+from tenspan.testing.verification.top_errors import measure_top
 
 _GROUP_SIZE = 32  # The errors of this many outputs are summed at once.
 
@@ -43,7 +59,7 @@ class _Sides(NamedTuple):
     field: LogitsField
     aligned: Alignment
     actual: Tensor | None
-    expected: Tensor | None
+    expected: Tensor | TopRows | None
 
 
 class _Field(NamedTuple):
@@ -59,7 +75,9 @@ def measure(scope: Scope, method: Method) -> Measurement:
         pairs = [_with_nearest_beam(scope, pair) for pair in pairs]
     alignments = [_align(scope, pair) for pair in pairs]
     sides = [
-        _Sides("logits", aligned, scope.logits(pair.output), scope.logits(pair.golden_output))
+        _Sides(
+            "logits", aligned, scope.logits(pair.output), scope.golden_logits(pair.golden_output)
+        )
         for pair, aligned in zip(pairs, alignments, strict=True)
     ]
     generated, generated_fit = _measure_fields(sides, method)
@@ -71,11 +89,14 @@ def measure(scope: Scope, method: Method) -> Measurement:
         _match(scope, method, pair, logits, context_errors.get(pair.key, ()))
         for pair, logits in zip(pairs, generated, strict=True)
     ]
+    noise = method.precision and measure_noise(scope, alignments, method.precision)
+    if noise is not None:
+        matches = _with_noise(scope, matches, noise)
 
     groups = [matches[start : start + _GROUP_SIZE] for start in range(0, len(matches), _GROUP_SIZE)]
     margins = [gap / m.factor(step) for m in matches for step, (_, gap) in m.margins.items()]
     is_greedy = scope.is_greedy and method.compares_values
-    has_margins = is_greedy and any("logits" in pair.golden_output.fields for pair in pairs)
+    has_margins = is_greedy and any(each.expected is not None for each in sides)
     log_probs = (joined(match.log_probs for match in group) for group in groups)
     extremes = np.array([(0, 0), *((x.min(initial=0), x.max(initial=0)) for x in log_probs)])
     least, greatest = float(extremes.min()), float(extremes.max())
@@ -100,7 +121,25 @@ def measure(scope: Scope, method: Method) -> Measurement:
         golden_is_greedy=not needs_golden_check or _golden_is_greedy(scope),
         draws=measure_draws(scope, alignments) if has_draws else None,
         searches=measure_searches(scope, matches) if scope.is_search and has_searches else [],
+        noise=noise,
     )
+
+
+def _with_noise(scope: Scope, matches: list[Match], noise: Noise) -> list[Match]:
+    ratios = defaultdict(list)
+    for field in noise.fields:
+        steps, found = field.steps, field.step_ratios(field.run)
+        for part in steps.by_output:
+            own = NoiseRatios(
+                field.field, int(steps.steps[part][0]), found[part], field.twins_spike
+            )
+            ratios[steps.owners[part][0]].append(own)
+    measured = []
+    for number, match in enumerate(matches):
+        rows = scope.golden_top_rows(scope.golden[match.aligned.golden_key])
+        scales = NO_VALUES if rows is None else noise_scales(rows, noise.precision)
+        measured.append(match._replace(noise=scales, noise_ratios=ratios[number]))
+    return measured
 
 
 def _align(scope: Scope, pair: Pair) -> Alignment:
@@ -138,7 +177,9 @@ def _context_sides(scope: Scope, alignments: list[Alignment]) -> Iterator[_Sides
     is_held = any("context_logits" in output.fields for output in scope.run.outputs.values())
     for request, beams in itertools.groupby(alignments if is_held else (), lambda a: a.key[0]):
         first, held = next(beams), context_logits_of(scope.golden, request)
-        expected = scope.rows(held[0][1] if held else None, len(first.prompt))
+        expected: Tensor | TopRows | None = scope.cut(context_top_rows_of(scope.golden, request))
+        if held:
+            expected = scope.rows(held[0][1], len(first.prompt))
         for _, logits in context_logits_of(scope.run, request):
             if (actual := scope.rows(logits, len(first.prompt))) is not None:
                 yield _Sides("context_logits", first, actual, expected)
@@ -166,11 +207,17 @@ def _jobs(sides: _Sides, method: Method) -> tuple[Job | None, Job | None, Job | 
     run_only = None if actual is None else Job(actual, actual)
     if expected is None:
         return None, run_only, None
-    if actual is None or actual.shape[1] != expected.shape[1] or not method.compares_values:
+    if actual is None or _widths(actual, expected) or not method.compares_values:
         return None, run_only, Job(expected, expected, starts_prompt)
     if len(actual) == count:
         return Job(actual, expected, starts_prompt), None, None
     return Job(actual[:count], expected, starts_prompt), Job(actual[count:], actual[count:]), None
+
+
+def _widths(actual: Tensor, expected: Tensor | TopRows) -> tuple[int, int] | None:
+    """The golden's number of columns and the run's, if they are known to differ."""
+    widths = expected.shape[1], actual.shape[1]
+    return None if widths[0] in (0, widths[1]) else widths
 
 
 def _row_errors(sides: _Sides, both: Rows, run: Rows, golden: Rows, method: Method) -> RowErrors:
@@ -181,16 +228,21 @@ def _row_errors(sides: _Sides, both: Rows, run: Rows, golden: Rows, method: Meth
         if not rows.is_clean and (owner == "run" or method.compares_values):
             invalid.append((owner, first_step + start + int(np.isnan(rows.kl).argmax())))
     if actual is not None and expected is not None:
-        if actual.shape[1] != expected.shape[1]:
-            widths = expected.shape[1], actual.shape[1]
+        widths = _widths(actual, expected)
+
+        def row_of(step: int) -> Handle:
+            if isinstance(expected, TopRows):
+                return operand(stand_in_row(actual, expected, step))
+            return expected[step]
+
         for row in [] if both.is_clean else np.flatnonzero(both.kl == np.inf)[:1].tolist():
-            is_masked = [on_host(side[row]) == -np.inf for side in (actual, expected)]
+            is_masked = [on_host(side) == -np.inf for side in (actual[row], row_of(row))]
             masked = int(np.count_nonzero(is_masked[0] != is_masked[1]))
         if method.tolerance and not both.is_clean and both.mismatches.any():
             row = int(both.mismatches.nonzero()[0][0])
-            tally, _ = tally_logits(actual[row], expected[row], method.tolerance, None)
-            token = tally.first_mismatches[0]
-            first_mismatch = token, expected[row, token].item(), actual[row, token].item()
+            tally, _ = tally_logits(actual[row], row_of(row), method.tolerance, None)
+            token = next(iter(tally.first_mismatches), 0)
+            first_mismatch = token, float(on_host(row_of(row))[token]), actual[row, token].item()
     details = masked, first_mismatch, tuple(invalid), widths
     return RowErrors(field, first_step, both.kl, both.mismatches, *details)
 
@@ -221,7 +273,14 @@ def _match(
         leading_tops = tops[:LEADING_TOKENS]
         lesser_choice = _lesser_choice(scope, actual, tops, aligned.tokens) if is_greedy else None
 
+    top = measure_top(scope, method, pair, aligned, factors)
+    if is_greedy and actual is None:
+        lesser_choice = top.lesser_choice
+    leading_tops = leading_tops or list(top.leading_tops)
+
     log_probs, golden_log_probs = log_probs_in(pair.output), log_probs_in(pair.golden_output)
+    if not len(log_probs):
+        log_probs = top.log_probs
     implied = None
     if method.compares_values and (len(log_probs) or len(golden_log_probs)):
         # If one side has only logits and the other only log-probs, they can still be compared.
@@ -233,7 +292,7 @@ def _match(
             # The host computes this, so one row stands for all those after the divergence.
             implied = next(iter(_implied_log_probs(actual[-1:], aligned.tokens[-1:])), None)
     compared = aligned.shared if method.compares_values and len(log_probs) else 0
-    either = expected if actual is None else actual
+    widths = [side.shape[1] for side in (actual, expected) if side is not None and side.shape[1]]
     return Match(
         aligned,
         factors,
@@ -244,15 +303,17 @@ def _match(
         _golden_sum(pair, aligned, golden_log_probs) if method.compares_values else None,
         logits.errors,
         context,
-        scope.vocab_size if either is None else either.shape[1],
+        widths[0] if widths else scope.vocab_size,
         lesser_choice,
         leading_tops,
         implied,
+        top.errors,
+        top.odd_entry,
     )
 
 
 def _margins(
-    logits: Tensor, tops: list[int], tokens: list[int], first_step: int
+    logits: Tensor | TopRows, tops: list[int], tokens: list[int], first_step: int
 ) -> Iterator[tuple[int, Margin]]:
     """Each step, from `first_step` on, whose token is not that of `tops`."""
     for step, top in enumerate(tops, first_step):
@@ -260,7 +321,9 @@ def _margins(
             yield step, Margin(top, _gap(logits, step, top, tokens[step]))
 
 
-def _early_stop(scope: Scope, aligned: Alignment, expected: Tensor) -> tuple[float, Margin] | None:
+def _early_stop(
+    scope: Scope, aligned: Alignment, expected: Tensor | TopRows
+) -> tuple[float, Margin] | None:
     """If the output stops where the golden has not, the factor and the best end token's margin."""
     step = len(aligned.tokens)
     if not aligned.stops_early or not scope.end_ids:
@@ -273,14 +336,16 @@ def _early_stop(scope: Scope, aligned: Alignment, expected: Tensor) -> tuple[flo
     return rows.factors[0], Margin(best, min(_gap(row, 0, best, end) for end in scope.end_ids))
 
 
-def _gap(logits: Tensor, step: int, best: int, token: int) -> float:
+def _gap(logits: Tensor | TopRows, step: int, best: int, token: int) -> float:
+    if isinstance(logits, TopRows):
+        return logits.gap(step, token)
     if not 0 <= token < logits.shape[1]:
         return math.inf
     return float(logits[step, best].item()) - float(logits[step, token].item())
 
 
 def _lesser_choice(
-    scope: Scope, logits: Tensor, tops: list[int], tokens: list[int]
+    scope: Scope, logits: Tensor | TopRows, tops: list[int], tokens: list[int]
 ) -> tuple[int, Margin] | None:
     first = len(scope.forced_tokens)
     margins = _margins(logits, tops[first:], tokens, first)
@@ -289,14 +354,17 @@ def _lesser_choice(
 
 def _golden_is_greedy(scope: Scope) -> bool:
     outputs = [output for output in scope.golden.outputs.values() if output.tokens]
-    jobs = [Job(rows, rows) for rows in map(scope.logits, outputs) if rows is not None]
+    jobs = [Job(rows, rows) for rows in map(scope.golden_logits, outputs) if rows is not None]
     return len(jobs) == len(outputs) and not any(
         _lesser_choice(scope, job.actual, rows.actual_top.tolist(), output.tokens)
         for output, job, rows in zip(outputs, jobs, compare_rows(jobs)[0], strict=True)
     )
 
 
-def _implied_log_probs(logits: Tensor | None, tokens: list[int]) -> np.ndarray:
+def _implied_log_probs(logits: Tensor | TopRows | None, tokens: list[int]) -> np.ndarray:
+    if isinstance(logits, TopRows):
+        found = chosen_log_probs(Entries(logits.tokens, logits.log_probs), tokens)
+        return NO_VALUES if np.isnan(found).any() else found.astype(np.float64)
     if logits is None or not 0 <= min(tokens) <= max(tokens) < logits.shape[1]:
         return NO_VALUES
     return log_probs_of(tokens, logits)

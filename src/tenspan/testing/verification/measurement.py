@@ -8,18 +8,17 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from tenspan.interop.values import on_host
 from tenspan.ops.comparison.tolerances import Tolerance
-from tenspan.testing.runs import Key, Output
-from tenspan.testing.verification.batches import LineFit
-from tenspan.testing.verification.scope import Scope
+from tenspan.testing.precisions import Precision
+from tenspan.testing.runs import Key
+from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS, LineFit
+from tenspan.testing.verification.entries import OddEntry
+from tenspan.testing.verification.noise import Noise
+from tenspan.testing.verification.scope import NO_VALUES, Alignment, Scope
 
-LogitsField = Literal["logits", "context_logits"]
+LogitsField = Literal["logits", "context_logits", "top_log_probs"]
 
-FACTOR_WITHOUT_LOGITS = 2.0
 LEADING_TOKENS = 8  # An output is recognised by this many.
-
-NO_VALUES = np.empty(0)
 
 _PERCENTILES = (50, 90, 99)
 _DISTINCTIVE_VARIETY = 5
@@ -31,34 +30,7 @@ class Method(NamedTuple):
     compares_values: bool = True
     nearest_beam: bool = False  # Pair a beam with the most similar golden beam, whatever its rank.
     tolerance: Tolerance | None = None  # Count the logits that lie outside this.
-
-
-class Alignment(NamedTuple):
-    """An output's tokens beside the golden's."""
-
-    key: Key
-    golden_key: Key
-    prompt: list[int]
-    tokens: list[int]
-    golden_tokens: list[int]
-    shared: int  # The number of leading tokens that are equal.
-    diverges: bool  # Both have a token at step `shared`, and those differ.
-    drops_end: bool  # The output is the golden's without its final end token.
-
-    @property
-    def compared(self) -> int:
-        """The number of steps that both sides computed from the same tokens."""
-        return self.shared + self.diverges
-
-    @property
-    def stops_early(self) -> bool:
-        """Whether the output is a start of the golden's, and shorter."""
-        return self.shared == len(self.tokens) < len(self.golden_tokens)
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether the output is the golden's, with or without its final end token."""
-        return self.drops_end or self.shared == len(self.tokens) == len(self.golden_tokens)
+    precision: Precision | None = None  # Measure the errors beside those of its twins.
 
 
 class Margin(NamedTuple):
@@ -76,11 +48,20 @@ class RowErrors(NamedTuple):
     kl: np.ndarray  # As in `Rows`.
     mismatches: np.ndarray
     masked: int  # Tokens masked on one side only, in the first row that has any.
-    first_mismatch: tuple[int, float, float] | None  # A token, expected and actual logit.
+    first_mismatch: tuple[int, float, float] | None  # A token, and its expected and actual value.
     # The first row of the "run" or the "golden" that is no distribution, and its step, among the
     # rows that had nothing to be compared with.
     invalid_rows: Sequence[tuple[str, int]]
     widths: tuple[int, int] | None  # The golden's and the run's, if they differ.
+
+
+class NoiseRatios(NamedTuple):
+    """One field's error at each compared step, over that step's noise."""
+
+    field: str
+    first_step: int
+    ratios: np.ndarray
+    twins_spike: float  # The twins' own greatest ratio, in the whole run.
 
 
 class Match(NamedTuple):
@@ -103,6 +84,10 @@ class Match(NamedTuple):
     leading_tops: Sequence[int]  # The best tokens of the run's first rows, unless it chose those.
     # After a divergence, the last token's log-prob according to the run's own logits.
     implied_log_prob: float | None
+    top: RowErrors | None  # Of `top_log_probs`, whose KL leaves out the other tokens.
+    odd_entry: OddEntry | None
+    noise: np.ndarray = NO_VALUES  # For each of the golden's steps, if the method has a precision.
+    noise_ratios: Sequence[NoiseRatios] = ()
 
     @property
     def key(self) -> Key:
@@ -116,7 +101,7 @@ class Match(NamedTuple):
 
     @property
     def row_errors(self) -> list[RowErrors]:
-        return [*self.context, self.logits]
+        return [*self.context, self.logits, *filter(None, [self.top])]
 
     @property
     def compared_log_probs(self) -> np.ndarray:
@@ -239,6 +224,7 @@ class Measurement:
     golden_is_greedy: bool
     draws: dict[Key, Draws] | None  # It is None unless a sampled run's tokens were scored.
     searches: list[Search]
+    noise: Noise | None
 
     @functools.cached_property
     def is_greedy(self) -> bool:
@@ -290,10 +276,10 @@ class Measurement:
 
     def stats(self) -> dict[str, float | None]:
         """The whole run's metrics, with None where nothing was compared."""
-        slope, rows = self.slope, self.kl.size
+        slope, rows = self.slope, len(self.generated_fit.slopes) + len(self.context_fit.slopes)
         same_tops = self.generated_fit.same_tops + self.context_fit.same_tops
         percentiles = [None] * len(_PERCENTILES)
-        if rows:
+        if self.kl.size:
             kl = joined(errors.kl for match in self.matches for errors in match.row_errors)
             found = np.percentile(kl, _PERCENTILES, method="higher", overwrite_input=True)
             percentiles = found.tolist()
@@ -308,14 +294,6 @@ class Measurement:
             **{f"kl_p{q}": value for q, value in zip(_PERCENTILES, percentiles, strict=True)},
             "sampling_sigmas": self.sampling_sigmas,
         }
-
-
-def log_probs_in(output: Output) -> np.ndarray:
-    """A copy, which is empty unless the output has a log-prob for each token."""
-    held = output.log_probs
-    if held is None or len(held) != len(output.tokens):
-        return NO_VALUES
-    return on_host(held).astype(np.float64)
 
 
 def joined(parts: Iterable[np.ndarray]) -> np.ndarray:

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 from tenspan.ops.comparison.tolerances import checked_limit
 from tenspan.testing.arguments import as_real
+from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.runs import Run
+from tenspan.testing.verification.calibrated import Calibrated
 from tenspan.testing.verification.findings import judge
 from tenspan.testing.verification.rules import LIMITS, RULES, Preset, Rule
-from tenspan.testing.verification.scope import scope_of
+from tenspan.testing.verification.scope import Scope, scope_of
 from tenspan.testing.verification.text import Text
 
 _DEFAULTS = {name: rule.POLICIES[name] for name, rule in RULES.items()}
-_OPTIONS = {limit for limits in _DEFAULTS.values() for limit in limits}
+_OPTIONS = {limit for limits in _DEFAULTS.values() for limit in limits} | {"noise_ratio"}
 _MIN_FITTED_SCALE = 0.015  # One run's slope can be near 1 by luck.
 
 
@@ -20,10 +22,14 @@ _MIN_FITTED_SCALE = 0.015  # One run's slope can be near 1 by luck.
 class Policy:
     """The policy of this `name`, `"exact"`, `"differs"` or a preset, with any limits changed.
 
-    The presets, strictest first, are `fp32`, `fp16`, `bf16`, `w8a16` and `w8a8`. Each names the
-    precision of a run that is checked against an fp32 golden. A limit that a policy does not use
-    is None.
+    The presets, strictest first, are `fp32`, `fp16`, `bf16`, `w8a16`, `w8a8`, `fp8` and `w4a16`.
+    Each names the precision of a run that is checked against an fp32 golden. If the golden holds
+    that precision's noise, the run is judged by that and by the limits that are given here. If it
+    does not, or if all six limits from `margin` to `scale` are given, the limits are fixed. A limit
+    that a policy does not use is None.
 
+    - `noise_ratio`: the typical error of a long run, over the noise. Other limits that come from
+      the noise grow with it.
     - `margin`: how far the golden's logit for a differing token may lie below its best.
     - `max_log_prob`, `mean_log_prob`: the absolute errors of log-probs.
     - `max_kl`, `mean_kl`: the KL divergence of rows of logits.
@@ -35,6 +41,7 @@ class Policy:
     __module__ = "tenspan.testing"
 
     name: str
+    noise_ratio: float | None
     margin: float | None
     max_log_prob: float | None
     mean_log_prob: float | None
@@ -44,18 +51,23 @@ class Policy:
     min_coverage: float | None
     atol: float | None
     rtol: float | None
+    _given: frozenset[str]
 
     def __init__(self, name: str = "exact", **limits: float) -> None:
         if name not in _DEFAULTS:
             raise ValueError(f"there is no policy {name!r}: choose from {', '.join(_DEFAULTS)}")
         values = dict(_DEFAULTS[name])
+        known = [*values, *["noise_ratio"] * (name in PRECISIONS)]
         for limit, value in limits.items():
-            if limit not in values:
+            if limit not in known:
                 error = ValueError if limit in _OPTIONS else TypeError
-                raise error(f"{name} has no limit {limit!r}: it has {', '.join(values) or 'none'}")
+                raise error(f"{name} has no limit {limit!r}: it has {', '.join(known) or 'none'}")
             is_share = limit == "min_coverage"
             values[limit] = as_real(limit, value, 1) if is_share else checked_limit(limit, value)
         object.__setattr__(self, "name", name)
+        # A preset's own limit gives way to the noise, unless it was asked for.
+        given = (n for n in limits if name in PRECISIONS or values[n] != _DEFAULTS[name][n])
+        object.__setattr__(self, "_given", frozenset(given))
         for limit in _OPTIONS:
             object.__setattr__(self, limit, values.get(limit))
 
@@ -107,10 +119,21 @@ class Policy:
         return f"{self.name} with {changes}" if changes else self.name
 
     def _changes(self) -> dict[str, float]:
-        return {n: v for n, v in rule_for(self).limits.items() if v != _DEFAULTS[self.name][n]}
+        return {
+            n: getattr(self, n) for n in (*_DEFAULTS[self.name], "noise_ratio") if n in self._given
+        }
 
 
-def rule_for(policy: Policy) -> Rule:
+def rule_for(policy: Policy, scope: Scope) -> Rule:
+    given = policy._changes()
+    is_fitted = given.keys() >= set(LIMITS) and "noise_ratio" not in given
+    if policy.name in scope.precisions and not is_fitted:
+        return Calibrated(policy.name, given)
+    if "noise_ratio" in given:
+        raise ValueError(
+            f"noise_ratio cannot apply, as the golden has no noise for {policy.name}: record it "
+            f"with precisions=[{policy.name!r}] (--precision {policy.name})"
+        )
     limits = {limit: getattr(policy, limit) for limit in _DEFAULTS[policy.name]}
     return RULES[policy.name](policy.name, limits)
 

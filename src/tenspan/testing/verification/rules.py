@@ -4,18 +4,20 @@ import abc
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from tenspan.ops.comparison.tolerances import LOGITS_TOLERANCE, Tolerance
+from tenspan.testing.precisions import Precision
 from tenspan.testing.runs import token_at
-from tenspan.testing.verification.failure import INVALID_ROW, Failure, Kind, failure_at
+from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS
+from tenspan.testing.verification.failure import INVALID_ROW, Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.invariants import invariant_failures
 from tenspan.testing.verification.lengths import length_failures
 from tenspan.testing.verification.measurement import (
-    FACTOR_WITHOUT_LOGITS,
     Match,
     Measurement,
     Method,
@@ -24,8 +26,9 @@ from tenspan.testing.verification.measurement import (
     is_distinctive,
 )
 from tenspan.testing.verification.sampling import sampling_failures
-from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.search import search_differences, search_failures
+from tenspan.testing.verification.top_errors import EXACT_LOG_PROBS
 
 LIMITS = ("margin", "max_log_prob", "mean_log_prob", "max_kl", "mean_kl", "scale")
 _PRESETS = {  # The strictest comes first.
@@ -34,9 +37,11 @@ _PRESETS = {  # The strictest comes first.
     "bf16": (0.5, 0.5, 0.1, 0.1, 6e-3, 0.01),
     "w8a16": (0.8, 0.8, 0.12, 0.25, 0.012, 0.015),
     "w8a8": (1.5, 3.0, 0.4, 1.0, 0.12, 0.2),
+    "fp8": (2.0, 3.0, 0.4, 1.0, 0.12, 0.2),
+    "w4a16": (5.0, 6.0, 0.8, 5.0, 0.5, 0.3),
 }
 _COVERAGE = {"min_coverage": 0.25}
-_EXACT_LOG_PROBS, _EXACT_SUM = Tolerance(5e-2, 5e-2), Tolerance(0.2, 5e-2)
+_EXACT_SUM = Tolerance(0.2, 5e-2)
 _RESCORE = "the golden scored another run's tokens: score this one"
 
 
@@ -46,6 +51,16 @@ class StepError(NamedTuple):
     step: int
     description: str
     share: float  # Of its limit.
+
+
+class Calibration(NamedTuple):
+    """What a rule that goes by the golden's noise can say beyond its failures."""
+
+    precision: Precision
+    noise_ratio: float | None
+    limit: float | None  # Of that ratio, in a run of this size.
+    blind_to: list[str]
+    doubts: list[str]  # Why a run without failures is inconclusive, each with its remedy.
 
 
 class Rule(abc.ABC):
@@ -74,7 +89,10 @@ class Rule(abc.ABC):
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         return iter(())
 
-    def looser_rules(self) -> list["Rule"]:
+    def calibration(self, measured: Measurement, failures: Sequence[Failure]) -> Calibration | None:
+        return None
+
+    def looser_rules(self, scope: Scope) -> list["Rule"]:
         """The rules to try, strictest first, to learn whether rounding explains a failure."""
         return []
 
@@ -174,7 +192,7 @@ class Tolerant(Rule):
                 if 0 <= (row := step - errors.first_step) < len(shares):
                     text = f"KL {errors.kl[row]:.3g}"
                     if len(errors.mismatches):
-                        text += f", {errors.mismatches[row]} logits outside the tolerance"
+                        text += f", {errors.mismatches[row]} values outside the tolerance"
                     yield StepError(step, text, shares[row])
         shares = self._log_prob_shares(match)
         for step in steps:
@@ -218,9 +236,10 @@ class Tolerant(Rule):
             if step < aligned.shared and not is_near_tie:
                 message = f"the model prefers another token, and {allowed}"
                 yield failure_at("token", match.key, message, step, best, aligned.tokens[step], gap)
-        held = scope.golden[aligned.golden_key].fields
-        can_judge_choices = "logits" in held and (not scope.is_search or "log_probs" in held)
-        has_values = len(match.golden_log_probs) or len(match.logits.kl)
+        held = scope.golden[aligned.golden_key]
+        has_scores = not scope.is_search or "log_probs" in held.fields
+        can_judge_choices = has_whole_rows(held) and has_scores
+        has_values = len(match.golden_log_probs) or len(match.logits.kl) or match.top
         has_values = has_values or match.golden_cum_log_prob is not None
         if aligned.shared and not has_values and not can_judge_choices:
             message = "against this scored golden only log_probs can judge the tokens"
@@ -242,7 +261,7 @@ class Tolerant(Rule):
         for step in bad[:1]:
             values = float(match.golden_log_probs[step]), float(match.log_probs[step])
             allowed = self.allowed_log_prob_errors(match)[step] * match.factors[step]
-            message = _value_message("log-prob", *values, allowed) + _and_later(bad)
+            message = _value_message("log-prob", *values, allowed) + and_later(len(bad))
             yield failure_at("log_probs", match.key, message, step, *values)
 
     def _sum(self, scope: Scope, match: Match) -> Iterator[Failure]:
@@ -270,7 +289,7 @@ class Tolerant(Rule):
                 message = f"the run's or the golden's {INVALID_ROW}"
             else:
                 message, expected, actual = self._row_finding(errors, row)
-            message, step = message + _and_later(bad), errors.first_step + row
+            message, step = message + and_later(len(bad)), errors.first_step + row
             yield failure_at(errors.field, match.key, message, step, expected, actual)
 
 
@@ -287,7 +306,7 @@ class Exact(Tolerant):
         _require_scored_samples(scope)
         return Method(tolerance=self._tolerance)
 
-    def looser_rules(self) -> list[Rule]:
+    def looser_rules(self, scope: Scope) -> list[Rule]:
         return [Preset(name) for name in _PRESETS]
 
     def allowed_margin(self, match: Match, step: int) -> float:
@@ -298,7 +317,7 @@ class Exact(Tolerant):
 
     def allowed_log_prob_errors(self, match: Match) -> np.ndarray:
         expected = match.golden_log_probs
-        return np.asarray(_allowance(_EXACT_LOG_PROBS, expected) / match.factors[: len(expected)])
+        return np.asarray(_allowance(EXACT_LOG_PROBS, expected) / match.factors[: len(expected)])
 
     def allowed_sum_error(self, match: Match, total: float) -> float:
         return float(_allowance(_EXACT_SUM, total))
@@ -309,8 +328,10 @@ class Exact(Tolerant):
     def _row_finding(self, errors: RowErrors, row: int) -> tuple[str, float, float]:
         assert errors.first_mismatch is not None
         token, expected, actual = errors.first_mismatch
-        allowed = float(_allowance(self._tolerance, expected))
-        return _value_message(f"logit {token}", expected, actual, allowed), expected, actual
+        is_top = errors.field == "top_log_probs"
+        allowed = float(_allowance(EXACT_LOG_PROBS if is_top else self._tolerance, expected))
+        name = f"the log-prob of token {token}" if is_top else f"logit {token}"
+        return _value_message(name, expected, actual, allowed), expected, actual
 
     def _excuse(self, measured: Measurement, match: Match) -> tuple[bool, str]:
         return False, _RESCORE if measured.scope.is_sampled else "exact allows no other token"
@@ -327,7 +348,7 @@ class Preset(Tolerant):
         _require_scored_samples(scope)
         return Method(nearest_beam=scope.is_search)
 
-    def looser_rules(self) -> list[Rule]:
+    def looser_rules(self, scope: Scope) -> list[Rule]:
         names = list(_PRESETS)
         return [Preset(name) for name in names[names.index(self.name) + 1 :]]
 
@@ -358,7 +379,7 @@ class Preset(Tolerant):
             return False, _RESCORE
         if scope.is_search:
             outputs = scope.run[match.key], scope.golden[aligned.golden_key]
-            if any("log_probs" not in output.fields for output in outputs):
+            if any({"log_probs", "top_log_probs"}.isdisjoint(each.fields) for each in outputs):
                 return False, "it leaves every golden beam, with no log_probs to judge it by"
             # With no shared prefix there is nothing to judge, so a swap would go unnoticed.
             is_unjudged = not aligned.shared and is_distinctive(aligned.tokens)
@@ -378,11 +399,14 @@ class Preset(Tolerant):
         is_near_tie = step in match.margins and self._judge_margin(match, step)[0]
         return is_near_tie and not measured.shows_ends
 
+    def _allowed_own_error(self, match: Match, step: int) -> float:
+        """How far a log-prob may be from the one that the run's own logits give."""
+        return 2 * self.limits["max_log_prob"] * match.factor(step)
+
     def _after_divergence(self, match: Match) -> Iterator[Failure]:
         if (implied := match.implied_log_prob) is not None:
             step, given = len(match.log_probs) - 1, float(match.log_probs[-1])
-            allowed = 2 * self.limits["max_log_prob"] * match.factor(step)
-            if abs(given - implied) > allowed:
+            if abs(given - implied) > (allowed := self._allowed_own_error(match, step)):
                 message = _value_message("log-prob", implied, given, allowed, "its own logits'")
                 yield failure_at("log_probs", match.key, message, step, implied, given)
 
@@ -395,8 +419,10 @@ class Preset(Tolerant):
             yield from self._after_divergence(match)
         yield from self._mean("log_probs", "log_prob", "log-prob error", measured.log_prob_errors)
         if not measured.kl.is_within(self.limits["mean_kl"]):
-            generated = sum(match.logits.kl.sum() for match in measured.matches)
-            kind: Kind = "logits" if 2 * generated >= measured.kl.total else "context_logits"
+            totals: dict[Kind, float] = defaultdict(float)
+            for errors in (errors for match in measured.matches for errors in match.row_errors):
+                totals[errors.field] += errors.kl.sum()
+            kind = max(totals, key=lambda field: (totals[field], field == "logits"))
             yield from self._mean(kind, "kl", "KL divergence", measured.kl)
         slope, limit = measured.slope, self.limits["scale"]
         if slope is not None and abs(slope - 1) > limit:
@@ -422,7 +448,7 @@ def _require_scored_samples(scope: Scope) -> None:
     golden = scope.golden
     if scope.is_sampled and (
         not golden.scored
-        or any(o.tokens and "logits" not in o.fields for o in golden.outputs.values())
+        or any(o.tokens and not has_whole_rows(o) for o in golden.outputs.values())
     ):
         raise ValueError(
             f"a run sampled at temperature {scope.run.temperature:g} follows no golden: verify it "
@@ -457,8 +483,3 @@ def _value_message(
     name: str, expected: float, actual: float, allowed: float, owner: str = "the golden's"
 ) -> str:
     return f"{name} is {actual:.5g} and {owner} {expected:.5g}; ±{allowed:.3g} is allowed"
-
-
-def _and_later(bad_steps: list[int]) -> str:
-    later = len(bad_steps) - 1
-    return f" (and {later} later step{'s' * (later > 1)})" if later else ""

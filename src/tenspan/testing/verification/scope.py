@@ -5,19 +5,30 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from tenspan.interop.values import on_host
 from tenspan.ops.comparison.logits import cut_to_vocab
 from tenspan.tensor import Tensor
 from tenspan.testing.arguments import as_integer, as_optional_integer
 from tenspan.testing.runs import (
     FIELDS,
+    NEW_ROWS,
     VALUES,
     Key,
     Output,
     RequestId,
     Run,
+    TopRows,
     as_request,
+    held_top_rows,
     stop_length,
+    top_entries,
+    top_rows_from,
+    top_rows_of,
 )
+
+NO_VALUES = np.empty(0)
 
 
 class Pair(NamedTuple):
@@ -27,6 +38,34 @@ class Pair(NamedTuple):
     output: Output
     golden_key: Key
     golden_output: Output
+
+
+class Alignment(NamedTuple):
+    """An output's tokens beside the golden's."""
+
+    key: Key
+    golden_key: Key
+    prompt: list[int]
+    tokens: list[int]
+    golden_tokens: list[int]
+    shared: int  # The number of leading tokens that are equal.
+    diverges: bool  # Both have a token at step `shared`, and those differ.
+    drops_end: bool  # The output is the golden's without its final end token.
+
+    @property
+    def compared(self) -> int:
+        """The number of steps that both sides computed from the same tokens."""
+        return self.shared + self.diverges
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether the output is a start of the golden's, and shorter."""
+        return self.shared == len(self.tokens) < len(self.golden_tokens)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the output is the golden's, with or without its final end token."""
+        return self.drops_end or self.shared == len(self.tokens) == len(self.golden_tokens)
 
 
 @dataclass(frozen=True)
@@ -128,6 +167,49 @@ class Scope:
 
     def logits(self, output: Output) -> Tensor | None:
         return self.rows(output.logits, len(output.tokens))
+
+    def golden_logits(self, output: Output) -> Tensor | TopRows | None:
+        """A golden's logits, or else what it keeps of them."""
+        return self.logits(output) if "logits" in output.fields else self.golden_top_rows(output)
+
+    def golden_top_rows(self, output: Output) -> TopRows | None:
+        if not output.tokens:
+            return None
+        if (held := held_top_rows(output)) is not None:
+            return self.cut(held)
+        if (logits := self.logits(output)) is not None:
+            return top_rows_of(logits, NEW_ROWS, output.tokens, self.golden.end_ids)
+        entries = top_entries(output)
+        if entries is None or len(entries) != len(output.tokens):
+            return None
+        return self.cut(top_rows_from(entries.best(NEW_ROWS.entries)))
+
+    def cut(self, rows: TopRows | None) -> TopRows | None:
+        return rows if rows is None or self.vocab_size is None else rows.cut(self.vocab_size)
+
+    @functools.cached_property
+    def precisions(self) -> set[str]:
+        """Those whose noise the golden holds for all its outputs."""
+        held = [held_top_rows(output) for output in self.golden.outputs.values() if output.tokens]
+        names = [set(() if rows is None else rows.twins) for rows in held]
+        return set.intersection(*names) if names else set()
+
+    def first_position(self, aligned: Alignment) -> int:
+        """That of the token whose row chooses the first new one."""
+        return 0 if self.golden.meta.get("encoder_decoder") else len(aligned.prompt) - 1
+
+
+def has_whole_rows(output: Output) -> bool:
+    """Whether a golden's output knows the probability of all other tokens, and not only its own."""
+    return "logits" in output.fields or held_top_rows(output) is not None
+
+
+def log_probs_in(output: Output) -> np.ndarray:
+    """A copy, which is empty unless the output has a log-prob for each token."""
+    held = output.log_probs
+    if held is None or len(held) != len(output.tokens):
+        return NO_VALUES
+    return on_host(held).astype(np.float64)
 
 
 def scope_of(

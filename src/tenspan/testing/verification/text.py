@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.runs import describe
 from tenspan.testing.text import printable
 from tenspan.testing.verification.failure import Failure, Kind
@@ -30,6 +31,7 @@ class Text:
     def _lines(self) -> Iterator[str]:
         found = self.findings
         yield self.headline()
+        yield from self.summary()
         yield from (f"likely cause: {cause}" for cause in found.leading_causes)
         listed = found.leading_failures
         yield from (f"  {self.place(f)}: {f.kind}: {self.finding(f)}" for f in listed)
@@ -48,8 +50,22 @@ class Text:
 
     def headline(self) -> str:
         if not (kinds := Counter(failure.kind for failure in self.findings.failures)):
-            return f"PASS under {self.policy}"
+            return f"{self.findings.verdict.upper()} under {self.policy}"
         return f"FAIL under {self.policy}: {', '.join(f'{n} {kind}' for kind, n in kinds.items())}"
+
+    def summary(self) -> Iterator[str]:
+        """How far the run is from a correct engine, and what the check could not have seen."""
+        if (calibration := self.findings.calibration) is None:
+            return
+        yield from calibration.doubts
+        if calibration.noise_ratio is None:
+            yield "the run holds no values, so only its tokens were judged, by their margins"
+        else:
+            yield f"the typical error is {calibration.precision.times(calibration.noise_ratio)}"
+        if calibration.blind_to:
+            yield f"blind to: {', '.join(calibration.blind_to)}"
+        elif self.findings.extent.tokens:
+            yield "blind to none of the faults that the golden carries as canaries"
 
     def extent(self) -> str:
         found, extent = self.findings, self.findings.extent
@@ -70,6 +86,15 @@ class Text:
         return line
 
     def notes(self) -> Iterator[str]:
+        found, name = self.findings, self.findings.rule.name
+        if name in PRECISIONS and not found.calibration:
+            if name in found.extent.precisions:
+                yield "not calibrated: the policy gives every limit itself"
+            else:
+                yield (
+                    f"not calibrated: the golden has no noise for {name}, so the limits come from "
+                    f"a fixed table; record it with --precision {name}"
+                )
         if self.findings.extent.is_self_comparison:
             yield SELF_COMPARISON
         if self.findings.extent.unjudged_choices:

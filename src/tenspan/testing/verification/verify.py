@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from tenspan.ops.comparison.result import Result
+from tenspan.ops.comparison.result import Result, Verdict
 from tenspan.testing.reference.loading import load_tokenizer
 from tenspan.testing.runs import RequestId, Run
 from tenspan.testing.verification.failure import Failure
@@ -22,7 +22,12 @@ class Report(Result):
     `failures` and `divergences`, those that `policy` tolerated, are lists of `Failure`. `coverage`
     is the share of the golden's tokens that were compared. `stats` has the run's value under each
     limit's name, `top1_agreement`, `kl_p50`, `kl_p90`, `kl_p99` and `sampling_sigmas`, with None
-    where nothing was compared. `to_dict` gives `ok` and those four.
+    where nothing was compared.
+
+    `calibrated` says whether the run was judged by the golden's noise. If so, `noise_ratio` is the
+    run's typical error over a correct engine's, or None if it holds no values, and `blind_to` names
+    the known faults that this check would have passed. `doubts` says why the `verdict` is
+    `"inconclusive"`, if it is, and what would settle it. `to_dict` gives all of these but `policy`.
     """
 
     __module__ = "tenspan.testing"
@@ -32,16 +37,30 @@ class Report(Result):
     divergences: list[Failure]
     coverage: float
     stats: dict[str, float | None]
+    calibrated: bool
+    noise_ratio: float | None
+    blind_to: list[str]
+    doubts: list[str]
 
     def __init__(self, policy: Policy, findings: Findings, decode: Decoder | None) -> None:
         self.policy, self.coverage, self.stats = policy, findings.extent.coverage, findings.stats
         self.failures, self.divergences = findings.failures, findings.divergences
+        calibration = findings.calibration
+        self.calibrated = calibration is not None
+        self.noise_ratio = calibration and calibration.noise_ratio
+        self.blind_to = calibration.blind_to if calibration else []
+        self.doubts = calibration.doubts if calibration else []
         self._text = Text(findings, str(policy), decode)
 
     @property
     def ok(self) -> bool:
         """Whether the run passed."""
-        return not self.failures
+        return self.verdict == "pass"
+
+    @property
+    def verdict(self) -> Verdict:
+        """`"pass"`, `"fail"` or `"inconclusive"`."""
+        return self._text.findings.verdict
 
     def to_html(self) -> str:
         """One self-contained page, under 5 MB, of the failures and each step's error."""
@@ -49,6 +68,10 @@ class Report(Result):
 
     def _json_fields(self) -> dict[str, object]:
         return {
+            "calibrated": self.calibrated,
+            "noise_ratio": self.noise_ratio,
+            "blind_to": self.blind_to,
+            "doubts": self.doubts,
             "failures": [dataclasses.asdict(failure) for failure in self.failures],
             "divergences": [dataclasses.asdict(failure) for failure in self.divergences],
             "coverage": self.coverage,
@@ -72,7 +95,8 @@ def verify(
 ) -> Report:
     """Compares what both hold, up to and including each output's first differing token.
 
-    `policy` is a `Policy` or its name, and the result is a `Report`.
+    `policy` is a `Policy` or its name, and the result is a `Report`. A policy that names a
+    precision takes its limits from the golden's noise, if the golden has that precision's.
 
     `fields` names exactly those that the run must hold, and the golden must hold them too.
     `sequences=n` expects beams 0 to n − 1:
@@ -83,7 +107,7 @@ def verify(
     policy = as_policy(policy)
     scope = scope_of(golden, run, fields, sequences, flaky, vocab_size)
     decode = _decoder(tokenizer)
-    return Report(policy, judge(scope, rule_for(policy)), decode)
+    return Report(policy, judge(scope, rule_for(policy, scope)), decode)
 
 
 def _decoder(tokenizer: Any) -> Decoder | None:

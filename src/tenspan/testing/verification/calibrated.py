@@ -1,0 +1,150 @@
+"""The rule that takes its limits from the noise that a golden holds."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
+
+import numpy as np
+
+from tenspan.testing.canaries import CANARIES, TEMPERATURE, is_gross
+from tenspan.testing.precisions import PRECISIONS
+from tenspan.testing.verification.detection import (
+    TYPICAL_LIMIT,
+    Anomaly,
+    anomalies,
+    blind_to,
+    group_limit,
+    spike_limit,
+)
+from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
+from tenspan.testing.verification.measurement import Match, Measurement, Method
+from tenspan.testing.verification.noise import FieldNoise
+from tenspan.testing.verification.rules import LIMITS, Calibration, Preset, Rule, StepError
+from tenspan.testing.verification.scope import Scope
+
+# The order of a sum changes float32's rounding severalfold, and any fault is far larger than that.
+# Formats of one width differ in the size of their blocks.
+_NOISE_RATIOS = {"fp32": 10.0, "w8a16": 2.0, "w8a8": 2.0, "fp8": 2.0, "w4a16": 2.0}
+_MARGIN = 8.0  # The difference between two logits may be off by this many times the noise.
+
+
+class Calibrated(Preset):
+    """The errors must be like those of the twins, and within any limits that the user gave."""
+
+    def __init__(self, name: str, given: Mapping[str, float] | None = None) -> None:
+        own = {"noise_ratio": _NOISE_RATIOS.get(name, TYPICAL_LIMIT), "min_coverage": 0.0}
+        super().__init__(name, {**dict.fromkeys(LIMITS, math.inf), **own, **(given or {})})
+        self._given, self.precision = given or {}, PRECISIONS[name]
+        self.tolerance = self.limits["noise_ratio"] / TYPICAL_LIMIT
+
+    def method(self, scope: Scope) -> Method:
+        return super().method(scope)._replace(precision=self.precision)
+
+    def looser_rules(self, scope: Scope) -> list[Rule]:
+        names = list(PRECISIONS)[list(PRECISIONS).index(self.name) + 1 :]
+        return [Calibrated(name) for name in names if name in scope.precisions]
+
+    def allowed_margin(self, match: Match, step: int) -> float:
+        if "margin" in self._given:
+            return self._given["margin"]
+        return _MARGIN * self._noise(match, step) / match.factor(step)
+
+    def allowed_sum_error(self, match: Match, total: float) -> float:
+        noise = [self._noise(match, step) for step in range(len(match.aligned.tokens) or 1)]
+        rounding = 2.0**-7 if self.precision.dtype == "bfloat16" else 2.0**-10
+        return sum(noise) + _MARGIN * max(noise) + rounding * abs(total)
+
+    def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
+        yield from super().step_errors(match, steps)
+        for field, first_step, ratios, twins_spike in match.noise_ratios:
+            for step in steps:
+                if 0 <= step - first_step < len(ratios):
+                    ratio = float(ratios[step - first_step])
+                    text = f"{field}: {ratio:.2g} times the noise"
+                    yield StepError(step, text, ratio / (self.tolerance * spike_limit(twins_spike)))
+
+    def calibration(self, measured: Measurement, failures: Sequence[Failure]) -> Calibration:
+        if (noise := measured.noise) is None:
+            return Calibration(self.precision, None, None, [], [])
+        margins = None
+        if measured.is_greedy:
+            places = zip(noise.new.owners.tolist(), noise.new.steps.tolist(), strict=True)
+            margins = np.array([self.allowed_gap(measured.matches[n], s, 0) for n, s in places])
+        missed = blind_to(noise, self.tolerance, margins)
+        limit = None
+        for each in noise.fields[:1]:
+            limit = self.tolerance * group_limit(each, np.flatnonzero(each.is_compared))
+        doubts = [] if failures else list(self._doubts(measured, missed))
+        return Calibration(
+            self.precision, noise.ratio, limit, [CANARIES[n] for n in missed], doubts
+        )
+
+    def _noise(self, match: Match, step: int) -> float:
+        """Past the golden's last step, the greatest stands for the others."""
+        is_known = step < min(len(match.noise), match.aligned.compared + 1)
+        return self.tolerance * float(match.noise[step] if is_known else match.noise.max(initial=0))
+
+    def _allowed_own_error(self, match: Match, step: int) -> float:
+        rounding = 2.0**-7 * abs(float(match.log_probs[step]))
+        return self.allowed_gap(match, step, 0) + rounding
+
+    def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
+        yield from super()._own_failures(measured)
+        for noise in measured.noise.fields if measured.noise else ():
+            spikes = defaultdict(list)
+            for anomaly in anomalies(noise, noise.run, self.tolerance):
+                if anomaly.test == "spike":
+                    spikes[noise.steps.owners[anomaly.row].item()].append(anomaly)
+                else:
+                    yield self._failure(measured, noise, anomaly)
+            for found in spikes.values():
+                yield self._failure(measured, noise, found[0], and_later(len(found)))
+
+    def _failure(
+        self, measured: Measurement, noise: FieldNoise, anomaly: Anomaly, suffix: str = ""
+    ) -> Failure:
+        test, value, limit, row, subject = anomaly
+        kind = cast("Kind", noise.field)
+        size = self.precision.times(value)
+        allowed = f"where {limit:.2g} is allowed{suffix}"
+        if row is not None:
+            key, step = measured.matches[noise.steps.owners[row]].key, int(noise.steps.steps[row])
+            if test == "spike":
+                return failure_at(kind, key, f"the error is {size}, {allowed}", step, limit, value)
+            return failure_at(
+                kind, key, f"its typical error is {size}, {allowed}", None, limit, value
+            )
+        message = f"the typical error{f' of {subject}' * bool(subject)} is {size}, {allowed}"
+        if subject == "temperature":
+            kind, slope = "scale", 1 - 1 / TEMPERATURE
+            message = (
+                f"the gaps between its {noise.field} are {1 - slope * value:.3f} times the "
+                f"golden's, where rounding explains 1 ± {slope * limit:.2g}"
+            )
+            value, limit = abs(slope * value), slope * limit
+        elif test == "pattern":
+            message = (
+                f"its errors follow those of {CANARIES[subject]}, with a factor of {value:.2f}"
+            )
+        return Failure(kind, expected=limit, actual=value, message=message)
+
+    def _doubts(self, measured: Measurement, missed: list[str]) -> Iterator[str]:
+        """Why a run without failures has not passed, and what would settle it."""
+        assert measured.noise is not None
+        rescore = (
+            "verify against score(model, run) (`tenspan record --score`), which cannot diverge"
+        )
+        least = Preset.POLICIES[self.name]["min_coverage"]
+        if "min_coverage" not in self._given and measured.coverage < least:
+            yield f"only {measured.coverage:.0%} of the golden's tokens were compared: {rescore}"
+        elif gross := [CANARIES[name] for name in missed if is_gross(name, self.precision)]:
+            remedy = (
+                "check more tokens, with prompts that make the model copy, or run the engine at "
+                "a finer precision"
+            )
+            if not any(each.run.counts.max() > 2 for each in measured.noise.fields):
+                remedy = "give the run the engine's top_log_probs or logits"
+            elif measured.coverage < 0.5:
+                remedy = rescore
+            yield f"an engine with {' or '.join(gross)} would pass this check too: {remedy}"

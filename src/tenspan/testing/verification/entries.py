@@ -1,0 +1,103 @@
+"""Measuring a few log-probs of each step, which is all that servers give, against top rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.testing.masks import MILDEST_MASK
+from tenspan.testing.runs import NO_TOKEN, Entries, TopRows
+
+MAX_LOG_PROB = 1e-3  # Rounding may lift a log-prob of 0 this far.
+
+_MAX_TOTAL = 1.02  # And a sum of probabilities this far.
+_UNDERFLOW = -80  # A server that takes the logarithm of a float32 probability may give no less.
+
+
+class Errors(NamedTuple):
+    """An engine's errors in some entries of each step, with its best entries first."""
+
+    values: np.ndarray  # It is 0 where nothing was compared.
+    columns: np.ndarray  # Where the golden's top rows keep each entry, or -1.
+    is_compared: np.ndarray
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.asarray(self.is_compared.sum(1))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The root mean square error of each step."""
+        return np.asarray(np.sqrt(self.dot(self.values) / np.maximum(self.counts, 1)))
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.asarray(self.values.sum(1) / np.maximum(self.counts, 1))
+
+    def dot(self, other: np.ndarray) -> np.ndarray:
+        """Each step's inner product with other errors in the same entries.
+
+        An error that all the entries share comes from one number, the softmax's denominator, so it
+        counts once and not once for each entry.
+        """
+        other = np.where(self.is_compared, other, 0)
+        shared = self.offsets * other.sum(1) / np.maximum(self.counts, 1)
+        return np.asarray((self.values * other).sum(1) - np.maximum(self.counts - 1, 0) * shared)
+
+    def first(self, count: int) -> "Errors":
+        return Errors(*(array[:, :count] for array in self))
+
+    def along(self, errors: np.ndarray) -> "Errors":
+        """The same entries of `errors`, which has the first columns of the golden's top rows."""
+        is_known = self.is_compared & (self.columns >= 0) & (self.columns < errors.shape[1])
+        values = np.take_along_axis(errors, np.where(is_known, self.columns, 0), 1)
+        return Errors(np.where(is_known, values, 0), self.columns, is_known)
+
+
+class OddEntry(NamedTuple):
+    """A value among a step's `top_log_probs` that is no log-prob of its token."""
+
+    step: int
+    value: float
+    is_total: bool = False  # The value is the sum of the step's probabilities.
+
+
+def errors_of(entries: Entries, rows: TopRows) -> Errors:
+    """A token that the golden did not keep lies below its ceiling, which bounds the error."""
+    columns = rows.columns_of(entries.tokens)
+    expected = np.take_along_axis(rows.log_probs, np.maximum(columns, 0), 1).astype(np.float64)
+    expected = np.where(columns >= 0, expected, rows.ceilings[:, None])
+    is_compared = (entries.tokens != NO_TOKEN) & ((columns >= 0) | (entries.log_probs > expected))
+    is_compared &= np.isfinite(entries.log_probs) & (entries.log_probs > MILDEST_MASK)
+    is_compared &= ~np.isnan(expected)
+    with np.errstate(invalid="ignore"):
+        errors = entries.log_probs - np.maximum(expected, MILDEST_MASK)
+    return Errors(np.where(is_compared, errors, 0), columns, is_compared)
+
+
+def first_odd_entry(
+    entries: Entries, chosen: Sequence[int], rows: TopRows | None
+) -> OddEntry | None:
+    """`rows` are the golden's for the first steps, and show which tokens have no chance at all."""
+    tokens, log_probs = entries
+    is_likely = tokens == np.array(chosen)[:, None]
+    if rows is not None:
+        columns = rows.columns_of(tokens[: len(rows)])
+        expected = np.take_along_axis(rows.log_probs, np.maximum(columns, 0), 1)
+        is_likely[: len(rows)] = np.where(
+            columns >= 0, expected > _UNDERFLOW, is_likely[: len(rows)]
+        )
+    is_odd = ~(log_probs <= MAX_LOG_PROB) | ((log_probs <= MILDEST_MASK) & is_likely)
+    for step, column in np.argwhere(is_odd)[:1].tolist():
+        return OddEntry(step, float(log_probs[step, column]))
+    totals = np.exp(log_probs).sum(1)
+    for step in np.flatnonzero(totals > _MAX_TOTAL)[:1].tolist():
+        return OddEntry(step, float(totals[step]), is_total=True)
+    return None
+
+
+def chosen_log_probs(entries: Entries, chosen: Sequence[int]) -> np.ndarray:
+    """The log-prob of each step's own token, or NaN where the entries lack it."""
+    is_own = entries.tokens == np.array(chosen)[:, None]
+    found = entries.log_probs[np.arange(len(is_own)), is_own.argmax(1)]
+    return np.where(is_own.any(1), found, np.nan)

@@ -1,0 +1,250 @@
+"""Measuring a run's errors beside those of the golden's twins, step by step."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from tenspan.testing.precisions import Precision
+from tenspan.testing.runs import (
+    NEW_ROWS,
+    NO_TOKEN,
+    Entries,
+    Output,
+    TopRows,
+    context_logits_of,
+    context_top_rows_of,
+    top_entries,
+    top_rows_of,
+)
+from tenspan.testing.verification.entries import Errors, errors_of
+from tenspan.testing.verification.scope import Alignment, Scope, log_probs_in
+
+BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers are judged alike.
+
+_FIELDS = ("logits", "top_log_probs", "log_probs")  # The one that shows most comes first.
+_ALL_ENTRIES = NEW_ROWS._replace(entries=32, quantiles=1)
+_FLOAT32_STEP = 2.0**-23
+# The log-prob of a token that is nearly certain has almost no error, and its ratios mean nothing.
+_LONE_FLOOR = 0.1
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The compared rows of several outputs, joined end to end."""
+
+    rows: TopRows
+    owners: np.ndarray  # The number of each row's output.
+    steps: np.ndarray
+    positions: np.ndarray  # Of the token that was fed to give each row.
+    entries: dict[str, Entries]  # The run's, by field.
+
+    @functools.cached_property
+    def by_output(self) -> list[slice]:
+        """The rows of each output. A request whose beams disagree on its prompt has several."""
+        starts = np.flatnonzero(
+            np.diff(self.owners, prepend=-1) | (np.diff(self.steps, prepend=0) < 0)
+        )
+        return list(map(slice, starts, [*starts[1:], len(self.steps)]))
+
+    @functools.cached_property
+    def errors(self) -> dict[str, Errors]:
+        return {field: errors_of(entries, self.rows) for field, entries in self.entries.items()}
+
+
+@dataclass(frozen=True)
+class FieldNoise:
+    """One field of the run, and what the twins' errors would be if they gave the same field."""
+
+    field: str
+    steps: Steps
+    twins: np.ndarray  # Their errors in the first columns of the top rows.
+    scales: np.ndarray  # As `noise_scales` gives them.
+    dtype: np.dtype | None  # What the run's values were rounded to, if it is the twins' own dtype.
+
+    @property
+    def run(self) -> Errors:
+        return self.steps.errors[self.field]
+
+    @functools.cached_property
+    def twin_errors(self) -> list[Errors]:
+        return [self.simulated(errors) for errors in self.twins.transpose(1, 0, 2)]
+
+    @functools.cached_property
+    def twin_levels(self) -> np.ndarray:
+        return np.stack([self.levels(errors) for errors in self.twin_errors])
+
+    def simulated(self, errors: np.ndarray) -> Errors:
+        """What an engine with these errors would show, if it gave as many entries as the run."""
+        run = self.run.first(min(BEST_ENTRIES, errors.shape[1]))
+        expected = self.steps.rows.log_probs[:, : errors.shape[1]].astype(np.float64)
+        values, is_live = expected + errors, np.isfinite(expected)
+        if self.dtype is not None:
+            errors = np.where(is_live, values.astype(self.dtype), 0) - np.where(
+                is_live, expected, 0
+            )
+        # Choosing the best entries favours errors upwards. One or two are mostly the drawn token.
+        best = np.argsort(-values, 1, kind="stable")[:, : run.columns.shape[1]]
+        is_few = (run.counts <= 2)[:, None]
+        is_given = np.arange(best.shape[1]) < run.counts[:, None]
+        is_given &= np.take_along_axis(is_live, best, 1)
+        columns = np.where(is_few, run.columns, best)
+        return Errors(run.values, columns, np.where(is_few, run.is_compared, is_given)).along(
+            errors
+        )
+
+    def levels(self, errors: Errors) -> np.ndarray:
+        """The logarithm of each step's error, which the rounding of float32 keeps above 0."""
+        errors = errors.first(BEST_ENTRIES)
+        floors = np.where(errors.counts > 1, 0, _LONE_FLOOR * self.scales)
+        return np.asarray(np.log(np.hypot(errors.sizes, floors + _resolution(self.steps.rows))))
+
+    def step_ratios(self, errors: Errors) -> np.ndarray:
+        """Each step's error over its noise."""
+        return np.asarray(np.maximum(errors.sizes, errors.first(BEST_ENTRIES).sizes) / self.scales)
+
+    @functools.cached_property
+    def twins_spike(self) -> float:
+        """The most that one twin's error exceeds both the other's and the usual noise."""
+        best = self.twins[..., :BEST_ENTRIES]
+        sizes = np.sqrt(np.mean(np.square(best - best.mean(2, keepdims=True)), 2))
+        return float((sizes.max(1) / np.maximum(sizes.min(1), np.median(self.scales))).max())
+
+    def ratio(self, levels: np.ndarray, group: np.ndarray) -> float:
+        """The geometric mean of the errors of a group of steps, over that of the noisier twin."""
+        return float(np.exp(levels[group].mean() - self.twin_levels[:, group].mean(1).max()))
+
+    @functools.cached_property
+    def is_compared(self) -> np.ndarray:
+        return np.asarray((self.run.counts > 0) & (self.twin_errors[0].counts > 0))
+
+
+@dataclass(frozen=True)
+class Noise:
+    """All that is measured of a run against the twins of one precision."""
+
+    precision: Precision
+    new: Steps
+    scales: np.ndarray  # Of the rows of `new`.
+    fields: list[FieldNoise]  # Only those that have a compared step, with the prompt's last.
+
+    @property
+    def ratio(self) -> float | None:
+        """The run's typical error over the twins', in the field that shows most."""
+        for each in self.fields:
+            return each.ratio(each.levels(each.run), each.is_compared)
+        return None
+
+
+def measure_noise(
+    scope: Scope, alignments: Sequence[Alignment], precision: Precision
+) -> Noise | None:
+    if (new := new_steps(scope, alignments)) is None:
+        return None
+    scales, fields = [], []
+    for steps in filter(None, (new, _prompt_steps(scope, alignments))):
+        twins = _twins(steps.rows, precision)
+        parts = (noise_scales(steps.rows[part], precision) for part in steps.by_output)
+        scales.append(np.concatenate(list(parts)))
+        for field, entries in steps.entries.items():
+            dtype = _rounding_of(entries.log_probs, precision)
+            fields.append(FieldNoise(field, steps, twins, scales[-1], dtype))
+    return Noise(precision, new, scales[0], [each for each in fields if each.is_compared.any()])
+
+
+def noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:
+    """For each row of one output, the size of the errors that rounding gives its logits.
+
+    That is the noisier twin's error in the best entries. One sample of noise may be small by luck,
+    so it is at least the output's median.
+    """
+    twins = _twins(rows, precision)[..., :BEST_ENTRIES]
+    is_live = np.isfinite(rows.log_probs[:, : twins.shape[2]])
+    sizes = [Errors(errors, is_live, is_live).sizes for errors in twins.transpose(1, 0, 2)]
+    noise = np.hypot(np.max(sizes, 0), _resolution(rows))
+    return np.asarray(np.maximum(noise, np.median(noise) if len(noise) else 0))
+
+
+def new_steps(
+    scope: Scope, alignments: Sequence[Alignment], most: int | None = None
+) -> Steps | None:
+    """Up to `most` compared steps of each output, if the golden has rows for any."""
+    parts = []
+    for owner, aligned in enumerate(alignments):
+        rows = scope.golden_top_rows(scope.golden[aligned.golden_key])
+        if rows is not None and (count := min(aligned.compared, most or aligned.compared)):
+            output = scope.run[aligned.key]
+            found = {field: _entries(scope, output, field, count) for field in _FIELDS}
+            parts.append((owner, 0, scope.first_position(aligned), rows[:count], found))
+    return _joined(parts)
+
+
+def _prompt_steps(scope: Scope, alignments: Sequence[Alignment]) -> Steps | None:
+    parts, requests = [], set()
+    for owner, aligned in enumerate(alignments):
+        request, count = aligned.key[0], len(aligned.prompt)
+        held = [] if request in requests else context_logits_of(scope.run, request)
+        requests.add(request)
+        rows = scope.cut(context_top_rows_of(scope.golden, request))
+        for _, given in held:
+            if rows is not None and rows.twins and (logits := scope.rows(given, count)) is not None:
+                best = top_rows_of(logits, _ALL_ENTRIES._replace(entries=BEST_ENTRIES))
+                found: dict[str, Entries | None] = {
+                    "context_logits": Entries(best.tokens, best.log_probs)
+                }
+                parts.append((owner, -count, 0, rows, found))
+    return _joined(parts)
+
+
+def _entries(scope: Scope, output: Output, field: str, count: int) -> Entries | None:
+    if field == "logits" and (logits := scope.logits(output)) is not None:
+        best = top_rows_of(logits[:count], _ALL_ENTRIES)
+        return Entries(best.tokens, best.log_probs.astype(np.float64))
+    held = top_entries(output)
+    if field == "top_log_probs" and held is not None and len(held) == len(output.tokens):
+        return Entries(*(array[:count] for array in held.best(_ALL_ENTRIES.entries)))
+    if field == "log_probs" and len(log_probs := log_probs_in(output)):
+        tokens = [token if 0 <= token < 2**31 else NO_TOKEN for token in output.tokens[:count]]
+        return Entries(np.array(tokens)[:, None], log_probs[:count, None])
+    return None
+
+
+def _joined(parts: list[tuple[int, int, int, TopRows, dict[str, Entries | None]]]) -> Steps | None:
+    """Each part has an output's number, its first step and position, its rows and its entries."""
+    if not parts:
+        return None
+    owners, first_steps, first_positions, rows, found = zip(*parts, strict=True)
+    counts = [len(each) for each in rows]
+    within = np.concatenate([np.arange(count) for count in counts])
+    entries = {
+        field: Entries.joined([each[field] for each in found], counts)
+        for field in found[0]
+        if any(each[field] is not None for each in found)
+    }
+    steps, positions = (
+        np.repeat(first, counts) + within for first in (first_steps, first_positions)
+    )
+    return Steps(TopRows.joined(rows), np.repeat(owners, counts), steps, positions, entries)
+
+
+def _twins(rows: TopRows, precision: Precision) -> np.ndarray:
+    """Where a twin overflowed, another one stands in for it."""
+    twins = rows.twins[precision.name].astype(np.float64)
+    for other in twins.transpose(1, 0, 2):
+        twins = np.where(np.isnan(twins), other[:, None], twins)
+    return np.nan_to_num(twins)
+
+
+def _resolution(rows: TopRows) -> np.ndarray:
+    best = np.nan_to_num(rows.log_probs[:, :BEST_ENTRIES], neginf=0)
+    return np.asarray(_FLOAT32_STEP * (1 + np.minimum(np.abs(best), 30).mean(1)))
+
+
+def _rounding_of(values: np.ndarray, precision: Precision) -> np.dtype | None:
+    """Some engines take the softmax in their own dtype, which rounds the log-probs once more."""
+    dtype = np.dtype(getattr(ml_dtypes, precision.dtype, precision.dtype))
+    with np.errstate(over="ignore", invalid="ignore"):
+        is_rounded = np.array_equal(values.astype(dtype).astype(values.dtype), values)
+    return dtype if is_rounded else None

@@ -1,0 +1,94 @@
+"""Finding which steps of a run are wrong, given that the golden says how noisy each one is."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tenspan.testing.runs import describe
+from tenspan.testing.verification.detection import BLOCK, pattern_share
+from tenspan.testing.verification.noise import FieldNoise
+from tenspan.testing.verification.scope import Alignment
+
+DECODE = "decode steps only, while the prompt's pass is right: check positions and the KV cache"
+PADDING = "short prompts only, while the longest is right: check padding and the attention mask"
+
+_POSITIONS = "positions are off by one in decode steps only, while the prompt's pass is right"
+_EVERY_STEP = (
+    "every step is wrong, from the first on: check the weights and their quantisation, each "
+    "layer's arithmetic, and settings such as the rope base"
+)
+_WRONG = 3.0  # A step is wrong if its error is this many times the noise.
+_CLEAN, _CONTRAST = 1.4, 1.5  # Of the typical errors of the steps that a fault spares and hits.
+_LISTED_REQUESTS = 3
+
+
+def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: float) -> str:
+    """The cause that fits the steps that are wrong, and those that are spared."""
+    if "positions" in noise.steps.rows.canaries:
+        share, limit = pattern_share(noise, noise.run, "positions", 1)
+        if limit < abs(share) < 2:
+            return _POSITIONS
+    levels, is_compared = noise.levels(noise.run), noise.is_compared
+    is_wrong = (noise.step_ratios(noise.run) > _WRONG * tolerance) & is_compared
+
+    def is_clean(group: np.ndarray) -> bool:
+        """A few steps vary so much that only a wrong one or a great excess speaks against them."""
+        room = _CLEAN * math.exp(0.5 / math.sqrt(group.sum()))
+        is_quiet = noise.ratio(levels, group) < tolerance * room
+        return is_quiet and is_wrong[group].sum() <= 0.02 * group.sum()
+
+    for cause, is_spared in _suspects(noise, alignments, is_wrong):
+        spared, hit = is_spared & is_compared, ~is_spared & is_compared
+        if spared.any() and hit.any() and is_clean(spared):
+            contrast = noise.ratio(levels, hit) / noise.ratio(levels, spared)
+            if contrast > _CONTRAST or is_wrong[hit].any():
+                return cause
+    return _EVERY_STEP
+
+
+def _suspects(
+    noise: FieldNoise, alignments: Sequence[Alignment], is_wrong: np.ndarray
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Each cause with the steps that it would spare, the most specific first."""
+    owners, steps, positions = noise.steps.owners, noise.steps.steps, noise.steps.positions
+    wrong = np.flatnonzero(is_wrong)
+    onsets = wrong[np.unique(owners[wrong], return_index=True)[1]]
+
+    if len(onsets) > 1 and len(set(positions[onsets])) > 1:
+        for block in (4 * BLOCK, 2 * BLOCK, BLOCK, BLOCK // 2):
+            phases = positions % block
+            phase = int(np.bincount(phases[onsets]).argmax())
+            is_at = (phases == phase) & (steps > 0)
+            is_aligned = is_at[onsets].sum() >= max(0.75 * len(onsets), 2)
+            if is_aligned and phase in (0, 1, block - 1):
+                # A wrong step leaves wrong keys and values in the cache for the later ones.
+                passed = np.cumsum(is_at)
+                before = passed == (passed - is_at)[np.searchsorted(owners, owners)]
+                yield f"block boundaries, every {block} tokens: check the paged KV cache", before
+
+    if len(wrong):
+        start = int(positions[wrong].min())
+        is_before = positions < start
+        rate = is_wrong[~is_before].mean()
+        # The decode steps before it must be too many to have been spared by luck.
+        if (is_before & (steps > 0)).sum() * rate > 6 and rate > 0.3:
+            yield (
+                f"wrong from position {start} on: check the sliding window, rope scaling and "
+                "anything else that depends on the length",
+                is_before,
+            )
+
+    yield DECODE, steps == 0
+    lengths = np.array([len(aligned.prompt) for aligned in alignments])[owners]
+    hit = np.unique(owners[wrong])
+    if 2 * len(hit) >= len(np.unique(owners[lengths < lengths.max()])):
+        yield PADDING, lengths == lengths.max()
+    requests = list(dict.fromkeys(alignments[owner].key[0] for owner in hit))
+    if 0 < 4 * len(hit) <= len(alignments) + 2:
+        names = ", ".join(map(describe, requests[:_LISTED_REQUESTS]))
+        names += " and others" * (len(requests) > _LISTED_REQUESTS)
+        yield (
+            f"only {names} went wrong: check what sets that apart, and what a batch shares",
+            ~np.isin(owners, hit),
+        )
