@@ -12,6 +12,7 @@ import pytest
 import tenspan as ts
 from tenspan._core.thread_quota import cpu_quota
 from tenspan.ops.cpu import kernels
+from tests.support.common import smallest_stack
 from tests.support.oracles import DTYPES, assert_same_bits, get, numpy_type
 
 needs_workers = pytest.mark.skipif(ts.get_num_threads() < 2, reason="needs two CPUs")
@@ -65,9 +66,9 @@ def test_only_large_inputs_start_workers():
 
 def run_on_a_small_stack(program, **environment):
     """Runs the program's `job` on the smallest stack that Python allows, where NumPy works."""
-    on_a_thread = """
+    on_a_thread = f"""
         from concurrent.futures import ThreadPoolExecutor
-        threading.stack_size(32 << 10)
+        threading.stack_size({smallest_stack()})
         with ThreadPoolExecutor(1) as thread:
             thread.submit(job).result()
     """

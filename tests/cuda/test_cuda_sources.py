@@ -14,7 +14,7 @@ from tenspan.cli import info
 from tenspan.cuda import compiler
 from tenspan.cuda.devices import Properties
 from tenspan.ops.gpu.layout import Access
-from tests.support.common import run_python
+from tests.support.common import run_python, smallest_stack
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="compiling needs the extra cu12 or cu13")
 
@@ -185,10 +185,10 @@ def test_a_thread_with_a_small_stack_can_compile():
     code = f"""
         import threading
         from tenspan.cuda.compiler import Variant, cubin
-        threading.stack_size(32 << 10)
+        threading.stack_size({smallest_stack()})
         thread = threading.Thread(target=lambda: print(cubin({variant}, "90")[:4]))
         thread.start()
         thread.join()
         print(threading.stack_size())
     """
-    assert run_python(code).split() == [str(ELF), str(32 << 10)]
+    assert run_python(code).split() == [str(ELF), str(smallest_stack())]

@@ -1,11 +1,13 @@
 """Helpers that several test files share."""
 
+import contextlib
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
@@ -41,6 +43,15 @@ def run_python(code, timeout=120, **environment):
     )
     assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout.strip()
+
+
+def smallest_stack():
+    """The fewest bytes that this Python allows a thread's stack: 32 KiB in 3.11, 52 KiB in 3.15."""
+    for size in range(32 << 10, 1 << 20, 4 << 10):
+        with contextlib.suppress(ValueError):
+            threading.stack_size(threading.stack_size(size))
+            return size
+    raise AssertionError("Python refuses every stack below 1 MiB")
 
 
 def assert_refused(error, call, *arguments, **options):
