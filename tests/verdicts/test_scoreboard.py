@@ -1,9 +1,13 @@
 """The scoreboard's plan, its rules and its counts."""
 
+import json
+
 import pytest
 
 pytest.importorskip("transformers")
 
+from benchmarks.verdicts import peers
+from benchmarks.verdicts.__main__ import main
 from benchmarks.verdicts.cases import CORRECT, FAULTY, Case, cases_of
 from benchmarks.verdicts.causes import Cause, cause_in
 from benchmarks.verdicts.judge import CALIBRATED, EXACT, RULES, Outcome, most_common
@@ -11,8 +15,33 @@ from benchmarks.verdicts.models import MODELS, SETS
 from benchmarks.verdicts.prompts import prompt_set
 from benchmarks.verdicts.store import Store
 from benchmarks.verdicts.tables import markdown, tables
+from tenspan.testing import Run
 
 pytestmark = pytest.mark.heavy
+
+
+def ranked(*rankings):
+    """A greedy run of one request, whose steps rank the tokens in these orders."""
+    run = Run([[0]])
+    steps = [{token: -1.0 - place for place, token in enumerate(order)} for order in rankings]
+    run.add(0, [order[0] for order in rankings], top_log_probs=steps)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("steps", "exact", "top_five"),
+    [
+        ([[1, 2, 3, 4, 5, 6], [1, 9, 8, 7, 6, 5]], True, True),
+        ([[1, 2, 3, 4, 5, 6], [5, 2, 3, 4, 1, 6]], False, True),
+        ([[1, 2, 3, 4, 5, 6], [6, 1, 2, 3, 4, 5]], False, False),
+        ([[1, 2, 3, 4, 5, 6], [2, 3, 4, 5, 6, 1]], False, False),
+        ([[2, 1, 3, 4, 5, 6], [9, 8, 7, 6, 5, 4]], False, True),
+    ],
+    ids=["same", "both fifth", "run's is sixth", "reference's is sixth", "after the first"],
+)
+def test_the_peers_rules(steps, exact, top_five):
+    golden, run = ranked([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6]), ranked(*steps)
+    assert (peers.exact(golden, run), peers.top_five(golden, run)) == (exact, top_five)
 
 
 def test_a_list_of_guesses_earns_only_its_first():
@@ -85,3 +114,16 @@ def test_prompts_are_seeded_and_half_of_them_repeat_their_start(tmp_path):
     lengths = sorted(map(len, prompts))
     assert 12 <= lengths[0] <= lengths[1] <= 21
     assert 39 <= lengths[-2] <= lengths[-1] <= 48
+
+
+def test_the_command_judges_runs_and_resumes(tmp_path, capsys):
+    options = ["--models", "tiny-llama", "--folder", str(tmp_path)]
+    for only in ("torch-eager.0", "4-bit-weights"):
+        main([*options, "--only", only, "--stages", "generate"])
+    main([*options, "--stages", "score", "judge"])
+    runs = json.loads((tmp_path / "tuning.json").read_text())["runs"]
+    assert [run["verdicts"][CALIBRATED] for run in runs] == ["pass", "fail"]
+    assert not (tmp_path / "blind.json").exists()
+    capsys.readouterr()
+    main([*options, "--only", "4-bit-weights"])
+    assert capsys.readouterr().out.startswith("# The tuning models: 1 of their")
