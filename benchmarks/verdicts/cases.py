@@ -123,6 +123,11 @@ class Case:
 
 
 def cases_of(model: Model) -> list[Case]:
-    cases = [Case(model, engine, n) for engine in CORRECT for n in range(model.repeats)]
+    cases = [Case(model, engine, n) for engine in CORRECT for n in range(_repeats(model, engine))]
     cases += [Case(model, engine) for engine in FAULTY + OTHER_PRECISIONS]
     return [case for case in cases if case.engine.applies_to(model)]
+
+
+def _repeats(model: Model, engine: Engine) -> int:
+    # conda-forge's llama.cpp uses no AVX, and takes ten times as long as torch.
+    return 1 if model.repository and isinstance(engine.generate, LlamaCpp) else model.repeats

@@ -15,7 +15,7 @@ import transformers
 class Model:
     """A Hugging Face model, or without a `repository`, a tiny one with seeded random weights.
 
-    `family` is transformers' `model_type`. Each correct bfloat16 engine makes `repeats` runs.
+    `family` is transformers' `model_type`. Most correct bfloat16 engines make `repeats` runs.
     """
 
     name: str
