@@ -17,8 +17,3 @@ CANARIES = {
 def is_gross(canary: str, precision: Precision) -> bool:
     """Whether a check that would pass this fault shows nothing worth calling a pass."""
     return canary == "window" or (canary == "weights" and precision.weights != INT4_BLOCKS)
-
-
-def temperature_of(share: float) -> float:
-    """The temperature whose errors are `share` times those of the canary."""
-    return 1 / (1 - share * (1 - 1 / TEMPERATURE))

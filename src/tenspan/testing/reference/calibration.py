@@ -44,6 +44,8 @@ class _Sequence(NamedTuple):
 
 # For each sequence of a batch, by field, some log-probs of the first kept tokens of each row.
 _Values = list[dict[str, np.ndarray]]
+# For one sequence, by field, the arrays of errors under their names in `TopRows`.
+_Errors = dict[str, dict[str, np.ndarray]]
 
 
 def wanted_precisions(names: str | Iterable[str], reference: Reference | None) -> list[Precision]:
@@ -69,10 +71,12 @@ def calibrate(
     if not precisions:
         return
     sequences = [_sequence(golden, key) for key in golden if golden[key].tokens]
-    errors: dict[Key, dict[str, dict[str, np.ndarray]]] = {}
+    errors: dict[Key, _Errors] = {}
     try:
         for batch in tracked(list(_batches(reference, sequences)), lambda _: "noise", progress):
-            measured = _errors(reference, batch, precisions)
+            measured, has_experts = _errors(reference, batch, precisions)
+            if has_experts:
+                golden.meta["experts"] = True
             errors |= {sequence.key: own for sequence, own in zip(batch, measured, strict=True)}
     except (RuntimeError, TypeError, ValueError, NotImplementedError) as error:
         # A model with kernels of its own may not run in another dtype. Its golden is still right.
@@ -126,8 +130,8 @@ def _batches(reference: Reference, sequences: list[_Sequence]) -> Iterator[list[
 
 def _errors(
     reference: Reference, batch: list[_Sequence], precisions: list[Precision]
-) -> list[dict[str, dict[str, np.ndarray]]]:
-    """For each sequence and field, the arrays of errors by their names in `TopRows`."""
+) -> tuple[list[_Errors], bool]:
+    """Those of each sequence, and whether the model chose among experts."""
     from tenspan.testing.reference.twins import Twin
 
     def values(twin: Any = None, with_prompt: bool = False, **fault: Any) -> _Values:
@@ -141,7 +145,7 @@ def _errors(
     longest = max(len(sequence.prompt) + len(sequence.tokens) for sequence in batch)
     is_one_pass = not reference.depends_on_length(longest)
     base = [_own_values(each) for each in batch] if is_one_pass else values(with_prompt=True)
-    errors: list[dict[str, dict[str, np.ndarray]]] = [{f: {} for f in each.tops} for each in batch]
+    errors: list[_Errors] = [{f: {} for f in each.tops} for each in batch]
 
     for precision in precisions:
         twins = (Twin(reference.module, precision, fused=fused) for fused in (False, True))
@@ -153,13 +157,12 @@ def _errors(
                 found[:, ~np.isfinite(found).all((0, 2))] = np.nan
                 own[field][TWIN + precision.name] = found
 
-    canaries = {
-        "weights": values(Twin(reference.module, _FOUR_BITS, fused=True)),
-        "positions": values(skips_position=True),
-    }
+    coarse = Twin(reference.module, _FOUR_BITS, fused=True)
+    plain = Twin(reference.module, _UNROUNDED, fused=True)
+    canaries = {"weights": values(coarse), "positions": values(plain, skips_position=True)}
     for name, hides in (("slot", _lost_slot), ("window", _lost_window)):
         if reference.has_encoder:
-            canaries[name] = values(hidden_prompt=_ENCODER_FAULTS[name])
+            canaries[name] = values(plain, hidden_prompt=_ENCODER_FAULTS[name])
             continue
         hidden = _hidden_keys(hides, [len(sequence.prompt) for sequence in batch], reference.device)
         planted = values(twin := Twin(reference.module, _UNROUNDED, fused=True, hidden=hidden))
@@ -170,7 +173,7 @@ def _errors(
             found = _difference(planted[number]["logits"], base[number]["logits"])
             own["logits"][CANARY + name] = np.nan_to_num(found, posinf=1e4, neginf=-1e4)
         own["logits"][CANARY + "temperature"] = _temperature_errors(sequence.tops["logits"])
-    return errors
+    return errors, coarse.routed
 
 
 def _columns(field: str) -> slice:

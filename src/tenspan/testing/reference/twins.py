@@ -36,7 +36,8 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
     """While it is active, `model` computes in `precision`.
 
     Fused attention keeps its scores in float32, and eager attention rounds them. `hidden` plants a
-    fault in the attention, and `attended` then says whether the model had any.
+    fault in the attention, and `attended` then says whether the model had any. `routed` says
+    whether it chose among experts.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         self._weights = {id(t): t for t in narrowed_tensors(model, self._dtype)}
         tables = model.get_input_embeddings(), model.get_output_embeddings()
         self._tables = {id(table.weight) for table in tables if hasattr(table, "weight")}
-        self.attended = False
+        self.attended = self.routed = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
@@ -73,6 +74,7 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         if name == "addmm" and not kwargs and self._is_narrow(args[2]):  # GPT-2's layers
             return self._linear(args[1], args[2].T, args[0], id(args[2]) in self._weights)
 
+        self.routed |= name == "topk"
         args, kwargs = self._rounded(args), self._rounded(kwargs)
         if name == "scaled_dot_product_attention":
             return self._attention(*args, **kwargs)
@@ -139,6 +141,9 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
 
     def _product(self, x: Any, weight: Any, bias: Any) -> Any:
         if self._precision.name != "fp32":
+            if x.is_cpu and x.numel() and torch.backends.mkldnn.is_available():
+                # oneDNN is twice as fast as the default BLAS on AMD's processors.
+                return functional.linear(x.contiguous().to_mkldnn(), weight, bias).to_dense()
             return functional.linear(x, weight, bias)
         # Two engines in float32 differ only in the order of their sums.
         half = x.shape[-1] // (2 if self._fused else 3)

@@ -7,26 +7,26 @@ from typing import cast
 
 import numpy as np
 
-from tenspan.testing.canaries import CANARIES, TEMPERATURE, is_gross
+from tenspan.testing.canaries import CANARIES, is_gross
 from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.verification.detection import (
     TYPICAL_LIMIT,
     Anomaly,
+    allowed_error,
     anomalies,
     blind_to,
     group_limit,
-    spike_limit,
 )
 from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.measurement import Match, Measurement, Method
 from tenspan.testing.verification.noise import FieldNoise
 from tenspan.testing.verification.rules import LIMITS, Calibration, Preset, Rule, StepError
 from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.signatures import SIGNATURES
 
 # The order of a sum changes float32's rounding severalfold, and any fault is far larger than that.
 # Formats of one width differ in the size of their blocks.
 _NOISE_RATIOS = {"fp32": 10.0, "w8a16": 2.0, "w8a8": 2.0, "fp8": 2.0, "w4a16": 2.0}
-_MARGIN = 8.0  # The difference between two logits may be off by this many times the noise.
 
 
 class Calibrated(Preset):
@@ -48,21 +48,21 @@ class Calibrated(Preset):
     def allowed_margin(self, match: Match, step: int) -> float:
         if "margin" in self._given:
             return self._given["margin"]
-        return _MARGIN * self._noise(match, step) / match.factor(step)
+        return float(allowed_error(self._noise(match, step), match.flip)) / match.factor(step)
 
     def allowed_sum_error(self, match: Match, total: float) -> float:
         noise = [self._noise(match, step) for step in range(len(match.aligned.tokens) or 1)]
         rounding = 2.0**-7 if self.precision.dtype == "bfloat16" else 2.0**-10
-        return sum(noise) + _MARGIN * max(noise) + rounding * abs(total)
+        return sum(noise) + float(allowed_error(max(noise), match.flip)) + rounding * abs(total)
 
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         yield from super().step_errors(match, steps)
-        for field, first_step, ratios, twins_spike in match.noise_ratios:
+        for field, first_step, ratios, scales in match.noise_ratios:
+            limits = self.tolerance * allowed_error(scales, match.flip) / scales
             for step in steps:
-                if 0 <= step - first_step < len(ratios):
-                    ratio = float(ratios[step - first_step])
-                    text = f"{field}: {ratio:.2g} times the noise"
-                    yield StepError(step, text, ratio / (self.tolerance * spike_limit(twins_spike)))
+                if 0 <= (row := step - first_step) < len(ratios):
+                    text = f"{field}: {ratios[row]:.2g} times the noise"
+                    yield StepError(step, text, ratios[row] / limits[row])
 
     def calibration(self, measured: Measurement, failures: Sequence[Failure]) -> Calibration:
         if (noise := measured.noise) is None:
@@ -116,16 +116,10 @@ class Calibrated(Preset):
                 kind, key, f"its typical error is {size}, {allowed}", None, limit, value
             )
         message = f"the typical error{f' of {subject}' * bool(subject)} is {size}, {allowed}"
-        if subject == "temperature":
-            kind, slope = "scale", 1 - 1 / TEMPERATURE
+        if test == "signature":
             message = (
-                f"the gaps between its {noise.field} are {1 - slope * value:.3f} times the "
-                f"golden's, where rounding explains 1 ± {slope * limit:.2g}"
-            )
-            value, limit = abs(slope * value), slope * limit
-        elif test == "pattern":
-            message = (
-                f"its errors follow those of {CANARIES[subject]}, with a factor of {value:.2f}"
+                f"its errors follow those of {SIGNATURES[subject].fault} by a factor of "
+                f"{value:.2g}, where rounding explains {limit:.2g}"
             )
         return Failure(kind, expected=limit, actual=value, message=message)
 

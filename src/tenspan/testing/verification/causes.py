@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tenspan.testing.canaries import temperature_of
 from tenspan.testing.masks import MILDEST_MASK
-from tenspan.testing.runs import FIELDS, Key, RequestId, describe
+from tenspan.testing.runs import FIELDS, Entries, Key, RequestId, describe
 from tenspan.testing.verification.batches import Job, compare_rows
 from tenspan.testing.verification.calibrated import Calibrated
 from tenspan.testing.verification.detection import anomalies
-from tenspan.testing.verification.distortions import distortion, temperature_cause
+from tenspan.testing.verification.distortions import distortion
+from tenspan.testing.verification.entries import errors_of
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import (
@@ -24,10 +24,13 @@ from tenspan.testing.verification.measurement import (
 from tenspan.testing.verification.noise import Noise, new_steps
 from tenspan.testing.verification.patterns import DECODE, PADDING, step_pattern
 from tenspan.testing.verification.rules import Rule
+from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.signatures import SIGNATURES, TEMPERATURE_CAUSE, UNNORMALISED
 
 _EXPLAINED_KINDS = ("token", "scale", *FIELDS)
 _SAMPLE_ROWS, _SAMPLE_OUTPUTS = 8, 4  # A diagnosis looks no further, which bounds its cost.
 _FITTED_ROWS, _FITTED_OUTPUTS = 32, 8
+_MAX_SWAPPED = 32
 _LEFT_OVER = 0.25  # A fit explains an error if it leaves less than this share of it.
 _CONTRAST = 4  # A group of steps is at fault if its errors are this many times another's.
 
@@ -90,6 +93,8 @@ def _pattern(
         return _PENALTY
     if cause := _distortion(measured, failed or measured.matches, kinds):
         return cause
+    if any(match.odd_entry for match in failed):
+        return UNNORMALISED
     if (noise := measured.noise) is not None and isinstance(rule, Calibrated) and noise.fields:
         return _calibrated_pattern(measured, noise, rule.tolerance)
     if _short_prompts_only(measured, failed):
@@ -117,7 +122,7 @@ def _prefers_new_tokens(measured: Measurement, blamed: list[Failure]) -> bool:
 
 def _distortion(measured: Measurement, failed: list[Match], kinds: Set[str]) -> str | None:
     if kinds & {"scale", "logits", "context_logits"} and (t := _temperature_of_logits(measured)):
-        return temperature_cause(t)
+        return TEMPERATURE_CAUSE.format(t)
     alignments = [match.aligned for match in failed[:_FITTED_OUTPUTS]]
     steps = new_steps(measured.scope, alignments, _FITTED_ROWS)
     if steps is None or not steps.entries:
@@ -127,9 +132,7 @@ def _distortion(measured: Measurement, failed: list[Match], kinds: Set[str]) -> 
         places = zip(steps.owners, steps.steps, strict=True)
         noise = np.array([failed[owner].noise[step] for owner, step in places])
     fields = [field for field in steps.entries if field in kinds] or list(steps.entries)
-    return next(
-        filter(None, (distortion(steps, field, alignments, noise) for field in fields)), None
-    )
+    return next(filter(None, (distortion(steps, field, noise) for field in fields)), None)
 
 
 def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -> str | None:
@@ -137,8 +140,9 @@ def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -
     if not fields or fields[0].steps is not noise.new:
         return None
     found = list(anomalies(fields[0], fields[0].run, tolerance))
-    if all(anomaly.subject == "temperature" for anomaly in found):
-        return temperature_cause(temperature_of(found[0].value))
+    if all(anomaly.test == "signature" for anomaly in found):
+        clearest = max(found, key=lambda anomaly: abs(anomaly.value) / anomaly.limit)
+        return SIGNATURES[clearest.subject].cause(clearest.value)
     return step_pattern(fields[0], [match.aligned for match in measured.matches], tolerance)
 
 
@@ -171,6 +175,7 @@ def _swaps(measured: Measurement, failed: list[Match]) -> dict[Key, str]:
             is_own = owner == match.key[0] or start == (*match.aligned.golden_tokens[: len(start)],)
             if not is_own:
                 sources[match.key] = owner, is_distinctive(start)
+    sources |= _first_row_sources(measured.scope, failed[:_MAX_SWAPPED])
     swaps = {}
     for (request, beam), (owner, is_sure) in sources.items():
         is_mutual = (owner, beam) in sources and sources[owner, beam][0] == request
@@ -178,6 +183,26 @@ def _swaps(measured: Measurement, failed: list[Match]) -> dict[Key, str]:
             cause = f"swapped requests: {describe(request)} has the output of {describe(owner)}"
             swaps[request, beam] = cause
     return swaps
+
+
+def _first_row_sources(scope: Scope, failed: list[Match]) -> dict[Key, tuple[RequestId, bool]]:
+    """The outputs whose first step fits another's golden far better than its own.
+
+    A scored golden copies a swapped output's tokens, so only that step can show whose it is.
+    """
+    alignments = [match.aligned for match in failed if match.aligned.compared]
+    steps = new_steps(scope, alignments, 1) if len(alignments) > 1 else None
+    if steps is None or not steps.entries or len(steps.rows) != len(alignments):
+        return {}
+    entries, sources = next(iter(steps.entries.values())), {}
+    for row, aligned in enumerate(alignments):
+        own = Entries(*(np.repeat(a[row : row + 1, :5], len(alignments), 0) for a in entries))
+        errors = errors_of(own, steps.rows)
+        sizes = np.where((errors.columns >= 0).all(1) & (errors.counts > 2), errors.sizes, np.inf)
+        other = alignments[int(sizes.argmin())]
+        if other.prompt != aligned.prompt and sizes.min() < _LEFT_OVER * errors.sizes[row]:
+            sources[aligned.key] = other.key[0], True
+    return sources
 
 
 def _shifts(measured: Measurement, match: Match) -> Iterator[bool]:

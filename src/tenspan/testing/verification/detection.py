@@ -20,24 +20,28 @@ _SIGMAS = 4.5
 # The logarithm of a correct engine's noise ratio varies this much from step to step, if it gives
 # many entries or only one, and from output to output.
 _STEP_SPREAD, _LONE_SPREAD, _OUTPUT_SPREAD = 0.45, 1.0, 0.1
-_SPIKE, _SPIKE_OVER_TWINS = 8.0, 2.5
-_LEAST_SHARE = 0.5  # Of a canary's pattern, which a run must show to fail for it.
-_PATTERN_SPREAD = 1.5  # Rounding errors follow a canary's more often than independent ones would.
-_AIMED = ("temperature", "positions")  # These faults give every engine the same errors.
+_SPIKE = 8.0
+# Rounding may give a token other experts. These multiples of `Noise.flip` bound what that does to
+# its own step, and to the typical error of an output or of a few steps.
+_SPIKE_OF_FLIP, _GROUP_OF_FLIP = 5.0, 0.5
+_MANY_OUTPUTS, _MANY_STEPS = 4, 32  # Other experts do not move the median of this many.
+_LEAST_SHARE = 0.5  # Of a signature, which a run must show to fail for it.
+_SIGNATURE_SPREAD = 1.5  # Rounding errors follow one more often than independent ones would.
+_SHARE_OVER_TWINS = 1.5
 
 
 class Anomaly(NamedTuple):
     """Errors that a correct engine would not have."""
 
-    test: Literal["typical", "output", "steps", "spike", "pattern"]
+    test: Literal["typical", "output", "steps", "spike", "signature"]
     value: float
     limit: float
     row: int | None = None  # For a spike its row, and for an output its first.
-    subject: str = ""  # The steps, in words, or the canary whose pattern it is.
+    subject: str = ""  # The steps, in words, or the name of the signature.
 
 
 class Fit(NamedTuple):
-    """How much of a canary's errors an engine has, where 1 is all, and the standard error."""
+    """How much of a signature an engine's errors have, where 1 is all, and the standard error."""
 
     share: float
     error: float
@@ -64,15 +68,15 @@ def anomalies(noise: FieldNoise, errors: Errors, tolerance: float) -> Iterator[A
                 Anomaly("steps", *found, None, subject) for found in judged(everything[is_in])
             )
 
-    ratios, limit = noise.step_ratios(errors), tolerance * spike_limit(noise.twins_spike)
-    for row in np.flatnonzero(ratios > limit).tolist():
-        yield Anomaly("spike", float(ratios[row]), limit, row)
+    ratios = noise.step_ratios(errors)
+    limits = tolerance * allowed_error(noise.scales, noise.flip) / noise.scales
+    for row in np.flatnonzero(ratios > limits).tolist():
+        yield Anomaly("spike", float(ratios[row]), float(limits[row]), row)
 
-    for canary in _AIMED:
-        if canary in steps.rows.canaries:
-            share, limit = pattern_share(noise, errors, canary, tolerance)
-            if abs(share) > limit:
-                yield Anomaly("pattern", share, limit, None, canary)
+    for name in steps.signatures:
+        share, limit = signature_share(noise, errors, name, tolerance)
+        if abs(share) > limit:
+            yield Anomaly("signature", share, limit, None, name)
 
 
 def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
@@ -80,26 +84,26 @@ def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
     spreads = np.where(noise.run.counts[group] > 2, _STEP_SPREAD, _LONE_SPREAD)
     shares = np.unique(noise.steps.owners[group], return_counts=True)[1] / len(group)
     variance = (spreads @ spreads) / len(group) ** 2 + _OUTPUT_SPREAD**2 * (shares @ shares)
-    return math.exp(math.hypot(math.log(TYPICAL_LIMIT), _SIGMAS * math.sqrt(variance)))
+    limit = math.exp(math.hypot(math.log(TYPICAL_LIMIT), _SIGMAS * math.sqrt(variance)))
+    if len(shares) < _MANY_OUTPUTS or len(group) < _MANY_STEPS:
+        return max(limit, _GROUP_OF_FLIP * noise.flip / float(noise.scales[group].min()))
+    return limit
 
 
-def spike_limit(twins_spike: float) -> float:
-    """How many times its noise one step's error may be.
-
-    Some models amplify rounding at rare steps, as when a near tie sends a token to another expert.
-    The twins then have spikes too, each at steps where the other has none.
-    """
-    return max(_SPIKE, _SPIKE_OVER_TWINS * twins_spike)
+def allowed_error(noise: np.ndarray | float, flip: float) -> np.ndarray:
+    """The greatest error that a correct engine has at a step with this noise."""
+    return np.asarray(np.maximum(_SPIKE * noise, _SPIKE_OF_FLIP * flip))
 
 
-def pattern_share(
-    noise: FieldNoise, errors: Errors, canary: str, tolerance: float
+def signature_share(
+    noise: FieldNoise, errors: Errors, name: str, tolerance: float
 ) -> tuple[float, float]:
-    """How much of this canary's pattern the errors have, and how much rounding could give them."""
-    fit = _fit(noise, errors, canary)
-    # Coarse rounding flattens the logits, which looks like a temperature.
-    of_twins = max(abs(_fit(noise, twin, canary).share) for twin in noise.twin_errors)
-    return fit.share, tolerance * max(_LEAST_SHARE, of_twins + _SIGMAS * fit.error)
+    """How much of this fault's signature the errors have, and how much rounding could give them."""
+    fit = _fit(noise, errors, name)
+    # Coarse rounding has a signature of its own: it flattens the logits, as a temperature does.
+    of_twins = max(abs(_fit(noise, twin, name).share) for twin in noise.twin_errors)
+    limit = max(_LEAST_SHARE, _SHARE_OVER_TWINS * of_twins + _SIGMAS * fit.error)
+    return fit.share, tolerance * limit
 
 
 def blind_to(noise: Noise, tolerance: float, margins: np.ndarray | None) -> list[str]:
@@ -140,8 +144,8 @@ def _step_groups(noise: FieldNoise) -> Iterator[tuple[str, np.ndarray]]:
     yield f"the steps from position {late} on", positions >= late
 
 
-def _fit(noise: FieldNoise, errors: Errors, canary: str) -> Fit:
-    pattern = errors.first(BEST_ENTRIES).along(noise.steps.rows.canaries[canary].astype(np.float64))
+def _fit(noise: FieldNoise, errors: Errors, name: str) -> Fit:
+    pattern = errors.first(BEST_ENTRIES).along(noise.steps.signatures[name])
     weights = noise.scales**-2.0
     power = weights * pattern.dot(pattern.values)
     # No step may count for much, since a spike of rounding could fall on it.
@@ -154,6 +158,6 @@ def _fit(noise: FieldNoise, errors: Errors, canary: str) -> Fit:
     share = products.sum() / total
     residuals = products - share * power
     by_output = np.bincount(noise.steps.owners, residuals)
-    predicted = _PATTERN_SPREAD**2 * (weights * noise.scales**2 * power).sum()
+    predicted = _SIGNATURE_SPREAD**2 * (weights * noise.scales**2 * power).sum()
     variance = max(predicted, residuals @ residuals, by_output @ by_output)
     return Fit(float(share), math.sqrt(variance) / total)

@@ -1,21 +1,23 @@
 """Recognising log-probs that are the golden's after one known change, such as a temperature."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from tenspan.testing.verification.entries import Errors
 from tenspan.testing.verification.noise import BEST_ENTRIES, Steps
-from tenspan.testing.verification.scope import Alignment
+from tenspan.testing.verification.signatures import (
+    REPETITION_CAUSE,
+    TEMPERATURE_CAUSE,
+    UNNORMALISED,
+    penalised,
+)
 
 _EXPLAINED = 0.75  # Of the squared errors that rounding does not explain.
 _LEAST_GAIN = 0.1  # Of all the squared errors.
 _GRID, _ROUNDS = 17, 4
-
-_TEMPERATURE = "a temperature of {:.3g} is applied to values that should be without one"
-_UNNORMALISED = "the values are not normalised: they are logits, or a softmax of the best few alone"
 
 
 class _Distortion(NamedTuple):
@@ -25,13 +27,7 @@ class _Distortion(NamedTuple):
     greatest: float
 
 
-def temperature_cause(temperature: float) -> str:
-    return _TEMPERATURE.format(temperature)
-
-
-def distortion(
-    steps: Steps, field: str, alignments: Sequence[Alignment], noise: np.ndarray | None
-) -> str | None:
+def distortion(steps: Steps, field: str, noise: np.ndarray | None) -> str | None:
     """The cause, if one such change explains the errors. `noise` is each step's, if it is known."""
     errors = steps.errors[field].first(BEST_ENTRIES)
     is_kept = errors.is_compared & (errors.columns >= 0)
@@ -55,8 +51,8 @@ def distortion(
     if (errors.counts > 2).mean() > 0.9:
         centred = np.where(errors.is_compared, errors.values - errors.offsets[:, None], 0)
         # Taking out each step's mean also takes out some of any other error.
-        found.append((1.5 * cost(errors._replace(values=centred)), _UNNORMALISED))
-    for each in _distortions(steps, alignments):
+        found.append((1.5 * cost(errors._replace(values=centred)), UNNORMALISED))
+    for each in _distortions(steps):
         left, parameter = _minimum(functools.partial(after, each), each.least, each.greatest)
         found.append((left, each.cause.format(parameter)))
     left, cause = min(found)
@@ -64,38 +60,23 @@ def distortion(
     return cause if is_explained else None
 
 
-def _distortions(steps: Steps, alignments: Sequence[Alignment]) -> list[_Distortion]:
-    rows = steps.rows
+def _distortions(steps: Steps) -> list[_Distortion]:
+    rows, (in_prompt, in_output) = steps.rows, steps.occurrences
     values = rows.log_probs.astype(np.float64)
-    logits = values + np.nan_to_num(rows.normalizers)[:, None]
-    in_prompt, in_output = np.zeros((2, *values.shape))
-    for row, (owner, step) in enumerate(zip(steps.owners, steps.steps, strict=True)):
-        aligned = alignments[owner]
-        in_prompt[row] = np.isin(rows.tokens[row], aligned.prompt)
-        in_output[row] = (rows.tokens[row, :, None] == np.array(aligned.tokens[:step])).sum(1)
 
-    def repetition(is_seen: np.ndarray) -> Callable[[float], np.ndarray]:
-        def penalised(penalty: float) -> np.ndarray:
-            factors = np.where(is_seen, np.where(logits > 0, 1 / penalty, penalty), 1)
-            with np.errstate(invalid="ignore"):
-                return rows.changed(values + np.nan_to_num(logits * (factors - 1)))
+    def repetition(is_seen: np.ndarray) -> _Distortion:
+        return _Distortion(REPETITION_CAUSE, functools.partial(penalised, rows, is_seen), 1, 3)
 
-        return penalised
+    def subtracting(name: str, counts: np.ndarray) -> _Distortion:
+        cause = f"a {name} penalty of about {{:.2g}} is left on"
+        return _Distortion(cause, lambda penalty: rows.changed(values - penalty * counts), 0.01, 4)
 
-    def subtracting(counts: np.ndarray) -> Callable[[float], np.ndarray]:
-        return lambda penalty: rows.changed(values - penalty * counts)
-
-    repeats = "a repetition penalty of about {:.3g} is left on"
     return [
-        _Distortion(_TEMPERATURE, lambda t: rows.changed(values / t, t), 0.05, 4),
-        _Distortion(repeats, repetition(in_prompt + in_output > 0), 1, 3),
-        _Distortion(repeats, repetition(in_output > 0), 1, 3),
-        _Distortion(
-            "a presence penalty of about {:.2g} is left on", subtracting(in_output > 0), 0.01, 4
-        ),
-        _Distortion(
-            "a frequency penalty of about {:.2g} is left on", subtracting(in_output), 0.01, 4
-        ),
+        _Distortion(TEMPERATURE_CAUSE, lambda t: rows.changed(values / t, t), 0.05, 4),
+        repetition(in_prompt + in_output > 0),
+        repetition(in_output > 0),
+        subtracting("presence", in_output > 0),
+        subtracting("frequency", in_output),
     ]
 
 

@@ -11,6 +11,7 @@ from tenspan.testing.runs import NO_TOKEN, Entries, TopRows
 MAX_LOG_PROB = 1e-3  # Rounding may lift a log-prob of 0 this far.
 
 _MAX_TOTAL = 1.02  # And a sum of probabilities this far.
+_LEAST_LEFT, _WHOLE = 1e-3, 0.01
 _UNDERFLOW = -80  # A server that takes the logarithm of a float32 probability may give no less.
 
 
@@ -93,6 +94,13 @@ def first_odd_entry(
     totals = np.exp(log_probs).sum(1)
     for step in np.flatnonzero(totals > _MAX_TOTAL)[:1].tolist():
         return OddEntry(step, float(totals[step]), is_total=True)
+    if rows is not None:
+        # A softmax over the best few leaves nothing for the other tokens, whatever they had.
+        left = 1 - np.where(columns >= 0, np.exp(expected), 0).sum(1)
+        steps = np.flatnonzero((left > _LEAST_LEFT) & (columns >= 0).any(1))
+        is_whole = abs(1 - totals[steps]) < _WHOLE * left[steps]
+        if is_whole.sum() >= max(3, 0.8 * len(steps)):
+            return OddEntry(int(steps[is_whole][0]), 1.0, is_total=True)
     return None
 
 

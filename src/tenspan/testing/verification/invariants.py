@@ -209,7 +209,7 @@ def _impossible_entries(match: Match) -> Iterator[Failure]:
         step, value, is_total = match.odd_entry
         message = f"a log-prob is {_named(value)}"
         if is_total:
-            message = f"its probabilities add up to {value:.3g}, so they are not one distribution's"
+            message = f"its probabilities add up to {value:.3g}, which leaves none for other tokens"
         yield failure_at("top_log_probs", match.key, message, step, None, value)
 
 

@@ -131,14 +131,14 @@ def _with_noise(scope: Scope, matches: list[Match], noise: Noise) -> list[Match]
         steps, found = field.steps, field.step_ratios(field.run)
         for part in steps.by_output:
             own = NoiseRatios(
-                field.field, int(steps.steps[part][0]), found[part], field.twins_spike
+                field.field, int(steps.steps[part][0]), found[part], field.scales[part]
             )
             ratios[steps.owners[part][0]].append(own)
     measured = []
     for number, match in enumerate(matches):
         rows = scope.golden_top_rows(scope.golden[match.aligned.golden_key])
         scales = NO_VALUES if rows is None else noise_scales(rows, noise.precision)
-        measured.append(match._replace(noise=scales, noise_ratios=ratios[number]))
+        measured.append(match._replace(noise=scales, flip=noise.flip, noise_ratios=ratios[number]))
     return measured
 
 

@@ -61,7 +61,7 @@ class NoiseRatios(NamedTuple):
     field: str
     first_step: int
     ratios: np.ndarray
-    twins_spike: float  # The twins' own greatest ratio, in the whole run.
+    scales: np.ndarray
 
 
 class Match(NamedTuple):
@@ -87,6 +87,7 @@ class Match(NamedTuple):
     top: RowErrors | None  # Of `top_log_probs`, whose KL leaves out the other tokens.
     odd_entry: OddEntry | None
     noise: np.ndarray = NO_VALUES  # For each of the golden's steps, if the method has a precision.
+    flip: float = 0.0  # As in `Noise`.
     noise_ratios: Sequence[NoiseRatios] = ()
 
     @property

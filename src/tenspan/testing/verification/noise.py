@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +22,7 @@ from tenspan.testing.runs import (
 )
 from tenspan.testing.verification.entries import Errors, errors_of
 from tenspan.testing.verification.scope import Alignment, Scope, log_probs_in
+from tenspan.testing.verification.signatures import SIGNATURES
 
 BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers are judged alike.
 
@@ -40,6 +42,24 @@ class Steps:
     steps: np.ndarray
     positions: np.ndarray  # Of the token that was fed to give each row.
     entries: dict[str, Entries]  # The run's, by field.
+    alignments: Sequence[Alignment]  # By the number of the output.
+
+    @functools.cached_property
+    def occurrences(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each kept token, whether it is in the prompt, and how often in the output so far."""
+        in_prompt, in_output = np.zeros((2, *self.rows.tokens.shape), int)
+        for part in self.by_output if self.steps[0] >= 0 else ():
+            aligned, tokens = self.alignments[self.owners[part.start]], self.rows.tokens[part]
+            in_prompt[part] = np.isin(tokens, aligned.prompt)
+            for step, token in enumerate(aligned.tokens[: len(tokens) - 1], 1):
+                in_output[part][step:] += tokens[step:] == token
+        return in_prompt, in_output
+
+    @functools.cached_property
+    def signatures(self) -> dict[str, np.ndarray]:
+        is_seen = np.add(*self.occurrences) > 0
+        found = {name: each.errors(self.rows, is_seen) for name, each in SIGNATURES.items()}
+        return {name: a.astype(np.float64) for name, a in found.items() if a is not None}
 
     @functools.cached_property
     def by_output(self) -> list[slice]:
@@ -63,6 +83,7 @@ class FieldNoise:
     twins: np.ndarray  # Their errors in the first columns of the top rows.
     scales: np.ndarray  # As `noise_scales` gives them.
     dtype: np.dtype | None  # What the run's values were rounded to, if it is the twins' own dtype.
+    flip: float  # As in `Noise`.
 
     @property
     def run(self) -> Errors:
@@ -105,16 +126,11 @@ class FieldNoise:
         """Each step's error over its noise."""
         return np.asarray(np.maximum(errors.sizes, errors.first(BEST_ENTRIES).sizes) / self.scales)
 
-    @functools.cached_property
-    def twins_spike(self) -> float:
-        """The most that one twin's error exceeds both the other's and the usual noise."""
-        best = self.twins[..., :BEST_ENTRIES]
-        sizes = np.sqrt(np.mean(np.square(best - best.mean(2, keepdims=True)), 2))
-        return float((sizes.max(1) / np.maximum(sizes.min(1), np.median(self.scales))).max())
-
     def ratio(self, levels: np.ndarray, group: np.ndarray) -> float:
         """The geometric mean of the errors of a group of steps, over that of the noisier twin."""
-        return float(np.exp(levels[group].mean() - self.twin_levels[:, group].mean(1).max()))
+        # Another expert changes some steps, or one whole output, by far more than any rounding.
+        centre: Any = np.median if self.flip else np.mean
+        return float(np.exp(centre(levels[group]) - centre(self.twin_levels[:, group], 1).max()))
 
     @functools.cached_property
     def is_compared(self) -> np.ndarray:
@@ -127,7 +143,8 @@ class Noise:
 
     precision: Precision
     new: Steps
-    scales: np.ndarray  # Of the rows of `new`.
+    # In a mixture of experts, about how much a step changes if rounding picks another expert.
+    flip: float
     fields: list[FieldNoise]  # Only those that have a compared step, with the prompt's last.
 
     @property
@@ -143,15 +160,14 @@ def measure_noise(
 ) -> Noise | None:
     if (new := new_steps(scope, alignments)) is None:
         return None
-    scales, fields = [], []
+    fields, flip = [], _flip(scope, new.rows, precision)
     for steps in filter(None, (new, _prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
-        parts = (noise_scales(steps.rows[part], precision) for part in steps.by_output)
-        scales.append(np.concatenate(list(parts)))
+        scales = np.concatenate([noise_scales(steps.rows[p], precision) for p in steps.by_output])
         for field, entries in steps.entries.items():
             dtype = _rounding_of(entries.log_probs, precision)
-            fields.append(FieldNoise(field, steps, twins, scales[-1], dtype))
-    return Noise(precision, new, scales[0], [each for each in fields if each.is_compared.any()])
+            fields.append(FieldNoise(field, steps, twins, scales, dtype, flip))
+    return Noise(precision, new, flip, [each for each in fields if each.is_compared.any()])
 
 
 def noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:
@@ -160,9 +176,7 @@ def noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:
     That is the noisier twin's error in the best entries. One sample of noise may be small by luck,
     so it is at least the output's median.
     """
-    twins = _twins(rows, precision)[..., :BEST_ENTRIES]
-    is_live = np.isfinite(rows.log_probs[:, : twins.shape[2]])
-    sizes = [Errors(errors, is_live, is_live).sizes for errors in twins.transpose(1, 0, 2)]
+    sizes = [_sizes(rows, errors) for errors in _twins(rows, precision).transpose(1, 0, 2)]
     noise = np.hypot(np.max(sizes, 0), _resolution(rows))
     return np.asarray(np.maximum(noise, np.median(noise) if len(noise) else 0))
 
@@ -178,7 +192,7 @@ def new_steps(
             output = scope.run[aligned.key]
             found = {field: _entries(scope, output, field, count) for field in _FIELDS}
             parts.append((owner, 0, scope.first_position(aligned), rows[:count], found))
-    return _joined(parts)
+    return _joined(alignments, parts)
 
 
 def _prompt_steps(scope: Scope, alignments: Sequence[Alignment]) -> Steps | None:
@@ -195,7 +209,7 @@ def _prompt_steps(scope: Scope, alignments: Sequence[Alignment]) -> Steps | None
                     "context_logits": Entries(best.tokens, best.log_probs)
                 }
                 parts.append((owner, -count, 0, rows, found))
-    return _joined(parts)
+    return _joined(alignments, parts)
 
 
 def _entries(scope: Scope, output: Output, field: str, count: int) -> Entries | None:
@@ -211,7 +225,10 @@ def _entries(scope: Scope, output: Output, field: str, count: int) -> Entries | 
     return None
 
 
-def _joined(parts: list[tuple[int, int, int, TopRows, dict[str, Entries | None]]]) -> Steps | None:
+def _joined(
+    alignments: Sequence[Alignment],
+    parts: list[tuple[int, int, int, TopRows, dict[str, Entries | None]]],
+) -> Steps | None:
     """Each part has an output's number, its first step and position, its rows and its entries."""
     if not parts:
         return None
@@ -226,7 +243,23 @@ def _joined(parts: list[tuple[int, int, int, TopRows, dict[str, Entries | None]]
     steps, positions = (
         np.repeat(first, counts) + within for first in (first_steps, first_positions)
     )
-    return Steps(TopRows.joined(rows), np.repeat(owners, counts), steps, positions, entries)
+    return Steps(
+        TopRows.joined(rows), np.repeat(owners, counts), steps, positions, entries, alignments
+    )
+
+
+def _sizes(rows: TopRows, errors: np.ndarray) -> np.ndarray:
+    best = errors[:, :BEST_ENTRIES].astype(np.float64)
+    is_live = np.isfinite(rows.log_probs[:, : best.shape[1]])
+    return Errors(best, is_live, is_live).sizes
+
+
+def _flip(scope: Scope, rows: TopRows, precision: Precision) -> float:
+    """4-bit weights change the experts at most steps. float32 almost never does."""
+    if not scope.golden.meta.get("experts") or precision.name == "fp32":
+        return 0.0
+    coarse = rows.canaries.get("weights")
+    return 0.0 if coarse is None else float(np.median(_sizes(rows, coarse)))
 
 
 def _twins(rows: TopRows, precision: Precision) -> np.ndarray:

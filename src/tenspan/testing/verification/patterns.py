@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tenspan.testing.runs import describe
-from tenspan.testing.verification.detection import BLOCK, pattern_share
+from tenspan.testing.verification.detection import BLOCK, signature_share
 from tenspan.testing.verification.noise import FieldNoise
 from tenspan.testing.verification.scope import Alignment
+from tenspan.testing.verification.signatures import SIGNATURES
 
 DECODE = "decode steps only, while the prompt's pass is right: check positions and the KV cache"
 PADDING = "short prompts only, while the longest is right: check padding and the attention mask"
 
-_POSITIONS = "positions are off by one in decode steps only, while the prompt's pass is right"
 _EVERY_STEP = (
     "every step is wrong, from the first on: check the weights and their quantisation, each "
     "layer's arithmetic, and settings such as the rope base"
@@ -25,10 +25,10 @@ _LISTED_REQUESTS = 3
 
 def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: float) -> str:
     """The cause that fits the steps that are wrong, and those that are spared."""
-    if "positions" in noise.steps.rows.canaries:
-        share, limit = pattern_share(noise, noise.run, "positions", 1)
+    if "positions" in noise.steps.signatures:
+        share, limit = signature_share(noise, noise.run, "positions", 1)
         if limit < abs(share) < 2:
-            return _POSITIONS
+            return SIGNATURES["positions"].cause(share)
     levels, is_compared = noise.levels(noise.run), noise.is_compared
     is_wrong = (noise.step_ratios(noise.run) > _WRONG * tolerance) & is_compared
 
@@ -36,7 +36,7 @@ def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: 
         """A few steps vary so much that only a wrong one or a great excess speaks against them."""
         room = _CLEAN * math.exp(0.5 / math.sqrt(group.sum()))
         is_quiet = noise.ratio(levels, group) < tolerance * room
-        return is_quiet and is_wrong[group].sum() <= 0.02 * group.sum()
+        return is_quiet and bool(is_wrong[group].mean() <= (0.2 if noise.flip else 0.02))
 
     for cause, is_spared in _suspects(noise, alignments, is_wrong):
         spared, hit = is_spared & is_compared, ~is_spared & is_compared
@@ -79,16 +79,23 @@ def _suspects(
                 is_before,
             )
 
+    counts = np.bincount(owners, minlength=len(alignments))
+    ruined = np.flatnonzero(np.bincount(owners[wrong], minlength=len(counts)) > 0.7 * counts)
+    yield from _few_requests(alignments, owners, ruined)
     yield DECODE, steps == 0
     lengths = np.array([len(aligned.prompt) for aligned in alignments])[owners]
     hit = np.unique(owners[wrong])
     if 2 * len(hit) >= len(np.unique(owners[lengths < lengths.max()])):
         yield PADDING, lengths == lengths.max()
-    requests = list(dict.fromkeys(alignments[owner].key[0] for owner in hit))
+    yield from _few_requests(alignments, owners, hit)
+
+
+def _few_requests(
+    alignments: Sequence[Alignment], owners: np.ndarray, hit: np.ndarray
+) -> Iterator[tuple[str, np.ndarray]]:
     if 0 < 4 * len(hit) <= len(alignments) + 2:
+        requests = list(dict.fromkeys(alignments[owner].key[0] for owner in hit))
         names = ", ".join(map(describe, requests[:_LISTED_REQUESTS]))
         names += " and others" * (len(requests) > _LISTED_REQUESTS)
-        yield (
-            f"only {names} went wrong: check what sets that apart, and what a batch shares",
-            ~np.isin(owners, hit),
-        )
+        cause = f"only {names} went wrong: check what is special there, and what a batch shares"
+        yield cause, ~np.isin(owners, hit)
