@@ -32,6 +32,13 @@ def host_rows(logits: Handle | RowSource) -> Iterator[tuple[slice, np.ndarray]]:
         yield place, on_host(logits[place])
 
 
+def log_sum_exp(rows: np.ndarray) -> np.ndarray:
+    """Along the last axis, in float64."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        best = np.nan_to_num(rows.max(axis=-1, keepdims=True).astype(np.float64))
+        return np.asarray(best[..., 0] + np.log(np.exp(rows - best).sum(axis=-1)))
+
+
 def log_softmax(rows: np.ndarray) -> np.ndarray:
     """Along the last axis, in float64. A row that is no distribution gives NaNs."""
     with np.errstate(invalid="ignore"):

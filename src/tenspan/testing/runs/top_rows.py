@@ -9,7 +9,7 @@ import numpy as np
 
 from tenspan._core.handle import Handle
 from tenspan.testing.runs.top_log_probs import NO_TOKEN, Entries, TopLogProbs
-from tenspan.testing.softmax import host_rows, piece_rows
+from tenspan.testing.softmax import host_rows, log_sum_exp, piece_rows
 
 TWIN, CANARY = "twin.", "canary."  # These start the names of the arrays of errors.
 
@@ -160,10 +160,10 @@ class TopRows:
         """The log-probs if the kept entries had these `values`, and the tail this temperature."""
         quantiles, ranks = self.arrays["tail_quantiles"].astype(np.float64), self.quantile_ranks
         # The ranks are spaced evenly in their logarithm, so each stands for about that many tokens.
-        sums = [np.logaddexp.reduce(quantiles / t + np.log1p(ranks), 1) for t in (temperature, 1)]
+        sums = [log_sum_exp(quantiles / t + np.log1p(ranks)) for t in (temperature, 1)]
         tails = self.tails + sums[0] - sums[1]
         with np.errstate(invalid="ignore"):
-            totals = np.logaddexp(np.logaddexp.reduce(values, 1, dtype=np.float64), tails)
+            totals = np.logaddexp(log_sum_exp(values), tails)
             return np.asarray(values - totals[:, None])
 
     def host_rows(self) -> Iterator[tuple[slice, np.ndarray]]:

@@ -12,7 +12,7 @@ from tenspan.testing.verification.batches import Job, compare_rows
 from tenspan.testing.verification.calibrated import Calibrated
 from tenspan.testing.verification.detection import anomalies
 from tenspan.testing.verification.distortions import distortion
-from tenspan.testing.verification.entries import errors_of
+from tenspan.testing.verification.entries import MAX_LOG_PROB, errors_of
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import (
@@ -22,7 +22,7 @@ from tenspan.testing.verification.measurement import (
     is_distinctive,
 )
 from tenspan.testing.verification.noise import Noise, new_steps
-from tenspan.testing.verification.patterns import DECODE, PADDING, step_pattern
+from tenspan.testing.verification.patterns import DECODE, EVERY_STEP, PADDING, step_pattern
 from tenspan.testing.verification.rules import Rule
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.signatures import SIGNATURES, TEMPERATURE_CAUSE, UNNORMALISED
@@ -58,8 +58,8 @@ def with_causes(failures: list[Failure], measured: Measurement, rule: Rule) -> l
                 if is_all_swaps
                 else _pattern(measured, others, blamed, rule)
             )
-        if common is None and not chooses_badly:
-            common = _rounding(measured, rule) or _padding_by_tokens(measured, failed)
+        if common in (None, EVERY_STEP) and not chooses_badly:
+            common = _rounding(measured, rule) or common or _padding_by_tokens(measured, failed)
     penalised = {(failure.request, failure.beam) for failure in chooses_badly}
 
     def cause_of(failure: Failure) -> str | None:
@@ -93,7 +93,7 @@ def _pattern(
         return _PENALTY
     if cause := _distortion(measured, failed or measured.matches, kinds):
         return cause
-    if any(match.odd_entry for match in failed):
+    if measured.log_prob_range[1] > MAX_LOG_PROB or any(match.odd_entry for match in failed):
         return UNNORMALISED
     if (noise := measured.noise) is not None and isinstance(rule, Calibrated) and noise.fields:
         return _calibrated_pattern(measured, noise, rule.tolerance)

@@ -10,7 +10,7 @@ from tenspan.ops.tally import ROW_METRICS
 from tenspan.tensor import Tensor
 from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.runs import NO_TOKEN, TopRows
-from tenspan.testing.softmax import host_rows
+from tenspan.testing.softmax import host_rows, log_sum_exp
 
 
 def queue_top_row_metrics(
@@ -35,7 +35,7 @@ def stand_in_row(actual: Tensor, expected: TopRows, step: int) -> np.ndarray:
     """The run's row with the golden's logits in the places of the kept tokens."""
     row, top = on_host(actual[step]).astype(np.float64), expected[step : step + 1]
     is_kept = (top.tokens[0] != NO_TOKEN) & (top.tokens[0] < len(row))
-    normalizer = np.nan_to_num(top.normalizers[0], nan=np.logaddexp.reduce(row))
+    normalizer = np.nan_to_num(top.normalizers[0], nan=log_sum_exp(row))
     row[top.tokens[0, is_kept]] = top.log_probs[0, is_kept] + normalizer
     return row
 
@@ -44,7 +44,7 @@ def divergence_terms(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Of two arrays of log-probs. Each term is at least 0, and all of a row's sum to its KL."""
     with np.errstate(all="ignore"):
         p, q = np.exp(expected), np.exp(actual)
-        return np.asarray(np.where(p > 0, p * (expected - actual), 0) - p + q)
+        return np.asarray(np.maximum(np.where(p > 0, p * (expected - actual), 0) - p + q, 0))
 
 
 def _compare(rows: np.ndarray, top: TopRows, tolerance: Tolerance, records: np.ndarray) -> None:

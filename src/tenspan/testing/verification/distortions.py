@@ -17,7 +17,7 @@ from tenspan.testing.verification.signatures import (
 
 _EXPLAINED = 0.75  # Of the squared errors that rounding does not explain.
 _LEAST_GAIN = 0.1  # Of all the squared errors.
-_GRID, _ROUNDS = 17, 4
+_GRID, _ROUNDS = 9, 6
 
 
 class _Distortion(NamedTuple):

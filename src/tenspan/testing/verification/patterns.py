@@ -14,7 +14,7 @@ from tenspan.testing.verification.signatures import SIGNATURES
 DECODE = "decode steps only, while the prompt's pass is right: check positions and the KV cache"
 PADDING = "short prompts only, while the longest is right: check padding and the attention mask"
 
-_EVERY_STEP = (
+EVERY_STEP = (
     "every step is wrong, from the first on: check the weights and their quantisation, each "
     "layer's arithmetic, and settings such as the rope base"
 )
@@ -44,7 +44,7 @@ def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: 
             contrast = noise.ratio(levels, hit) / noise.ratio(levels, spared)
             if contrast > _CONTRAST or is_wrong[hit].any():
                 return cause
-    return _EVERY_STEP
+    return EVERY_STEP
 
 
 def _suspects(

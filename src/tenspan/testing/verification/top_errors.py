@@ -61,7 +61,7 @@ def _row_errors(
         return None
     actual = np.where(errors.is_compared, entries.log_probs, 0)
     expected = actual - errors.values
-    kl = np.maximum(divergence_terms(expected, actual).sum(1), 0) / factors**2
+    kl = divergence_terms(expected, actual).sum(1) / factors**2
     mismatches, first = np.empty(0), None
     if is_exact:
         is_outside = abs(errors.values) > EXACT_LOG_PROBS.atol + EXACT_LOG_PROBS.rtol * abs(

@@ -1,0 +1,97 @@
+"""Cached decoding of a tiny model in torch's real dtypes, which shares no code with the twins."""
+
+import copy
+import functools
+import inspect
+
+import numpy as np
+
+from tenspan import testing as tt
+from tests.support import models
+from tests.support.common import needs
+
+VOCABULARY, STEPS = 300, 16
+PROMPTS = [
+    np.random.default_rng(n).integers(3, VOCABULARY, n).tolist() for n in (6, 11, 19, 24, 27, 30)
+]
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 3,
+    "initializer_range": 0.15,
+}
+
+
+@functools.cache
+def reference(family="Llama", **changes):
+    model = models.decoder(family, **_SIZES | changes)
+    model.lm_head.weight.data *= 2
+    return model
+
+
+def in_dtype(model, dtype, device="cpu"):
+    """As loading would give it, which keeps the rotary frequencies in float32."""
+    model = copy.deepcopy(model).to(device)
+    for weight in model.parameters():
+        weight.data = weight.data.to(getattr(needs("torch"), dtype))
+    return model
+
+
+def generate(model, fields=("top_log_probs",), *, prompts=PROMPTS, steps=STEPS, **options):
+    """`inputs(prompt, position)` changes a decode step's call, and `process` each row."""
+    inputs = options.pop("inputs", lambda prompt, position: {})
+    process = options.pop("process", lambda row, seen: row)
+    choose = options.pop("choose", np.argmax)
+    torch, run = needs("torch"), tt.Run(prompts, max_new_tokens=steps, ignore_eos=True, **options)
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )
+    tensor = functools.partial(torch.tensor, device=model.device)
+    for request, prompt in run.prompts.items():
+        seen, cache = list(prompt), {keyword: needs("transformers").DynamicCache()}
+        for step in range(steps):
+            changes = inputs(prompt, len(seen) - 1) if step else {}
+            with torch.no_grad():
+                given = {name: tensor([value]) for name, value in changes.items()}
+                rows = model(tensor([seen[-1:] if step else seen]), **given, **cache).logits[0]
+            row = process(rows[-1].float(), seen)
+            log_probs = row.log_softmax(-1)
+            seen.append(token := int(choose(row.cpu().numpy())))
+            best = log_probs.topk(10)
+            values = {
+                "top_log_probs": [
+                    dict(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+                ],
+                "log_probs": [log_probs[token].item()],
+                "logits": row,
+                "context_logits": None if step else rows,
+            }
+            run.add(request, token, **{name: values[name] for name in fields})
+    return run
+
+
+def next_position(prompt, position):
+    return {"position_ids": [position + 1]}
+
+
+def lost_slot(prompt, position):
+    return {"attention_mask": [int(n != 3) for n in range(position + 1)]}
+
+
+def window_of(size):
+    return lambda _, position: {
+        "attention_mask": [int(n > position - size) for n in range(position + 1)]
+    }
+
+
+def wrong_at_block_starts(prompt, position):
+    return {"position_ids": [position - 7 * (position % 16 == 0)]}
+
+
+def penalised(row, seen):
+    row = row.clone()
+    row[seen] = (
+        row[seen].where(row[seen] < 0, row[seen] / 1.2).where(row[seen] > 0, row[seen] * 1.2)
+    )
+    return row

@@ -1,0 +1,137 @@
+"""The twins and canaries that `record` and `score` run, against real dtypes and real formats."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from tenspan import testing as tt
+from tenspan.testing.runs import held_top_rows
+from tests.support import engine, models
+from tests.support.common import needs
+from tests.support.engine import PROMPTS, generate, in_dtype, reference
+
+pytestmark = pytest.mark.heavy
+
+
+def errors(golden, name):
+    return np.concatenate([held_top_rows(golden[key]).arrays[name] for key in golden]).astype(float)
+
+
+def record(model, **options):
+    return tt.record(model, PROMPTS[:3], max_new_tokens=6, ignore_eos=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("GPTNeoX", {}),
+        ("Phi3", {}),
+        ("Gemma2", {"head_dim": 16}),
+        ("OPT", {"word_embed_proj_dim": 64, "ffn_dim": 128}),
+        ("Falcon", {}),
+        ("Bloom", {}),
+    ],
+)
+def test_a_twin_is_as_noisy_as_the_model_in_that_dtype(family, changes):
+    model = reference(family, **changes)
+    golden = tt.record(
+        model, PROMPTS, max_new_tokens=8, ignore_eos=True, precisions=["bf16", "w4a16"]
+    )
+    run = tt.score(model, golden, dtype="bfloat16")
+    assert 0.7 < tt.verify(golden, run, "bf16").noise_ratio < 1.4
+    assert errors(golden, "twin.w4a16").std() > 5 * errors(golden, "twin.bf16").std()
+
+
+@pytest.mark.parametrize(("format", "precision"), [("Q8_0", "w8a16"), ("Q4_0", "w4a16")])
+def test_a_quantised_twin_is_about_as_noisy_as_a_real_format(format, precision):
+    gguf, model = needs("gguf"), copy.deepcopy(reference())
+    stored = getattr(gguf.GGMLQuantizationType, format)
+    for weight in model.model.layers.parameters():
+        if weight.ndim == 2:
+            values = gguf.dequantize(gguf.quantize(weight.detach().numpy(), stored), stored)
+            weight.data = needs("torch").from_numpy(values)
+    run = generate(in_dtype(model, "bfloat16"))
+    golden = tt.score(reference(), run, precisions=["fp16", precision])
+    (report := tt.verify(golden, run, precision)).check()
+    assert 0.6 < report.noise_ratio < 1.2
+    assert tt.verify(golden, run, "fp16").verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("positions", {"inputs": engine.next_position}),
+        ("temperature", {"process": lambda row, seen: row / 1.05}),
+        (
+            "slot",
+            {"inputs": lambda p, n: {"attention_mask": [k != len(p) // 2 for k in range(n + 1)]}},
+        ),
+    ],
+)
+def test_a_canary_has_the_errors_of_its_fault_in_cached_decoding(name, options):
+    run = generate(reference(), ["logits"], **options)
+    golden = tt.score(reference(), run)
+    for key in run:
+        rows = held_top_rows(golden[key])
+        log_probs = run[key].logits.to_torch().log_softmax(-1).numpy()
+        actual = (np.take_along_axis(log_probs, rows.tokens, 1) - rows.log_probs)[:, :20]
+        assert abs(actual).max() > 0.05
+        np.testing.assert_allclose(rows.canaries[name].astype(float), actual, rtol=0.01, atol=2e-3)
+
+
+def test_batches_of_twins_do_not_mix_their_requests():
+    together = record(reference())
+    for request, prompt in together.prompts.items():
+        alone = tt.record(reference(), [prompt], max_new_tokens=6, ignore_eos=True)
+        for name, expected in held_top_rows(alone[0]).canaries.items():
+            actual = held_top_rows(together[request]).canaries[name]
+            np.testing.assert_allclose(
+                actual.astype(float), expected.astype(float), rtol=0.02, atol=1e-3
+            )
+
+
+def test_the_model_is_left_as_it_was_and_is_never_copied(monkeypatch):
+    model = models.decoder()
+    before = {name: t.clone() for name, t in model.state_dict().items()}
+    monkeypatch.setattr(type(model), "__deepcopy__", None, raising=False)
+    tt.record(model, [[3, 4, 5]], max_new_tokens=3, precisions=["fp32", "fp8", "w4a16"])
+    assert all(
+        t.equal(before[name]) and t.dtype == before[name].dtype
+        for name, t in model.state_dict().items()
+    )
+
+
+def test_a_twin_that_overflows_is_skipped():
+    model = copy.deepcopy(reference())
+    for layer in model.model.layers:  # Eager attention overflows before it scales its scores.
+        layer.self_attn.q_proj.weight.data *= 100
+        layer.self_attn.k_proj.weight.data *= 100
+    eager, fused = errors(record(model), "twin.fp16").transpose(1, 0, 2)
+    assert np.isnan(eager).all()
+    assert np.isfinite(fused).all()
+
+    model.model.embed_tokens.weight.data *= 1e6
+    with pytest.warns(RuntimeWarning, match="no noise for fp16, in which this model overflows"):
+        golden = record(model)
+    assert list(held_top_rows(golden[0]).twins) == ["bf16"]
+
+
+def test_precisions_are_checked_before_the_work():
+    with pytest.raises(ValueError, match="no precision 'int3': choose from fp32"):
+        record(reference(), precisions=["int3"])
+    with pytest.raises(ValueError, match="in float32"):
+        record(reference(), precisions=["bf16"], dtype="bfloat16")
+    run = record(reference(), dtype="bfloat16")
+    assert held_top_rows(run[0]) is None
+    with pytest.raises(ValueError, match="Hugging Face model"):
+        tt.score(lambda tokens: np.zeros((len(tokens), 300)), run, precisions="bf16")
+
+
+def test_a_soft_cap_on_the_attention_is_kept():
+    model = models.decoder("Gemma2", head_dim=16, attn_logit_softcapping=0.1)
+    model.set_attn_implementation("sdpa")
+    golden = tt.record(model, [[3, 4, 5, 6, 7]], max_new_tokens=3, precisions=())
+    assert model.config._attn_implementation == "sdpa"
+    model.set_attn_implementation("eager")
+    models.assert_greedy(golden[0], model, golden.prompts[0])

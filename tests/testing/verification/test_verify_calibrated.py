@@ -1,0 +1,266 @@
+"""verify against the noise of twins, on engines that really decode in 16 bits."""
+
+import copy
+import functools
+import json
+
+import numpy as np
+import pytest
+
+from tenspan import testing as tt
+from tests.support import engine, models
+from tests.support.common import needs
+from tests.support.engine import PROMPTS, generate, in_dtype, reference
+from tests.support.runs import kinds, sampler
+
+pytestmark = pytest.mark.heavy
+
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+ALL_FIELDS = ("top_log_probs", "log_probs", "logits", "context_logits")
+
+
+@functools.cache
+def narrow(dtype="bfloat16"):
+    return in_dtype(reference(), dtype)
+
+
+@functools.cache
+def recorded():
+    options = {"max_new_tokens": engine.STEPS, "ignore_eos": True, "precisions": list(DTYPES)}
+    return tt.record(reference(), PROMPTS, **options)
+
+
+def verdicts(run, policy="bf16", model=None, **options):
+    """The report against a scored golden, which its compact form must agree with."""
+    name = getattr(policy, "name", policy)
+    golden = tt.score(model or reference(), run, precisions=[name])
+    full, compact = (tt.verify(each, run, policy, **options) for each in (golden, golden.compact()))
+    assert full.calibrated
+    assert (full.verdict, kinds(full), full.blind_to) == (
+        compact.verdict,
+        kinds(compact),
+        compact.blind_to,
+    )
+    assert full.noise_ratio == compact.noise_ratio
+    return compact
+
+
+def cause(report):
+    assert report.verdict == "fail", report
+    return str(report).split("likely cause: ")[1].splitlines()[0]
+
+
+@pytest.mark.parametrize("field", ALL_FIELDS[:3])
+@pytest.mark.parametrize("precision", DTYPES)
+def test_a_correct_engine_is_as_noisy_as_its_twin(precision, field):
+    run = generate(narrow(DTYPES[precision]), [field])
+    for report in (verdicts(run, precision), tt.verify(recorded().compact(), run, precision)):
+        report.check()
+        # In float32 this engine has the reference's own arithmetic, and may have no error at all.
+        assert (0 if precision == "fp32" else 0.6) < report.noise_ratio < 1.4
+        assert "times" in str(report).splitlines()[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", DTYPES)
+def test_the_engine_and_the_reference_may_run_on_the_gpu(precision):
+    run = generate(in_dtype(reference(), DTYPES[precision], "cuda"), ALL_FIELDS)
+    for device in ("cuda", "cpu"):
+        golden = tt.score(reference(), run, precisions=[precision], device=device)
+        for each in (golden, golden.compact()):
+            (report := tt.verify(each, run, precision)).check()
+            assert report.calibrated
+            assert precision == "fp32" or 0.6 < report.noise_ratio < 1.4
+
+
+@pytest.mark.parametrize(("coarse", "claimed"), [("bfloat16", "fp16"), ("float16", "fp32")])
+def test_a_coarser_engine_than_claimed_fails_and_is_told_what_it_is(coarse, claimed):
+    report = tt.verify(recorded(), generate(narrow(coarse)), claimed)
+    assert report.verdict == "fail"
+    assert report.noise_ratio > 5
+    assert f"passes under {'bf16' if claimed == 'fp16' else 'fp16'}" in cause(report)
+
+
+def scaled_layer():
+    model = copy.deepcopy(narrow())
+    model.model.layers[1].mlp.down_proj.weight.data *= 1.2
+    return model
+
+
+def wrong_rope_base():
+    model = copy.deepcopy(narrow())
+    model.model.rotary_emb.inv_freq **= 1.25
+    return model
+
+
+FAULTS = {
+    "every step": (scaled_layer, {}),
+    "rope base": (wrong_rope_base, {}),
+    "off by one": (narrow, {"inputs": engine.next_position}),
+    "decode steps only": (narrow, {"inputs": engine.lost_slot}),
+    "from position 30 on": (narrow, {"inputs": engine.window_of(30)}),
+    "block boundaries, every 16": (narrow, {"inputs": engine.wrong_at_block_starts}),
+    "temperature of 1.0": (narrow, {"process": lambda row, seen: row / 1.04}),
+    "repetition penalty of about 1.2": (narrow, {"process": engine.penalised}),
+}
+
+
+@pytest.mark.parametrize("words", FAULTS)
+def test_a_fault_fails_with_its_cause(words):
+    model, options = FAULTS[words]
+    report = verdicts(generate(model(), **options))
+    assert words in cause(report)
+    assert "small" not in cause(report)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_penalty_is_named_from_log_probs_alone(fixed):
+    run = generate(narrow(), ["log_probs"], process=engine.penalised)
+    golden = tt.score(reference(), run, precisions=[] if fixed else ["bf16"])
+    assert "penalty" in cause(tt.verify(golden, run, "fp16" if fixed else "bf16"))
+
+
+def test_each_field_is_judged_by_itself():
+    right = generate(narrow(), ALL_FIELDS)
+    verdicts(right).check()
+    run = right.blank()
+    for key in right:
+        output = right[key]
+        context = output.context_logits.astype("float32").to_numpy(copy=True)
+        context[2] = context[3]
+        run.add(
+            key[0],
+            output.tokens,
+            logits=output.logits,
+            log_probs=output.log_probs.to_numpy() * 1.5,
+            context_logits=context,
+        )
+    assert kinds(verdicts(run)) == {"log_probs", "context_logits"}
+
+
+def test_a_check_that_could_not_see_a_gross_fault_is_inconclusive():
+    run = generate(narrow(), [], prompts=PROMPTS[:1], steps=1)
+    report = verdicts(run)
+    assert (report.verdict, report.ok, report.failures) == ("inconclusive", False, [])
+    assert "4-bit weights" in report.blind_to
+    assert str(report).startswith("INCONCLUSIVE under bf16\nan engine with 4-bit weights")
+    assert "top_log_probs" in report.doubts[0]
+    assert json.loads(json.dumps(report.to_dict()))["verdict"] == "inconclusive"
+    assert "verdict inconclusive" in report.to_html()
+    with pytest.raises(AssertionError, match="INCONCLUSIVE"):
+        report.check()
+
+
+def test_a_model_whose_rounding_hides_everything_cannot_pass():
+    """Like Pythia's, its logits are so large that bfloat16 keeps nothing of their differences."""
+    model = copy.deepcopy(reference())
+    model.lm_head.bias = needs("torch").nn.Parameter(model.lm_head.weight.new_full((300,), 2000))
+    report = verdicts(generate(in_dtype(model, "bfloat16")), model=model)
+    assert report.verdict == "inconclusive"
+    assert "finer precision" in report.doubts[0]
+
+
+def test_what_a_check_is_blind_to_really_passes_it():
+    options = {"prompts": PROMPTS[-1:], "steps": 3}
+    report = verdicts(generate(narrow(), ["log_probs"], **options))
+    assert "a temperature of 1.05" in report.blind_to
+    warm = generate(narrow(), ["log_probs"], process=lambda row, seen: row / 1.05, **options)
+    assert not verdicts(warm).failures
+    assert verdicts(generate(narrow())).blind_to == []
+
+
+def test_tokens_alone_are_judged_by_margins():
+    report = verdicts(generate(narrow(), []))
+    assert (report.verdict, report.noise_ratio) == ("pass", None)
+    assert "a temperature of 1.05" in report.blind_to
+    assert kinds(verdicts(generate(wrong_rope_base(), []))) == {"token"}
+
+
+def test_limits_that_the_user_gave_still_apply():
+    run, golden = generate(narrow(), ["logits"]), recorded()
+    strict = tt.verify(golden, run, tt.Policy("bf16", max_kl=1e-7))
+    assert (strict.calibrated, kinds(strict)) == (True, {"logits"})
+    assert not tt.verify(golden, run, tt.Policy("bf16", noise_ratio=0.3))
+    assert tt.verify(golden, run, tt.Policy("fp16", noise_ratio=15))
+    fitted = tt.verify(golden, run, tt.Policy.fit(golden, run))
+    assert (fitted.verdict, fitted.calibrated) == ("pass", False)
+
+
+def test_without_noise_the_fixed_table_is_used_and_named():
+    run = generate(narrow())
+    report = tt.verify(recorded(), run, "w8a8")
+    assert (report.calibrated, report.noise_ratio, report.blind_to) == (False, None, [])
+    assert "the golden has no noise for w8a8" in str(report)
+    assert not tt.verify(recorded().compact(noise=False), run, "bf16").calibrated
+    with pytest.raises(ValueError, match="--precision w8a8"):
+        tt.verify(recorded(), run, tt.Policy("w8a8", noise_ratio=3))
+
+
+def test_low_coverage_is_inconclusive():
+    report = tt.verify(recorded(), generate(narrow()), "bf16", flaky=[(n, 0) for n in range(5)])
+    assert report.coverage < 0.25
+    assert report.verdict == "inconclusive"
+    assert "score(model, run)" in report.doubts[0]
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 1.3}, {"temperature": 0.8, "top_p": 0.9}])
+def test_a_sampled_run_is_judged_from_a_compact_golden(settings):
+    fields = ["top_log_probs", "log_probs"]
+    verdicts(generate(narrow(), fields, choose=sampler(0, **settings), **settings)).check()
+    cold = sampler(0, **settings | {"temperature": 0.4})
+    assert kinds(verdicts(generate(narrow(), fields, choose=cold, **settings))) == {"sampler"}
+
+
+def search(model, golden, **options):
+    torch, run = needs("torch"), golden.blank()
+    for request, prompt in golden.prompts.items():
+        result = model.generate(
+            torch.tensor([prompt]),
+            num_beams=3,
+            num_return_sequences=3,
+            length_penalty=0.0,
+            max_new_tokens=golden.max_new_tokens,
+            eos_token_id=None,
+            return_dict_in_generate=True,
+            output_scores=True,
+            **options,
+        )
+        scores = model.compute_transition_scores(
+            result.sequences, result.scores, result.beam_indices
+        )
+        for beam, tokens in enumerate(result.sequences[:, -golden.max_new_tokens :].tolist()):
+            run.add(request, tokens, beam=beam, log_probs=scores[beam])
+    return run
+
+
+@pytest.mark.parametrize("has_encoder", [False, True])
+def test_a_beam_search_is_judged(has_encoder):
+    model = reference()
+    if has_encoder:
+        sizes = {"d_model": 64, "encoder_layers": 2, "decoder_layers": 2}
+        ids = {"eos_token_id": None, "forced_eos_token_id": None, "decoder_start_token_id": 2}
+        heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+        names = {"encoder_ffn_dim": 128, "decoder_ffn_dim": 128, "init_std": 0.15}
+        config = needs("transformers").BartConfig(vocab_size=300, **sizes, **ids, **heads, **names)
+        model = models.seeded("BartForConditionalGeneration", config)
+    golden = tt.record(model, PROMPTS, max_new_tokens=8, beam_width=3, ignore_eos=True)
+    correct = search(in_dtype(model, "bfloat16"), golden)
+    faulty = search(
+        in_dtype(model, "bfloat16"), golden, repetition_penalty=3.0, no_repeat_ngram_size=1
+    )
+    wrong = in_dtype(model, "bfloat16")
+    wrong.get_input_embeddings().weight.data *= 1.3
+    for report in (verdicts(correct, model=model), tt.verify(golden.compact(), correct, "bf16")):
+        report.check()
+        assert 0.5 < report.noise_ratio < 1.5
+    assert verdicts(faulty, model=model).verdict == "fail"
+    assert tt.verify(golden.compact(), search(wrong, golden), "bf16").verdict == "fail"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_other_experts_at_a_near_tie_are_no_fault(seed):
+    model = reference("Mixtral", num_local_experts=4)
+    prompts = np.random.default_rng(seed).integers(3, 300, (6, 20)).tolist()
+    verdicts(generate(in_dtype(model, "bfloat16"), prompts=prompts), model=model).check()
+    faulty = generate(in_dtype(model, "bfloat16"), prompts=prompts, inputs=engine.next_position)
+    assert verdicts(faulty, model=model).verdict == "fail"
