@@ -1,6 +1,10 @@
 """`record`"""
 
 import functools
+import resource
+import tempfile
+import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -38,7 +42,45 @@ def memory(job, lengths, beam_width=1):
     return Ceiling(f"peak memory, {job}", measure, 2.5, "× the golden")
 
 
+def smollm2(**changes):
+    """SmolLM2-135M's shape with random weights, which cost the same and need no download."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    options = {"vocab_size": 49_152, "tie_word_embeddings": True, **sizes, **heads}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**options | changes))
+
+
+def cost_of(precisions):
+    """The seconds that 8 prompts of 32 tokens and 32 new ones take, and the process's peak."""
+    reference, prompts = smollm2(), [list(range(n, n + 32)) for n in range(8)]
+    tt.record(reference, [[1]], max_new_tokens=2, precisions=precisions)
+    start = time.perf_counter()
+    tt.record(reference, prompts, max_new_tokens=32, ignore_eos=True, precisions=precisions)
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+@functools.cache
+def cost_of_noise():
+    with_noise, without = (in_new_process(cost_of, names) for names in (("bf16", "fp16"), ()))
+    return with_noise[0] / without[0], with_noise[1] / without[1]
+
+
+def compact_megabytes():
+    reference = smollm2(num_hidden_layers=1, hidden_size=72, intermediate_size=64)
+    prompts = [list(range(n, n + 86)) for n in range(16)]
+    golden = tt.record(reference, prompts, max_new_tokens=64, ignore_eos=True)
+    with tempfile.TemporaryDirectory() as folder:
+        golden.compact().save(folder)
+        return Path(folder, "run.safetensors").stat().st_size / 1e6
+
+
 def rows():
+    job, unit = "a 135M model with two precisions and the canaries", "× `record` without them"
+    yield featured(Ceiling(f"time, {job}", lambda: cost_of_noise()[0], 3, unit))
+    yield featured(Ceiling(f"peak memory, {job}", lambda: cost_of_noise()[1], 1.3, unit))
+    job = "a compact golden of 16 prompts of 86 tokens, with 64 new tokens each"
+    yield featured(Ceiling(job, compact_megabytes, 2, "MB"))
     yield featured(memory("160 short prompts and one of 2,000 tokens", [16] * 160 + [2000]))
     yield featured(memory("16 beams on a prompt of 2,000 tokens", [2000], 16))
     reference = model()

@@ -40,7 +40,7 @@ def generate(engine, golden, *, repeats_last=False, temperature=1.0):
 def main():
     model = AutoModelForCausalLM.from_pretrained(MODEL)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    golden = tt.record(MODEL, PROMPTS[::2], max_new_tokens=12)
+    golden = tt.record(MODEL, PROMPTS[::2], max_new_tokens=12, precisions=["fp16", "w8a8"])
 
     def check(engine, policy, **faults):
         return tt.verify(golden, generate(engine, golden, **faults), policy, tokenizer=tokenizer)

@@ -1,10 +1,11 @@
-"""How close correct runs on a GPU come to each limit, with their logits left on the GPU.
+"""The noise ratios of correct runs on a GPU, with their logits left on the GPU.
 
 python examples/verify_on_gpu.py MODEL [--device cuda]
 python examples/verify_on_gpu.py --cut-down FOLDER
 
 MODEL is a Hugging Face decoder's name or folder. For a machine with no network, `--cut-down`
-writes distilgpt2 in about 30 MB, to be passed as MODEL. The golden is float32, from the CPU.
+writes distilgpt2 in about 30 MB, to be passed as MODEL. The goldens are float32: one is recorded
+on the CPU, and the others are scored on the engine's device.
 """
 
 import argparse
@@ -22,7 +23,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from tenspan import testing as tt
 
 PRESETS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-LIMITS = ("margin", "max_log_prob", "mean_log_prob", "max_kl", "mean_kl", "scale")
 COMMON_TOKENS, POSITIONS, LEVELS = 2000, 128, 31
 
 
@@ -60,14 +60,16 @@ def load(name):
 
 def measure(reference, prompts, device, max_new_tokens=48):
     """The reports of a correct run in each precision, and of a faulty one."""
-    golden = tt.record(reference, prompts, max_new_tokens=max_new_tokens, ignore_eos=True)
+    options = {"max_new_tokens": max_new_tokens, "ignore_eos": True}
+    golden = tt.record(reference, prompts, precisions=PRESETS, **options)
     correct = {}
     for preset, dtype in PRESETS.items():
         model = copy.deepcopy(reference).to(device, dtype)
         run = generate(model, golden)
         assert run[0].logits.device.kind == torch.device(device).type
         correct[preset, "recorded"] = tt.verify(golden, run, preset)
-        correct[preset, "scored"] = tt.verify(tt.score(reference, run), run, preset)
+        scored = tt.score(reference, run, precisions=[preset], device=device)
+        correct[preset, "scored"] = tt.verify(scored, run, preset)
     return correct, tt.verify(golden, generate(model, golden, masks_padding=False), "bf16")
 
 
@@ -82,14 +84,11 @@ def main():
         return cut_down(Path(options.model))
 
     correct, faulty = measure(*load(options.model), options.device, options.max_new_tokens)
-    print(f"Each metric as a share of its limit, on {options.device}:")
-    print(
-        f"{'run':<5}{'golden':<9}", *(f"{name:>13}" for name in (*LIMITS, "coverage")), " verdict"
-    )
+    print(f"{'run':<5}{'golden':<9}{'noise ratio':>12}{'coverage':>10}  verdict")
     for (preset, kind), report in correct.items():
-        shares = [report.stats[name] / getattr(report.policy, name) for name in LIMITS]
-        cells = (f"{share:>13.0%}" for share in (*shares, report.coverage))
-        print(f"{preset:<5}{kind:<9}", *cells, " pass" if report else " FAIL")
+        print(
+            f"{preset:<5}{kind:<9}{report.noise_ratio:>12.2f}{report.coverage:>10.0%}  {report.verdict}"
+        )
     for report in correct.values():
         if not report:
             print(f"\n{report}")

@@ -36,7 +36,8 @@ def run_commands(text):
         program, *arguments = shlex.split(command, comments=True)
         assert program == "tenspan"
         done = CliRunner().invoke(app, arguments, catch_exceptions=False)
-        assert done.exit_code == ("".join(shown).startswith("FAIL")), done.output
+        verdict = "".join(shown).partition(" ")[0].rstrip(":")
+        assert done.exit_code == {"FAIL": 1, "INCONCLUSIVE": 3}.get(verdict, 0), done.output
         printed = iter(done.stdout.splitlines())
         for line in shown:
             assert line.strip() == "..." or line in printed, f"{line!r} is not in\n{done.stdout}"

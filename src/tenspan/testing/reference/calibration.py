@@ -1,6 +1,5 @@
 """Measuring, for each row of a golden, the noise of the twins and the errors of the canaries."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 
 from tenspan.testing.canaries import TEMPERATURE
 from tenspan.testing.precisions import INT4_BLOCKS, Precision, as_precisions
+from tenspan.testing.reference.batches import batch_logits
 from tenspan.testing.reference.libraries import import_torch
 from tenspan.testing.reference.model import Reference
 from tenspan.testing.reference.progress import Progress, tracked
@@ -134,22 +134,25 @@ def _errors(
     """Those of each sequence, and whether the model chose among experts."""
     from tenspan.testing.reference.twins import Twin
 
-    def values(twin: Any = None, with_prompt: bool = False, **fault: Any) -> _Values:
+    def values(twin: Any, **options: Any) -> _Values:
         sequences = [(sequence.prompt, sequence.tokens) for sequence in batch]
-        rows = reference.batch_logits(sequences, twin or contextlib.nullcontext(), **fault)
-        return [
-            _values(sequence, context if with_prompt else None, logits)
-            for sequence, (context, logits) in zip(batch, rows, strict=True)
-        ]
+        rows = batch_logits(reference, sequences, twin, **options)
+        return [_values(sequence, *own) for sequence, own in zip(batch, rows, strict=True)]
 
+    plain = Twin(reference.module, _UNROUNDED, fused=True)
+    with_prompt = any("context_logits" in sequence.tops for sequence in batch)
     longest = max(len(sequence.prompt) + len(sequence.tokens) for sequence in batch)
     is_one_pass = not reference.depends_on_length(longest)
-    base = [_own_values(each) for each in batch] if is_one_pass else values(with_prompt=True)
+    base = (
+        [_own_values(each) for each in batch]
+        if is_one_pass
+        else values(plain, with_prompt=with_prompt)
+    )
     errors: list[_Errors] = [{f: {} for f in each.tops} for each in batch]
 
     for precision in precisions:
         twins = (Twin(reference.module, precision, fused=fused) for fused in (False, True))
-        pairs = zip(*(values(twin, with_prompt=True) for twin in twins), strict=True)
+        pairs = zip(*(values(twin, with_prompt=with_prompt) for twin in twins), strict=True)
         for own, clean, pair in zip(errors, base, pairs, strict=True):
             for field in own:
                 found = np.stack([_difference(each[field], clean[field]) for each in pair], 1)
@@ -158,7 +161,6 @@ def _errors(
                 own[field][TWIN + precision.name] = found
 
     coarse = Twin(reference.module, _FOUR_BITS, fused=True)
-    plain = Twin(reference.module, _UNROUNDED, fused=True)
     canaries = {"weights": values(coarse), "positions": values(plain, skips_position=True)}
     for name, hides in (("slot", _lost_slot), ("window", _lost_window)):
         if reference.has_encoder:

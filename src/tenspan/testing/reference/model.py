@@ -1,10 +1,9 @@
 """Running a Hugging Face decoder or encoder-decoder for its logits and its own output."""
 
 import contextlib
-import inspect
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tenspan._core.device import as_device
@@ -54,7 +53,7 @@ class Reference:
                 model = load_model(os.fspath(model), self._dtype, self.device, trust_remote_code)
             self.module = converted(model, self._dtype, self.device)
             self._frequencies = rope.unrounded_frequencies(self.module)
-        self._lengths = rope.lengths_of(model.config)
+        self.lengths = rope.lengths_of(model.config)
         self.has_encoder: bool = model.config.is_encoder_decoder
         self._own_settings = model.generation_config
         self.name: str = model.name_or_path
@@ -86,7 +85,7 @@ class Reference:
 
     def fits(self, prompt: list[int], count: int) -> bool:
         """Whether the context has room for `count` new tokens."""
-        return self._positions(prompt, count) <= self._lengths.context
+        return self._positions(prompt, count) <= self.lengths.context
 
     def require_fit(self, what: str, prompt: list[int], tokens: list[int], count: int) -> None:
         """Refuses what would index past an embedding, which on a GPU would end the process."""
@@ -96,16 +95,16 @@ class Reference:
         if not self.fits(prompt, count):
             raise ValueError(
                 f"{what} needs {self._positions(prompt, count)} positions, and the model has "
-                f"{self._lengths.context}: shorten the prompt or generate fewer tokens"
+                f"{self.lengths.context}: shorten the prompt or generate fewer tokens"
             )
 
     def logits(self, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
         """The prompt's rows (None for an encoder's), and the rows that choose `tokens`."""
         if self.has_encoder:
-            rows = self._forward(prompt, decoder_input=[self._start_id, *tokens[:-1]])
+            rows = self._forward(prompt, decoder_input=[self.start_id, *tokens[:-1]])
             return None, rows[: len(tokens)]
-        sequence, switch = prompt + tokens[:-1], self._lengths.longrope_switch
-        if len(tokens) > 1 and len(sequence) > self._lengths.dynamic_start:
+        sequence, switch = prompt + tokens[:-1], self.lengths.longrope_switch
+        if len(tokens) > 1 and len(sequence) > self.lengths.dynamic_start:
             # Each key is cached with the frequencies of its own step, so no one pass gives these.
             return self.context_logits(prompt), self._decode(prompt, len(tokens), [], tokens)[1]
         rows = self._forward(sequence)
@@ -116,58 +115,11 @@ class Reference:
 
     def depends_on_length(self, length: int) -> bool:
         """Whether a sequence this long has other rotary frequencies than its own first tokens."""
-        return length > min(self._lengths.longrope_switch, self._lengths.dynamic_start)
+        return length > min(self.lengths.longrope_switch, self.lengths.dynamic_start)
 
-    def batch_logits(
-        self,
-        sequences: list[tuple[list[int], list[int]]],
-        arithmetic: contextlib.AbstractContextManager[Any],
-        *,
-        skips_position: bool = False,
-        hidden_prompt: Callable[[int], slice] | None = None,
-    ) -> list[tuple[Any, Any]]:
-        """As `logits`, for several prompts with their tokens, in one pass under `arithmetic`.
-
-        The options plant faults. With the first, decode steps have positions one too high. The
-        second is given a prompt's length, and says which part an encoder-decoder's decoder loses.
-        """
-        starts = [[self._start_id] if self.has_encoder else prompt for prompt, _ in sequences]
-        fed = [start + tokens[:-1] for start, (_, tokens) in zip(starts, sequences, strict=True)]
-        ids, mask = self._padded(fed)
-        places = self._torch.arange(ids.shape[1], device=self.device).expand_as(ids)
-        lengths = self._torch.tensor([[len(start)] for start in starts], device=self.device)
-        inputs, has_gap = {}, False
-        if skips_position:
-            places = (places + (places >= lengths)).clamp(
-                max=min(self._lengths.context, 1 << 40) - 1
-            )
-            if "position_ids" in inspect.signature(self.module.forward).parameters:
-                inputs["position_ids"] = places
-            elif has_gap := ids.shape[1] < self._lengths.context:
-                # This model counts positions itself, so a masked token has to make the gap.
-                blank = ids.new_zeros((len(ids), ids.shape[1] + 1))
-                ids, mask = blank.scatter(1, places, ids), blank.scatter(1, places, mask)
-
-        with self._running(self._own_settings), arithmetic:
-            if self.has_encoder:
-                prompts, seen = self._padded([prompt for prompt, _ in sequences])
-                encoded = self.module.get_encoder()(input_ids=prompts, attention_mask=seen)
-                for row, (prompt, _) in zip(seen, sequences if hidden_prompt else (), strict=False):
-                    row[hidden_prompt(len(prompt))] = 0  # type: ignore[misc]
-                inputs |= {"encoder_outputs": encoded, "attention_mask": seen}
-                inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
-            else:
-                inputs |= {"input_ids": ids, "attention_mask": mask}
-            rows = self.module(**inputs, use_cache=False, return_dict=True).logits
-        found = []
-        for own, place, (prompt, tokens) in zip(rows, places, sequences, strict=True):
-            own = own[-ids.shape[1] :]
-            own = own[place] if has_gap else own
-            is_split = not self.has_encoder
-            found.append(
-                split_rows(own, prompt, tokens) if is_split else (None, own[: len(tokens)])
-            )
-        return found
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, `module` computes as a reference must."""
+        return self._running(self._own_settings)
 
     def context_logits(self, prompt: list[int]) -> Any:
         return None if self.has_encoder else self._forward(prompt)
@@ -203,7 +155,7 @@ class Reference:
 
         Some releases of transformers go on with the stale cache, and some lose the prompt.
         """
-        room = self._lengths.longrope_switch - len(prompt) + 1
+        room = self.lengths.longrope_switch - len(prompt) + 1
         return int(room) if 0 < room < count else count
 
     def _decode(
@@ -235,7 +187,7 @@ class Reference:
             do_sample=False,
             eos_token_id=end_ids or None,
             pad_token_id=end_ids[0] if end_ids else None,
-            decoder_start_token_id=self._start_id if self.has_encoder else None,
+            decoder_start_token_id=self.start_id if self.has_encoder else None,
             return_dict_in_generate=True,
             **options,
         )
@@ -255,28 +207,19 @@ class Reference:
         inputs = {"input_ids": ids, "attention_mask": self._torch.ones_like(ids)}
         if decoder_input is not None:
             inputs["decoder_input_ids"] = self._batch(decoder_input)
-        with self._running(self._own_settings):
+        with self.running():
             rows = self.module(**inputs, return_dict=True).logits[0]
         # PEFT's prompt tuning puts rows for its virtual tokens first.
         return rows[-len(decoder_input or tokens) :]
 
     @property
-    def _start_id(self) -> int:
+    def start_id(self) -> int:
         if found := self.special_ids("decoder_start") or self.special_ids("bos"):
             return found[0]
         raise ValueError("the model's generation_config has no decoder_start_token_id")
 
     def _batch(self, tokens: list[int]) -> Any:
         return self._torch.tensor([tokens], device=self.device)
-
-    def _padded(self, rows: list[list[int]]) -> tuple[Any, Any]:
-        """The ids, padded on the right, where no earlier token can see it, and their mask."""
-        longest = max(map(len, rows))
-        ids = [row + row[-1:] * (longest - len(row)) for row in rows]
-        mask = [[1] * len(row) + [0] * (longest - len(row)) for row in rows]
-        return self._torch.tensor(ids, device=self.device), self._torch.tensor(
-            mask, device=self.device
-        )
 
     @contextlib.contextmanager
     def _running(self, settings: Any) -> Iterator[None]:
@@ -285,7 +228,7 @@ class Reference:
             full_precision(self.device),
             borrowed(self.module, self._frequencies, settings),
         ):
-            if math.isfinite(self._lengths.dynamic_start):
+            if math.isfinite(self.lengths.dynamic_start):
                 # Dynamic scaling keeps the longest sequence's frequencies until a short one comes.
                 self.module(input_ids=self._batch([0]))
             yield

@@ -50,8 +50,9 @@ def distortion(steps: Steps, field: str, noise: np.ndarray | None) -> str | None
     found = []
     if (errors.counts > 2).mean() > 0.9:
         centred = np.where(errors.is_compared, errors.values - errors.offsets[:, None], 0)
-        # Taking out each step's mean also takes out some of any other error.
-        found.append((1.5 * cost(errors._replace(values=centred)), UNNORMALISED))
+        # Taking out each step's mean also takes out much of a gross error of any other kind.
+        left = cost(errors._replace(values=centred))
+        found.append((max(1.5 * left, 10 * (left - rounding)), UNNORMALISED))
     for each in _distortions(steps):
         left, parameter = _minimum(functools.partial(after, each), each.least, each.greatest)
         found.append((left, each.cause.format(parameter)))

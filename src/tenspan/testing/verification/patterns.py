@@ -19,17 +19,21 @@ EVERY_STEP = (
     "layer's arithmetic, and settings such as the rope base"
 )
 _WRONG = 3.0  # A step is wrong if its error is this many times the noise.
-_CLEAN, _CONTRAST = 1.4, 1.5  # Of the typical errors of the steps that a fault spares and hits.
+_CLEAN, _CONTRAST = 1.2, 1.5  # Of the typical errors of the steps that a fault spares and hits.
 _LISTED_REQUESTS = 3
 
 
 def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: float) -> str:
     """The cause that fits the steps that are wrong, and those that are spared."""
-    if "positions" in noise.steps.signatures:
-        share, limit = signature_share(noise, noise.run, "positions", 1)
-        if limit < abs(share) < 2:
-            return SIGNATURES["positions"].cause(share)
     levels, is_compared = noise.levels(noise.run), noise.is_compared
+    if (signature := noise.steps.signatures.get("positions")) is not None:
+        share, limit = signature_share(noise, noise.run, "positions", 1)
+        left = noise.run._replace(
+            values=noise.run.values - share * noise.run.along(signature).values
+        )
+        before, after = (noise.ratio(each, is_compared) for each in (levels, noise.levels(left)))
+        if limit < abs(share) < 2 and after < max(_CLEAN * tolerance, before / 2):
+            return SIGNATURES["positions"].cause(share)
     is_wrong = (noise.step_ratios(noise.run) > _WRONG * tolerance) & is_compared
 
     def is_clean(group: np.ndarray) -> bool:
@@ -55,7 +59,11 @@ def _suspects(
     wrong = np.flatnonzero(is_wrong)
     onsets = wrong[np.unique(owners[wrong], return_index=True)[1]]
 
-    if len(onsets) > 1 and len(set(positions[onsets])) > 1:
+    # If all go wrong at one position, only a recovery tells a block's boundary from a length.
+    ratios = noise.step_ratios(noise.run)
+    later = (positions > positions[onsets].min(initial=1 << 40)) & (steps > 0)
+    recovers = later.any() and np.median(ratios[onsets]) > 3 * np.median(ratios[later])
+    if len(onsets) > 1 and (len(set(positions[onsets])) > 1 or recovers):
         for block in (4 * BLOCK, 2 * BLOCK, BLOCK, BLOCK // 2):
             phases = positions % block
             phase = int(np.bincount(phases[onsets]).argmax())

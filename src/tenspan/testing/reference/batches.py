@@ -1,0 +1,71 @@
+"""Teacher-forcing several requests in one pass, with or without a planted fault."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from tenspan.testing.reference.libraries import import_torch
+from tenspan.testing.reference.model import Reference
+
+
+def batch_logits(
+    reference: Reference,
+    sequences: list[tuple[list[int], list[int]]],
+    arithmetic: contextlib.AbstractContextManager[Any],
+    *,
+    with_prompt: bool = False,
+    skips_position: bool = False,
+    hidden_prompt: Callable[[int], slice] | None = None,
+) -> list[tuple[Any, Any]]:
+    """For each prompt and its tokens, the prompt's rows or None, and those that choose the tokens.
+
+    With `skips_position`, decode steps have positions one too high. `hidden_prompt` is given a
+    prompt's length, and says which part of it an encoder-decoder's decoder cannot see.
+    """
+    torch, model = import_torch(), reference.module
+    accepted = inspect.signature(model.forward).parameters
+    starts = [[reference.start_id] if reference.has_encoder else prompt for prompt, _ in sequences]
+    fed = [start + tokens[:-1] for start, (_, tokens) in zip(starts, sequences, strict=True)]
+    ids, mask = _padded(fed, reference.device)
+    inputs: dict[str, Any] = {}
+    # The column of `ids` that holds each token.
+    columns = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+    if skips_position:
+        later = columns + (columns >= ids.new_tensor([[len(start)] for start in starts]))
+        if "position_ids" in accepted:
+            inputs["position_ids"] = later.clamp(max=min(reference.lengths.context - 1, 1 << 40))
+        elif ids.shape[1] < reference.lengths.context:
+            # This model counts positions itself, so a masked token has to make the gap.
+            blank, columns = ids.new_zeros((len(ids), ids.shape[1] + 1)), later
+            ids, mask = blank.scatter(1, later, ids), blank.scatter(1, later, mask)
+    first = 0 if with_prompt else min(map(len, starts)) - 1
+    if first and "logits_to_keep" in accepted:
+        inputs["logits_to_keep"] = ids.shape[1] - first
+
+    with reference.running(), arithmetic:
+        if reference.has_encoder:
+            prompts, seen = _padded([prompt for prompt, _ in sequences], reference.device)
+            inputs["encoder_outputs"] = model.get_encoder()(input_ids=prompts, attention_mask=seen)
+            for row, (prompt, _) in enumerate(sequences):
+                seen[row, hidden_prompt(len(prompt)) if hidden_prompt else slice(0)] = 0
+            inputs |= {"attention_mask": seen}
+            inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
+        else:
+            inputs |= {"input_ids": ids, "attention_mask": mask}
+        logits = model(**inputs, use_cache=False, return_dict=True).logits
+
+    found = []
+    for rows, own, start, (_, tokens) in zip(logits, columns, starts, sequences, strict=True):
+        rows = rows[first - ids.shape[1] :]  # PEFT's prompt tuning puts rows of its own first.
+        context = rows[: len(start)] if with_prompt and not reference.has_encoder else None
+        found.append((context, rows[own[len(start) - 1 :][: len(tokens)] - first]))
+    return found
+
+
+def _padded(rows: list[list[int]], device: Any) -> tuple[Any, Any]:
+    """The ids, padded on the right, where no earlier token can see it, and their mask."""
+    longest = max(map(len, rows))
+    ids = [row + row[-1:] * (longest - len(row)) for row in rows]
+    mask = [[1] * len(row) + [0] * (longest - len(row)) for row in rows]
+    return import_torch().tensor(ids, device=device), import_torch().tensor(mask, device=device)
