@@ -71,7 +71,9 @@ def test_a_type_checker_sees_the_types(from_wheel):
         pytest.param("Haswell", "avx2", marks=pytest.mark.heavy),
     ],
 )
-def test_an_older_cpu(from_wheel, cpu, target):
+def test_an_older_cpu(from_wheel, cpu, target, monkeypatch):
+    # It would make NumPy use instructions that the emulated CPU lacks.
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
     emulator = needs_program("qemu-x86_64"), "-cpu", cpu
     printed = from_wheel.run(*emulator, from_wheel.python, HERE / "kernels_program.py")
     assert f"the {target} kernels agree with NumPy" in printed
