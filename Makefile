@@ -21,7 +21,7 @@ GPU_PEER := $(if $(CUDA),cupy-cuda$(CUDA)x)
 WORKERS ?= auto
 PARALLEL := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
 DUMPS := tests/data/dumps
-GOLDENS := tests/data/goldens
+GOLDENS := tests/data/calibrated
 comma := ,
 COMPILED := $(shell find src -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]' -o -name '*.cmake')
 # The build and cython-lint start other programs of the environment by name.
@@ -37,10 +37,10 @@ demo: $(VENV)/built
 	$(BIN)/python examples/demo.py
 	@printf '\n=== A bfloat16 port that lost a bias ===\n\n'
 	$(BIN)/tenspan diff $(DUMPS)/float32.safetensors $(DUMPS)/bfloat16_missing_bias.safetensors; test $$? = 1
-	@printf '\n=== A correct bfloat16 run against the float32 golden ===\n\n'
-	$(BIN)/tenspan verify $(GOLDENS)/fp32 $(GOLDENS)/bf16 --policy bf16
-	@printf '\n=== A run whose positions are one too high after the prompt ===\n\n'
-	$(BIN)/tenspan verify $(GOLDENS)/fp32 $(GOLDENS)/bug_position_decode --policy bf16; test $$? = 1
+	@printf '\n=== The top 10 log-probs of a correct bfloat16 engine ===\n\n'
+	$(BIN)/tenspan verify $(GOLDENS)/golden $(GOLDENS)/bf16 --policy bf16
+	@printf '\n=== The same engine with a rope base that is ten times off ===\n\n'
+	$(BIN)/tenspan verify $(GOLDENS)/golden $(GOLDENS)/rope_base --policy bf16; test $$? = 1
 
 test: $(VENV)/with-$(TESTS)
 ifeq ($(CUDA),)

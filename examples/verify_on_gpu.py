@@ -86,9 +86,8 @@ def main():
     correct, faulty = measure(*load(options.model), options.device, options.max_new_tokens)
     print(f"{'run':<5}{'golden':<9}{'noise ratio':>12}{'coverage':>10}  verdict")
     for (preset, kind), report in correct.items():
-        print(
-            f"{preset:<5}{kind:<9}{report.noise_ratio:>12.2f}{report.coverage:>10.0%}  {report.verdict}"
-        )
+        metrics = f"{report.noise_ratio:>12.2f}{report.coverage:>10.0%}"
+        print(f"{preset:<5}{kind:<9}{metrics}  {report.verdict}")
     for report in correct.values():
         if not report:
             print(f"\n{report}")

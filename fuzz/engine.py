@@ -26,15 +26,15 @@ _ODD_VALUES = [
 ]
 
 
-def mutate(data: bytes, most_bytes: int, seed: int) -> bytes:
+def mutate(data: bytes, max_bytes: int, seed: int) -> bytes:
     """Changing bytes seldom leaves text that parses, so half the time a whole value changes."""
     chance = random.Random(seed)
     values = list(_VALUE.finditer(data))
     if not values or chance.random() < 0.5:
-        return atheris.Mutate(data, most_bytes)
+        return atheris.Mutate(data, max_bytes)
     old = chance.choice(values)
     new = chance.choice([chance.choice(_ODD_VALUES), chance.choice(values)[0]])
-    return (data[: old.start()] + new + data[old.end() :])[:most_bytes]
+    return (data[: old.start()] + new + data[old.end() :])[:max_bytes]
 
 
 def instrument_tenspan() -> None:

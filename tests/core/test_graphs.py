@@ -44,22 +44,24 @@ def test_a_kernels_first_use_may_be_captured():
 def test_freeing_and_allocating_void_no_capture(on_another_thread):
     runtime, slow, side = needs("cupy").cuda.runtime, ts.Stream(), torch.cuda.Stream()
     x, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
-    doomed = [filled(1, kind) for kind in ("cuda", "pinned", "managed")]
-    doomed += [ts.zeros(9, device="cuda", max_size=99), filled(1).to_torch()]
-    doomed += [ts.empty(9, pool=ts.Pool(k, cache_limit=0)) for k in ("cuda", "pinned", "managed")]
-    doomed += [ts.from_blob(runtime.malloc(16), 4, "float32", deleter=runtime.free)]
+    to_release = [filled(1, kind) for kind in ("cuda", "pinned", "managed")]
+    to_release += [ts.zeros(9, device="cuda", max_size=99), filled(1).to_torch()]
+    to_release += [
+        ts.empty(9, pool=ts.Pool(k, cache_limit=0)) for k in ("cuda", "pinned", "managed")
+    ]
+    to_release += [ts.from_blob(runtime.malloc(16), 4, "float32", deleter=runtime.free)]
 
     def disturb():
-        doomed.clear()
+        to_release.clear()
         gc.collect()
         for kind in ("cuda", "pinned", "managed"):
             ts.empty(3_000_017, "uint8", device=kind)
             ts.memory_stats(kind)
 
     with torch.cuda.stream(side):
-        doomed.append(filled(1).to_torch())  # its consumer is the stream that captures
+        to_release.append(filled(1).to_torch())  # its consumer is the stream that captures
         stall(slow)
-        doomed[0].fill(2, stream=slow)
+        to_release[0].fill(2, stream=slow)
         graph.capture_begin()
         x.add_(1)
         if on_another_thread:
@@ -71,7 +73,7 @@ def test_freeing_and_allocating_void_no_capture(on_another_thread):
         x.add_(1)
         graph.capture_end()
     graph.replay()
-    assert (x.tolist(), doomed) == ([2] * 4, [])
+    assert (x.tolist(), to_release) == ([2] * 4, [])
 
 
 def test_a_blocking_streams_capture_survives_too():

@@ -251,7 +251,7 @@ def test_bad_limits(restored_limit):
 
 
 @needs_workers
-def test_figures_do_not_depend_on_the_number_of_threads(restored_limit):
+def test_metrics_do_not_depend_on_the_number_of_threads(restored_limit):
     actual, expected = np.random.default_rng(0).normal(size=(2, 5, 100_003))
     many = ts.compare_logits(actual, expected).to_dict(), ts.compare(actual, expected).to_dict()
     ts.set_num_threads(1)

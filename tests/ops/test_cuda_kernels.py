@@ -12,7 +12,7 @@ from tenspan.ops.gpu.kernels import PLANS_KEPT
 from tenspan.ops.gpu.layout import GENERAL_LIMIT
 from tenspan.ops.gpu.logits import ROWS_AT_ONCE
 from tests.support.oracles import (
-    assert_figures,
+    assert_metrics,
     assert_same_bits,
     cast,
     every_pattern,
@@ -167,7 +167,7 @@ def test_float64_integer_powers_are_exact_where_they_can_be():
         (("complex64", "complex64"), SHORT_ROWS, SHORT_ROWS),
     ],
 )
-def test_every_figure_of_a_comparison(names, actual_view, expected_view, rng):
+def test_every_metric_of_a_comparison(names, actual_view, expected_view, rng):
     shape = actual_view.shape
     reference = rng.normal(size=shape)
     noisy = reference + rng.normal(size=shape) / 200
@@ -176,7 +176,7 @@ def test_every_figure_of_a_comparison(names, actual_view, expected_view, rng):
     for pair in [(noisy, reference), (spoiled, reference), (steps + (steps > 1), steps)]:
         actual, expected = (x.astype(numpy_type(name)) for x, name in zip(pair, names, strict=True))
         tensors = actual_view.holding(actual), expected_view.holding(expected)
-        assert_figures(ts.compare(*tensors, atol=0.01, rtol=1e-3), actual, expected)
+        assert_metrics(ts.compare(*tensors, atol=0.01, rtol=1e-3), actual, expected)
 
 
 @pytest.mark.parametrize("view", [FLAT, TRANSPOSED])
@@ -190,7 +190,7 @@ def test_errors_at_the_bound_and_ones_that_keep_rising(view, atol, rtol, rng):
     for actual in (expected, ties, rising, np.where(ties > 1, np.nan, ties)):
         result = ts.compare(view.holding(actual), view.holding(expected), atol=atol, rtol=rtol)
         if rtol < np.inf:
-            assert_figures(result, actual, expected)
+            assert_metrics(result, actual, expected)
         else:  # which allows nothing where the reference is 0
             fails = (expected == 0) & (actual != 0) | np.isnan(actual)
             assert result.mismatches == fails.sum()
@@ -206,7 +206,7 @@ def test_verdicts_too_close_for_float32_are_those_of_float64(scale, atol, rtol, 
     for part in (np.s_[:], np.s_[1:]):
         pair = actual[part].copy(), expected[part].copy()
         result = ts.compare(*(put(x, DEVICE) for x in pair), atol=atol * scale, rtol=rtol)
-        assert_figures(result, *pair)
+        assert_metrics(result, *pair)
         actual[::50_000] = expected[::50_000] = 0
 
 
@@ -242,7 +242,7 @@ def log_softmax(x):
     ],
 )
 @pytest.mark.parametrize(("noise", "masked"), [(1e-4, 0), (0.1, 0.5), (3, 0)])
-def test_every_figure_of_a_row_of_logits(name, shape, noise, masked, rng):
+def test_every_metric_of_a_row_of_logits(name, shape, noise, masked, rng):
     reference = rng.normal(-50, 4, shape)
     live = rng.random(shape) >= masked
     live[:, -1] = True
@@ -251,7 +251,7 @@ def test_every_figure_of_a_row_of_logits(name, shape, noise, masked, rng):
         for x in (reference + rng.normal(2, noise, shape), reference)
     )
     tensors = put(actual, DEVICE), put(expected, DEVICE)
-    assert_figures(ts.compare_logits(*tensors, atol=2, rtol=0), actual, expected)
+    assert_metrics(ts.compare_logits(*tensors, atol=2, rtol=0), actual, expected)
 
     _, rows = tally_logits(*tensors, Tolerance(2, 0), None)
     a, e = widened(actual), widened(expected)
@@ -276,7 +276,7 @@ def test_rare_faults_among_ordinary_logits(name, columns, rng):
             a[row, column], e[row, column] = rng.choice([-np.inf, -np.inf, np.inf, np.nan, 1], 2)
     actual, expected = (x.astype(numpy_type(name)) for x in (a, e))
     result = ts.compare_logits(put(actual, DEVICE), put(expected, DEVICE))
-    assert_figures(result, actual, expected)
+    assert_metrics(result, actual, expected)
 
     _, rows = tally_logits(put(actual, DEVICE), put(expected, DEVICE), Tolerance(0.02, 0), None)
     a, e = widened(actual), widened(expected)
@@ -300,7 +300,7 @@ def test_bfloat16_sums_survive_any_magnitude(actual_scale, expected_scale, rng):
     expected = cast(reference * expected_scale, "bfloat16")
     actual[7, 100], expected[7, 100] = 1e-35, 3e-35  # the only error, if the scales agree
     result = ts.compare_logits(put(actual, DEVICE), put(expected, DEVICE))
-    assert_figures(result, actual, expected)
+    assert_metrics(result, actual, expected)
     a, e = (x - x.mean(-1, keepdims=True) for x in map(widened, (actual, expected)))
     _, rows = tally_logits(put(actual, DEVICE), put(expected, DEVICE), Tolerance(0, 0), None)
     np.testing.assert_allclose(rows["covariance"], (a * e).sum(-1), rtol=1e-7)
@@ -313,7 +313,7 @@ def test_many_rows_are_taken_a_run_at_a_time(leading, rng):
     actual = expected + rng.normal(0, 0.0023, expected.shape).astype("f4")
     actual.reshape(-1)[-2] += 1
     result = ts.compare_logits(put(actual, DEVICE), put(expected, DEVICE), rtol=0)
-    assert_figures(result, actual, expected)
+    assert_metrics(result, actual, expected)
     log_q, log_p = log_softmax(widened(actual)), log_softmax(widened(expected))
     kl = (np.exp(log_p) * (log_p - log_q)).sum(-1)
     np.testing.assert_allclose(result.kl, kl, rtol=1e-5, atol=1e-7)
@@ -331,6 +331,6 @@ def test_a_close_run_has_an_accurate_kl(name, rng):
     shifts = rng.choice([0, 0.05, -0.09], (24, 1))
     actual, expected = cast(reference + noise + shifts, name), cast(reference, name)
     result = ts.compare_logits(put(actual, DEVICE), put(expected, DEVICE))
-    assert_figures(result, actual, expected)
+    assert_metrics(result, actual, expected)
     log_q, log_p = log_softmax(widened(actual)), log_softmax(widened(expected))
     assert np.abs(result.kl - (np.exp(log_p) * (log_p - log_q)).sum(-1)).max() < 1e-7

@@ -1,7 +1,7 @@
 """A Hypothesis state machine that does to tensors what it does to a NumPy model of them.
 
 A `Memory` models one allocation, and a `Holder` one tensor or export on it. The model says what
-each holder contains and where, which calls are refused, and when each memory is let go.
+each holder contains and where, which calls are refused, and when each memory is released.
 """
 
 import contextlib

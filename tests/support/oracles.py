@@ -166,8 +166,8 @@ def misaligned(array, device):
     return ts.from_blob(raw.ptr + 1, array.shape, array.dtype.name, owner=raw)
 
 
-def assert_figures(result, actual, expected, equal_nan=False):
-    """Checks every figure of a comparison in float64, given the tolerance that it reports."""
+def assert_metrics(result, actual, expected, equal_nan=False):
+    """Checks every metric of a comparison in float64, given the tolerance that it reports."""
     wide = np.result_type(widened(actual), widened(expected), np.float64)
     a, e = widened(actual).astype(wide), widened(expected).astype(wide)
     finite = np.isfinite(a) & np.isfinite(e)

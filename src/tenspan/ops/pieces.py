@@ -8,19 +8,19 @@ from typing import TypeVar
 _Queued = TypeVar("_Queued")
 
 
-def pieces(shape: Sequence[int], most_elements: int) -> Iterator[tuple[int, tuple[slice, ...]]]:
+def pieces(shape: Sequence[int], max_elements: int) -> Iterator[tuple[int, tuple[slice, ...]]]:
     """Each piece's first flat index and its key, in row-major order. Keys keep the rank."""
     size = math.prod(shape)
-    if size <= most_elements:
+    if size <= max_elements:
         if size:
             yield 0, ()
         return
     # Cut along the first axis whose single entries fit.
     axis, entry = 0, size // shape[0]
-    while entry > most_elements:
+    while entry > max_elements:
         axis += 1
         entry //= shape[axis]
-    run = most_elements // entry
+    run = max_elements // entry
     start = 0
     for outer in itertools.product(*map(range, shape[:axis])):
         leading = tuple(slice(index, index + 1) for index in outer)

@@ -9,7 +9,7 @@ LISTED_MISMATCHES = 10
 
 
 class Tally:
-    """Raw figures of one pass. Indices are flat, in row-major order of the compared shape."""
+    """Raw metrics of one pass. Indices are flat, in row-major order of the compared shape."""
 
     # Not a dataclass: `import tenspan` cannot spare the time to import and apply that decorator.
     def __init__(

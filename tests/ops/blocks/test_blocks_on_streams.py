@@ -82,7 +82,7 @@ def test_a_captured_copy_keeps_its_indices(pools):
 @pytest.fixture
 def long_blocks():
     """The arguments of an upload that is one batch. The host's blocks count down to 0."""
-    shape = (batch.FEWEST_COPIES, LONG_RUN_BYTES // 4)
+    shape = (batch.MIN_COPIES, LONG_RUN_BYTES // 4)
     numbered = ts.asarray(np.indices(shape, "float32")[0], device="cuda")
     host, order = ts.zeros(shape, device="pinned"), list(range(shape[0]))
     ts.copy_blocks(host, numbered, order[::-1], order)

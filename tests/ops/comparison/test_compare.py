@@ -14,7 +14,7 @@ from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.ops.tally import merge
 from tests.support.oracles import (
     DTYPES,
-    assert_figures,
+    assert_metrics,
     cast,
     integer_range,
     misaligned,
@@ -33,7 +33,7 @@ def noisy_pair(shape, rng, dtype=np.float32, noise=1e-3):
 
 def check(actual, expected, device, **options):
     result = ts.compare(put(actual, device), put(expected, device), **options)
-    assert_figures(result, actual, expected, options.get("equal_nan", False))
+    assert_metrics(result, actual, expected, options.get("equal_nan", False))
     assert result.ok == bool(result) == (result.mismatches == 0)
     return result
 
@@ -67,16 +67,16 @@ def test_any_strides_report_indices_in_row_major_order(backend, shape, name):
         actual = expected + (rng.random(shape) < share)  # every error ties for the largest
         actual, expected = cast(actual, name), cast(expected, name)
         result = ts.compare(scattered(actual, backend, rng), scattered(expected, backend, rng))
-        assert_figures(result, actual, expected)
+        assert_metrics(result, actual, expected)
 
 
 def test_transposed_broadcast_and_misaligned_tensors(backend):
     actual, expected = noisy_pair((300, 500), np.random.default_rng(3))
     transposed = put(actual.T.copy(), backend).permute(1, 0)
     result = ts.compare(transposed, misaligned(expected, backend), atol=3.5e-3)
-    assert_figures(result, actual, expected)
+    assert_metrics(result, actual, expected)
     result = ts.compare(transposed, put(expected[0], backend).broadcast_to((300, 500)), atol=5)
-    assert_figures(result, actual, np.broadcast_to(expected[0], (300, 500)))
+    assert_metrics(result, actual, np.broadcast_to(expected[0], (300, 500)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -223,7 +223,7 @@ def test_scratch_does_not_grow_with_the_data():
 def test_any_two_devices(devices):
     actual, expected = noisy_pair((3, 1500, 1001), np.random.default_rng(8))  # several pieces
     result = ts.compare(put(actual, devices[0]), put(expected, devices[1]), atol=4.7e-3)
-    assert_figures(result, actual, expected)
+    assert_metrics(result, actual, expected)
 
 
 @pytest.mark.gpu
@@ -246,4 +246,4 @@ def test_the_tallies_of_parts_merge_into_that_of_the_whole():
         return tally, lambda flat: flat // 10 * 40 + left + flat % 10
 
     merged = merge(map(part, (30, 10, 0, 20)))
-    assert_figures(Comparison(merged, actual.shape, tolerance), actual, expected)
+    assert_metrics(Comparison(merged, actual.shape, tolerance), actual, expected)

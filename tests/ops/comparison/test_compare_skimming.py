@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import tenspan as ts
-from tests.support.oracles import assert_figures, cast, put
+from tests.support.oracles import assert_metrics, cast, put
 
 SIZE, LATE = 8000, 6007
 
 
 def check(actual, expected, device, **options):
     result = ts.compare(put(actual, device), put(expected, device), **options)
-    assert_figures(result, actual, expected)
+    assert_metrics(result, actual, expected)
     return result
 
 

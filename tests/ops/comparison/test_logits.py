@@ -11,7 +11,7 @@ import tenspan as ts
 from tenspan.ops.comparison.logits import tally_logits
 from tenspan.ops.comparison.tolerances import Tolerance
 from tests.support.common import ROOT
-from tests.support.oracles import assert_figures, cast, misaligned, put, scattered, widened
+from tests.support.oracles import assert_metrics, cast, misaligned, put, scattered, widened
 
 GOLDENS = ROOT / "tests/data/goldens"
 MASK = -np.inf
@@ -30,7 +30,7 @@ def kl_divergence(actual, expected):
 
 
 def assert_rows(result, actual, expected):
-    assert_figures(result, actual, expected)
+    assert_metrics(result, actual, expected)
     a, e = widened(actual).astype(float), widened(expected).astype(float)
     kl = kl_divergence(a, e)
     assert result.kl.shape == result.top1_equal.shape == a.shape[:-1]

@@ -18,7 +18,7 @@ FOLDER = Path(_folder.name)
 
 
 class Scene:
-    """`t` holds `VALUES`. Its memory is poisoned when it is let go."""
+    """`t` holds `VALUES`. Its memory is poisoned when it is released."""
 
     def __init__(self):
         self.pool = ts.Pool("cpu", cache_limit=0)

@@ -35,9 +35,9 @@ def test_a_scored_golden_holds_the_models_view_of_the_runs_tokens(device):
 
 @pytest.mark.parametrize("policy", ["exact", "fp32", "bf16"])
 def test_a_scored_golden_judges_every_greedy_token(policy):
-    honest = edited(toy_run(), keep=())
-    assert tt.verify(tt.score(toy_model, honest), honest, policy)
-    run = edited(honest, put("tokens", 7, END), at=2)
+    correct = edited(toy_run(), keep=())
+    assert tt.verify(tt.score(toy_model, correct), correct, policy)
+    run = edited(correct, put("tokens", 7, END), at=2)
     report = tt.verify(tt.score(toy_model, run), run, policy)
     assert places(report) == [("token", 2, 0, 7)]
     row = toy_model(run.prompts[2] + run[2].tokens[:7])[-1]
@@ -119,7 +119,7 @@ def drawn(stated, used, seed=0, policy="fp32"):
         {"top_k": 9, "top_p": 0.8},
     ],
 )
-def test_honest_sampling_passes(settings):
+def test_correct_sampling_passes(settings):
     reports = [drawn({"temperature": 1.0} | settings, settings, seed) for seed in range(4)]
     assert all(reports)
     assert abs(np.mean([report.stats["sampling_sigmas"] for report in reports])) < 1.5

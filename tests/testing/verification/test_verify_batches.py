@@ -33,7 +33,7 @@ def noisy(rows, columns, name, rng):
 
 
 @pytest.mark.parametrize("vocab_size", [None, 1001])
-def test_each_output_gets_its_own_figures(device, vocab_size, batches_of):
+def test_each_output_gets_its_own_metrics(device, vocab_size, batches_of):
     batches_of(200)
     rng = np.random.default_rng(0)
     outputs = [(rows, 2048, "bfloat16") for rows in (90, 1, 70, 250)]

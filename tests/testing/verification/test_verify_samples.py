@@ -27,7 +27,7 @@ from tests.support.runs import GOLDENS, edited, kinds, log_softmax, parts, sampl
         ("sampled.scored", "sampled", "fp32", 1),
     ],
 )
-def test_honest_runs_pass(golden, run, policy, coverage):
+def test_correct_runs_pass(golden, run, policy, coverage):
     report = tt.verify(sample(golden), sample(run), policy)
     report.check()
     assert report.coverage == pytest.approx(coverage, abs=0.005)
@@ -117,7 +117,7 @@ def test_the_statistics_are_those_of_the_rules(name, device):
     assert {name: stats[name] for name in expected} == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_sampling_figure_is_that_of_the_rules():
+def test_the_sampling_metric_is_that_of_the_rules():
     run = sample("sampled_bug_cold")
     p = log_softmax(np.load(GOLDENS / "sampled_bug_cold.scored" / "logits_generation.npy")[:, 0])
     drawn = np.take_along_axis(p, np.array([run[r].tokens for r in range(8)])[..., None], 2).sum()
@@ -128,13 +128,13 @@ def test_the_sampling_figure_is_that_of_the_rules():
     assert "4.3σ" in str(report)
 
 
-def test_fitted_limits_are_a_multiple_of_an_honest_runs_figures():
-    golden, honest = sample("fp32"), sample("bf16")
-    policy, figures = tt.Policy.fit(golden, honest, slack=2), by_the_rules(golden, honest)
+def test_fitted_limits_are_a_multiple_of_a_correct_runs_metrics():
+    golden, correct = sample("fp32"), sample("bf16")
+    policy, metrics = tt.Policy.fit(golden, correct, slack=2), by_the_rules(golden, correct)
     for name in ("max_log_prob", "mean_log_prob", "max_kl", "mean_kl"):
-        assert getattr(policy, name) == pytest.approx(2 * figures[name], rel=1e-3)
+        assert getattr(policy, name) == pytest.approx(2 * metrics[name], rel=1e-3)
     assert (policy.margin, policy.scale) == (policy.max_log_prob, 0.015)
-    assert tt.verify(golden, honest, policy)
+    assert tt.verify(golden, correct, policy)
     for name in ("bug_mask", "bug_position_decode", "bf16_bug_temperature"):
         assert not tt.verify(golden, sample(name), policy)
 
@@ -156,6 +156,6 @@ def test_nothing_is_fitted_to_a_broken_run_or_to_no_errors():
 
 
 @pytest.mark.parametrize("name", ["batched", "fp16", "bf16", "w8"])
-def test_a_run_passes_limits_that_equal_its_own_figures(name):
-    golden, honest = sample("fp32"), sample(name)
-    tt.verify(golden, honest, tt.Policy.fit(golden, honest, slack=1)).check()
+def test_a_run_passes_limits_that_equal_its_own_metrics(name):
+    golden, correct = sample("fp32"), sample(name)
+    tt.verify(golden, correct, tt.Policy.fit(golden, correct, slack=1)).check()

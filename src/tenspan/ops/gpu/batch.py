@@ -10,7 +10,7 @@ from tenspan._core.driver import check, copy_bytes, newer_call
 from tenspan._core.event import record_event
 from tenspan._core.stream import StreamRef, wrap_stream
 
-FEWEST_COPIES = 8  # that repay a batch's own cost
+MIN_COPIES = 8  # Fewer would not repay the cost of a batch.
 
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 # A CUmemcpyAttributes: read the sources in stream order, and leave the multiprocessors free.
@@ -29,7 +29,7 @@ def _batch_call() -> Callable[..., int] | None:
 
 def copy_runs(runs: list[tuple[int, int, int]], stream: StreamRef) -> None:
     """Queues each (destination, source, bytes), in any order. Call it inside `Queued`."""
-    if len(runs) < FEWEST_COPIES or (batch := _batch_call()) is None or stream._capturing:
+    if len(runs) < MIN_COPIES or (batch := _batch_call()) is None or stream._capturing:
         for run in runs:
             copy_bytes(*run, stream.handle)
         return

@@ -93,7 +93,9 @@ def _pattern(
         return _PENALTY
     if cause := _distortion(measured, failed or measured.matches, kinds):
         return cause
-    if measured.log_prob_range[1] > MAX_LOG_PROB or any(match.odd_entry for match in failed):
+    odd = [match.odd_entry.value for match in failed if match.odd_entry is not None]
+    # Entries that add up to exactly 1 may also come from an engine that is sure and wrong.
+    if measured.log_prob_range[1] > MAX_LOG_PROB or any(value != 1 for value in odd):
         return UNNORMALISED
     if (noise := measured.noise) is not None and isinstance(rule, Calibrated) and noise.fields:
         return _calibrated_pattern(measured, noise, rule.tolerance)

@@ -19,7 +19,7 @@ EVERY_STEP = (
     "layer's arithmetic, and settings such as the rope base"
 )
 _WRONG = 3.0  # A step is wrong if its error is this many times the noise.
-_CLEAN, _CONTRAST = 1.2, 1.5  # Of the typical errors of the steps that a fault spares and hits.
+_CLEAN, _CONTRAST = 1.3, 1.5  # Of the typical errors of the steps that a fault spares and hits.
 _LISTED_REQUESTS = 3
 
 
@@ -38,7 +38,7 @@ def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: 
 
     def is_clean(group: np.ndarray) -> bool:
         """A few steps vary so much that only a wrong one or a great excess speaks against them."""
-        room = _CLEAN * math.exp(0.5 / math.sqrt(group.sum()))
+        room = max(_CLEAN, math.exp(0.7 / math.sqrt(group.sum())))
         is_quiet = noise.ratio(levels, group) < tolerance * room
         return is_quiet and bool(is_wrong[group].mean() <= (0.2 if noise.flip else 0.02))
 
@@ -69,7 +69,7 @@ def _suspects(
             phase = int(np.bincount(phases[onsets]).argmax())
             is_at = (phases == phase) & (steps > 0)
             is_aligned = is_at[onsets].sum() >= max(0.75 * len(onsets), 2)
-            if is_aligned and phase in (0, 1, block - 1):
+            if is_aligned and phase in (0, 1, block - 1) and steps[onsets].max() > 1:
                 # A wrong step leaves wrong keys and values in the cache for the later ones.
                 passed = np.cumsum(is_at)
                 before = passed == (passed - is_at)[np.searchsorted(owners, owners)]
