@@ -263,7 +263,7 @@ def _outputs(tensors: dict[str, Tensor], prompts: dict[RequestId, list[int]]) ->
         for key, place in places.items()
     }
 
-    arrays = {name: on_host(t) for name, t in tensors.items() if "top_" in name}
+    arrays = {name: tops.as_array(name, t) for name, t in tensors.items() if "top_" in name}
     new = tops.top_rows_in("logits", arrays, total)
     context = tops.top_rows_in("context_logits", arrays, prompt_total)
     has_entries = not arrays.keys().isdisjoint(tops.ENTRY_TENSORS)

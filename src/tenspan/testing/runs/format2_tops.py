@@ -4,6 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from tenspan._core.dtype import bfloat16
+from tenspan.interop.values import on_host
+from tenspan.tensor import Tensor
 from tenspan.testing.runs.stored import refuse_to_save
 from tenspan.testing.runs.top_log_probs import NO_TOKEN, TopLogProbs
 from tenspan.testing.runs.top_rows import ARRAYS, CANARY, TWIN, TopRows
@@ -18,6 +21,12 @@ def is_top_rows_tensor(name: str) -> bool:
     prefix, dot, rest = name.partition(".")
     is_known = rest in ARRAYS or rest.startswith((TWIN, CANARY))
     return prefix + dot in TOP_ROWS_PREFIXES.values() and is_known
+
+
+def as_array(name: str, t: Tensor) -> np.ndarray:
+    """The errors stay in bfloat16, so that saving a loaded golden gives the same bytes."""
+    is_errors = name.partition(".")[2].startswith((TWIN, CANARY))
+    return t.to_numpy() if is_errors and t.dtype is bfloat16 else on_host(t)
 
 
 def entry_arrays(parts: Sequence[TopLogProbs]) -> dict[str, np.ndarray]:
