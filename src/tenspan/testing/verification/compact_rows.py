@@ -35,7 +35,7 @@ def stand_in_row(actual: Tensor, expected: TopRows, step: int) -> np.ndarray:
     """The run's row with the golden's logits in the places of the kept tokens."""
     row, top = on_host(actual[step]).astype(np.float64), expected[step : step + 1]
     is_kept = (top.tokens[0] != NO_TOKEN) & (top.tokens[0] < len(row))
-    normalizer = np.nan_to_num(top.normalizers[0], nan=log_sum_exp(row))
+    normalizer = np.nan_to_num(top.normalizers[0], nan=float(log_sum_exp(row)))
     row[top.tokens[0, is_kept]] = top.log_probs[0, is_kept] + normalizer
     return row
 
