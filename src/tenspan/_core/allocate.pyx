@@ -8,7 +8,7 @@ from tenspan._core.dtype cimport as_dtype
 from tenspan._core.geometry cimport (
     as_tuple, bytes_for, count_elements, read_capacity, read_count, read_shape, set_row_major,
 )
-from tenspan._core.handle cimport new_handle
+from tenspan._core.handle cimport moved_handle, new_handle
 from tenspan._core.pool cimport Block, BlockPool
 from tenspan._core.retire cimport Resource
 from tenspan._core.shortcut cimport MAX_PARAMETERS, Signature, add_shortcut, bind
@@ -72,7 +72,7 @@ cdef inline Handle allocate(
             announce(storage)
     cdef Handle t = new_handle(storage, element, g, False)
     t.c_capacity, t.origin = capacity, pool
-    return t
+    return moved_handle(t)
 
 
 cdef int read_contiguous(Handle model, DType element, Geometry* g) except -1:

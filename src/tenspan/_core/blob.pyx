@@ -11,7 +11,7 @@ from tenspan._core.geometry cimport (
     Geometry, as_tuple, bytes_for, measure_span, read_capacity, read_ints, read_shape,
     steps_from_bytes,
 )
-from tenspan._core.handle cimport Handle, layout_label, new_handle
+from tenspan._core.handle cimport Handle, layout_label, moved_handle, new_handle
 from tenspan._core.shortcut cimport MAX_PARAMETERS, Signature, add_shortcut, bind, has_no_options
 from tenspan._core.storage cimport Borrowed, Storage, hold_page_lock, new_borrowed, new_storage
 from tenspan._core.stream_choice cimport any_capture_seen, as_stream
@@ -171,4 +171,4 @@ cdef Handle wrap(
         (<Borrowed>storage).address = <uintptr_t>g.data
         (<Borrowed>storage).function = function
         (<Borrowed>storage).function_needs_gil = keeps_gil
-    return t
+    return moved_handle(t)

@@ -32,6 +32,10 @@ cdef class Handle:
     cdef int write(self, Geometry* g) except -1
 
 
+cdef extern from "objects.h":
+    Handle moved_handle "moved"(Handle variable)
+
+
 cdef object tensor_class
 cdef Spares spare_handles
 

@@ -78,14 +78,14 @@ cdef Handle new_handle(Storage storage, DType element, Geometry* g, bint readonl
     if t.element is not element:
         t.element = element
     t.c_capacity, t.c_readonly = g.count, readonly
-    return t
+    return moved_handle(t)
 
 
 cdef inline Handle derive(Handle parent, Storage storage, Geometry* g, bint same_axes):
     cdef Handle t = new_handle(storage, parent.element, g, parent.c_readonly)
     if same_axes:
         t.label = parent.label
-    return t
+    return moved_handle(t)
 
 
 cdef inline Handle on_a_byte(Handle t):

@@ -42,11 +42,18 @@ static inline void free_as(PyTypeObject *base, PyObject *dead) {
     if (!PyType_HasFeature(base, Py_TPFLAGS_HEAPTYPE)) Py_DECREF(type);
 }
 
-/* Gives a dead instance of a Python class one reference again. It still holds its class. */
+/* Gives a dead instance of a Python class one reference again. It still holds its class, which
+ * someone else must hold too. */
 static inline void revive(PyObject *dead) {
-    PyObject_Init(dead, Py_TYPE(dead));
     Py_DECREF(Py_TYPE(dead));
+    PyObject_Init(dead, Py_TYPE(dead));
 }
+
+/* Cython hands a reference on by counting a new one and dropping the old. From Python 3.12 on, the
+ * CPU stalls between the two, so hot paths move it. `moved` leaves a local variable unbound. */
+#define moved(variable) ({ void *value = (variable); (variable) = NULL; value; })
+#define replaced_by_none(field) \
+    ({ void *value = (field); (field) = (void *)Py_NewRef(Py_None); value; })
 
 /* Objects kept for reuse, each with one reference. A sanitized build keeps none. */
 #define MAX_SPARES 64

@@ -13,6 +13,20 @@ from tenspan._core.objects cimport (
 from tenspan._core.storage cimport Storage, spare_if_last
 
 
+cdef extern from "objects.h":
+    PyObject* moved(Handle variable)
+    PyObject* moved_storage "moved"(Storage variable)
+
+cdef extern from *:
+    """
+    #define take_storage(handle) replaced_by_none((handle)->storage)
+    #define take_origin(handle) replaced_by_none((handle)->origin)
+    """
+    Handle owned_handle "(void *)"(PyObject* reference)
+    Storage take_storage(Handle t)
+    object take_origin(Handle t)
+
+
 def use_tensor_class(cls):
     """Makes every new handle an instance of the public class."""
     if cls.__bases__ != (Handle,) or cls.__slots__:
@@ -34,11 +48,11 @@ cdef void recycle(PyObject* dead) noexcept:
         return
     untrack(dead)
     revive(dead)
-    cdef Storage storage = (<Handle>dead).storage
-    _origin = (<Handle>dead).origin
-    (<Handle>dead).storage = None
-    (<Handle>dead).origin = None
-    (<Handle>dead).label = 0
-    add_spare(&spare_handles, dead)
+    cdef Handle t = owned_handle(dead)
+    cdef Storage storage = take_storage(t)
+    _origin = take_origin(t)
+    t.label = 0
+    add_spare(&spare_handles, moved(t))
     # Releasing the storage and the origin can run any code, so it comes last.
-    spare_if_last(storage)
+    if spare_if_last(storage):
+        moved_storage(storage)

@@ -45,7 +45,7 @@ cdef class Export:
 
 cdef Storage new_storage(Device device, Resource resource, object owner)
 cdef Storage new_borrowed(Device device, object lender)
-cdef void spare_if_last(Storage storage) noexcept
+cdef bint spare_if_last(Storage storage) noexcept
 cdef int find_page_lock(Storage storage, char* data) except -1
 cdef Export new_export(Storage storage)
 

@@ -18,6 +18,7 @@ from tenspan._core.driver import device_count
 
 cdef extern from *:
     Storage take_spare_storage "take_spare"(Spares* spares)
+    Storage moved_storage "moved"(Storage variable)
 
 ctypedef void (*FreeFunction)(void*) noexcept nogil
 
@@ -103,11 +104,11 @@ cdef Storage new_storage(Device device, Resource resource, object owner):
         storage.resource = resource
     if owner is not None:
         storage.owner = owner
-    return storage
+    return moved_storage(storage)
 
 
-cdef void spare_if_last(Storage storage) noexcept:
-    """For a caller that is about to drop its reference: ends the storage now, and keeps it."""
+cdef bint spare_if_last(Storage storage) noexcept:
+    """Ends a storage that only the caller holds. True says that it took the caller's reference."""
     if (
         reference_count(<PyObject*>storage) == 1
         and type(storage) is Storage
@@ -118,8 +119,9 @@ cdef void spare_if_last(Storage storage) noexcept:
         storage.usage, storage.check_unmoved = None, NULL
         storage.frameworks, storage.is_private = 0, False
         if has_room(&spares):
-            Py_INCREF(storage)
             add_spare(&spares, <PyObject*>storage)
+            return True
+    return False
 
 
 def use_lock_finder(find):
