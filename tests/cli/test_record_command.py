@@ -96,4 +96,7 @@ def test_chat_messages_are_recorded_with_a_bar_only_on_a_terminal(tmp_path):
     command = "record model golden --prompts chats.jsonl --max-new-tokens 2"
     assert run(command) == "wrote golden (requests: 2, new tokens: 4)\n"
     assert tt.Run.load("golden").prompts == {0: [1, 4, 9, 2, 5], 1: [1, 4, 9, 2, 5]}
-    assert "1/2" in run(command, FORCE_COLOR="1", TERM="xterm")
+    assert "1/2" in run(f"{command} --precision none", FORCE_COLOR="1", TERM="xterm")
+    assert tt.verify(*[tt.Run.load("golden")] * 2, "bf16").calibrated is False
+    assert "noise" in run(f"{command} --precision fp32,w8a8", FORCE_COLOR="1", TERM="xterm")
+    assert tt.verify(*[tt.Run.load("golden")] * 2, "w8a8").calibrated

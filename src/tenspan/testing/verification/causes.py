@@ -93,10 +93,12 @@ def _pattern(
         return _PENALTY
     if cause := _distortion(measured, failed or measured.matches, kinds):
         return cause
-    odd = [match.odd_entry.value for match in failed if match.odd_entry is not None]
     # Entries that add up to exactly 1 may also come from an engine that is sure and wrong.
-    if measured.log_prob_range[1] > MAX_LOG_PROB or any(value != 1 for value in odd):
-        return UNNORMALISED
+    odd = [m for m in failed if m.odd_entry is not None and m.odd_entry.value != 1]
+    positive = [m for m in failed if (m.log_probs > MAX_LOG_PROB).any()]
+    if odd or positive:
+        is_usual = all((m.log_probs > MAX_LOG_PROB).mean() > 0.5 for m in positive)
+        return UNNORMALISED if is_usual and len(odd + positive) == len(failed) else None
     if (noise := measured.noise) is not None and isinstance(rule, Calibrated) and noise.fields:
         return _calibrated_pattern(measured, noise, rule.tolerance)
     if _short_prompts_only(measured, failed):
@@ -133,8 +135,8 @@ def _distortion(measured: Measurement, failed: list[Match], kinds: Set[str]) -> 
     if measured.noise is not None:
         places = zip(steps.owners, steps.steps, strict=True)
         noise = np.array([failed[owner].noise[step] for owner, step in places])
-    fields = [field for field in steps.entries if field in kinds] or list(steps.entries)
-    return next(filter(None, (distortion(steps, field, noise) for field in fields)), None)
+    field = next((field for field in steps.entries if field in kinds), next(iter(steps.entries)))
+    return distortion(steps, field, noise)
 
 
 def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -> str | None:

@@ -15,8 +15,9 @@ from tenspan.testing.verification.signatures import (
     penalised,
 )
 
-_EXPLAINED = 0.75  # Of the squared errors that rounding does not explain.
-_LEAST_GAIN = 0.1  # Of all the squared errors.
+# A change must leave no more of the squared errors than this, or than twice what rounding gives.
+_LEFT_OVER = 0.1
+_LEAST_GAIN = 0.25  # And it must explain this much of them.
 _GRID, _ROUNDS = 9, 6
 
 
@@ -57,7 +58,7 @@ def distortion(steps: Steps, field: str, noise: np.ndarray | None) -> str | None
         left, parameter = _minimum(functools.partial(after, each), each.least, each.greatest)
         found.append((left, each.cause.format(parameter)))
     left, cause = min(found)
-    is_explained = before - left > max(_EXPLAINED * (before - rounding), _LEAST_GAIN * before)
+    is_explained = left < min(max(_LEFT_OVER * before, 2 * rounding), (1 - _LEAST_GAIN) * before)
     return cause if is_explained else None
 
 
