@@ -14,8 +14,7 @@ from tenspan.testing.runs import (
     values_in,
     without_copies,
 )
-from tenspan.testing.verification.policy import Policy, as_policy
-from tenspan.testing.verification.rules import RULES
+from tenspan.testing.verification.policy import RULES, Policy, as_policy
 from tenspan.testing.verification.verify import Report, verify
 
 _MAX_NAME_BYTES = 200  # File systems allow 255.

@@ -466,3 +466,19 @@ def test_noise_gets_no_hint(shape, seed):
     expected = normal(*shape)
     found = one(expected, expected + 0.1 * np.sign(normal(*shape, seed=seed)))
     assert (found.ok, found.hint) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "passes"),
+    [
+        (lambda rows: rows, True),
+        (lambda rows: rows + 0.5, True),
+        (lambda rows: rows * 0 - 100, False),
+        (lambda rows: (rows + 100) / 2 - 100, False),
+        (lambda rows: np.vstack([rows[:-1], rows[-1, ::-1]]), False),
+    ],
+)
+def test_logits_on_a_large_offset_are_judged_without_it(change, passes):
+    logits = np.random.default_rng(0).normal(-100, 2, (8, 2000)).astype(np.float32)
+    actual = ts.asarray(change(logits)).astype("bfloat16")
+    assert diff({"logits": logits}, {"logits": actual}).ok == passes

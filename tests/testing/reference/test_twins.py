@@ -130,8 +130,8 @@ def test_precisions_are_checked_before_the_work():
 
 def test_a_soft_cap_on_the_attention_is_kept():
     model = models.decoder("Gemma2", head_dim=16, attn_logit_softcapping=0.1)
-    model.set_attn_implementation("sdpa")
+    before = model.config._attn_implementation  # It is "sdpa" in some releases of transformers.
     golden = tt.record(model, [[3, 4, 5, 6, 7]], max_new_tokens=3, precisions=())
-    assert model.config._attn_implementation == "sdpa"
+    assert model.config._attn_implementation == before
     model.set_attn_implementation("eager")
     models.assert_greedy(golden[0], model, golden.prompts[0])

@@ -189,7 +189,8 @@ def test_limits_that_the_user_gave_still_apply():
 def test_without_noise_the_fixed_table_is_used_and_named():
     run = generate(narrow())
     report = tt.verify(recorded(), run, "w8a8")
-    assert (report.calibrated, report.noise_ratio, report.blind_to) == (False, None, [])
+    assert (report.calibrated, report.noise_ratio) == (False, None)
+    assert "a temperature of 1.05" in report.blind_to
     assert "the golden has no noise for w8a8" in str(report)
     assert not tt.verify(recorded().compact(noise=False), run, "bf16").calibrated
     with pytest.raises(ValueError, match="--precision w8a8"):
@@ -264,3 +265,76 @@ def test_other_experts_at_a_near_tie_are_no_fault(seed):
     verdicts(generate(in_dtype(model, "bfloat16"), prompts=prompts), model=model).check()
     faulty = generate(in_dtype(model, "bfloat16"), prompts=prompts, inputs=engine.next_position)
     assert verdicts(faulty, model=model).verdict == "fail"
+
+
+def test_a_mixture_of_experts_excuses_only_a_few_steps():
+    model = reference("Mixtral", num_local_experts=4)
+    run = generate(in_dtype(model, "float16"), inputs=engine.window_of(36))
+    assert verdicts(run, "fp16", model).verdict == "fail"
+
+
+def test_a_model_with_a_short_window_of_its_own_can_pass():
+    model = reference("Mistral", sliding_window=3)
+    verdicts(generate(in_dtype(model, "bfloat16")), model=model).check()
+
+
+@pytest.mark.parametrize(
+    "change", [lambda tail: tail.flip(0), lambda tail: tail - 1e4, lambda tail: tail - np.inf]
+)
+def test_unlikely_logits_are_checked_too(change):
+    def process(row, seen):
+        tail, row = row.argsort(descending=True)[100:], row.clone()
+        row[tail] = change(row[tail])
+        return row
+
+    assert "logits" in kinds(verdicts(generate(narrow(), ["logits"], process=process)))
+
+
+@pytest.mark.parametrize("decimals", [3, 4, 5])
+def test_log_probs_printed_with_few_decimals_are_no_fault(decimals):
+    exact = generate(narrow("float32"))
+    run = exact.blank()
+    for request in exact.prompts:
+        tops = [
+            {t: round(v, decimals) for t, v in top.items()} for top in exact[request].top_log_probs
+        ]
+        run.add(request, exact[request].tokens, top_log_probs=tops)
+    verdicts(run, "fp32").check()
+
+
+def test_fixed_limits_that_a_gross_canary_passes_are_inconclusive():
+    report = tt.verify(
+        recorded(),
+        generate(narrow(), ["log_probs"]),
+        tt.Policy("w8a8", **dict.fromkeys(["margin", "max_log_prob", "mean_log_prob"], 50)),
+    )
+    assert (report.verdict, report.calibrated) == ("inconclusive", False)
+    assert "4-bit weights" in report.blind_to
+
+
+def test_drafts_keep_the_noise():
+    for golden in (recorded(), recorded().compact()):
+        _, expected = tt.make_drafts(golden, 4)
+        for temperature in (1, 1.1):
+            whole, run = (
+                generate(narrow("float32"), process=lambda row, _, t=temperature: row / t),
+                expected.blank(),
+            )
+            for request in expected.prompts:
+                count = len(expected[request].tokens)
+                run.add(
+                    request,
+                    whole[request].tokens[:count],
+                    top_log_probs=whole[request].top_log_probs[:count],
+                )
+            report = tt.verify(expected, run, "bf16")
+            assert (report.calibrated, report.ok) == (True, temperature == 1)
+
+
+def test_an_engine_may_stop_at_the_models_end_token_without_stating_it():
+    model, whole = copy.deepcopy(reference()), generate(narrow("float32"), prompts=PROMPTS[:1])
+    model.generation_config.eos_token_id = end = whole[0].tokens[5]
+    count = whole[0].tokens.index(end) + 1
+    run = tt.Run(PROMPTS[:1], max_new_tokens=16)
+    run.add(0, whole[0].tokens[:count], top_log_probs=whole[0].top_log_probs[:count])
+    verdicts(run, "fp32", model).check()

@@ -17,6 +17,7 @@ from tests.support.runs import (
     log_softmax,
     put,
     sample,
+    toy_model,
     toy_run,
 )
 
@@ -202,3 +203,28 @@ def test_a_damaged_compact_golden_is_refused(tmp_path):
             save_file(kept | broken, path, metadata)
             with pytest.raises(ts.FormatError, match="top_"):
                 tt.Run.load(tmp_path)
+
+
+@pytest.mark.parametrize("policy", ["exact", "fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("listed", "words"),
+    [
+        (lambda top: [top[0], *top[8:]], "leaves out token"),
+        (lambda top: top[1:], "leaves out token"),
+        (lambda top: [top[0], (1000, -9.0)], "outside the vocabulary"),
+        (lambda top: [], "empty at every step"),
+    ],
+)
+def test_the_listed_tokens_must_be_the_best_ones(listed, words, policy):
+    def edit(request, tops):
+        tops[:] = [dict(listed(list(top.items()))) for top in tops]
+
+    assert words in str(tt.verify(toy_run().compact(), served(toy_run(), 12, edit), policy))
+
+
+def test_replacing_a_goldens_notes_leaves_it_scored():
+    run = toy_run(choose=lambda row: np.argsort(row)[-8])
+    golden = tt.score(toy_model, run)
+    golden.meta = {"commit": "abc"}
+    assert (golden.scored, golden.meta["commit"]) == (True, "abc")
+    assert "token" in kinds(tt.verify(golden, run, "bf16"))

@@ -1,4 +1,4 @@
-"""Measuring two things that norms hide: a lone wrong element, and a changed top token."""
+"""Measuring what norms hide: a lone wrong element, a changed top token, and a row's lost shape."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ from tenspan.testing.diffing import tiles
 from tenspan.testing.masks import MaskRange
 
 TILE_ELEMENTS = 1 << 18
+
+_OFFSET_SHARE = 0.97  # A row whose mean is this much of its size is mostly an offset.
+_LOST_SPREAD = 0.25  # Such a row has lost its shape if its error is this much of its spread.
 
 
 class Sizes(NamedTuple):
@@ -32,18 +35,23 @@ class Extremes(NamedTuple):
     changed_tops: int = 0  # This many rows have their largest value in another column.
     distinct_changes: int = 0  # Rows that move it between the same two columns count once here.
     median_margin: float = 0.0
+    # Of the rows that have lost their shape, the largest centred error over the row's offset.
+    centred: float = 0.0
+    centred_row: int = 0
 
 
 def find_extremes(actual: Handle, expected: Handle, sizes: Sizes, min_outlier: float) -> Extremes:
     """For two real tensors. An element is an outlier if its error is over `min_outlier`."""
     dtype = float32 if tiles.fit_float32(actual, expected) else float64
     outlier, index, changes, margins = 0.0, 0, [], []
+    centred = (0.0, 0)
     for rows, *pair in tiles.tiles(actual, expected, dtype, TILE_ELEMENTS):
         a, e = map(np.asarray, pair)
         row_sizes = sizes.rows[rows]
         columns, row_margins = _changed_tops(a, e, row_sizes)
         changes.append(columns)
         margins.append(row_margins)
+        centred = max(centred, _lost_shape(a, e, row_sizes, rows.start))
         # Few rows have an error that could be an outlier's. A mask of -inf makes it NaN.
         suspects = np.flatnonzero(~(abs(a - e).max(1) <= min_outlier * row_sizes))
         if len(suspects):
@@ -54,7 +62,20 @@ def find_extremes(actual: Handle, expected: Handle, sizes: Sizes, min_outlier: f
                 index = (rows.start + int(suspects[row])) * e.shape[1] + column
     changed = np.concatenate(changes)
     median = np.quantile(np.concatenate(margins), 0.5, method="lower") if len(changed) else 0
-    return Extremes(outlier, index, len(changed), len(np.unique(changed)), float(median))
+    return Extremes(outlier, index, len(changed), len(np.unique(changed)), float(median), *centred)
+
+
+def _lost_shape(a: np.ndarray, e: np.ndarray, sizes: np.ndarray, first: int) -> tuple[float, int]:
+    """A softmax or a layer norm removes a row's offset, so only what lies on top of it counts."""
+    offsets = abs(e.mean(1))
+    rows = np.flatnonzero(np.isfinite(offsets) & (offsets > _OFFSET_SHARE * sizes))
+    if not len(rows):
+        return 0.0, 0
+    errors, spreads = (a[rows] - e[rows]).std(1), e[rows].std(1)
+    # A row that is constant within rounding has no shape to lose.
+    is_lost = (errors > _LOST_SPREAD * spreads) & (spreads > errors / 2)
+    relative = np.where(is_lost, errors / offsets[rows], 0)
+    return float(relative.max()), first + int(rows[relative.argmax()])
 
 
 def _changed_tops(a: np.ndarray, e: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -76,7 +76,9 @@ def for_baseline(errors: Errors, baseline: RelativeErrors, slack: float) -> Rela
 def extremes_for_baseline(baseline: Extremes, slack: float) -> Extremes:
     factor = slack * BASELINE_FACTOR
     return Extremes(
-        outlier=factor * baseline.outlier, median_margin=factor * baseline.median_margin
+        outlier=factor * baseline.outlier,
+        median_margin=factor * baseline.median_margin,
+        centred=factor * baseline.centred,
     )
 
 
@@ -108,6 +110,8 @@ def _extreme_problem(errors: Errors, row_limit: float, allowed: Extremes) -> str
                 f"the largest value, or top token, is another one in {found.changed_tops:,} of "
                 f"{len(errors.by_row):,} rows"
             )
+    if found.centred > max(row_limit / LIMITS_IN_EPS.worst_row, allowed.centred):
+        return f"row {found.centred_row} has kept its offset, but not the values on top of it"
     if found.outlier > (limit := max(OUTLIER_RATIO * row_limit, allowed.outlier)):
         place = unravel(found.outlier_index, errors.shape)
         return (

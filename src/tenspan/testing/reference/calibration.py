@@ -1,5 +1,6 @@
 """Measuring, for each row of a golden, the noise of the twins and the errors of the canaries."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -162,7 +163,11 @@ def _errors(
 
     coarse = Twin(reference.module, _FOUR_BITS, fused=True)
     canaries = {"weights": values(coarse), "positions": values(plain, skips_position=True)}
-    for name, hides in (("slot", _lost_slot), ("window", _lost_window)):
+    # The canary's window must be shorter than the model's own, or it would change nothing.
+    own_window = getattr(reference.module.config.get_text_config(), "sliding_window", None)
+    most = min(_MAX_WINDOW, max((own_window or 2 * _MAX_WINDOW) // 2, 1))
+    lost_window = functools.partial(_lost_window, most)
+    for name, hides in (("slot", _lost_slot), ("window", lost_window)):
         if reference.has_encoder:
             canaries[name] = values(plain, hidden_prompt=_ENCODER_FAULTS[name])
             continue
@@ -219,9 +224,9 @@ def _lost_slot(prompt: Any, query: Any, key: Any) -> Any:
     return (key == prompt // 2) & (query >= prompt)
 
 
-def _lost_window(prompt: Any, query: Any, key: Any) -> Any:
+def _lost_window(most: int, prompt: Any, query: Any, key: Any) -> Any:
     """Each token attends only to the last few, as under a sliding window that is far too short."""
-    return key <= query - (prompt // 2).clamp(1, _MAX_WINDOW)
+    return key <= query - (prompt // 2).clamp(1, most)
 
 
 # An encoder-decoder keeps its prompt in the cache of the cross-attention. These give the part lost.

@@ -7,7 +7,7 @@ from tenspan.functions import zeros
 from tenspan.interop.values import on_host
 from tenspan.tensor import Tensor
 from tenspan.testing.arguments import as_integer
-from tenspan.testing.runs import Output, RequestId, Run, describe
+from tenspan.testing.runs import Output, RequestId, Run, describe, held_top_rows, set_tops
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ def make_drafts(
         if request not in golden or (logits and golden[request].logits is None):
             raise ValueError(
                 f"the golden has no {'logits' if logits else 'output'} for {describe(request)}"
+                + "; a compact one has none, so record it with --full" * logits
             )
 
     chance = random.Random(seed)
@@ -84,6 +85,10 @@ def _add_cut(expected: Run, request: RequestId, output: Output, length: int) -> 
         output.tokens[:length],
         log_probs=log_probs,
         cum_log_prob=total,
+        top_log_probs=None if (tops := output.top_log_probs) is None else tops[:length],
         logits=None if output.logits is None else output.logits[:length],
         context_logits=output.context_logits,
     )
+    held = {field: held_top_rows(output, field) for field in ("logits", "context_logits")}
+    kept = {f: rows[:length] if f == "logits" else rows for f, rows in held.items() if rows}
+    set_tops(expected[request], kept)

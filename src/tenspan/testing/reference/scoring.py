@@ -56,7 +56,11 @@ def score(
             reference.require_fit(describe(*key), run.prompts[key[0]], tokens, len(tokens))
         logits_for, golden.meta = reference.logits, provenance(reference, run)
         # An engine that knows only one of the model's end tokens must not pass by saying so.
-        if set(end_ids := reference.special_ids("eos")) & set(run.end_ids):
+        # Nor must one fail that stops at them and does not say so.
+        end_ids = reference.special_ids("eos")
+        outputs = (run[key].tokens for key in keys)
+        stops = {t[-1] for t in outputs if t and stop_length(run, t) != len(t)}
+        if set(end_ids) & {*run.end_ids, *stops}:
             golden.end_ids = tuple(dict.fromkeys([*run.end_ids, *end_ids]))
     twins = wanted_precisions(precisions, reference)
     golden.meta["scored"] = True

@@ -28,6 +28,8 @@ from tenspan.testing.runs.values import (
 
 PathLike = str | os.PathLike[str]
 
+_OWN_NOTES = ("scored", "forced_tokens", "encoder_decoder", "experts", "transformers")
+
 
 class Run:
     """An engine's outputs for some prompts. A golden is a `Run` too.
@@ -58,7 +60,6 @@ class Run:
     top_k: int
     top_p: float
     length_penalty: float | None
-    meta: dict[str, Any]
     may_have_lost_values: bool
 
     def __init__(
@@ -90,7 +91,7 @@ class Run:
         }
         for name, value in checked_settings(settings).items():
             setattr(self, name, value)
-        self.meta = {}
+        self._meta: dict[str, Any] = {}
         self.may_have_lost_values = False
         self._outputs: dict[Key, Output] = {}
         self._stated_width = self._added_width = 1
@@ -103,6 +104,16 @@ class Run:
     @end_id.setter
     def end_id(self, ids: int | Iterable[int] | None) -> None:
         self.end_ids = as_end_ids(ids)
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """Your own notes. Assigning to it keeps what `record` and `score` noted for `verify`."""
+        return self._meta
+
+    @meta.setter
+    def meta(self, notes: Mapping[str, Any]) -> None:
+        kept = {name: self._meta[name] for name in _OWN_NOTES if name in self._meta}
+        self._meta = kept | dict(notes)
 
     @property
     def outputs(self) -> Mapping[Key, Output]:

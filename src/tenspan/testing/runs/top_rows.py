@@ -23,19 +23,21 @@ ARRAYS = {
     "widths": (1, True),
 }
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples never bunch together.
 _LEAST_LOG_PROB = -1e4  # It stands for -inf among the quantiles, which are interpolated.
 
 
 class Detail(NamedTuple):
-    """How many entries, quantiles of the tail, and errors of each twin a row keeps."""
+    """How many best entries, others, quantiles of the tail, and errors of a twin a row keeps."""
 
     entries: int
+    probes: int  # They are spread over the vocabulary, and move from row to row.
     quantiles: int
     errors: int
 
 
 # A prompt may be long, and no token is drawn from its rows.
-NEW_ROWS, PROMPT_ROWS = Detail(64, 24, 20), Detail(12, 1, 12)
+NEW_ROWS, PROMPT_ROWS = Detail(64, 8, 24, 20), Detail(12, 2, 1, 12)
 
 
 @dataclass(frozen=True)
@@ -196,17 +198,20 @@ class TopRows:
 def top_rows_of(
     logits: Handle, detail: Detail, chosen: Sequence[int] = (), wanted: Sequence[int] = ()
 ) -> TopRows:
-    """Each row keeps its `chosen` token, the `wanted` tokens, and the best of the others."""
+    """Each row keeps its `chosen` token, the `wanted` ones, its probes, and its best."""
     count, width = logits.shape
     wanted = [token for token in wanted if 0 <= token < width]
-    kept = min(detail.entries + len(wanted), width)
+    kept = min(detail.entries + detail.probes + len(wanted), width)
     ranks = _quantile_ranks(kept, width, detail.quantiles) - kept
     pieces = []
     for place, given in host_rows(logits):
         rows = given.astype(np.result_type(given.dtype, np.float32))
         own = np.array(chosen[place] if len(chosen) else rows.argmax(1))
         own = np.where((own >= 0) & (own < width), own, rows.argmax(1))
-        pieces.append(_top_of(rows, own, wanted, kept, ranks))
+        numbers = np.arange(len(rows) * detail.probes) + place.start * detail.probes
+        probes = (numbers * _GOLDEN_RATIO % 1 * width).astype(int).reshape(len(rows), detail.probes)
+        forced = np.hstack([np.tile(np.array(wanted, int), (len(rows), 1)), probes])
+        pieces.append(_top_of(rows, own, forced, kept, ranks))
     shapes = [(0, kept), (0, kept), (0,), (0,), (0, detail.quantiles)]
     parts = zip(*pieces or [tuple(np.empty(shape) for shape in shapes)], strict=True)
     dtypes = np.int32, np.float32, np.float64, np.float32, np.float32
@@ -228,11 +233,11 @@ def top_rows_from(entries: Entries) -> TopRows:
 
 
 def _top_of(
-    rows: np.ndarray, own: np.ndarray, wanted: list[int], kept: int, ranks: np.ndarray
+    rows: np.ndarray, own: np.ndarray, forced: np.ndarray, kept: int, ranks: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     steps = np.arange(len(rows))
     priorities = rows.copy()
-    priorities[:, wanted] = priorities[steps, own] = np.inf
+    priorities[steps[:, None], forced] = priorities[steps, own] = np.inf
     tokens = np.sort(np.argpartition(priorities, -kept)[:, -kept:])
     values = np.take_along_axis(rows, tokens, 1).astype(np.float64)
     order = np.argsort(np.where(tokens == own[:, None], -np.inf, -values), 1, kind="stable")

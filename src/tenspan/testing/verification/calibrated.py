@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from tenspan.testing.canaries import CANARIES, is_gross
+from tenspan.testing.canaries import CANARIES
 from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.verification.detection import (
     TYPICAL_LIMIT,
@@ -20,9 +20,10 @@ from tenspan.testing.verification.detection import (
 from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.measurement import Match, Measurement, Method
 from tenspan.testing.verification.noise import FieldNoise
-from tenspan.testing.verification.rules import LIMITS, Calibration, Preset, Rule, StepError
+from tenspan.testing.verification.rules import LIMITS, Preset, Rule, StepError
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.signatures import SIGNATURES
+from tenspan.testing.verification.strength import Strength, blindness_doubts, coverage_doubts
 
 # The order of a sum changes float32's rounding severalfold, and any fault is far larger than that.
 # Formats of one width differ in the size of their blocks.
@@ -64,9 +65,9 @@ class Calibrated(Preset):
                     text = f"{field}: {ratios[row]:.2g} times the noise"
                     yield StepError(step, text, ratios[row] / limits[row])
 
-    def calibration(self, measured: Measurement, failures: Sequence[Failure]) -> Calibration:
+    def strength(self, measured: Measurement) -> Strength:
         if (noise := measured.noise) is None:
-            return Calibration(self.precision, None, None, [], [])
+            return Strength(self.precision, [], [], is_calibrated=True)
         margins = None
         if measured.is_greedy:
             places = zip(noise.new.owners.tolist(), noise.new.steps.tolist(), strict=True)
@@ -75,10 +76,12 @@ class Calibrated(Preset):
         limit = None
         for each in noise.fields[:1]:
             limit = self.tolerance * group_limit(each, np.flatnonzero(each.is_compared))
-        doubts = [] if failures else list(self._doubts(measured, missed))
-        return Calibration(
-            self.precision, noise.ratio, limit, [CANARIES[n] for n in missed], doubts
-        )
+        doubts: list[str] = []
+        if "min_coverage" not in self._given:
+            doubts += coverage_doubts(measured, Preset.POLICIES[self.name]["min_coverage"])
+        doubts = doubts or list(blindness_doubts(measured, self.precision, missed, True))
+        names = [CANARIES[name] for name in missed]
+        return Strength(self.precision, names, doubts, True, noise.ratio, limit)
 
     def _noise(self, match: Match, step: int) -> float:
         """Past the golden's last step, the greatest stands for the others."""
@@ -116,29 +119,14 @@ class Calibrated(Preset):
                 kind, key, f"its typical error is {size}, {allowed}", None, limit, value
             )
         message = f"the typical error{f' of {subject}' * bool(subject)} is {size}, {allowed}"
-        if test == "signature":
+        if test == "experts":
+            message = (
+                f"{value:.0f} steps are as far off as other experts would put them, where rounding "
+                f"explains {limit:.0f}"
+            )
+        elif test == "signature":
             message = (
                 f"its errors follow those of {SIGNATURES[subject].fault} by a factor of "
                 f"{value:.2g}, where rounding explains {limit:.2g}"
             )
         return Failure(kind, expected=limit, actual=value, message=message)
-
-    def _doubts(self, measured: Measurement, missed: list[str]) -> Iterator[str]:
-        """Why a run without failures has not passed, and what would settle it."""
-        assert measured.noise is not None
-        rescore = (
-            "verify against score(model, run) (`tenspan record --score`), which cannot diverge"
-        )
-        least = Preset.POLICIES[self.name]["min_coverage"]
-        if "min_coverage" not in self._given and measured.coverage < least:
-            yield f"only {measured.coverage:.0%} of the golden's tokens were compared: {rescore}"
-        elif gross := [CANARIES[name] for name in missed if is_gross(name, self.precision)]:
-            remedy = (
-                "check more tokens, with prompts that make the model copy, or run the engine at "
-                "a finer precision"
-            )
-            if not any(each.run.counts.max() > 2 for each in measured.noise.fields):
-                remedy = "give the run the engine's top_log_probs or logits"
-            elif measured.coverage < 0.5:
-                remedy = rescore
-            yield f"an engine with {' or '.join(gross)} would pass this check too: {remedy}"

@@ -31,6 +31,7 @@ _EXPLAINED_KINDS = ("token", "scale", *FIELDS)
 _SAMPLE_ROWS, _SAMPLE_OUTPUTS = 8, 4  # A diagnosis looks no further, which bounds its cost.
 _FITTED_ROWS, _FITTED_OUTPUTS = 32, 8
 _MAX_SWAPPED = 32
+_MAX_SHARE = 10  # Far more of a signature than this is some other fault.
 _LEFT_OVER = 0.25  # A fit explains an error if it leaves less than this share of it.
 _CONTRAST = 4  # A group of steps is at fault if its errors are this many times another's.
 
@@ -59,7 +60,8 @@ def with_causes(failures: list[Failure], measured: Measurement, rule: Rule) -> l
                 else _pattern(measured, others, blamed, rule)
             )
         if common in (None, EVERY_STEP) and not chooses_badly:
-            common = _rounding(measured, rule) or common or _padding_by_tokens(measured, failed)
+            found = filter(None, (common, _rounding(measured, rule)))
+            common = "; ".join(found) or _padding_by_tokens(measured, failed)
     penalised = {(failure.request, failure.beam) for failure in chooses_badly}
 
     def cause_of(failure: Failure) -> str | None:
@@ -93,6 +95,8 @@ def _pattern(
         return _PENALTY
     if cause := _distortion(measured, failed or measured.matches, kinds):
         return cause
+    if any(m.odd_entry.kind == "token" for m in failed if m.odd_entry is not None):
+        return None
     # Entries that add up to exactly 1 may also come from an engine that is sure and wrong.
     odd = [m for m in failed if m.odd_entry is not None and m.odd_entry.value != 1]
     positive = [m for m in failed if (m.log_probs > MAX_LOG_PROB).any()]
@@ -144,7 +148,7 @@ def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -
     if not fields or fields[0].steps is not noise.new:
         return None
     found = list(anomalies(fields[0], fields[0].run, tolerance))
-    if all(anomaly.test == "signature" for anomaly in found):
+    if all(anomaly.test == "signature" and abs(anomaly.value) < _MAX_SHARE for anomaly in found):
         clearest = max(found, key=lambda anomaly: abs(anomaly.value) / anomaly.limit)
         return SIGNATURES[clearest.subject].cause(clearest.value)
     return step_pattern(fields[0], [match.aligned for match in measured.matches], tolerance)
@@ -160,9 +164,12 @@ def _rounding(measured: Measurement, rule: Rule) -> str | None:
         if method._replace(tolerance=None) != measured.method._replace(tolerance=None):
             measured = measure(scope, method)
         if not any(looser.failures(measured)):
+            strength = looser.strength(measured)
+            if strength and strength.doubts:
+                return None
             return (
-                f"it passes under {looser.name}: verify it under that policy if the engine has "
-                "that precision, and otherwise look for a fault as large as that rounding"
+                f"it passes under {looser.name}, so the engine is either that coarse or has a "
+                "fault of that size"
             )
     return None
 

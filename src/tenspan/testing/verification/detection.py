@@ -12,6 +12,7 @@ import numpy as np
 from tenspan.testing.canaries import CANARIES
 from tenspan.testing.verification.entries import Errors
 from tenspan.testing.verification.noise import BEST_ENTRIES, FieldNoise, Noise
+from tenspan.testing.verification.strength import is_wrong_choice
 
 TYPICAL_LIMIT = 1.5  # Of the noise ratio of a long run. A shorter one gets more room.
 BLOCK = 16  # The smallest block of a KV cache that is in common use.
@@ -23,7 +24,8 @@ _STEP_SPREAD, _LONE_SPREAD, _OUTPUT_SPREAD = 0.45, 1.0, 0.1
 _SPIKE = 8.0
 # Rounding may give a token other experts. These multiples of `Noise.flip` bound what that does to
 # its own step, and to the typical error of an output or of a few steps.
-_SPIKE_OF_FLIP, _GROUP_OF_FLIP = 5.0, 0.5
+_SPIKE_OF_FLIP, _GROUP_OF_FLIP = 4.0, 0.5
+_LARGE, _FLIP_RATE = 4.0, 0.02  # Times the usual noise, and a share of the steps.
 _MANY_OUTPUTS, _MANY_STEPS = 4, 32  # Other experts do not move the median of this many.
 _LEAST_SHARE = 0.5  # Of a signature, which a run must show to fail for it.
 _SIGNATURE_SPREAD = 1.5  # Rounding errors follow one more often than independent ones would.
@@ -33,7 +35,7 @@ _SHARE_OVER_TWINS = 1.5
 class Anomaly(NamedTuple):
     """Errors that a correct engine would not have."""
 
-    test: Literal["typical", "output", "steps", "spike", "signature"]
+    test: Literal["typical", "output", "steps", "spike", "experts", "signature"]
     value: float
     limit: float
     row: int | None = None  # For a spike its row, and for an output its first.
@@ -72,6 +74,16 @@ def anomalies(noise: FieldNoise, errors: Errors, tolerance: float) -> Iterator[A
     limits = tolerance * allowed_error(noise.scales, noise.flip) / noise.scales
     for row in np.flatnonzero(ratios > limits).tolist():
         yield Anomaly("spike", float(ratios[row]), float(limits[row]), row)
+
+    if noise.flip:
+        # Other experts excuse about as many large errors as the twins have.
+        large = (
+            np.maximum(_GROUP_OF_FLIP * noise.flip, _LARGE * np.median(noise.scales)) * tolerance
+        )
+        usual = 1 + max(np.count_nonzero(twin.sizes > large) for twin in noise.twin_errors)
+        count = np.count_nonzero(errors.first(BEST_ENTRIES).sizes > large)
+        if count > (most := 2 * usual + 3 * math.sqrt(usual) + _FLIP_RATE * len(levels)):
+            yield Anomaly("experts", float(count), math.floor(most))
 
     for name in steps.signatures:
         share, limit = signature_share(noise, errors, name, tolerance)
@@ -122,9 +134,7 @@ def blind_to(noise: Noise, tolerance: float, margins: np.ndarray | None) -> list
         # Positions can be wrong in many ways, and only this canary's way has a test of its own.
         is_caught = any(anomaly.subject != "positions" for anomaly in found)
         if not is_caught and margins is not None:
-            expected = rows.log_probs[:, : errors.shape[1]]
-            chosen = expected[np.arange(len(rows)), (expected + errors).argmax(1)]
-            is_caught = bool((expected.max(1) - chosen > margins).any())
+            is_caught = is_wrong_choice(rows, errors, margins)
         if not is_caught:
             missed.append(name)
     return missed
@@ -150,7 +160,8 @@ def _fit(noise: FieldNoise, errors: Errors, name: str) -> Fit:
     power = weights * pattern.dot(pattern.values)
     # No step may count for much, since a spike of rounding could fall on it.
     if (power > 0).any():
-        weights *= np.minimum(np.quantile(power[power > 0], 0.9) / np.maximum(power, 1e-300), 1)
+        most = np.quantile(power[power > 0], 0.9)
+        weights *= most / np.maximum(power, most)
     power = weights * pattern.dot(pattern.values)
     if not (total := power.sum()) > 0:
         return Fit(0.0, math.inf)

@@ -1,10 +1,11 @@
 """Measuring a few log-probs of each step, which is all that servers give, against top rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.runs import NO_TOKEN, Entries, TopRows
 
@@ -55,12 +56,21 @@ class Errors(NamedTuple):
         return Errors(np.where(is_known, values, 0), self.columns, is_known)
 
 
+class Omission(NamedTuple):
+    """A token that belongs among a step's `top_log_probs`, by this much more than one there."""
+
+    step: int
+    token: int
+    gap: float
+
+
 class OddEntry(NamedTuple):
     """A value among a step's `top_log_probs` that is no log-prob of its token."""
 
     step: int
     value: float
-    is_total: bool = False  # The value is the sum of the step's probabilities.
+    # The value may instead be the sum of the step's probabilities, or an id outside the vocabulary.
+    kind: Literal["log_prob", "total", "token"] = "log_prob"
 
 
 def errors_of(entries: Entries, rows: TopRows) -> Errors:
@@ -91,17 +101,41 @@ def first_odd_entry(
     is_odd = ~(log_probs <= MAX_LOG_PROB) | ((log_probs <= MILDEST_MASK) & is_likely)
     for step, column in np.argwhere(is_odd)[:1].tolist():
         return OddEntry(step, float(log_probs[step, column]))
+    width = 0 if rows is None else rows.shape[1]
+    for step, column in np.argwhere((tokens >= (width or np.inf)) & (log_probs > _UNDERFLOW))[
+        :1
+    ].tolist():
+        return OddEntry(step, float(tokens[step, column]), "token")
     totals = np.exp(log_probs).sum(1)
     for step in np.flatnonzero(totals > _MAX_TOTAL)[:1].tolist():
-        return OddEntry(step, float(totals[step]), is_total=True)
+        return OddEntry(step, float(totals[step]), "total")
     if rows is not None:
         # A softmax over the best few leaves nothing for the other tokens, whatever they had.
         left = 1 - np.where(columns >= 0, np.exp(expected), 0).sum(1)
         steps = np.flatnonzero((left > _LEAST_LEFT) & (columns >= 0).any(1))
         is_whole = abs(1 - totals[steps]) < _WHOLE * left[steps]
         if is_whole.sum() >= max(3, 0.8 * len(steps)):
-            return OddEntry(int(steps[is_whole][0]), 1.0, is_total=True)
+            return OddEntry(int(steps[is_whole][0]), 1.0, "total")
     return None
+
+
+def omissions(
+    entries: Entries, chosen: Sequence[int], rows: TopRows, slack: Tolerance
+) -> list[Omission]:
+    """At each step, the best token that is left out, if it beats the last that is listed."""
+    tokens, log_probs = entries
+    is_listed = (tokens != NO_TOKEN) & (log_probs > MILDEST_MASK)
+    # Servers add a sampled token to the best ones, wherever it ranks.
+    ranked = np.where(is_listed & (tokens != np.array(chosen)[:, None]), log_probs, np.inf)
+    cuts = ranked.min(1)
+    left_out, columns = rows.log_probs.astype(np.float64), rows.columns_of(tokens)
+    steps, places = np.nonzero(columns >= 0)
+    left_out[steps, columns[steps, places]] = -np.inf
+    with np.errstate(invalid="ignore"):
+        gaps = left_out.max(1) - cuts
+        is_wrong = gaps > slack.atol + slack.rtol * abs(cuts)
+    best = rows.tokens[np.arange(len(rows)), left_out.argmax(1)]
+    return [Omission(n, int(best[n]), float(gaps[n])) for n in np.flatnonzero(is_wrong).tolist()]
 
 
 def chosen_log_probs(entries: Entries, chosen: Sequence[int]) -> np.ndarray:

@@ -13,8 +13,9 @@ from tenspan.testing.verification.causes import with_causes
 from tenspan.testing.verification.failure import KINDS, Failure
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import Match, Measurement
-from tenspan.testing.verification.rules import LIMITS, Calibration, Rule
+from tenspan.testing.verification.rules import LIMITS, Rule
 from tenspan.testing.verification.scope import Scope, has_whole_rows
+from tenspan.testing.verification.strength import Strength
 
 _LEADING_FAILURES, _LEADING_CAUSES = 8, 3
 
@@ -38,6 +39,8 @@ class Extent(NamedTuple):
     unjudged_choices: bool  # A scored golden without logits cannot say what the model prefers.
     is_self_comparison: bool
     has_beams: bool
+    has_experts: bool
+    unseen_from: int | None  # The golden has positions from here on, and none was compared.
     precisions: list[str]  # Those whose noise the golden holds.
 
 
@@ -51,21 +54,21 @@ class Findings:
     stats: dict[str, float | None]
     extent: Extent
     matches: list[Match]
-    calibration: Calibration | None
+    strength: Strength | None
 
     @property
     def verdict(self) -> Verdict:
         if self.failures:
             return "fail"
-        return "inconclusive" if self.calibration and self.calibration.doubts else "pass"
+        return "inconclusive" if self.strength and self.strength.doubts else "pass"
 
     @property
     def metrics(self) -> list[Metric]:
         values = [(name, self.stats[name]) for name in LIMITS]
         limits = {name: limit for name, limit in self.rule.limits.items() if math.isfinite(limit)}
-        if self.calibration and self.calibration.limit is not None:
-            values.insert(0, ("noise_ratio", self.calibration.noise_ratio))
-            limits["noise_ratio"] = self.calibration.limit
+        if self.strength and self.strength.limit is not None:
+            values.insert(0, ("noise_ratio", self.strength.noise_ratio))
+            limits["noise_ratio"] = self.strength.limit
         return [Metric(n, v, limits.get(n)) for n, v in values if v is not None]
 
     @property
@@ -91,8 +94,10 @@ def judge(scope: Scope, rule: Rule) -> Findings:
         failures = with_causes(failures, measured, rule)
     divergences = list(rule.divergences(measured))
     extent = _extent(measured, divergences)
-    stats, calibration = measured.stats(), rule.calibration(measured, failures)
-    return Findings(rule, failures, divergences, stats, extent, measured.matches, calibration)
+    stats, strength = measured.stats(), rule.strength(measured)
+    if strength and failures:
+        strength = strength._replace(doubts=[])
+    return Findings(rule, failures, divergences, stats, extent, measured.matches, strength)
 
 
 def _distinct(failures: Iterable[Failure]) -> Iterator[Failure]:
@@ -115,6 +120,9 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
     }
     held = {name for match in measured.matches for name in scope.run[match.key].fields}
     is_implied = "top_log_probs" not in held  # Logits give log-probs that the run does not hold.
+    starts = [(scope.first_position(match.aligned), match.aligned) for match in measured.matches]
+    reached = max((start + each.compared + each.drops_end for start, each in starts), default=0)
+    held_up_to = max((start + len(each.golden_tokens) for start, each in starts), default=0)
     return Extent(
         min(measured.compared_tokens, scope.golden_tokens),
         scope.golden_tokens,
@@ -128,5 +136,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         and not any(has_whole_rows(pair.golden_output) for pair in scope.pairs),
         is_self_comparison=scope.golden is scope.run,
         has_beams=scope.beams > 1,
+        has_experts=bool(measured.noise and measured.noise.flip),
+        unseen_from=reached if reached < held_up_to else None,
         precisions=sorted(scope.precisions),
     )

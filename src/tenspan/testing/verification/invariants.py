@@ -19,6 +19,7 @@ from tenspan.testing.runs import (
     response_faults,
     shape_faults,
     shared_prefix,
+    top_entries,
     values_in,
 )
 from tenspan.testing.verification.entries import MAX_LOG_PROB
@@ -30,7 +31,7 @@ _UNIFORM_SLACK = 0.1
 
 
 def invariant_failures(measured: Measurement) -> Iterator[Failure]:
-    for check in (_presence, _prompts, _fields, _responses, _equal_beams):
+    for check in (_empty_entries, _presence, _prompts, _fields, _responses, _equal_beams):
         yield from check(measured.scope)
     if measured.method.compares_values:
         yield from _uncompared_fields(measured.scope)
@@ -88,6 +89,14 @@ def _fields(scope: Scope) -> Iterator[Failure]:
             for key in in_run[name]:
                 message = f"it lacks the {name} of other outputs"
                 yield failure_at("missing", key, message, None, name)
+
+
+def _empty_entries(scope: Scope) -> Iterator[Failure]:
+    """A server may have no entry for a step, but one that has none for any was not asked."""
+    for key, output, _, _ in scope.pairs:
+        if (held := top_entries(output)) is not None and len(held) and not held.arrays()[0].any():
+            message = "its top_log_probs are empty at every step"
+            yield failure_at("missing", key, message, None, "top_log_probs")
 
 
 def _uncompared_fields(scope: Scope) -> Iterator[Failure]:
@@ -206,9 +215,11 @@ def _impossible_log_probs(measured: Measurement, match: Match) -> Iterator[Failu
 
 def _impossible_entries(match: Match) -> Iterator[Failure]:
     if match.odd_entry is not None:
-        step, value, is_total = match.odd_entry
+        step, value, kind = match.odd_entry
         message = f"a log-prob is {_named(value)}"
-        if is_total:
+        if kind == "token":
+            message = f"it lists the token {value:.0f}, which is outside the vocabulary"
+        elif kind == "total":
             message = f"its probabilities add up to {value:.3g}, which leaves none for other tokens"
         yield failure_at("top_log_probs", match.key, message, step, None, value)
 

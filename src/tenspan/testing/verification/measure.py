@@ -309,6 +309,7 @@ def _match(
         implied,
         top.errors,
         top.odd_entry,
+        top.omissions,
     )
 
 

@@ -12,7 +12,7 @@ from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.testing.precisions import Precision
 from tenspan.testing.runs import Key
 from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS, LineFit
-from tenspan.testing.verification.entries import OddEntry
+from tenspan.testing.verification.entries import OddEntry, Omission
 from tenspan.testing.verification.noise import Noise
 from tenspan.testing.verification.scope import NO_VALUES, Alignment, Scope
 
@@ -86,6 +86,7 @@ class Match(NamedTuple):
     implied_log_prob: float | None
     top: RowErrors | None  # Of `top_log_probs`, whose KL leaves out the other tokens.
     odd_entry: OddEntry | None
+    omissions: Sequence[Omission]
     noise: np.ndarray = NO_VALUES  # For each of the golden's steps, if the method has a precision.
     flip: float = 0.0  # As in `Noise`.
     noise_ratios: Sequence[NoiseRatios] = ()

@@ -1,13 +1,15 @@
 """Measuring a run's errors beside those of the golden's twins, step by step."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from tenspan.tensor import Tensor
+from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.precisions import Precision
 from tenspan.testing.runs import (
     NEW_ROWS,
@@ -20,6 +22,7 @@ from tenspan.testing.runs import (
     top_entries,
     top_rows_of,
 )
+from tenspan.testing.softmax import host_rows
 from tenspan.testing.verification.entries import Errors, errors_of
 from tenspan.testing.verification.scope import Alignment, Scope, log_probs_in
 from tenspan.testing.verification.signatures import SIGNATURES
@@ -27,10 +30,14 @@ from tenspan.testing.verification.signatures import SIGNATURES
 BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers are judged alike.
 
 _FIELDS = ("logits", "top_log_probs", "log_probs")  # The one that shows most comes first.
-_ALL_ENTRIES = NEW_ROWS._replace(entries=32, quantiles=1)
+_ALL_ENTRIES = NEW_ROWS._replace(entries=32, probes=0, quantiles=1)
 _FLOAT32_STEP = 2.0**-23
+_DECIMALS = range(2, 6)
+_FAR_DOWN = -60  # Below this log-prob, a logit's own rounding may exceed the noise of the best.
 # The log-prob of a token that is nearly certain has almost no error, and its ratios mean nothing.
 _LONE_FLOOR = 0.1
+
+Rounding = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ class FieldNoise:
     steps: Steps
     twins: np.ndarray  # Their errors in the first columns of the top rows.
     scales: np.ndarray  # As `noise_scales` gives them.
-    dtype: np.dtype | None  # What the run's values were rounded to, if it is the twins' own dtype.
+    rounding: Rounding | None  # What the run did to its values after it had computed them.
     flip: float  # As in `Noise`.
 
     @property
@@ -102,10 +109,8 @@ class FieldNoise:
         run = self.run.first(min(BEST_ENTRIES, errors.shape[1]))
         expected = self.steps.rows.log_probs[:, : errors.shape[1]].astype(np.float64)
         values, is_live = expected + errors, np.isfinite(expected)
-        if self.dtype is not None:
-            errors = np.where(is_live, values.astype(self.dtype), 0) - np.where(
-                is_live, expected, 0
-            )
+        if self.rounding is not None:
+            errors = _rounded_errors(expected, errors, self.rounding)
         # Choosing the best entries favours errors upwards. One or two are mostly the drawn token.
         best = np.argsort(-values, 1, kind="stable")[:, : run.columns.shape[1]]
         is_few = (run.counts <= 2)[:, None]
@@ -165,8 +170,12 @@ def measure_noise(
         twins = _twins(steps.rows, precision)
         scales = np.concatenate([noise_scales(steps.rows[p], precision) for p in steps.by_output])
         for field, entries in steps.entries.items():
-            dtype = _rounding_of(entries.log_probs, precision)
-            fields.append(FieldNoise(field, steps, twins, scales, dtype, flip))
+            rounding, own = _rounding_of(entries.log_probs, precision), scales
+            if rounding is not None:
+                expected = steps.rows.log_probs[:, :BEST_ENTRIES].astype(np.float64)
+                added = _sizes(steps.rows, _rounded_errors(expected, 0, rounding))
+                own = np.hypot(scales, np.maximum(added, np.median(added)))
+            fields.append(FieldNoise(field, steps, twins, own, rounding, flip))
     return Noise(precision, new, flip, [each for each in fields if each.is_compared.any()])
 
 
@@ -177,7 +186,10 @@ def noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:
     so it is at least the output's median.
     """
     sizes = [_sizes(rows, errors) for errors in _twins(rows, precision).transpose(1, 0, 2)]
-    noise = np.hypot(np.max(sizes, 0), _resolution(rows))
+    # Large logits may all round to one value, and a twin then shows less error than it can have.
+    best = np.nan_to_num(abs(rows.normalizers + rows.log_probs.max(1)))
+    least = ml_dtypes.finfo(_dtype_of(precision)).eps.astype(float) * best / 8
+    noise = np.hypot(np.maximum(np.max(sizes, 0), least), _resolution(rows))
     return np.asarray(np.maximum(noise, np.median(noise) if len(noise) else 0))
 
 
@@ -190,7 +202,7 @@ def new_steps(
         rows = scope.golden_top_rows(scope.golden[aligned.golden_key])
         if rows is not None and (count := min(aligned.compared, most or aligned.compared)):
             output = scope.run[aligned.key]
-            found = {field: _entries(scope, output, field, count) for field in _FIELDS}
+            found = {field: _entries(scope, output, field, rows[:count]) for field in _FIELDS}
             parts.append((owner, 0, scope.first_position(aligned), rows[:count], found))
     return _joined(alignments, parts)
 
@@ -204,18 +216,27 @@ def _prompt_steps(scope: Scope, alignments: Sequence[Alignment]) -> Steps | None
         rows = scope.cut(context_top_rows_of(scope.golden, request))
         for _, given in held:
             if rows is not None and rows.twins and (logits := scope.rows(given, count)) is not None:
-                best = top_rows_of(logits, _ALL_ENTRIES._replace(entries=BEST_ENTRIES))
-                found: dict[str, Entries | None] = {
-                    "context_logits": Entries(best.tokens, best.log_probs)
-                }
+                found: dict[str, Entries | None] = {"context_logits": _logit_entries(logits, rows)}
                 parts.append((owner, -count, 0, rows, found))
     return _joined(alignments, parts)
 
 
-def _entries(scope: Scope, output: Output, field: str, count: int) -> Entries | None:
+def _logit_entries(logits: Tensor, rows: TopRows) -> Entries:
+    """The run's best entries, then its values for the golden's worst, which sample the tail."""
+    best = top_rows_of(logits, _ALL_ENTRIES._replace(entries=max(rows.tokens.shape[1] // 2, 10)))
+    tail = slice(best.tokens.shape[1], None)
+    is_used = (rows.log_probs[:, tail] > _FAR_DOWN) & (rows.tokens[:, tail] < logits.shape[1])
+    tokens = np.where(is_used, rows.tokens[:, tail], NO_TOKEN)
+    values = np.concatenate([np.take_along_axis(r, tokens[p], 1) for p, r in host_rows(logits)])
+    with np.errstate(invalid="ignore"):  # A finite mask counts as an error here.
+        log_probs = np.maximum(values - best.normalizers[:, None], 2 * _FAR_DOWN)
+    return Entries(np.hstack([best.tokens, tokens]), np.hstack([best.log_probs, log_probs]))
+
+
+def _entries(scope: Scope, output: Output, field: str, rows: TopRows) -> Entries | None:
+    count = len(rows)
     if field == "logits" and (logits := scope.logits(output)) is not None:
-        best = top_rows_of(logits[:count], _ALL_ENTRIES)
-        return Entries(best.tokens, best.log_probs.astype(np.float64))
+        return _logit_entries(logits[:count], rows)
     held = top_entries(output)
     if field == "top_log_probs" and held is not None and len(held) == len(output.tokens):
         return Entries(*(array[:count] for array in held.best(_ALL_ENTRIES.entries)))
@@ -270,14 +291,28 @@ def _twins(rows: TopRows, precision: Precision) -> np.ndarray:
     return np.nan_to_num(twins)
 
 
+def _rounded_errors(
+    expected: np.ndarray, errors: np.ndarray | float, rounding: Rounding
+) -> np.ndarray:
+    expected = np.maximum(expected, MILDEST_MASK)
+    return np.asarray(rounding(expected + errors) - expected)
+
+
 def _resolution(rows: TopRows) -> np.ndarray:
     best = np.nan_to_num(rows.log_probs[:, :BEST_ENTRIES], neginf=0)
     return np.asarray(_FLOAT32_STEP * (1 + np.minimum(np.abs(best), 30).mean(1)))
 
 
-def _rounding_of(values: np.ndarray, precision: Precision) -> np.dtype | None:
-    """Some engines take the softmax in their own dtype, which rounds the log-probs once more."""
-    dtype = np.dtype(getattr(ml_dtypes, precision.dtype, precision.dtype))
-    with np.errstate(over="ignore", invalid="ignore"):
-        is_rounded = np.array_equal(values.astype(dtype).astype(values.dtype), values)
-    return dtype if is_rounded else None
+def _dtype_of(precision: Precision) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, precision.dtype, precision.dtype))
+
+
+def _rounding_of(values: np.ndarray, precision: Precision) -> Rounding | None:
+    """Some engines take the softmax in their own dtype, and some print only a few decimals."""
+    dtype = _dtype_of(precision)
+    values = values[np.isfinite(values) & (values > MILDEST_MASK)]
+    roundings: list[Rounding] = [functools.partial(np.round, decimals=n) for n in _DECIMALS]
+    for rounding in (*roundings, lambda x: x.astype(dtype).astype(np.float64)):
+        if len(values) > 3 and np.allclose(rounding(values), values, _FLOAT32_STEP, 0):
+            return rounding
+    return None

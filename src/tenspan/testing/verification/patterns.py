@@ -15,11 +15,11 @@ DECODE = "decode steps only, while the prompt's pass is right: check positions a
 PADDING = "short prompts only, while the longest is right: check padding and the attention mask"
 
 EVERY_STEP = (
-    "every step is wrong, from the first on: check the weights and their quantisation, each "
-    "layer's arithmetic, and settings such as the rope base"
+    "the errors are spread over every step: check the weights and their quantisation, each layer's "
+    "arithmetic, and settings such as the rope base"
 )
-_WRONG = 3.0  # A step is wrong if its error is this many times the noise.
-_CLEAN, _CONTRAST = 1.3, 1.5  # Of the typical errors of the steps that a fault spares and hits.
+_WRONG, _FAR_OFF = 3.0, 6.0  # A step's error, as a multiple of the noise.
+_CLEAN, _CONTRAST = 1.3, 2.0  # Of the typical errors of the steps that a fault spares and hits.
 _LISTED_REQUESTS = 3
 
 
@@ -34,7 +34,8 @@ def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: 
         before, after = (noise.ratio(each, is_compared) for each in (levels, noise.levels(left)))
         if limit < abs(share) < 2 and after < max(_CLEAN * tolerance, before / 2):
             return SIGNATURES["positions"].cause(share)
-    is_wrong = (noise.step_ratios(noise.run) > _WRONG * tolerance) & is_compared
+    ratios = noise.step_ratios(noise.run) / tolerance
+    is_wrong = (ratios > _WRONG) & is_compared
 
     def is_clean(group: np.ndarray) -> bool:
         """A few steps vary so much that only a wrong one or a great excess speaks against them."""
@@ -46,7 +47,7 @@ def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: 
         spared, hit = is_spared & is_compared, ~is_spared & is_compared
         if spared.any() and hit.any() and is_clean(spared):
             contrast = noise.ratio(levels, hit) / noise.ratio(levels, spared)
-            if contrast > _CONTRAST or is_wrong[hit].any():
+            if contrast > _CONTRAST or ratios[hit].max() > _FAR_OFF:
                 return cause
     return EVERY_STEP
 
@@ -75,6 +76,11 @@ def _suspects(
                 before = passed == (passed - is_at)[np.searchsorted(owners, owners)]
                 yield f"block boundaries, every {block} tokens: check the paged KV cache", before
 
+    counts = np.bincount(owners, minlength=len(alignments))
+    ruined = np.flatnonzero(np.bincount(owners[wrong], minlength=len(counts)) > 0.7 * counts)
+    if not is_wrong[steps == 0].any():  # A long prompt would be wrong from its first step on.
+        yield from _few_requests(alignments, owners, ruined)
+
     if len(wrong):
         start = int(positions[wrong].min())
         is_before = positions < start
@@ -87,8 +93,6 @@ def _suspects(
                 is_before,
             )
 
-    counts = np.bincount(owners, minlength=len(alignments))
-    ruined = np.flatnonzero(np.bincount(owners[wrong], minlength=len(counts)) > 0.7 * counts)
     yield from _few_requests(alignments, owners, ruined)
     yield DECODE, steps == 0
     lengths = np.array([len(aligned.prompt) for aligned in alignments])[owners]

@@ -9,9 +9,14 @@ from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.runs import Run
 from tenspan.testing.verification.calibrated import Calibrated
 from tenspan.testing.verification.findings import judge
-from tenspan.testing.verification.rules import LIMITS, RULES, Preset, Rule
+from tenspan.testing.verification.rules import LIMITS, Differs, Exact, Preset, Rule
 from tenspan.testing.verification.scope import Scope, scope_of
 from tenspan.testing.verification.text import Text
+
+# `Calibrated` shares the names of `Preset`, and `rule_for` chooses between them.
+RULES: dict[str, type[Rule]] = {
+    name: rule for rule in (Exact, Differs, Preset) for name in rule.POLICIES
+}
 
 _DEFAULTS = {name: rule.POLICIES[name] for name, rule in RULES.items()}
 _OPTIONS = {limit for limits in _DEFAULTS.values() for limit in limits} | {"noise_ratio"}

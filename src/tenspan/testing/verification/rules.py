@@ -1,4 +1,4 @@
-"""The rules that judge a measurement. Each is one class, and `RULES` lists them by policy name."""
+"""The rules that judge a measurement. Each is one class."""
 
 import abc
 import functools
@@ -11,7 +11,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from tenspan.ops.comparison.tolerances import LOGITS_TOLERANCE, Tolerance
-from tenspan.testing.precisions import Precision
+from tenspan.testing.canaries import CANARIES
+from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.runs import token_at
 from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS
 from tenspan.testing.verification.failure import INVALID_ROW, Failure, Kind, and_later, failure_at
@@ -28,6 +29,7 @@ from tenspan.testing.verification.measurement import (
 from tenspan.testing.verification.sampling import sampling_failures
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.search import search_differences, search_failures
+from tenspan.testing.verification.strength import Strength, blindness_doubts, missed_under_limits
 from tenspan.testing.verification.top_errors import EXACT_LOG_PROBS
 
 LIMITS = ("margin", "max_log_prob", "mean_log_prob", "max_kl", "mean_kl", "scale")
@@ -40,6 +42,7 @@ _PRESETS = {  # The strictest comes first.
     "fp8": (2.0, 3.0, 0.4, 1.0, 0.12, 0.2),
     "w4a16": (5.0, 6.0, 0.8, 5.0, 0.5, 0.3),
 }
+_TELLING = ("fp32", "fp16", "bf16")  # The other rows are so wide that gross faults pass them.
 _COVERAGE = {"min_coverage": 0.25}
 _EXACT_SUM = Tolerance(0.2, 5e-2)
 _RESCORE = "the golden scored another run's tokens: score this one"
@@ -51,16 +54,6 @@ class StepError(NamedTuple):
     step: int
     description: str
     share: float  # Of its limit.
-
-
-class Calibration(NamedTuple):
-    """What a rule that goes by the golden's noise can say beyond its failures."""
-
-    precision: Precision
-    noise_ratio: float | None
-    limit: float | None  # Of that ratio, in a run of this size.
-    blind_to: list[str]
-    doubts: list[str]  # Why a run without failures is inconclusive, each with its remedy.
 
 
 class Rule(abc.ABC):
@@ -89,7 +82,8 @@ class Rule(abc.ABC):
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         return iter(())
 
-    def calibration(self, measured: Measurement, failures: Sequence[Failure]) -> Calibration | None:
+    def strength(self, measured: Measurement) -> Strength | None:
+        """Its doubts make a run without failures inconclusive."""
         return None
 
     def looser_rules(self, scope: Scope) -> list["Rule"]:
@@ -225,6 +219,7 @@ class Tolerant(Rule):
             if checks_log_probs:
                 yield from self._log_probs(match)
             yield from self._sum(measured.scope, match)
+            yield from self._omissions(match)
             for errors in match.row_errors if checks_rows else ():
                 yield from self._rows(match, errors)
 
@@ -263,6 +258,15 @@ class Tolerant(Rule):
             allowed = self.allowed_log_prob_errors(match)[step] * match.factors[step]
             message = _value_message("log-prob", *values, allowed) + and_later(len(bad))
             yield failure_at("log_probs", match.key, message, step, *values)
+
+    def _omissions(self, match: Match) -> Iterator[Failure]:
+        bad = [each for each in match.omissions if each.gap > self.allowed_gap(match, each.step, 0)]
+        for step, token, gap in bad[:1]:
+            message = (
+                f"it leaves out token {token}, which the golden puts {gap:.3g} above one that "
+            )
+            message += f"it lists{and_later(len(bad))}"
+            yield failure_at("top_log_probs", match.key, message, step, token)
 
     def _sum(self, scope: Scope, match: Match) -> Iterator[Failure]:
         expected, actual, owner = match.golden_cum_log_prob, match.cum_log_prob, "the golden's"
@@ -307,7 +311,7 @@ class Exact(Tolerant):
         return Method(tolerance=self._tolerance)
 
     def looser_rules(self, scope: Scope) -> list[Rule]:
-        return [Preset(name) for name in _PRESETS]
+        return [Preset(name) for name in _TELLING]
 
     def allowed_margin(self, match: Match, step: int) -> float:
         return 0.0
@@ -349,8 +353,15 @@ class Preset(Tolerant):
         return Method(nearest_beam=scope.is_search)
 
     def looser_rules(self, scope: Scope) -> list[Rule]:
-        names = list(_PRESETS)
-        return [Preset(name) for name in names[names.index(self.name) + 1 :]]
+        looser = list(_PRESETS)[list(_PRESETS).index(self.name) + 1 :]
+        return [Preset(name) for name in looser if name in _TELLING or name in scope.precisions]
+
+    def strength(self, measured: Measurement) -> Strength | None:
+        if (missed := missed_under_limits(measured, self.limits)) is None:
+            return None
+        precision = PRECISIONS[self.name]
+        doubts = list(blindness_doubts(measured, precision, missed, False))
+        return Strength(precision, [CANARIES[name] for name in missed], doubts)
 
     def allowed_margin(self, match: Match, step: int) -> float:
         return self.limits["margin"]
@@ -379,7 +390,9 @@ class Preset(Tolerant):
             return False, _RESCORE
         if scope.is_search:
             outputs = scope.run[match.key], scope.golden[aligned.golden_key]
-            if any({"log_probs", "top_log_probs"}.isdisjoint(each.fields) for each in outputs):
+            is_bare = any({"log_probs", "top_log_probs"}.isdisjoint(o.fields) for o in outputs)
+            # A golden with canaries makes such a run inconclusive instead.
+            if is_bare and not scope.precisions:
                 return False, "it leaves every golden beam, with no log_probs to judge it by"
             # With no shared prefix there is nothing to judge, so a swap would go unnoticed.
             is_unjudged = not aligned.shared and is_distinctive(aligned.tokens)
@@ -437,11 +450,6 @@ class Preset(Tolerant):
             if mean > allowed:
                 message = f"the mean {noun} is {mean:.3g}, where {allowed:.3g} is allowed"
                 yield Failure(kind, expected=allowed, actual=mean, message=message)
-
-
-RULES: dict[str, type[Rule]] = {
-    name: rule for rule in (Exact, Differs, Preset) for name in rule.POLICIES
-}
 
 
 def _require_scored_samples(scope: Scope) -> None:

@@ -55,15 +55,15 @@ class Text:
 
     def summary(self) -> Iterator[str]:
         """How far the run is from a correct engine, and what the check could not have seen."""
-        if (calibration := self.findings.calibration) is None:
+        if (strength := self.findings.strength) is None:
             return
-        yield from calibration.doubts
-        if calibration.noise_ratio is None:
-            yield "the run holds no values, so only its tokens were judged, by their margins"
-        else:
-            yield f"the typical error is {calibration.precision.times(calibration.noise_ratio)}"
-        if calibration.blind_to:
-            yield f"blind to: {', '.join(calibration.blind_to)}"
+        yield from strength.doubts
+        if strength.noise_ratio is not None:
+            yield f"the typical error is {strength.precision.times(strength.noise_ratio)}"
+        elif strength.is_calibrated:
+            yield "the run holds no values, so only its tokens were judged"
+        if strength.blind_to:
+            yield f"blind to: {', '.join(strength.blind_to)}"
         elif self.findings.extent.tokens:
             yield "blind to none of the faults that the golden carries as canaries"
 
@@ -87,7 +87,7 @@ class Text:
 
     def notes(self) -> Iterator[str]:
         found, name = self.findings, self.findings.rule.name
-        if name in PRECISIONS and not found.calibration:
+        if name in PRECISIONS and not (found.strength and found.strength.is_calibrated):
             if name in found.extent.precisions:
                 yield "not calibrated: the policy gives every limit itself"
             else:
@@ -95,6 +95,11 @@ class Text:
                     f"not calibrated: the golden has no noise for {name}, so the limits come from "
                     f"a fixed table; record it with --precision {name}"
                 )
+        if found.verdict == "pass" and found.rule.follows_golden:
+            if found.extent.unseen_from is not None:
+                yield f"no position from {found.extent.unseen_from} on was compared"
+            if found.extent.has_experts:
+                yield "a fault in a few steps or in one request could pass as a change of experts"
         if self.findings.extent.is_self_comparison:
             yield SELF_COMPARISON
         if self.findings.extent.unjudged_choices:

@@ -10,14 +10,17 @@ from tenspan.testing.runs import NEW_ROWS, Entries, TopRows, top_entries
 from tenspan.testing.verification.compact_rows import divergence_terms
 from tenspan.testing.verification.entries import (
     OddEntry,
+    Omission,
     chosen_log_probs,
     errors_of,
     first_odd_entry,
+    omissions,
 )
 from tenspan.testing.verification.measurement import LEADING_TOKENS, Margin, Method, RowErrors
 from tenspan.testing.verification.scope import NO_VALUES, Alignment, Pair, Scope
 
 EXACT_LOG_PROBS = Tolerance(5e-2, 5e-2)
+_ROUNDING = Tolerance(5e-3, 2.0**-8)  # Of a log-prob with two decimals, or in bfloat16.
 
 
 class Top(NamedTuple):
@@ -26,6 +29,7 @@ class Top(NamedTuple):
     log_probs: np.ndarray = NO_VALUES  # Those of the chosen tokens, if every step lists its own.
     lesser_choice: tuple[int, Margin] | None = None
     leading_tops: Sequence[int] = ()
+    omissions: Sequence[Omission] = ()
 
 
 def measure_top(
@@ -37,10 +41,12 @@ def measure_top(
     rows = scope.golden_top_rows(pair.golden_output) if method.compares_values else None
     rows = None if rows is None else rows[:count]
     entries = held.best(NEW_ROWS.entries)
-    errors = None
+    errors, left_out = None, []
     if rows is not None:
         compared = Entries(*(array[:count] for array in entries))
         errors = _row_errors(compared, rows, factors[:count], method.tolerance is not None)
+        slack = EXACT_LOG_PROBS if method.tolerance else _ROUNDING
+        left_out = omissions(compared, tokens[:count], rows, slack)
     if odd_entry := first_odd_entry(entries, tokens, rows):
         return Top(errors, odd_entry)
 
@@ -50,7 +56,8 @@ def measure_top(
     for step in np.flatnonzero(gaps > 0)[:1].tolist():
         lesser_choice = step, Margin(int(entries.tokens[step, 0]), float(gaps[step]))
     log_probs = NO_VALUES if np.isnan(chosen).any() else chosen
-    return Top(errors, None, log_probs, lesser_choice, entries.tokens[:LEADING_TOKENS, 0].tolist())
+    leading_tops = entries.tokens[:LEADING_TOKENS, 0].tolist()
+    return Top(errors, None, log_probs, lesser_choice, leading_tops, left_out)
 
 
 def _row_errors(

@@ -25,8 +25,9 @@ class Report(Result):
     where nothing was compared.
 
     `calibrated` says whether the run was judged by the golden's noise. If so, `noise_ratio` is the
-    run's typical error over a correct engine's, or None if it holds no values, and `blind_to` names
-    the known faults that this check would have passed. `doubts` says why the `verdict` is
+    run's typical error over a correct engine's, or None if it holds no values. `blind_to` names
+    the golden's canaries that this check would have passed, if the golden has any.
+    `doubts` says why the `verdict` is
     `"inconclusive"`, if it is, and what would settle it. `to_dict` gives all of these but `policy`.
     """
 
@@ -45,11 +46,11 @@ class Report(Result):
     def __init__(self, policy: Policy, findings: Findings, decode: Decoder | None) -> None:
         self.policy, self.coverage, self.stats = policy, findings.extent.coverage, findings.stats
         self.failures, self.divergences = findings.failures, findings.divergences
-        calibration = findings.calibration
-        self.calibrated = calibration is not None
-        self.noise_ratio = calibration and calibration.noise_ratio
-        self.blind_to = calibration.blind_to if calibration else []
-        self.doubts = calibration.doubts if calibration else []
+        strength = findings.strength
+        self.calibrated = strength is not None and strength.is_calibrated
+        self.noise_ratio = strength and strength.noise_ratio
+        self.blind_to = strength.blind_to if strength else []
+        self.doubts = strength.doubts if strength else []
         self._text = Text(findings, str(policy), decode)
 
     @property

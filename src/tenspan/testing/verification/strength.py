@@ -1,0 +1,97 @@
+"""How much a check that found nothing has shown: what it is blind to, and whether it may pass."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.testing.canaries import CANARIES, TEMPERATURE, is_gross
+from tenspan.testing.precisions import Precision
+from tenspan.testing.runs import TopRows
+from tenspan.testing.verification.compact_rows import divergence_terms
+from tenspan.testing.verification.measurement import Measurement
+from tenspan.testing.verification.noise import new_steps
+
+_RESCORE = "verify against score(model, run) (`tenspan record --score`), which cannot diverge"
+
+
+class Strength(NamedTuple):
+    """What a rule can say of a golden with canaries, beyond the run's failures."""
+
+    precision: Precision
+    blind_to: list[str]
+    doubts: list[str]  # Why a run without failures is inconclusive, each with its remedy.
+    is_calibrated: bool = False
+    noise_ratio: float | None = None
+    limit: float | None = None  # Of that ratio, in a run of this size.
+
+
+def is_wrong_choice(rows: TopRows, errors: np.ndarray, margins: np.ndarray) -> bool:
+    """Whether an engine with these errors would choose a token beyond its allowed margin."""
+    expected = rows.log_probs[:, : errors.shape[1]]
+    chosen = expected[np.arange(len(rows)), (expected + errors).argmax(1)]
+    return bool((expected.max(1) - chosen > margins).any())
+
+
+def missed_under_limits(measured: Measurement, limits: Mapping[str, float]) -> list[str] | None:
+    """The canaries that fixed limits would pass, or None if the golden has none."""
+    matches = measured.matches
+    if not measured.scope.precisions:
+        return None
+    if (steps := new_steps(measured.scope, [match.aligned for match in matches])) is None:
+        return None
+    places = zip(steps.owners.tolist(), steps.steps.tolist(), strict=True)
+    factors = np.array([matches[owner].factor(step) for owner, step in places])
+    has_rows = not steps.entries.keys().isdisjoint(("logits", "top_log_probs"))
+
+    def exceeds(errors: np.ndarray, name: str) -> bool:
+        mean, largest = limits[f"mean_{name}"], limits[f"max_{name}"]
+        return bool(errors.max() > largest or errors.mean() > mean + largest / len(errors))
+
+    def is_caught(name: str, errors: np.ndarray) -> bool:
+        expected = steps.rows.log_probs[:, : errors.shape[1]].astype(np.float64)
+        kl = divergence_terms(expected, expected + errors).sum(1) / factors**2
+        is_scaled = name == "temperature" and limits["scale"] < 1 - 1 / TEMPERATURE
+        return (
+            (has_rows and exceeds(kl, "kl"))
+            or (
+                measured.log_prob_errors.size > 0
+                and exceeds(abs(errors[:, 0]) / factors, "log_prob")
+            )
+            or ("logits" in steps.entries and is_scaled)
+            or (
+                measured.is_greedy
+                and is_wrong_choice(steps.rows, errors, limits["margin"] * factors)
+            )
+        )
+
+    canaries = steps.rows.canaries
+    return [n for n in CANARIES if n in canaries and not is_caught(n, canaries[n].astype(float))]
+
+
+def blindness_doubts(
+    measured: Measurement, precision: Precision, missed: list[str], is_calibrated: bool
+) -> Iterator[str]:
+    if not (gross := [CANARIES[name] for name in missed if is_gross(name, precision)]):
+        return
+    remedy = (
+        "check more tokens, with longer prompts that make the model copy, or run the engine at a "
+        "finer precision"
+    )
+    if not any(match.top or len(match.logits.kl) for match in measured.matches):
+        remedy = "give the run the engine's top_log_probs or logits"
+    elif not is_calibrated:
+        remedy = f"record the golden with --precision {precision.name}, and give no fixed limits"
+    elif measured.coverage < 0.5:
+        remedy = _RESCORE
+    yield f"an engine with {' or '.join(gross)} would pass this check too: {remedy}"
+
+
+def coverage_doubts(measured: Measurement, least: float) -> Iterator[str]:
+    aligned = [match.aligned for match in measured.matches]
+    reached = max((each.compared for each in aligned), default=0)
+    longest = max((len(each.golden_tokens) for each in aligned), default=0)
+    if measured.coverage < least:
+        yield f"only {measured.coverage:.0%} of the golden's tokens were compared: {_RESCORE}"
+    elif 2 * reached < longest:
+        yield f"no output was compared beyond {reached} of its {longest} tokens: {_RESCORE}"
