@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+_MANTISSA_BITS = {"float32": 23, "float16": 10, "bfloat16": 7}
+
 
 class Quantization(NamedTuple):
     """Values share a scale within a block, which is a whole row if `block` is None."""
@@ -17,6 +19,11 @@ class Precision(NamedTuple):
     dtype: str  # Of the activations, and of whatever is not quantised.
     weights: Quantization | None = None
     inputs: Quantization | None = None  # Of each linear layer.
+
+    @property
+    def eps(self) -> float:
+        """The step from 1 to the next value of `dtype`."""
+        return 2.0 ** -_MANTISSA_BITS[self.dtype]
 
     def times(self, ratio: float) -> str:
         """An error in words, given its ratio to the noise."""

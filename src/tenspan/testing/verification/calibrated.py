@@ -28,6 +28,7 @@ from tenspan.testing.verification.strength import Strength, blindness_doubts, co
 # The order of a sum changes float32's rounding severalfold, and any fault is far larger than that.
 # Formats of one width differ in the size of their blocks.
 _NOISE_RATIOS = {"fp32": 10.0, "w8a16": 2.0, "w8a8": 2.0, "fp8": 2.0, "w4a16": 2.0}
+_PRINTED = 1e-4  # A sum of log-probs may be printed with this few digits.
 
 
 class Calibrated(Preset):
@@ -53,7 +54,7 @@ class Calibrated(Preset):
 
     def allowed_sum_error(self, match: Match, total: float) -> float:
         noise = [self._noise(match, step) for step in range(len(match.aligned.tokens) or 1)]
-        rounding = 2.0**-7 if self.precision.dtype == "bfloat16" else 2.0**-10
+        rounding = max(self.precision.eps, _PRINTED)
         return sum(noise) + float(allowed_error(max(noise), match.flip)) + rounding * abs(total)
 
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
@@ -89,7 +90,7 @@ class Calibrated(Preset):
         return self.tolerance * float(match.noise[step] if is_known else match.noise.max(initial=0))
 
     def _allowed_own_error(self, match: Match, step: int) -> float:
-        rounding = 2.0**-7 * abs(float(match.log_probs[step]))
+        rounding = self.precision.eps * abs(float(match.log_probs[step]))
         return self.allowed_gap(match, step, 0) + rounding
 
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:

@@ -188,7 +188,7 @@ def noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:
     sizes = [_sizes(rows, errors) for errors in _twins(rows, precision).transpose(1, 0, 2)]
     # Large logits may all round to one value, and a twin then shows less error than it can have.
     best = np.nan_to_num(abs(rows.normalizers + rows.log_probs.max(1)))
-    least = ml_dtypes.finfo(_dtype_of(precision)).eps.astype(float) * best / 8
+    least = precision.eps * best / 8
     noise = np.hypot(np.maximum(np.max(sizes, 0), least), _resolution(rows))
     return np.asarray(np.maximum(noise, np.median(noise) if len(noise) else 0))
 
@@ -303,16 +303,15 @@ def _resolution(rows: TopRows) -> np.ndarray:
     return np.asarray(_FLOAT32_STEP * (1 + np.minimum(np.abs(best), 30).mean(1)))
 
 
-def _dtype_of(precision: Precision) -> np.dtype:
-    return np.dtype(getattr(ml_dtypes, precision.dtype, precision.dtype))
-
-
 def _rounding_of(values: np.ndarray, precision: Precision) -> Rounding | None:
     """Some engines take the softmax in their own dtype, and some print only a few decimals."""
-    dtype = _dtype_of(precision)
+    dtype = getattr(ml_dtypes, precision.dtype, precision.dtype)
     values = values[np.isfinite(values) & (values > MILDEST_MASK)]
-    roundings: list[Rounding] = [functools.partial(np.round, decimals=n) for n in _DECIMALS]
-    for rounding in (*roundings, lambda x: x.astype(dtype).astype(np.float64)):
+
+    def rounded(x: np.ndarray, decimals: int | None) -> np.ndarray:
+        return x.astype(dtype).astype(np.float64) if decimals is None else x.round(decimals)
+
+    for rounding in (functools.partial(rounded, decimals=n) for n in (*_DECIMALS, None)):
         if len(values) > 3 and np.allclose(rounding(values), values, _FLOAT32_STEP, 0):
             return rounding
     return None
