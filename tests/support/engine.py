@@ -26,7 +26,7 @@ _SIZES = {
 @functools.cache
 def reference(family="Llama", **changes):
     model = models.decoder(family, **_SIZES | changes)
-    model.lm_head.weight.data *= 2
+    model.get_output_embeddings().weight.data *= 2
     return model
 
 
