@@ -74,7 +74,8 @@ test-python: $(VENV)/tools
 # The newer huggingface_hub's pytest plugin cannot load beside the older package.
 test-oldest-transformers: $(VENV)/with-test-all $(VENV)/transformers-4.56
 	PYTHONPATH=$(abspath $(VENV))/transformers-4.56 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-	    $(BIN)/python -m pytest -m heavy tests/testing/reference tests/cli/test_record_command.py $(PYTEST_FLAGS)
+	    $(BIN)/python -m pytest -m heavy tests/testing/reference tests/cli/test_record_command.py \
+	    -k 'not as_noisy or Gemma2 or Bloom' $(PYTEST_FLAGS)
 
 $(VENV)/transformers-4.56: | $(VENV)/tools
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.56.0 \

@@ -11,6 +11,7 @@ CANARIES = {
     "window": "a lost window",
     "positions": "positions off by one",
     "temperature": f"a temperature of {TEMPERATURE}",
+    "experts": "two swapped experts",
 }
 
 

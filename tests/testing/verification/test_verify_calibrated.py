@@ -338,3 +338,40 @@ def test_an_engine_may_stop_at_the_models_end_token_without_stating_it():
     run = tt.Run(PROMPTS[:1], max_new_tokens=16)
     run.add(0, whole[0].tokens[:count], top_log_probs=whole[0].top_log_probs[:count])
     verdicts(run, "fp32", model).check()
+
+
+@pytest.mark.parametrize(
+    ("seed", "precision"), [(2, "bf16"), (20, "bf16"), (58, "bf16"), (63, "fp16")]
+)
+def test_other_experts_do_not_fail_a_short_run(seed, precision):
+    model, random = reference("Mixtral", num_local_experts=8), np.random.default_rng(seed)
+    prompts = [
+        random.integers(3, 300, random.integers(4, 30)).tolist()
+        for _ in range(random.integers(1, 5))
+    ]
+    steps = int(random.choice([2, 4, 8, 16, 32]))
+    golden = tt.record(
+        model, prompts, max_new_tokens=steps, ignore_eos=True, precisions=[precision]
+    )
+    run = generate(in_dtype(model, DTYPES[precision]), prompts=prompts, steps=steps)
+    assert not tt.verify(golden, run, precision).failures
+
+
+def test_swapped_experts_are_named_where_they_could_pass():
+    model = reference("Mixtral", num_local_experts=32)
+    for precision, is_blind in (("bf16", True), ("fp32", False)):
+        report = verdicts(generate(in_dtype(model, DTYPES[precision]), steps=6), precision, model)
+        assert ("two swapped experts" in report.blind_to) == is_blind
+
+
+def test_a_stop_after_a_divergence_is_inconclusive_if_no_end_token_is_shown():
+    golden = copy.copy(recorded())
+    unused = set(range(300)).difference(*(golden[key].tokens for key in golden))
+    golden.ignore_eos, golden.end_id = False, max(unused)
+    run, policy = golden.blank(), tt.Policy("bf16", margin=100)
+    for request in golden.prompts:
+        tokens = golden[request].tokens
+        run.add(request, tokens if request else [*tokens[:5], tokens[5] ^ 1])
+    report = tt.verify(golden, run, policy)
+    assert report.verdict == "inconclusive"
+    assert "stops without an end token" in report.doubts[0]

@@ -163,6 +163,9 @@ def _errors(
 
     coarse = Twin(reference.module, _FOUR_BITS, fused=True)
     canaries = {"weights": values(coarse), "positions": values(plain, skips_position=True)}
+    if coarse.routings:  # A fault shows least in the last layer.
+        swapping = Twin(reference.module, _UNROUNDED, fused=True, swapped=coarse.routings)
+        canaries["experts"] = values(swapping)
     # The canary's window must be shorter than the model's own, or it would change nothing.
     own_window = getattr(reference.module.config.get_text_config(), "sliding_window", None)
     most = min(_MAX_WINDOW, max((own_window or 2 * _MAX_WINDOW) // 2, 1))
@@ -180,7 +183,7 @@ def _errors(
             found = _difference(planted[number]["logits"], base[number]["logits"])
             own["logits"][CANARY + name] = np.nan_to_num(found, posinf=1e4, neginf=-1e4)
         own["logits"][CANARY + "temperature"] = _temperature_errors(sequence.tops["logits"])
-    return errors, coarse.routed
+    return errors, coarse.routings > 0
 
 
 def _columns(field: str) -> slice:

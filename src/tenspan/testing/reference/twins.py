@@ -36,12 +36,18 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
     """While it is active, `model` computes in `precision`.
 
     Fused attention keeps its scores in float32, and eager attention rounds them. `hidden` plants a
-    fault in the attention, and `attended` then says whether the model had any. `routed` says
-    whether it chose among experts.
+    fault in the attention, and `attended` then says whether the model had any. `routings` counts
+    its choices among experts, and in choice number `swapped`, two experts change places.
     """
 
     def __init__(
-        self, model: Any, precision: Precision, *, fused: bool, hidden: Hidden | None = None
+        self,
+        model: Any,
+        precision: Precision,
+        *,
+        fused: bool,
+        hidden: Hidden | None = None,
+        swapped: int | None = None,
     ) -> None:
         super().__init__()
         self._precision, self._fused, self._hidden = precision, fused, hidden
@@ -49,7 +55,7 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         self._weights = {id(t): t for t in narrowed_tensors(model, self._dtype)}
         tables = model.get_input_embeddings(), model.get_output_embeddings()
         self._tables = {id(table.weight) for table in tables if hasattr(table, "weight")}
-        self.attended = self.routed = False
+        self._swapped, self.attended, self.routings = swapped, False, 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
@@ -74,8 +80,11 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         if name == "addmm" and not kwargs and self._is_narrow(args[2]):  # GPT-2's layers
             return self._linear(args[1], args[2].T, args[0], id(args[2]) in self._weights)
 
-        self.routed |= name == "topk"
         args, kwargs = self._rounded(args), self._rounded(kwargs)
+        self.routings += name == "topk"
+        if name == "topk" and self.routings == self._swapped:
+            values, chosen = func(*args, **kwargs)
+            return torch.return_types.topk((values, torch.where(chosen < 2, 1 - chosen, chosen)))
         if name == "scaled_dot_product_attention":
             return self._attention(*args, **kwargs)
         if name == "softmax" and args[0].ndim == 4 and self._hidden is not None:
@@ -122,7 +131,9 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         x = x if inputs is None else quantized(x, inputs)
         bias = None if bias is None else bias.to(self._dtype).float()
         out = x.new_empty((*x.shape[:-1], len(weight)), dtype=self._dtype)
-        for rows in _pieces(weight, _SLAB_ELEMENTS):
+        # A slab's product with a long input must not be larger than the slab may be.
+        tokens, width = math.prod(x.shape[:-1]), x.shape[-1]
+        for rows in _pieces(weight, _SLAB_ELEMENTS * width // max(tokens, width)):
             slab = self._rounded_slab(weight[rows], weights)
             out[..., rows] = self._product(x, slab, None if bias is None else bias[rows])
         return out

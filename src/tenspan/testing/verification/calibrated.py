@@ -23,7 +23,12 @@ from tenspan.testing.verification.noise import FieldNoise
 from tenspan.testing.verification.rules import LIMITS, Preset, Rule, StepError
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.signatures import SIGNATURES
-from tenspan.testing.verification.strength import Strength, blindness_doubts, coverage_doubts
+from tenspan.testing.verification.strength import (
+    Strength,
+    blindness_doubts,
+    coverage_doubts,
+    stop_doubts,
+)
 
 # The order of a sum changes float32's rounding severalfold, and any fault is far larger than that.
 # Formats of one width differ in the size of their blocks.
@@ -50,7 +55,8 @@ class Calibrated(Preset):
     def allowed_margin(self, match: Match, step: int) -> float:
         if "margin" in self._given:
             return self._given["margin"]
-        return float(allowed_error(self._noise(match, step), match.flip)) / match.factor(step)
+        # Other experts move the two logits of a margin independently.
+        return float(allowed_error(self._noise(match, step), 2 * match.flip)) / match.factor(step)
 
     def allowed_sum_error(self, match: Match, total: float) -> float:
         noise = [self._noise(match, step) for step in range(len(match.aligned.tokens) or 1)]
@@ -80,6 +86,7 @@ class Calibrated(Preset):
         doubts: list[str] = []
         if "min_coverage" not in self._given:
             doubts += coverage_doubts(measured, Preset.POLICIES[self.name]["min_coverage"])
+        doubts += stop_doubts(measured)
         doubts = doubts or list(blindness_doubts(measured, self.precision, missed, True))
         names = [CANARIES[name] for name in missed]
         return Strength(self.precision, names, doubts, True, noise.ratio, limit)

@@ -98,7 +98,8 @@ def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
     variance = (spreads @ spreads) / len(group) ** 2 + _OUTPUT_SPREAD**2 * (shares @ shares)
     limit = math.exp(math.hypot(math.log(TYPICAL_LIMIT), _SIGMAS * math.sqrt(variance)))
     if len(shares) < _MANY_OUTPUTS or len(group) < _MANY_STEPS:
-        return max(limit, _GROUP_OF_FLIP * noise.flip / float(noise.scales[group].min()))
+        flipped = noise.flip * max(_GROUP_OF_FLIP, _SPIKE_OF_FLIP / math.sqrt(len(group)))
+        return max(limit, flipped / math.exp(np.median(noise.twin_levels[:, group], 1).max()))
     return limit
 
 

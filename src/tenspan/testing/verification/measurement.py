@@ -10,7 +10,7 @@ import numpy as np
 
 from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.testing.precisions import Precision
-from tenspan.testing.runs import Key
+from tenspan.testing.runs import Key, stop_length
 from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS, LineFit
 from tenspan.testing.verification.entries import OddEntry, Omission
 from tenspan.testing.verification.noise import Noise
@@ -243,6 +243,13 @@ class Measurement:
     def leaves_out_ends(self) -> bool:
         """Whether the run shows that its engine always leaves out the end token."""
         return not self.shows_ends and any(match.aligned.drops_end for match in self.matches)
+
+    def may_end_unseen(self, aligned: Alignment) -> bool:
+        """Whether an output that diverged may stop at an end token that the engine leaves out."""
+        is_short = (stop_length(self.scope.stopping, aligned.tokens) or math.inf) > len(
+            aligned.tokens
+        )
+        return aligned.diverges and is_short and bool(self.scope.end_ids) and not self.shows_ends
 
     @property
     def compared_tokens(self) -> int:

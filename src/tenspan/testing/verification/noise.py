@@ -165,7 +165,7 @@ def measure_noise(
 ) -> Noise | None:
     if (new := new_steps(scope, alignments)) is None:
         return None
-    fields, flip = [], _flip(scope, new.rows, precision)
+    fields, flip = [], _flip(scope, precision)
     for steps in filter(None, (new, _prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
         scales = np.concatenate([noise_scales(steps.rows[p], precision) for p in steps.by_output])
@@ -275,10 +275,12 @@ def _sizes(rows: TopRows, errors: np.ndarray) -> np.ndarray:
     return Errors(best, is_live, is_live).sizes
 
 
-def _flip(scope: Scope, rows: TopRows, precision: Precision) -> float:
+def _flip(scope: Scope, precision: Precision) -> float:
     """4-bit weights change the experts at most steps. float32 almost never does."""
     if not scope.golden.meta.get("experts") or precision.name == "fp32":
         return 0.0
+    held = map(scope.golden_top_rows, scope.golden.outputs.values())
+    rows = TopRows.joined([each for each in held if each is not None])
     coarse = rows.canaries.get("weights")
     return 0.0 if coarse is None else float(np.median(_sizes(rows, coarse)))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tenspan.testing.canaries import CANARIES, TEMPERATURE, is_gross
 from tenspan.testing.precisions import Precision
-from tenspan.testing.runs import TopRows
+from tenspan.testing.runs import TopRows, describe
 from tenspan.testing.verification.compact_rows import divergence_terms
 from tenspan.testing.verification.measurement import Measurement
 from tenspan.testing.verification.noise import new_steps
@@ -95,3 +95,9 @@ def coverage_doubts(measured: Measurement, least: float) -> Iterator[str]:
         yield f"only {measured.coverage:.0%} of the golden's tokens were compared: {_RESCORE}"
     elif 2 * reached < longest:
         yield f"no output was compared beyond {reached} of its {longest} tokens: {_RESCORE}"
+
+
+def stop_doubts(measured: Measurement) -> Iterator[str]:
+    unseen = [match.key for match in measured.matches if measured.may_end_unseen(match.aligned)]
+    if unseen and not measured.leaves_out_ends:
+        yield f"{describe(*unseen[0])} diverges and then stops without an end token: {_RESCORE}"

@@ -99,7 +99,10 @@ class Text:
             if found.extent.unseen_from is not None:
                 yield f"no position from {found.extent.unseen_from} on was compared"
             if found.extent.has_experts:
-                yield "a fault in a few steps or in one request could pass as a change of experts"
+                yield (
+                    "a fault in some steps or in one request could pass as a change of experts; "
+                    "a check of the engine in fp32 allows none"
+                )
         if self.findings.extent.is_self_comparison:
             yield SELF_COMPARISON
         if self.findings.extent.unjudged_choices:
