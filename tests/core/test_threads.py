@@ -129,8 +129,8 @@ def test_blocks_files_and_diff_work_on_a_small_stack(tmp_path):
             ts.save("other.safetensors", {"x": (t**2).astype("bfloat16").permute(1, 0)})
             assert not tenspan.testing.diff("other.safetensors", "one.safetensors").ok
     """
-    if sys.version_info >= (3, 14):
-        # Python reserves so much of such a stack that even `import zipfile` overflows it.
+    if sys.version_info >= (3, 12):
+        # Python's own imports, such as that of zipfile, overflow such a stack.
         program += "    job()  # makes the imports\n"
     run_on_a_small_stack(program, FOLDER=str(tmp_path))
 

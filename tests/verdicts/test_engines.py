@@ -5,6 +5,8 @@ import random
 import pytest
 
 pytest.importorskip("transformers")
+pytest.importorskip("gguf")
+pytest.importorskip("onnx")
 
 import torch
 import transformers

@@ -5,6 +5,8 @@ import json
 import pytest
 
 pytest.importorskip("transformers")
+pytest.importorskip("gguf")
+pytest.importorskip("onnx")
 
 from benchmarks.verdicts import peers
 from benchmarks.verdicts.__main__ import main

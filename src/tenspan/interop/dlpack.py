@@ -146,6 +146,8 @@ def from_producer(producer: Any, may_copy: bool, spec: object) -> Handle:
         raise _cannot_share(producer, error) from error
     if code in (CUDA, MANAGED):
         try:
+            if spec is None and code == CUDA:
+                require_gpu(index)  # torch would raise an error of its own when asked for a stream.
             stream = as_stream(spec, index if code == CUDA else -1)
         except DeviceError as error:
             raise _cannot_share(producer, error) from error

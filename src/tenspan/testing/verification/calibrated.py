@@ -101,7 +101,6 @@ class Calibrated(Preset):
         return self.allowed_gap(match, step, 0) + rounding
 
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
-        yield from super()._own_failures(measured)
         for noise in measured.noise.fields if measured.noise else ():
             spikes = defaultdict(list)
             for anomaly in anomalies(noise, noise.run, self.tolerance):
@@ -111,6 +110,7 @@ class Calibrated(Preset):
                     yield self._failure(measured, noise, anomaly)
             for found in spikes.values():
                 yield self._failure(measured, noise, found[0], and_later(len(found)))
+        yield from super()._own_failures(measured)
 
     def _failure(
         self, measured: Measurement, noise: FieldNoise, anomaly: Anomaly, suffix: str = ""
