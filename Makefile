@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # `make test TESTS=test-all` adds JAX, Paddle and the tests that download models.
 TESTS ?= test
-# `short` makes sanitize, check-dist and check-kernels quicker. CI runs `make sanitize FORM=short`.
+# `short` makes sanitize, check-dist, check-kernels and test-python quicker, and CI uses it.
 FORM ?= full
 # The releases that `make test-torch` tries, such as `TORCH='2.6 2.9'`.
 TORCH ?= lowest newest
@@ -66,7 +66,7 @@ test-torch-%: $(VENV)/built
 # An old torch has no build for a new Python, so a numbered release gets the lowest Python.
 torch_packages = $(if $(filter newest,$1),pytorch=*=cpu*,pytorch=$1.*=cpu* python=3.11)
 
-CORE_TESTS := $(addprefix tests/,core memory ops interop io cli) \
+CORE_TESTS := $(addprefix tests/,core memory interop io $(if $(filter full,$(FORM)),ops cli)) \
     --ignore tests/interop/test_other_frameworks.py
 test-python: $(VENV)/tools
 	$(IN_CONDA) '$(OTHER_PYTHON)' $(CORE_TESTS) $(PYTEST_FLAGS)

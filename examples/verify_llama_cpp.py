@@ -2,7 +2,7 @@
 
 python examples/verify_llama_cpp.py
 
-Then it plants two faults in the loop around llama.cpp.
+Then it plants three faults.
 See support/llama_cpp_engine for what it needs.
 """
 
@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tenspan import testing as tt
 
-MODEL = "distilbert/distilgpt2"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def generate(engine, golden, *, repeats_last=False, temperature=1.0):
@@ -38,9 +38,11 @@ def generate(engine, golden, *, repeats_last=False, temperature=1.0):
 
 
 def main():
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    golden = tt.record(MODEL, PROMPTS[::2], max_new_tokens=12, precisions=["fp16", "w8a8"])
+    # A wrong rope base shows only between tokens that are far apart.
+    prompts = [" ".join(PROMPTS[start : start + 4]) for start in (0, 2, 4)] + PROMPTS[:1]
+    golden = tt.record(MODEL, prompts, max_new_tokens=12, precisions=["fp16", "w8a8"])
 
     def check(engine, policy, **faults):
         return tt.verify(golden, generate(engine, golden, **faults), policy, tokenizer=tokenizer)
@@ -56,6 +58,9 @@ def main():
         with Engine(write_gguf(model, Path(folder, "q8_0.gguf"), "q8_0")) as engine:
             reports["8-bit"] = check(engine, "w8a8")
             reports["8-bit, with a temperature left on"] = check(engine, "w8a8", temperature=0.7)
+        model.config.rope_parameters["rope_theta"] /= 10
+        with Engine(write_gguf(model, Path(folder, "rope.gguf"), "q8_0")) as engine:
+            reports["8-bit, with a wrong rope base"] = check(engine, "w8a8")
     for title, report in reports.items():
         print(f"== {title}\n{report}\n")
     return reports

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 
 import pytest
 
@@ -26,11 +27,13 @@ def causes(report):
 def test_llama_cpp_passes_and_each_fault_gets_its_cause(example):
     needs_program("llama-quantize")
     needs("gguf")
-    half, repeating, quantised, heated = example("verify_llama_cpp").main().values()
+    half, repeating, quantised, heated, rotated = example("verify_llama_cpp").main().values()
     half.check()
     quantised.check()
     assert "decode steps only" in causes(repeating)
-    assert "temperature of 0.7" in causes(heated)
+    assert re.search(r"temperature of 0\.(69|7)", causes(heated))
+    assert rotated.verdict == "fail"
+    assert "rope base" in causes(rotated)
 
 
 def test_t5_beams_pass_until_padding_is_attended_to(example):

@@ -31,8 +31,8 @@ from tenspan.testing.verification.strength import (
 )
 
 # The order of a sum changes float32's rounding severalfold, and any fault is far larger than that.
-# Formats of one width differ in the size of their blocks.
-_NOISE_RATIOS = {"fp32": 10.0, "w8a16": 2.0, "w8a8": 2.0, "fp8": 2.0, "w4a16": 2.0}
+# Some 4-bit formats have longer blocks than the twin's, which for 8 bits are the longest in use.
+_NOISE_RATIOS = {"fp32": 10.0, "w4a16": 2.0}
 _PRINTED = 1e-4  # A sum of log-probs may be printed with this few digits.
 
 
