@@ -120,7 +120,7 @@ class Checkpoint:
 
     def load(self, dtype: torch.dtype) -> Any:
         """The torch model. Callers share it, so one that changes it must copy it."""
-        return _load(self.source, self.model.has_encoder, dtype)
+        return _load(self.source, self.model, dtype)
 
     def converted(self, name: str, write: Callable[[Path], None]) -> Path:
         """The path of `name` in `folder`. If it is missing, `write` makes it first."""
@@ -134,9 +134,13 @@ class Checkpoint:
 
 
 @functools.lru_cache(maxsize=2)
-def _load(source: str, has_encoder: bool, dtype: torch.dtype) -> Any:
-    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    network = kind.from_pretrained(source, dtype=dtype)
+def _load(source: str, model: Model, dtype: torch.dtype) -> Any:
+    kind = transformers.AutoModelForCausalLM
+    if model.has_encoder:
+        kind = transformers.AutoModelForSeq2SeqLM
+    # Some releases of transformers default to fused attention, which leaves the soft cap out.
+    attention = "eager" if model.has_soft_cap else None
+    network = kind.from_pretrained(source, dtype=dtype, attn_implementation=attention)
     for weight in network.parameters():
         weight.data = weight.data.clone()  # Mapped from the file, it may be misaligned and slow.
     return network

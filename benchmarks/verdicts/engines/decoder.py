@@ -1,6 +1,7 @@
 """A batched, cached decoding loop around a transformers model, in torch's real dtypes."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,12 @@ from benchmarks.verdicts.models import Checkpoint
 
 KeysAndValues = tuple[torch.Tensor, torch.Tensor]
 Store = Callable[..., KeysAndValues]
+
+
+def with_cache(network: Any, cache: Any) -> dict[str, Any]:
+    """transformers renamed this keyword, and a release that lacks it ignores it in silence."""
+    is_renamed = "cache" in inspect.signature(network.forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache}
 
 
 class Decoder:
@@ -89,7 +96,7 @@ class Decoder:
                 attention_mask=self.visible_prompt(),
                 decoder_input_ids=tokens,
                 decoder_attention_mask=self.visible_slots(),
-                cache=EncoderDecoderCache(self.cache, self.prompt_cache),
+                **with_cache(self.network, EncoderDecoderCache(self.cache, self.prompt_cache)),
                 use_cache=True,
             )
         else:
@@ -97,7 +104,7 @@ class Decoder:
                 tokens,
                 attention_mask=self.visible_slots(),
                 position_ids=self.position_ids(),
-                cache=self.cache,
+                **with_cache(self.network, self.cache),
                 use_cache=True,
                 logits_to_keep=1,
             )

@@ -15,7 +15,7 @@ import onnxruntime
 import torch
 
 from benchmarks.verdicts.engines.base import Reply, choose
-from benchmarks.verdicts.engines.decoder import KeysAndValues, RoutedCache, Store
+from benchmarks.verdicts.engines.decoder import KeysAndValues, RoutedCache, Store, with_cache
 from benchmarks.verdicts.models import Checkpoint, Model
 
 
@@ -93,7 +93,10 @@ class _Step(torch.nn.Module):
             return present[-2], present[-1]
 
         hidden = self.network.base_model(
-            tokens, attention_mask=mask, position_ids=positions, cache=RoutedCache(attend)
+            tokens,
+            attention_mask=mask,
+            position_ids=positions,
+            **with_cache(self.network.base_model, RoutedCache(attend)),
         ).last_hidden_state
         return self.network.get_output_embeddings()(hidden[:, -1]), *present
 
