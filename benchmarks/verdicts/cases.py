@@ -12,8 +12,8 @@ from benchmarks.verdicts.engines.onnx_runtime import OnnxRuntime, exports
 from benchmarks.verdicts.models import Model
 
 CORRECT = [
-    # Fused attention has no soft cap, so such a model's other engines are eager too.
-    Engine("torch-sdpa", Decoder.generate, applies_to=lambda model: not model.has_soft_cap),
+    # Without fused attention, a model's other engines are eager too.
+    Engine("torch-sdpa", Decoder.generate, applies_to=lambda model: model.has_fused_attention),
     Engine("torch-eager", variants.Eager.generate),
     Engine("torch-unbatched", variants.Unbatched.generate),
     Engine(
@@ -31,7 +31,7 @@ CORRECT = [
 
 
 def _other(name: str, generate: Generate, precision: str) -> Engine:
-    models = ("tiny-llama", "distilgpt2", "smollm2-135m", "gpt2", "pythia-160m")
+    models = ("tiny-llama", "distilgpt2", "pythia-31m", "smollm2-135m-base")
     return Engine(name, generate, precision, lambda model: model.name in models)
 
 
@@ -61,16 +61,29 @@ FAULTY = [
     _fault(
         "4-bit-weights", faults.FourBitWeights, Cause.EVERY_STEP, canary=Canary.FOUR_BIT_WEIGHTS
     ),
-    _fault("scaled-layer", faults.ScaledLayer, Cause.EVERY_STEP),
+    _fault("scaled-layer", faults.ScaledLayer, Cause.EVERY_STEP, canary=Canary.SCALED_LAYER),
     _fault("lost-bias", faults.LostBias, Cause.EVERY_STEP, needs=lambda model: model.has_biases),
-    _fault("norm-epsilon", faults.NormEpsilon, Cause.EVERY_STEP),
-    _fault("attention-scale", faults.AttentionScale, Cause.EVERY_STEP),
-    _fault("rope-base", faults.RopeBase, Cause.EVERY_STEP, needs=lambda model: model.has_rope),
+    _fault("norm-epsilon", faults.NormEpsilon, Cause.EVERY_STEP, canary=Canary.EPSILON),
+    _fault(
+        "attention-scale",
+        faults.AttentionScale,
+        Cause.EVERY_STEP,
+        canary=Canary.ATTENTION_SCALE,
+        needs=lambda model: model.has_attention_scale,
+    ),
+    _fault(
+        "rope-base",
+        faults.RopeBase,
+        Cause.EVERY_STEP,
+        canary=Canary.ROPE_BASE,
+        needs=lambda model: model.has_rope,
+    ),
     Engine(
         "llama.cpp-rope-base",
         LlamaCpp("bf16", rope_divisor=10),
         applies_to=lambda model: model.has_rope and converts(model),
         causes=(Cause.EVERY_STEP,),
+        canary=Canary.ROPE_BASE,
     ),
     _fault(
         "missing-soft-cap",
@@ -97,15 +110,23 @@ FAULTY = [
         "ignored-window", faults.IgnoredWindow, Cause.LENGTH, needs=lambda model: model.has_window
     ),
     _fault("4-bit-cache", faults.FourBitCache, Cause.DECODE_STEPS),
-    _fault("stale-slot", faults.StaleSlot, Cause.BLOCK_BOUNDARIES),
+    _fault("stale-slot", faults.StaleSlot, Cause.BLOCK_BOUNDARIES, canary=Canary.BLOCK_BOUNDARIES),
     _fault("unmasked-padding", faults.UnmaskedPadding, Cause.PADDING),
-    _fault("swapped-caches", faults.SwappedCaches, Cause.SWAPPED_REQUESTS, Cause.SOME_REQUESTS),
+    _fault(
+        "swapped-caches",
+        faults.SwappedCaches,
+        Cause.SWAPPED_REQUESTS,
+        Cause.SOME_REQUESTS,
+        canary=Canary.ONE_REQUEST,
+    ),
     _fault("swapped-outputs", faults.SwappedOutputs, Cause.SWAPPED_REQUESTS),
     _fault("temperature", faults.Temperature, Cause.TEMPERATURE, canary=Canary.TEMPERATURE),
-    _fault("repetition-penalty", faults.RepetitionPenalty, Cause.PENALTY),
+    _fault("repetition-penalty", faults.RepetitionPenalty, Cause.PENALTY, canary=Canary.PENALTY),
     _fault("late-log-probs", faults.LateLogProbs, Cause.STEP_OFF),
     _fault("raw-logits", faults.RawLogits, Cause.NOT_NORMALISED),
-    _fault("renormalised-top-k", faults.RenormalisedTopK, Cause.NOT_NORMALISED),
+    _fault(
+        "renormalised-top-k", faults.RenormalisedTopK, Cause.NOT_NORMALISED, canary=Canary.TOP_K
+    ),
 ]
 
 

@@ -28,6 +28,14 @@ class Canary(StrEnum):
     LOST_WINDOW = "a lost window"
     POSITIONS = "positions off by one"
     TEMPERATURE = "a temperature of 1.05"
+    SCALED_LAYER = "one layer scaled by 1.05"
+    ATTENTION_SCALE = "an attention scale 5% too large"
+    EPSILON = "a norm epsilon 1e-4 too large"
+    ROPE_BASE = "a rope base 20% too small"
+    BLOCK_BOUNDARIES = "a lost slot at block boundaries only"
+    ONE_REQUEST = "a wrong cache in one request"
+    PENALTY = "a repetition penalty of 1.05"
+    TOP_K = "a softmax of the best 40 tokens alone"
 
 
 def cause_in(text: str) -> Cause | None:

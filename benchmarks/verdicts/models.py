@@ -29,16 +29,20 @@ class Model:
 
     @property
     def has_rope(self) -> bool:
-        return self.family not in ("gpt2", "t5")
+        return self.family not in ("gpt2", "gpt_neo", "t5")
 
     @property
     def has_biases(self) -> bool:
-        return self.family in ("gpt2", "gpt_neox")
+        return self.family in ("gpt2", "gpt_neo", "gpt_neox", "starcoder2")
+
+    @property
+    def has_attention_scale(self) -> bool:
+        return self.family != "gpt_neo"
 
     @property
     def has_start_token(self) -> bool:
         """Whether its prompts open with one."""
-        return self.family not in ("gpt2", "gpt_neox", "t5")
+        return self.family not in ("gpt2", "gpt_neo", "gpt_neox", "t5")
 
     @property
     def has_soft_cap(self) -> bool:
@@ -46,27 +50,36 @@ class Model:
 
     @property
     def has_window(self) -> bool:
-        return self.family == "gemma2"
+        """Whether it has one that the prompts outgrow."""
+        return self.family in ("gemma2", "qwen2")
+
+    @property
+    def has_fused_attention(self) -> bool:
+        """transformers' fused attention has no soft cap."""
+        return not self.has_soft_cap and self.family != "gpt_neo"
 
 
 SETS = {
     "tuning": [
         Model("tiny-llama", "llama"),
         Model("tiny-mixtral", "mixtral"),
-        Model("pythia-70m", "gpt_neox", "EleutherAI/pythia-70m", repeats=2),
-        Model("t5-small", "t5", "google-t5/t5-small", repeats=2),
-        Model("distilgpt2", "gpt2", "distilbert/distilgpt2", repeats=2),
-        Model("smollm2-135m", "llama", "HuggingFaceTB/SmolLM2-135M-Instruct", repeats=1),
-    ],
-    "blind": [
         Model("tiny-qwen3", "qwen3"),
         Model("tiny-gemma2", "gemma2"),
         Model("tiny-phi3", "phi3"),
         Model("tiny-qwen3-moe", "qwen3_moe"),
-        Model("flan-t5-small", "t5", "google/flan-t5-small"),
-        Model("pythia-160m", "gpt_neox", "EleutherAI/pythia-160m", repeats=2),
-        Model("gpt2", "gpt2", "openai-community/gpt2", repeats=2),
-        Model("smollm2-360m", "llama", "HuggingFaceTB/SmolLM2-360M-Instruct", repeats=1),
+        Model("pythia-70m", "gpt_neox", "EleutherAI/pythia-70m", repeats=2),
+        Model("t5-small", "t5", "google-t5/t5-small", repeats=2),
+        Model("distilgpt2", "gpt2", "distilbert/distilgpt2", repeats=2),
+    ],
+    "blind": [
+        Model("tiny-qwen2", "qwen2"),
+        Model("tiny-olmo2", "olmo2"),
+        Model("tiny-starcoder2", "starcoder2"),
+        Model("tiny-olmoe", "olmoe"),
+        Model("pythia-31m", "gpt_neox", "EleutherAI/pythia-31m", repeats=2),
+        Model("gpt-neo-125m", "gpt_neo", "EleutherAI/gpt-neo-125m", repeats=2),
+        Model("smollm2-135m-base", "llama", "HuggingFaceTB/SmolLM2-135M", repeats=1),
+        Model("flan-t5-base", "t5", "google/flan-t5-base", repeats=1),
     ],
 }
 MODELS = {model.name: model for models in SETS.values() for model in models}
@@ -91,6 +104,8 @@ TINY_BY_FAMILY: dict[str, dict[str, Any]] = {
     "mixtral": {"num_local_experts": 4},
     "gemma2": {"sliding_window": 32, "query_pre_attn_scalar": 32},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 32, "max_window_layers": 2},
+    "olmoe": {"num_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64},
 }
 # This spreads the logits about as far as a trained model's.
 _TINY_HEAD_GAIN = 3
@@ -152,4 +167,7 @@ def _save_tiny(family: str, weights: Path) -> None:
         torch.manual_seed(0)
         network = transformers.AutoModelForCausalLM.from_config(config)
         network.lm_head.weight *= _TINY_HEAD_GAIN
+        for name, weight in network.named_parameters():
+            if name.endswith(".bias"):  # They start as zeros, which no engine could lose.
+                weight.normal_(std=config.initializer_range)
     network.to(torch.bfloat16).save_pretrained(weights)

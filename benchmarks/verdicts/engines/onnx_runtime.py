@@ -21,7 +21,7 @@ from benchmarks.verdicts.models import Checkpoint, Model
 
 def exports(model: Model) -> bool:
     """A trace cannot follow a choice of experts, and the graph's one mask has no window."""
-    return model.family in ("gpt2", "gpt_neox", "llama", "qwen3", "phi3")
+    return model.family in ("gpt2", "gpt_neox", "llama", "qwen3", "phi3", "olmo2", "starcoder2")
 
 
 @dataclass(frozen=True)
