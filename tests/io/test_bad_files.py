@@ -87,7 +87,7 @@ def test_what_is_found_in_place_of_tensors(tmp_path, name, data, cause):
 @pytest.mark.parametrize("name", FILE_NAMES)
 def test_other_formats_are_named(tmp_path, name):
     refused(tmp_path / name, "web page", b"<!DOCTYPE html><title>404</title>")
-    refused(tmp_path / name, "GGUF", b"GGUF\x03\0\0\0" + bytes(16))
+    refused(tmp_path / name, "GGUF", b"GGUF\x03\0\0\0" + bytes(9))
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def diff(
     ] = None,
     dtype: options.DType = None,
     shape: options.Shape = None,
+    allow_pickle: options.AllowPickle = False,
     as_json: options.AsJson = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a page with a heat map.")
@@ -66,6 +67,7 @@ def diff(
                 only=only,
                 dtype=dtype,
                 shape=options.parse_shape(shape),
+                allow_pickle=allow_pickle,
                 progress=progress,
             )
             if page is not None:

@@ -10,6 +10,9 @@ from tenspan.testing.precisions import PRECISIONS
 
 DType = Annotated[str | None, typer.Option(help="The type of bytes that a file leaves untyped.")]
 Shape = Annotated[str | None, typer.Option(help="A raw dump's shape, such as 8,-1,64.")]
+AllowPickle = Annotated[
+    bool, typer.Option("--allow-pickle", help="Open torch.save files, if you trust their source.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 _TRTLLM = "TensorRT-LLM's files"

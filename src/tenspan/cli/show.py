@@ -36,11 +36,14 @@ def show(
     ] = None,
     dtype: options.DType = None,
     shape: options.Shape = None,
+    allow_pickle: options.AllowPickle = False,
     as_json: options.AsJson = False,
 ) -> None:
     """List a file's tensors, with their shapes, dtypes, finite ranges and NaN counts."""
     with bad_input_exits():
-        tensors = load_named(file, dtype=dtype, shape=options.parse_shape(shape))
+        tensors = load_named(
+            file, dtype=dtype, shape=options.parse_shape(shape), allow_pickle=allow_pickle
+        )
         names = _chosen(tensors, name, file)
         console = Console(stderr=True)
         quiet = not console.is_terminal

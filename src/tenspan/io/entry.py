@@ -1,7 +1,7 @@
 """What a header says of its tensors, whatever the format."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,6 +51,7 @@ class Contents(NamedTuple):
     writer_may_sort: bool = False  # if so, names in alphabetical order say nothing of the saved one
     # This opens the tensors that a checkpoint's shards hold although its index omits them.
     unlisted: Callable[[], dict[str, Callable[[], Entry]]] = dict
+    order_is_guessed: bool = False  # if so, nothing recorded the order of the names
 
 
 def reader_at(file: OpenFile, position: int) -> Reader:
@@ -58,6 +59,21 @@ def reader_at(file: OpenFile, position: int) -> Reader:
         nonlocal position
         file.read_into(position, buffer)
         position += len(buffer)
+
+    return read
+
+
+def reader_of(pieces: Iterable[Any]) -> Reader:
+    """Reads the bytes of contiguous arrays, one after another, and takes each when it is needed."""
+    remaining, unread = iter(pieces), memoryview(b"")
+
+    def read(buffer: memoryview) -> None:
+        nonlocal unread
+        while buffer:
+            unread = unread or memoryview(next(remaining)).cast("B")
+            count = min(len(buffer), len(unread))
+            buffer[:count] = unread[:count]
+            buffer, unread = buffer[count:], unread[count:]
 
     return read
 

@@ -29,19 +29,21 @@ def load(
     shape: object = None,
     mmap: bool = False,
     stream: object = None,
+    allow_pickle: bool = False,
 ) -> Any:
-    """A `Tensor` from `.npy` or a raw dump, or a lazy `TensorFile` from `.npz`, `.safetensors` or
-    a checkpoint's folder or index.
+    """A `Tensor` from `.npy` or a raw dump, or a lazy `TensorFile` from `.npz`, `.safetensors`,
+    GGUF, a checkpoint's folder or index, or a folder of `.npy` or `.pt` files.
 
     `dtype` names the type of bytes that the file leaves untyped, and `shape` is a raw dump's.
     Tensors are read straight to `device`; `mmap=True` maps the file instead, read-only, on the CPU.
-    Nothing is unpickled, and a bad file is a `FormatError`.
+    `allow_pickle=True` opens what `torch.save` wrote, through torch's `weights_only` loader.
+    Nothing else is unpickled, and a bad file is a `FormatError`.
     """
     path = Path(os.fsdecode(path))
     fetch = _fetcher(device, mmap, stream)
     element = None if dtype is None else as_dtype(dtype)
     lengths = None if shape is None else as_shape(shape)
-    found = _open(path, element, lengths)
+    found = _open(path, element, lengths, allow_pickle)
     if isinstance(found, Contents):
         if lengths is not None:
             raise ValueError(f"{path} gives each tensor its shape; shape= is for raw dumps")
@@ -60,7 +62,11 @@ def load(
 
 
 def load_named(
-    path: str | os.PathLike[str], *, dtype: object = None, shape: object = None
+    path: str | os.PathLike[str],
+    *,
+    dtype: object = None,
+    shape: object = None,
+    allow_pickle: bool = False,
 ) -> TensorFile:
     """Any file as a lazy mapping, in which a lone tensor takes the file's stem as its name.
 
@@ -68,7 +74,7 @@ def load_named(
     """
     path = Path(os.fsdecode(path))
     element = None if dtype is None else as_dtype(dtype)
-    found = _open(path, element, None if shape is None else as_shape(shape))
+    found = _open(path, element, None if shape is None else as_shape(shape), allow_pickle)
     contents = found if isinstance(found, Contents) else Contents({path.stem: lambda: found}, {})
     return TensorFile(path, contents, _fetcher("cpu", False, None))
 
@@ -88,10 +94,12 @@ def _matches(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     )
 
 
-def _open(path: Path, dtype: DType | None, shape: tuple[int, ...] | None) -> Entry | Contents:
+def _open(
+    path: Path, dtype: DType | None, shape: tuple[int, ...] | None, allow_pickle: bool
+) -> Entry | Contents:
     from tenspan.io import formats
 
-    return formats.open_file(path, dtype, shape)
+    return formats.open_file(path, dtype, shape, allow_pickle)
 
 
 def save(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from tenspan._core.dtype import DType
-from tenspan.io import npy, npz, raw, safetensors, sharded
+from tenspan.io import folder, gguf, npy, npz, raw, safetensors, sharded, torch_save
 from tenspan.io.entry import Contents, Entry
 from tenspan.io.opened import OpenFile
 from tenspan.io.recognise import NAME_THE_TYPE, refuse_known_contents
@@ -38,6 +38,7 @@ FORMATS = (
         safetensors.is_safetensors,
         write_mapping=safetensors.write_safetensors,
     ),
+    Format(".gguf", lambda file, _: gguf.open_gguf(file), gguf.is_gguf),
     Format(".json", lambda file, _: sharded.open_sharded(file)),
 )
 _BY_SUFFIX = {row.suffix: row for row in FORMATS}
@@ -55,10 +56,19 @@ _TENSOR_FORMAT = _either(row.suffix for row in FORMATS if row.write_tensor)
 MAPPING_FORMAT = _either(row.suffix for row in FORMATS if row.write_mapping)
 
 
-def open_file(path: Path, dtype: DType | None, shape: tuple[int, ...] | None) -> Entry | Contents:
+def open_file(
+    path: Path, dtype: DType | None, shape: tuple[int, ...] | None, allow_pickle: bool = False
+) -> Entry | Contents:
     """Chooses the format by the contents, then by the suffix. What remains is a raw dump."""
-    file = OpenFile(sharded.checkpoint_in(path) if path.is_dir() else path)
+    if path.is_dir() and (files := folder.dump_files(path)):
+        return folder.open_folder(files, dtype, allow_pickle)
+    file = OpenFile(sharded.checkpoint_in(path, allow_pickle) if path.is_dir() else path)
     suffix = file.path.suffix.lower()
+    # The table's rows refuse a pickle, so nothing but these lines can open one.
+    if allow_pickle and torch_save.is_torch_save(file):
+        return torch_save.open_torch_save(file)
+    if allow_pickle and file.path.name.endswith(".index.json"):
+        return sharded.open_sharded(file, allow_pickle)
     chosen = _BY_SUFFIX.get(suffix)
     # A raw dump can begin with any bytes, so a shape that accounts for all of them is trusted.
     if suffix in SUFFIXES or not raw.fits_exactly(file, dtype, shape):

@@ -31,6 +31,7 @@ class TensorFile(Mapping[str, Tensor]):
         self._path = path
         self._entries = contents.entries
         self._writer_may_sort = contents.writer_may_sort
+        self._order_is_guessed = contents.order_is_guessed
         self._open_unlisted = contents.unlisted
         self._fetch = fetch
 

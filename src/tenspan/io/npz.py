@@ -15,7 +15,7 @@ from tenspan._core.dtype import DType
 from tenspan.io import npy
 from tenspan.io.entry import Contents, Entry, Reader, about, reader_at
 from tenspan.io.opened import GET_IT_AGAIN, OpenFile, quoted
-from tenspan.io.recognise import NEVER_UNPICKLED, refuse_known_contents
+from tenspan.io.recognise import ALLOW_PICKLE, refuse_known_contents
 from tenspan.io.writing import Outgoing
 from tenspan.memory.sizes import in_units
 
@@ -110,7 +110,7 @@ def open_npz(file: OpenFile, dtype: DType | None) -> Contents:
     describe = functools.cache(functools.partial(_entry, file, archive, dtype))
     for member in archive.infolist():
         if member.filename.endswith("/data.pkl"):
-            raise file.bad(f"it is a PyTorch checkpoint, which is a pickle: {NEVER_UNPICKLED}")
+            raise file.bad(f"it is a pickle from torch.save: {ALLOW_PICKLE}")
         if (name := _tensor_name(file, archive, member)) is None:
             continue
         if name in contents.entries:

@@ -44,6 +44,11 @@ class OpenFile(Descriptor):
     def bad(self, cause: str) -> FormatError:
         return bad_file(self.path, cause)
 
+    @property
+    def reopenable(self) -> str:
+        """A path for a library to open, which leads to this file even if it was since replaced."""
+        return f"/proc/self/fd/{self.descriptor}"
+
     def read(self, offset: int, count: int) -> bytes:
         """Fewer than `count` bytes where the file ends."""
         count = min(count, self.size - offset)

@@ -56,7 +56,7 @@ def map_tensor(entry: Entry) -> Tensor:
     """A read-only tensor on the file's own pages."""
     dtype = entry.required_dtype()
     if entry.offset is None:
-        raise _cannot_map(entry, "it is compressed")
+        raise _cannot_map(entry, "it is compressed or must be decoded")
     if entry.swapped:
         raise _cannot_map(entry, "its bytes are swapped")
     if entry.unpacked:

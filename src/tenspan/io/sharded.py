@@ -9,15 +9,16 @@ from pathlib import Path, PurePath
 from tenspan.io.entry import Contents, Entry
 from tenspan.io.json_objects import read_object
 from tenspan.io.opened import OpenFile, bad_file, quoted
-from tenspan.io.recognise import NEVER_UNPICKLED
+from tenspan.io.recognise import ALLOW_PICKLE
 from tenspan.io.safetensors import open_safetensors
+from tenspan.io.torch_save import open_torch_save
 
 _INDEX = ".safetensors.index.json"
 _VARIANT_INDEX = re.compile(r"\.safetensors\.index\.[^.]+\.json$", re.IGNORECASE)  # such as fp16
 _SHARD = re.compile(r"-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors$", re.IGNORECASE)
 
 
-def checkpoint_in(folder: Path) -> Path:
+def checkpoint_in(folder: Path, allow_pickle: bool = False) -> Path:
     """The index in a folder, or else its one safetensors file."""
     # Hidden files are unfinished saves, or macOS's notes on the others.
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
@@ -39,9 +40,12 @@ def checkpoint_in(folder: Path) -> Path:
                 raise bad_file(folder, f"{quoted(found[0])} is a broken link; download it again")
             return folder / found[0]
     if (folder / "snapshots").is_dir():
-        return checkpoint_in(_snapshot_in(folder))
-    if any(name.startswith("pytorch_model") for name in names):
-        raise bad_file(folder, f"its checkpoint is a pickle: {NEVER_UNPICKLED}")
+        return checkpoint_in(_snapshot_in(folder), allow_pickle)
+    for name in ("pytorch_model.bin.index.json", "pytorch_model.bin"):
+        if name in names:
+            if not allow_pickle:
+                raise bad_file(folder, f"its checkpoint is a pickle: {ALLOW_PICKLE}")
+            return folder / name
     raise bad_file(folder, f"the folder has no *{_INDEX} and no *.safetensors; name a file in it")
 
 
@@ -61,13 +65,15 @@ def _snapshot_in(repository: Path) -> Path:
     return repository / "snapshots" / revisions[0]
 
 
-def open_sharded(index: OpenFile) -> Contents:
+def open_sharded(index: OpenFile, allow_pickle: bool = False) -> Contents:
     """Opens every shard now, so that a missing or broken one is found at once."""
     fields = read_object(index, "index")
     homes, metadata = fields.get("weight_map"), fields.get("metadata")
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise index.bad("it is not a checkpoint's index: it has no weight_map of names to files")
-    shards = {home: _open_shard(index, home) for home in dict.fromkeys(homes.values())}
+    shards = {
+        home: _open_shard(index, home, allow_pickle) for home in dict.fromkeys(homes.values())
+    }
     unlisted = functools.partial(_unlisted, index.path, homes, shards)
     contents = Contents({}, {}, writer_may_sort=True, unlisted=unlisted)
     for name, home in homes.items():
@@ -102,13 +108,16 @@ def _series_of(shard: str) -> str:
     return re.sub(r"-\d+-of-", "-of-", shard)
 
 
-def _open_shard(index: OpenFile, name: str) -> Contents:
+def _open_shard(index: OpenFile, name: str, allow_pickle: bool) -> Contents:
     # Judged by the name alone: in a Hugging Face cache, every shard links out of its folder.
     if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
         raise index.bad(f"the shard name {quoted(name)} leaves the folder")
     path = index.path.parent / name
     if not os.path.isfile(path):
         raise index.bad(f"the shard {quoted(name)} is missing; download it into the same folder")
-    if path.suffix.lower() in (".bin", ".pt", ".pth"):
-        raise index.bad(f"the shard {quoted(name)} is a pickle: {NEVER_UNPICKLED}")
-    return open_safetensors(OpenFile(path))
+    if path.suffix.lower() not in (".bin", ".pt", ".pth"):
+        return open_safetensors(OpenFile(path))
+    if not allow_pickle:
+        raise index.bad(f"the shard {quoted(name)} is a pickle: {ALLOW_PICKLE}")
+    shard = open_torch_save(OpenFile(path))
+    return shard if isinstance(shard, Contents) else Contents({}, {})

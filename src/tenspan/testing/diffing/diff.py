@@ -29,12 +29,14 @@ def diff(
     only: str | Iterable[str] | None = None,
     dtype: object = None,
     shape: object = None,
+    allow_pickle: bool = False,
     progress: Callable[[int, int, str], object] | None = None,
 ) -> Diff:
     """Finds the first tensor of `actual` that is further from `expected` than rounding explains.
 
-    Each is a path that `load` opens (with `dtype` and `shape`), a mapping such as a `Trace`, or one
-    tensor. The relative L2 error of the whole, the worst row and the worst column are held to
+    Each is a path that `load` opens (with `dtype`, `shape` and `allow_pickle`), a mapping such as a
+    `Trace`, or one tensor.
+    The relative L2 error of the whole, the worst row and the worst column are held to
     4, 8 and 32 × the eps of the coarser dtype or of `precision`, or to twice the errors of
     `baseline`, a correct run on the same input. A lone element that is far off also fails, and so
     does a top token that changes in most rows. `slack` multiplies those limits. `atol` or `rtol`
@@ -45,9 +47,9 @@ def diff(
     """
     rule = _rule_from_options(atol, rtol, precision, slack, has_baseline=baseline is not None)
     matcher = NameMatcher(Renaming(map), Globs(one_or_several(only)))
-    reference = Dump(expected, "expected", dtype, shape)
-    candidate = Dump(actual, "actual", dtype, shape)
-    correct = None if baseline is None else Dump(baseline, "baseline", dtype, shape)
+    reference = Dump(expected, "expected", dtype, shape, allow_pickle)
+    candidate = Dump(actual, "actual", dtype, shape, allow_pickle)
+    correct = None if baseline is None else Dump(baseline, "baseline", dtype, shape, allow_pickle)
     partners, in_baseline, unmatched, remarks = matcher.pair(reference, candidate, correct)
     remarks += notes.about_dumps(reference, candidate, correct, partners)
     if correct is not None:

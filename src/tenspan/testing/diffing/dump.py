@@ -8,11 +8,12 @@ from pathlib import Path
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.io.files import load_named
+from tenspan.io.folder import dump_files
 from tenspan.io.formats import SUFFIXES
 from tenspan.io.mapping import TensorFile
+from tenspan.io.names import by_value
 from tenspan.io.sharded import checkpoint_in
 from tenspan.memory.pools import memory_stats, trim
-from tenspan.testing.diffing.names import by_value
 
 MAX_IDLE_BYTES = 32 << 20
 
@@ -20,7 +21,9 @@ MAX_IDLE_BYTES = 32 << 20
 class Dump:
     """Named tensors, read one at a time."""
 
-    def __init__(self, source: object, role: str, dtype: object, shape: object) -> None:
+    def __init__(
+        self, source: object, role: str, dtype: object, shape: object, allow_pickle: bool = False
+    ) -> None:
         self.label = role
         self.is_lone = False  # If so, it is one tensor, whose name is only its file's.
         self.unread_files: list[str] = []  # A folder stands for one checkpoint, and not for these.
@@ -28,11 +31,14 @@ class Dump:
         self._last_read: object = None
         if isinstance(source, str | bytes | os.PathLike):
             self.label = os.fsdecode(source)
-            source = file = load_named(self.label, dtype=dtype, shape=shape)
+            source = file = load_named(
+                self.label, dtype=dtype, shape=shape, allow_pickle=allow_pickle
+            )
             self.is_lone = len(file) == 1 and file._entry(next(iter(file))).name is None
-            self._locate(Path(self.label))
+            self._locate(Path(self.label), allow_pickle)
         elif not isinstance(source, Mapping):
             source, self.is_lone = {"tensor": operand(source)}, True
+        self._order_is_guessed = isinstance(source, TensorFile) and source._order_is_guessed
         self._file = source._with_unlisted() if isinstance(source, TensorFile) else None
         self._tensors: Mapping[str, object] = source if self._file is None else self._file
         self.names = dict.fromkeys(self._tensors).keys()
@@ -40,14 +46,15 @@ class Dump:
             if not isinstance(name, str):
                 raise TypeError(f"{role} has the name {name!r}; names must be strings")
 
-    def _locate(self, path: Path) -> None:
-        read = checkpoint_in(path) if path.is_dir() else path
+    def _locate(self, path: Path, allow_pickle: bool) -> None:
+        files = dump_files(path) if path.is_dir() else []
+        read = checkpoint_in(path, allow_pickle) if path.is_dir() and not files else path
         status = read.stat()
         # Two snapshots in a Hugging Face cache can share one index, and have different shards.
         home = read.parent.resolve() if read.suffix == ".json" else None
         self.identity = status.st_dev, status.st_ino, home
         if path.is_dir() and home is None:
-            others = (each for each in sorted(read.parent.glob("[!.]*")) if each != read)
+            others = sorted({*(path if files else read.parent).glob("[!.]*")} - {read, *files})
             self.unread_files = [each.name for each in others if each.suffix.lower() in SUFFIXES]
 
     def read(self, name: str) -> Handle:
@@ -69,6 +76,8 @@ class Dump:
         file, names = self._file, list(self.names)
         if file is None or len(names) < 2:
             return False
+        if self._order_is_guessed:
+            return True
         if names == sorted(names):
             # A converted file keeps the order that it was given, but no model runs h.10 before h.2.
             return file._writer_may_sort or names != sorted(names, key=by_value)

@@ -5,6 +5,9 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from tenspan.io.names import by_value as by_value
+from tenspan.io.names import numbered as numbered
+
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
 _WILDCARD = re.compile(r"[*?[]")
 _REPEAT = re.compile(r"#\d+\Z")
@@ -14,10 +17,6 @@ MODEL_OUTPUT = "<output>"  # `Trace.watch` gives this name to the model's own ou
 
 def is_model_output(name: str) -> bool:
     return name.startswith(MODEL_OUTPUT)
-
-
-def numbered(name: str, use: int) -> str:
-    return name if use == 1 else f"{name}#{use}"
 
 
 def likely_order(names: Iterable[str]) -> list[str]:
@@ -30,11 +29,6 @@ def likely_order(names: Iterable[str]) -> list[str]:
         return repeat, is_model_output(name), by_value(first_use) + "/"
 
     return sorted(names, key=key)
-
-
-def by_value(name: str) -> str:
-    """A key that sorts `h.2` before `h.10`."""
-    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
 
 
 def one_or_several(texts: str | Iterable[str] | None) -> list[str]:
