@@ -1,5 +1,7 @@
 """Writing a transformers GPT-2, GPT-NeoX or Llama model as a GGUF file."""
 
+import json
+
 import gguf
 
 TYPES = {
@@ -14,11 +16,14 @@ ARCHITECTURES = {
     "gpt_neox": gguf.MODEL_ARCH.GPTNEOX,
     "llama": gguf.MODEL_ARCH.LLAMA,
 }
+# llama.cpp knows each way of splitting a text into words by a name.
+PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
 
 
-def write_gguf(model, path, dtype="f16", damage=None):
-    """Writes `model` with its matrices in `dtype`, one of `TYPES`. It holds no tokenizer.
+def write_gguf(model, path, dtype="f16", damage=None, tokenizer=None):
+    """Writes `model` with its matrices in `dtype`, one of `TYPES`.
 
+    A server also needs `tokenizer`, a byte-level BPE, which is written with its chat template.
     `damage` maps GGUF names, such as `blk.3.ffn_down.weight`, to a function that is given that
     weight as an array and returns the one to write.
     """
@@ -33,6 +38,10 @@ def write_gguf(model, path, dtype="f16", damage=None):
 
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]])
     _add_settings(writer, config)
+    if tokenizer is None:
+        writer.add_tokenizer_model("none")
+    else:
+        _add_tokenizer(writer, tokenizer, config)
     for name, weight in weights.items():
         stored = TYPES[_stored_type(name, weight, dtype)]
         writer.add_tensor(name, gguf.quantize(weight, stored), raw_dtype=stored)
@@ -48,7 +57,6 @@ def _add_settings(writer, config):
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_head_count(config.num_attention_heads)
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     if config.model_type == "gpt2":
         writer.add_feed_forward_length(config.n_inner or 4 * config.n_embd)
@@ -68,6 +76,33 @@ def _add_settings(writer, config):
         writer.add_value_length(config.head_dim)
         writer.add_rope_dimension_count(config.head_dim)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def _add_tokenizer(writer, tokenizer, config):
+    saved = json.loads(tokenizer.backend_tokenizer.to_str())
+    splitter = saved["pre_tokenizer"] or {"type": None}
+    splits = tuple(step["type"] for step in splitter.get("pretokenizers", [splitter]))
+    if saved["model"]["type"] != "BPE" or splits not in PRE_TOKENIZERS:
+        raise ValueError("this converts tokenizers like GPT-2's: use convert_hf_to_gguf.py")
+    # The embedding may have more rows than the tokenizer has tokens.
+    tokens = [f"[PAD{token}]" for token in range(config.vocab_size)]
+    types = [gguf.TokenType.UNUSED] * config.vocab_size
+    for text, token in tokenizer.get_vocab().items():
+        tokens[token], types[token] = text, gguf.TokenType.NORMAL
+    for added in saved["added_tokens"]:
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        types[added["id"]] = kind
+
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(PRE_TOKENIZERS[splits])
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_merges([" ".join(pair) for pair in saved["model"]["merges"]])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
 
 
 def _stored_type(name, weight, dtype):
