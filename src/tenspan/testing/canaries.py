@@ -1,8 +1,11 @@
-"""The known faults that a golden carries, so that a check can learn what it could not see."""
+"""The known faults that are tried on a check, so that it can say what it could not see."""
 
 from tenspan.testing.precisions import INT4_BLOCKS, Precision
 
-TEMPERATURE = 1.05
+TEMPERATURE = PENALTY = LAYER_SCALE = ATTENTION_SCALE = 1.05
+EPSILON = 1e-4  # It is added to the model's own.
+ROPE_BASE = 0.8  # Times the model's own.
+TOP_K = 40  # Of the filters that servers apply by default, this cuts least.
 
 # What reports call each one, by the name under which a golden stores it.
 CANARIES = {
@@ -12,6 +15,15 @@ CANARIES = {
     "positions": "positions off by one",
     "temperature": f"a temperature of {TEMPERATURE}",
     "experts": "two swapped experts",
+    "layer": f"one layer scaled by {LAYER_SCALE}",
+    "attention": f"an attention scale {ATTENTION_SCALE - 1:.0%} too large",
+    "epsilon": "a norm epsilon 1e-4 too large",
+    "rope": f"a rope base {1 - ROPE_BASE:.0%} too small",
+    # These need no room in a golden, as they follow from its rows and its other canaries.
+    "blocks": "a lost slot at block boundaries only",
+    "request": "a wrong cache in one request",
+    "repetition": f"a repetition penalty of {PENALTY}",
+    "truncation": f"a softmax of the best {TOP_K} tokens alone",
 }
 
 

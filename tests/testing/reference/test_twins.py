@@ -70,13 +70,49 @@ def test_a_quantised_twin_is_about_as_noisy_as_a_real_format(format, precision):
     ],
 )
 def test_a_canary_has_the_errors_of_its_fault_in_cached_decoding(name, options):
-    run = generate(reference(), ["logits"], **options)
-    golden = tt.score(reference(), run)
+    check_canary(name, reference(), generate(reference(), ["logits"], **options))
+
+
+def with_scaled_layer(model):
+    layer, forward = model.model.layers[1], model.model.layers[1].forward
+
+    def scaled(hidden, *args, **kwargs):
+        return hidden.lerp(forward(hidden, *args, **kwargs), 1.05)
+
+    layer.forward = scaled
+
+
+def with_sharper_attention(model):
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.data *= 1.05
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("layer", with_scaled_layer),
+        ("attention", with_sharper_attention),
+        ("epsilon", {"rms_norm_eps": 1e-6 + 1e-4}),
+        ("rope", {"rope_theta": 8000.0}),
+    ],
+)
+def test_a_canary_has_the_errors_of_a_model_with_its_fault(name, change, attention):
+    model = copy.deepcopy(reference(rope_theta=10000.0))
+    model.set_attn_implementation(attention)
+    faulty = copy.deepcopy(model if callable(change) else reference(**change))
+    if callable(change):
+        change(faulty)
+    check_canary(name, model, generate(faulty, ["logits"], steps=4), least=0.01)
+
+
+def check_canary(name, model, run, least=0.05):
+    golden = tt.score(model, run)
     for key in run:
         rows = held_top_rows(golden[key])
         log_probs = run[key].logits.to_torch().log_softmax(-1).numpy()
         actual = (np.take_along_axis(log_probs, rows.tokens, 1) - rows.log_probs)[:, :20]
-        assert abs(actual).max() > 0.05
+        assert abs(actual).max() > least
         np.testing.assert_allclose(rows.canaries[name].astype(float), actual, rtol=0.01, atol=2e-3)
 
 
@@ -115,6 +151,34 @@ def test_a_twin_that_overflows_is_skipped():
     with pytest.warns(RuntimeWarning, match="no noise for fp16, in which this model overflows"):
         golden = record(model)
     assert list(held_top_rows(golden[0]).twins) == ["bf16"]
+
+
+def without_twins(error):
+    model = copy.deepcopy(reference())
+
+    def refuse(module, inputs):
+        if inputs[0].itemsize < 4:
+            raise error
+
+    model.model.norm.register_forward_pre_hook(refuse)
+    return model
+
+
+def test_only_the_default_precisions_give_way_where_no_twin_can_run():
+    model = without_twins(RuntimeError("this kernel takes float32"))
+    with pytest.warns(RuntimeWarning, match="no noise.*this kernel takes float32"):
+        assert held_top_rows(record(model)[0]) is None
+    with pytest.raises(ValueError, match=r"this kernel takes float32.*precisions=\(\)"):
+        record(model, precisions=["bf16"])
+
+
+def test_running_out_of_memory_gives_no_golden_without_noise():
+    torch = needs("torch")
+    with pytest.raises(RuntimeError) as on_host:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    for error in (on_host.value, torch.cuda.OutOfMemoryError("CUDA out of memory")):
+        with pytest.raises(type(error), match="The twins need more memory"):
+            record(without_twins(error))
 
 
 def test_precisions_are_checked_before_the_work():

@@ -113,6 +113,26 @@ def test_a_fault_fails_with_its_cause(words):
     assert "small" not in cause(report)
 
 
+def with_setting(name, value):
+    model = copy.deepcopy(narrow())
+    for module in model.modules():
+        if name in vars(module):
+            setattr(module, name, value)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("words", "model"),
+    [
+        ("a norm epsilon that is too high", lambda: with_setting("variance_epsilon", 3e-4)),
+        ("1.03 times the attention scale", lambda: with_setting("scaling", 1.03 * 32**-0.5)),
+        ("a rope base that is too high", lambda: in_dtype(reference(rope_theta=12e3), "bfloat16")),
+    ],
+)
+def test_a_setting_of_the_model_that_is_a_little_off_is_named(words, model):
+    assert words in cause(verdicts(generate(model())))
+
+
 @pytest.mark.parametrize("fixed", [False, True])
 def test_a_penalty_is_named_from_log_probs_alone(fixed):
     run = generate(narrow(), ["log_probs"], process=engine.penalised)
@@ -166,7 +186,7 @@ def test_what_a_check_is_blind_to_really_passes_it():
     assert "a temperature of 1.05" in report.blind_to
     warm = generate(narrow(), ["log_probs"], process=lambda row, seen: row / 1.05, **options)
     assert not verdicts(warm).failures
-    assert verdicts(generate(narrow())).blind_to == []
+    assert verdicts(generate(narrow())).blind_to == ["a norm epsilon 1e-4 too large"]
 
 
 def test_tokens_alone_are_judged_by_margins():

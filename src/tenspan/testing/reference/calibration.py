@@ -1,15 +1,14 @@
 """Measuring, for each row of a golden, the noise of the twins and the errors of the canaries."""
 
-import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from tenspan.testing.canaries import TEMPERATURE
-from tenspan.testing.precisions import INT4_BLOCKS, Precision, as_precisions
+from tenspan.testing.precisions import Precision, as_precisions
 from tenspan.testing.reference.batches import batch_logits
 from tenspan.testing.reference.libraries import import_torch
 from tenspan.testing.reference.model import Reference
@@ -30,10 +29,14 @@ from tenspan.testing.runs import (
 DEFAULT_PRECISIONS = ("bf16", "fp16")
 
 _BATCH_TOKENS = 384  # Rounding the weights costs as much as a pass over about a hundred tokens.
-_MAX_WINDOW = 32
 _ROWS_AT_ONCE = 32
-_UNROUNDED = Precision("reference", "float32", "float32")
-_FOUR_BITS = _UNROUNDED._replace(weights=INT4_BLOCKS)
+
+
+class Wanted(NamedTuple):
+    """The precisions to calibrate for, and whether the caller named them."""
+
+    precisions: Sequence[Precision] = ()
+    is_named: bool = False
 
 
 class _Sequence(NamedTuple):
@@ -43,48 +46,52 @@ class _Sequence(NamedTuple):
     tops: dict[str, TopRows]  # By field.
 
 
-# For each sequence of a batch, by field, some log-probs of the first kept tokens of each row.
-_Values = list[dict[str, np.ndarray]]
+# For one sequence, by field, some log-probs of the first kept tokens of each row.
+_Fields = dict[str, np.ndarray]
+_Values = list[_Fields]
 # For one sequence, by field, the arrays of errors under their names in `TopRows`.
 _Errors = dict[str, dict[str, np.ndarray]]
 
 
-def wanted_precisions(names: str | Iterable[str], reference: Reference | None) -> list[Precision]:
+def wanted_precisions(names: str | Iterable[str], reference: Reference | None) -> Wanted:
     """The default gives way where no twin can run, but a precision that was asked for does not."""
-    precisions = as_precisions(names)
+    precisions, is_named = as_precisions(names), names is not DEFAULT_PRECISIONS
     if reference is None or not reference.is_unrounded:
-        if precisions and names is not DEFAULT_PRECISIONS:
+        if precisions and is_named:
             raise ValueError(
                 "precisions needs an unquantised Hugging Face model in float32, whose rounding "
                 "can be simulated: pass one, or precisions=()"
             )
-        return []
-    return precisions
+        return Wanted()
+    return Wanted(precisions, is_named)
 
 
-def calibrate(
-    reference: Reference,
-    golden: Run,
-    precisions: list[Precision],
-    progress: Progress | None,
-) -> None:
+def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progress | None) -> None:
     """Gives each output of `golden` its top rows, with the noise of these precisions."""
-    if not precisions:
+    if not wanted.precisions:
         return
     sequences = [_sequence(golden, key) for key in golden if golden[key].tokens]
     errors: dict[Key, _Errors] = {}
     try:
         for batch in tracked(list(_batches(reference, sequences)), lambda _: "noise", progress):
-            measured, has_experts = _errors(reference, batch, precisions)
-            if has_experts:
-                golden.meta["experts"] = True
+            measured = _errors(reference, batch, wanted.precisions)
             errors |= {sequence.key: own for sequence, own in zip(batch, measured, strict=True)}
     except (RuntimeError, TypeError, ValueError, NotImplementedError) as error:
+        if _is_out_of_memory(error):
+            error.add_note("The twins need more memory: free some, or pass precisions=().")
+            raise
+        if wanted.is_named:
+            raise ValueError(
+                f"a twin of this model cannot run ({error}): pass precisions=() for a golden "
+                "without noise"
+            ) from error
         # A model with kernels of its own may not run in another dtype. Its golden is still right.
         message = f"the golden has no noise, because a twin of this model cannot run: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         return
 
+    if any(CANARY + "experts" in own["logits"] for own in errors.values()):
+        golden.meta["experts"] = True
     unusable = {
         name
         for own in errors.values()
@@ -100,6 +107,11 @@ def calibrate(
             for field, own in errors[key].items()
         }
         set_tops(golden[key], {f: TopRows({**rows.arrays, **kept[f]}) for f, rows in tops.items()})
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch has a class for the GPU's error, and only a message for the host's."""
+    return isinstance(error, import_torch().cuda.OutOfMemoryError) or "allocate" in str(error)
 
 
 def _sequence(golden: Run, key: Key) -> _Sequence:
@@ -130,71 +142,57 @@ def _batches(reference: Reference, sequences: list[_Sequence]) -> Iterator[list[
 
 
 def _errors(
-    reference: Reference, batch: list[_Sequence], precisions: list[Precision]
-) -> tuple[list[_Errors], bool]:
-    """Those of each sequence, and whether the model chose among experts."""
+    reference: Reference, batch: list[_Sequence], precisions: Sequence[Precision]
+) -> list[_Errors]:
+    from tenspan.testing.reference.planting import UNROUNDED, canary_logits
     from tenspan.testing.reference.twins import Twin
 
-    def values(twin: Any, **options: Any) -> _Values:
-        sequences = [(sequence.prompt, sequence.tokens) for sequence in batch]
-        rows = batch_logits(reference, sequences, twin, **options)
-        return [_values(sequence, *own) for sequence, own in zip(batch, rows, strict=True)]
-
-    plain = Twin(reference.module, _UNROUNDED, fused=True)
+    sequences = [(sequence.prompt, sequence.tokens) for sequence in batch]
     with_prompt = any("context_logits" in sequence.tops for sequence in batch)
-    longest = max(len(sequence.prompt) + len(sequence.tokens) for sequence in batch)
+
+    def values(precision: Precision, fused: bool) -> _Values:
+        twin = Twin(reference.module, precision, fused=fused)
+        return _values(batch, batch_logits(reference, sequences, twin, with_prompt=with_prompt))
+
+    longest = max(len(prompt) + len(tokens) for prompt, tokens in sequences)
     is_one_pass = not reference.depends_on_length(longest)
-    base = (
-        [_own_values(each) for each in batch]
-        if is_one_pass
-        else values(plain, with_prompt=with_prompt)
-    )
-    errors: list[_Errors] = [{f: {} for f in each.tops} for each in batch]
-
+    base = [_own_values(each) for each in batch] if is_one_pass else values(UNROUNDED, True)
+    errors: list[_Errors] = [{field: {} for field in each.tops} for each in batch]
     for precision in precisions:
-        twins = (Twin(reference.module, precision, fused=fused) for fused in (False, True))
-        pairs = zip(*(values(twin, with_prompt=with_prompt) for twin in twins), strict=True)
-        for own, clean, pair in zip(errors, base, pairs, strict=True):
+        twins = zip(values(precision, False), values(precision, True), strict=True)
+        for own, clean, pair in zip(errors, base, twins, strict=True):
             for field in own:
-                found = np.stack([_difference(each[field], clean[field]) for each in pair], 1)
-                # One overflow spoils the rest of a twin's sequence.
-                found[:, ~np.isfinite(found).all((0, 2))] = np.nan
-                own[field][TWIN + precision.name] = found
-
-    coarse = Twin(reference.module, _FOUR_BITS, fused=True)
-    canaries = {"weights": values(coarse), "positions": values(plain, skips_position=True)}
-    if coarse.routings:  # A fault shows least in the last layer.
-        swapping = Twin(reference.module, _UNROUNDED, fused=True, swapped=coarse.routings)
-        canaries["experts"] = values(swapping)
-    # The canary's window must be shorter than the model's own, or it would change nothing.
-    own_window = getattr(reference.module.config.get_text_config(), "sliding_window", None)
-    most = min(_MAX_WINDOW, max((own_window or 2 * _MAX_WINDOW) // 2, 1))
-    lost_window = functools.partial(_lost_window, most)
-    for name, hides in (("slot", _lost_slot), ("window", lost_window)):
-        if reference.has_encoder:
-            canaries[name] = values(plain, hidden_prompt=_ENCODER_FAULTS[name])
-            continue
-        hidden = _hidden_keys(hides, [len(sequence.prompt) for sequence in batch], reference.device)
-        planted = values(twin := Twin(reference.module, _UNROUNDED, fused=True, hidden=hidden))
-        if twin.attended:  # A model without attention cannot have this fault.
-            canaries[name] = planted
-    for number, (own, sequence) in enumerate(zip(errors, batch, strict=True)):
-        for name, planted in canaries.items():
-            found = _difference(planted[number]["logits"], base[number]["logits"])
+                own[field][TWIN + precision.name] = _twin_errors(pair, clean, field)
+    for name, logits in canary_logits(reference, sequences):
+        for own, clean, planted in zip(errors, base, _values(batch, logits), strict=True):
+            found = _difference(planted["logits"], clean["logits"])
             own["logits"][CANARY + name] = np.nan_to_num(found, posinf=1e4, neginf=-1e4)
+        del logits  # They would otherwise live through the next pass.
+    for own, sequence in zip(errors, batch, strict=True):
         own["logits"][CANARY + "temperature"] = _temperature_errors(sequence.tops["logits"])
-    return errors, coarse.routings > 0
+    return errors
+
+
+def _twin_errors(twins: Iterable[_Fields], clean: _Fields, field: str) -> np.ndarray:
+    found = np.stack([_difference(twin[field], clean[field]) for twin in twins], 1)
+    # One overflow spoils the rest of a twin's sequence.
+    found[:, ~np.isfinite(found).all((0, 2))] = np.nan
+    return found
 
 
 def _columns(field: str) -> slice:
     return slice((NEW_ROWS if field == "logits" else PROMPT_ROWS).errors)
 
 
-def _own_values(sequence: _Sequence) -> dict[str, np.ndarray]:
+def _own_values(sequence: _Sequence) -> _Fields:
     return {field: rows.log_probs[:, _columns(field)] for field, rows in sequence.tops.items()}
 
 
-def _values(sequence: _Sequence, context: Any, logits: Any) -> dict[str, np.ndarray]:
+def _values(batch: list[_Sequence], logits: list[tuple[Any, Any]]) -> _Values:
+    return [_kept(sequence, *own) for sequence, own in zip(batch, logits, strict=True)]
+
+
+def _kept(sequence: _Sequence, context: Any, logits: Any) -> _Fields:
     torch, found = import_torch(), {}
     for field, rows in (("context_logits", context), ("logits", logits)):
         if rows is not None and field in sequence.tops:
@@ -220,31 +218,3 @@ def _difference(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 def _temperature_errors(rows: TopRows) -> np.ndarray:
     warmed = rows.changed(rows.log_probs / TEMPERATURE, TEMPERATURE)
     return _difference(warmed, rows.log_probs)[:, _columns("logits")]
-
-
-def _lost_slot(prompt: Any, query: Any, key: Any) -> Any:
-    """Decode steps cannot read one slot in the middle of the prompt."""
-    return (key == prompt // 2) & (query >= prompt)
-
-
-def _lost_window(most: int, prompt: Any, query: Any, key: Any) -> Any:
-    """Each token attends only to the last few, as under a sliding window that is far too short."""
-    return key <= query - (prompt // 2).clamp(1, most)
-
-
-# An encoder-decoder keeps its prompt in the cache of the cross-attention. These give the part lost.
-_ENCODER_FAULTS: dict[str, Callable[[int], slice]] = {
-    "slot": lambda length: slice(length // 2, min(length // 2 + 1, length - 1)),
-    "window": lambda length: slice(length // 2),
-}
-
-
-def _hidden_keys(hides: Any, prompt_lengths: list[int], device: Any) -> Callable[[int, int], Any]:
-    torch = import_torch()
-    prompts = torch.tensor(prompt_lengths, device=device)[:, None, None, None]
-
-    def hidden(queries: int, keys: int) -> Any:
-        query, key = (torch.arange(count, device=device) for count in (queries, keys))
-        return hides(prompts, query[:, None], key)
-
-    return hidden

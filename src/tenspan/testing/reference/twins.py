@@ -36,8 +36,8 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
     """While it is active, `model` computes in `precision`.
 
     Fused attention keeps its scores in float32, and eager attention rounds them. `hidden` plants a
-    fault in the attention, and `attended` then says whether the model had any. `routings` counts
-    its choices among experts, and in choice number `swapped`, two experts change places.
+    fault in the attention, and `attended` says whether the model had any. `routings` counts its
+    choices among experts, and in choice number `swapped`, two experts change places.
     """
 
     def __init__(
@@ -85,9 +85,10 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         if name == "topk" and self.routings == self._swapped:
             values, chosen = func(*args, **kwargs)
             return torch.return_types.topk((values, torch.where(chosen < 2, 1 - chosen, chosen)))
+        self.attended |= is_attention(name, args)
         if name == "scaled_dot_product_attention":
             return self._attention(*args, **kwargs)
-        if name == "softmax" and args[0].ndim == 4 and self._hidden is not None:
+        if is_attention(name, args) and self._hidden is not None:
             args = (self._with_hidden(args[0]), *args[1:])
         elif name in _PRODUCTS or name in _NORMS or name.endswith("grouped_mm"):
             return self._in_float32(func, name, args, kwargs)
@@ -216,9 +217,13 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
 
     def _with_hidden(self, scores: Any) -> Any:
         assert self._hidden is not None
-        self.attended = True
         least = torch.finfo(scores.dtype).min
         return torch.where(self._hidden(*scores.shape[-2:]), least, scores)
+
+
+def is_attention(name: str, args: Any) -> bool:
+    """Whether this call is fused attention, or the softmax of eager attention."""
+    return name in ("scaled_dot_product_attention", "softmax") and bool(args) and args[0].ndim == 4
 
 
 def quantized(values: Any, how: Quantization) -> Any:

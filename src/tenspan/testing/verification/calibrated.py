@@ -20,9 +20,8 @@ from tenspan.testing.verification.detection import (
 from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.measurement import Match, Measurement, Method
 from tenspan.testing.verification.noise import FieldNoise
-from tenspan.testing.verification.rules import LIMITS, Preset, Rule, StepError
+from tenspan.testing.verification.rules import LIMITS, Preset, StepError
 from tenspan.testing.verification.scope import Scope
-from tenspan.testing.verification.signatures import SIGNATURES
 from tenspan.testing.verification.strength import (
     Strength,
     blindness_doubts,
@@ -34,6 +33,20 @@ from tenspan.testing.verification.strength import (
 # Some 4-bit formats have longer blocks than the twin's, which for 8 bits are the longest in use.
 _NOISE_RATIOS = {"fp32": 10.0, "w4a16": 2.0}
 _PRINTED = 1e-4  # A sum of log-probs may be printed with this few digits.
+
+
+def preset_rule(name: str, scope: Scope, given: Mapping[str, float] | None = None) -> Preset:
+    """The noise decides if the golden has this precision's, unless every limit is given."""
+    given = given or {}
+    is_fitted = given.keys() >= set(LIMITS) and "noise_ratio" not in given
+    if name in scope.precisions and not is_fitted:
+        return Calibrated(name, given)
+    if "noise_ratio" in given:
+        raise ValueError(
+            f"noise_ratio cannot apply, as the golden has no noise for {name}: record it "
+            f"with precisions=[{name!r}] (--precision {name})"
+        )
+    return Preset(name, {**Preset.POLICIES[name], **given})
 
 
 class Calibrated(Preset):
@@ -48,9 +61,8 @@ class Calibrated(Preset):
     def method(self, scope: Scope) -> Method:
         return super().method(scope)._replace(precision=self.precision)
 
-    def looser_rules(self, scope: Scope) -> list[Rule]:
-        names = list(PRECISIONS)[list(PRECISIONS).index(self.name) + 1 :]
-        return [Calibrated(name) for name in names if name in scope.precisions]
+    def looser_policies(self, scope: Scope) -> list[str]:
+        return [name for name in super().looser_policies(scope) if name in scope.precisions]
 
     def allowed_margin(self, match: Match, step: int) -> float:
         if "margin" in self._given:
@@ -134,7 +146,7 @@ class Calibrated(Preset):
             )
         elif test == "signature":
             message = (
-                f"its errors follow those of {SIGNATURES[subject].fault} by a factor of "
+                f"its errors follow those of {CANARIES[subject]} by a factor of "
                 f"{value:.2g}, where rounding explains {limit:.2g}"
             )
         return Failure(kind, expected=limit, actual=value, message=message)

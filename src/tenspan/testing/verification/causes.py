@@ -9,7 +9,7 @@ import numpy as np
 from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.runs import FIELDS, Entries, Key, RequestId, describe
 from tenspan.testing.verification.batches import Job, compare_rows
-from tenspan.testing.verification.calibrated import Calibrated
+from tenspan.testing.verification.calibrated import Calibrated, preset_rule
 from tenspan.testing.verification.detection import anomalies
 from tenspan.testing.verification.distortions import distortion
 from tenspan.testing.verification.entries import MAX_LOG_PROB, errors_of
@@ -144,22 +144,20 @@ def _distortion(measured: Measurement, failed: list[Match], kinds: Set[str]) -> 
 
 
 def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -> str | None:
-    fields = [each for each in noise.fields if any(anomalies(each, each.run, tolerance))]
-    if not fields or fields[0].steps is not noise.new:
+    judged = ((each, list(anomalies(each, each.run, tolerance))) for each in noise.fields)
+    field, found = next((pair for pair in judged if pair[1]), (None, []))
+    if field is None or field.steps is not noise.new:
         return None
-    found = list(anomalies(fields[0], fields[0].run, tolerance))
     if all(anomaly.test == "signature" and abs(anomaly.value) < _MAX_SHARE for anomaly in found):
         clearest = max(found, key=lambda anomaly: abs(anomaly.value) / anomaly.limit)
         return SIGNATURES[clearest.subject].cause(clearest.value)
-    return step_pattern(fields[0], [match.aligned for match in measured.matches], tolerance)
+    return step_pattern(field, [match.aligned for match in measured.matches], tolerance)
 
 
 def _rounding(measured: Measurement, rule: Rule) -> str | None:
     """A fault can be as large as any rounding, so a looser policy that passes excuses nothing."""
     scope = measured.scope
-    for looser in rule.looser_rules(scope):
-        if looser.name in scope.precisions:
-            looser = Calibrated(looser.name)
+    for looser in (preset_rule(name, scope) for name in rule.looser_policies(scope)):
         method = looser.method(scope)
         if method._replace(tolerance=None) != measured.method._replace(tolerance=None):
             measured = measure(scope, method)

@@ -4,18 +4,17 @@ Their factors were chosen on the tuning models of `benchmarks/verdicts`. Check a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tenspan.testing.canaries import CANARIES
 from tenspan.testing.verification.entries import Errors
-from tenspan.testing.verification.noise import BEST_ENTRIES, FieldNoise, Noise
+from tenspan.testing.verification.noise import BEST_ENTRIES, BLOCK, FieldNoise, Noise
+from tenspan.testing.verification.signatures import SIGNATURES
 from tenspan.testing.verification.strength import is_wrong_choice
 
 TYPICAL_LIMIT = 1.5  # Of the noise ratio of a long run. A shorter one gets more room.
-BLOCK = 16  # The smallest block of a KV cache that is in common use.
 
 _SIGMAS = 4.5
 # The logarithm of a correct engine's noise ratio varies this much from step to step, if it gives
@@ -49,7 +48,9 @@ class Fit(NamedTuple):
     error: float
 
 
-def anomalies(noise: FieldNoise, errors: Errors, tolerance: float) -> Iterator[Anomaly]:
+def anomalies(
+    noise: FieldNoise, errors: Errors, tolerance: float, signatures: Collection[str] = SIGNATURES
+) -> Iterator[Anomaly]:
     """`tolerance` multiplies the noise that is allowed."""
     levels, steps = noise.levels(errors), noise.steps
 
@@ -85,7 +86,7 @@ def anomalies(noise: FieldNoise, errors: Errors, tolerance: float) -> Iterator[A
         if count > (most := 2 * usual + 3 * math.sqrt(usual) + _FLIP_RATE * len(levels)):
             yield Anomaly("experts", float(count), math.floor(most))
 
-    for name in steps.signatures:
+    for name in (name for name in signatures if name in steps.signatures):
         share, limit = signature_share(noise, errors, name, tolerance)
         if abs(share) > limit:
             yield Anomaly("signature", share, limit, None, name)
@@ -127,13 +128,17 @@ def blind_to(noise: Noise, tolerance: float, margins: np.ndarray | None) -> list
     rounding = np.nan_to_num(rows.twins[noise.precision.name][:, -1].astype(np.float64))
     rounding *= 1 if ratio is None else min(ratio, 1)
     missed = []
-    for name in CANARIES:
-        if name not in rows.canaries:
-            continue
-        errors = rows.canaries[name].astype(np.float64) + rounding
-        found = (a for each in fields for a in anomalies(each, each.simulated(errors), tolerance))
-        # Positions can be wrong in many ways, and only this canary's way has a test of its own.
-        is_caught = any(anomaly.subject != "positions" for anomaly in found)
+    for name, planted in noise.new.canaries.items():
+        errors = planted + rounding
+        # A canary stands for its whole kind, so it gets no credit for what only it would show.
+        # Positions can be wrong in many ways, and only the canary's way has a signature.
+        credited = [
+            other
+            for other, signature in SIGNATURES.items()
+            if not signature.is_in_model or other == name != "positions"
+        ]
+        found = (anomalies(f, f.simulated(errors), tolerance, credited) for f in fields)
+        is_caught = any(map(any, found))
         if not is_caught and margins is not None:
             is_caught = is_wrong_choice(rows, errors, margins)
         if not is_caught:

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from tenspan.tensor import Tensor
+from tenspan.testing.canaries import CANARIES
 from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.precisions import Precision
 from tenspan.testing.runs import (
@@ -28,6 +29,7 @@ from tenspan.testing.verification.scope import Alignment, Scope, log_probs_in
 from tenspan.testing.verification.signatures import SIGNATURES
 
 BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers are judged alike.
+BLOCK = 16  # The smallest block of a KV cache that is in common use.
 
 _FIELDS = ("logits", "top_log_probs", "log_probs")  # The one that shows most comes first.
 _ALL_ENTRIES = NEW_ROWS._replace(entries=32, probes=0, quantiles=1)
@@ -67,6 +69,19 @@ class Steps:
         is_seen = np.add(*self.occurrences) > 0
         found = {name: each.errors(self.rows, is_seen) for name, each in SIGNATURES.items()}
         return {name: a.astype(np.float64) for name, a in found.items() if a is not None}
+
+    @functools.cached_property
+    def canaries(self) -> dict[str, np.ndarray]:
+        """The errors of each one that these steps could have, in the order of `CANARIES`."""
+        found = {name: errors.astype(np.float64) for name, errors in self.rows.canaries.items()}
+        for errors in list(found.values())[:1]:
+            found = {name: a[:, : errors.shape[1]] for name, a in self.signatures.items()} | found
+        if "slot" in found:
+            found["blocks"] = found["slot"] * (self.positions % BLOCK == 0)[:, None]
+        if "window" in found and len(parts := self.by_output) > 1:
+            owner = self.owners[parts[len(parts) // 2].start]
+            found["request"] = found["window"] * (self.owners == owner)[:, None]
+        return {name: found[name] for name in CANARIES if name in found}
 
     @functools.cached_property
     def by_output(self) -> list[slice]:

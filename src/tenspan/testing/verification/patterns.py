@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tenspan.testing.runs import describe
-from tenspan.testing.verification.detection import BLOCK, signature_share
-from tenspan.testing.verification.noise import FieldNoise
+from tenspan.testing.verification.detection import signature_share
+from tenspan.testing.verification.noise import BLOCK, FieldNoise
 from tenspan.testing.verification.scope import Alignment
 from tenspan.testing.verification.signatures import SIGNATURES
 
@@ -26,14 +26,10 @@ _LISTED_REQUESTS = 3
 def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: float) -> str:
     """The cause that fits the steps that are wrong, and those that are spared."""
     levels, is_compared = noise.levels(noise.run), noise.is_compared
-    if (signature := noise.steps.signatures.get("positions")) is not None:
-        share, limit = signature_share(noise, noise.run, "positions", 1)
-        left = noise.run._replace(
-            values=noise.run.values - share * noise.run.along(signature).values
-        )
-        before, after = (noise.ratio(each, is_compared) for each in (levels, noise.levels(left)))
-        if limit < abs(share) < 2 and after < max(_CLEAN * tolerance, before / 2):
-            return SIGNATURES["positions"].cause(share)
+    fits = sorted(_fitting_signatures(noise, tolerance))
+    for _, name, share in fits[:1]:
+        if name == "positions" and abs(share) < 2:
+            return SIGNATURES[name].cause(share)
     ratios = noise.step_ratios(noise.run) / tolerance
     is_wrong = (ratios > _WRONG) & is_compared
 
@@ -49,7 +45,21 @@ def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: 
             contrast = noise.ratio(levels, hit) / noise.ratio(levels, spared)
             if contrast > _CONTRAST or ratios[hit].max() > _FAR_OFF:
                 return cause
-    return EVERY_STEP
+    settings = (SIGNATURES[name].cause(share) for _, name, share in fits if name != "positions")
+    return next(settings, EVERY_STEP)
+
+
+def _fitting_signatures(noise: FieldNoise, tolerance: float) -> Iterator[tuple[float, str, float]]:
+    """Each fault in the model that explains the errors, as the ratio left, its name and share."""
+    run = noise.run
+    before = noise.ratio(noise.levels(run), noise.is_compared)
+    for name, errors in noise.steps.signatures.items():
+        if SIGNATURES[name].is_in_model:
+            share, limit = signature_share(noise, run, name, 1)
+            left = run._replace(values=run.values - share * run.along(errors).values)
+            after = noise.ratio(noise.levels(left), noise.is_compared)
+            if limit < abs(share) and after < max(_CLEAN * tolerance, before / 2):
+                yield after, name, share
 
 
 def _suspects(

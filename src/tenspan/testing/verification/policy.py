@@ -7,13 +7,13 @@ from tenspan.ops.comparison.tolerances import checked_limit
 from tenspan.testing.arguments import as_real
 from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.runs import Run
-from tenspan.testing.verification.calibrated import Calibrated
+from tenspan.testing.verification.calibrated import preset_rule
 from tenspan.testing.verification.findings import judge
 from tenspan.testing.verification.rules import LIMITS, Differs, Exact, Preset, Rule
 from tenspan.testing.verification.scope import Scope, scope_of
 from tenspan.testing.verification.text import Text
 
-# `Calibrated` shares the names of `Preset`, and `rule_for` chooses between them.
+# `Calibrated` shares the names of `Preset`, and `preset_rule` chooses between them.
 RULES: dict[str, type[Rule]] = {
     name: rule for rule in (Exact, Differs, Preset) for name in rule.POLICIES
 }
@@ -130,15 +130,8 @@ class Policy:
 
 
 def rule_for(policy: Policy, scope: Scope) -> Rule:
-    given = policy._changes()
-    is_fitted = given.keys() >= set(LIMITS) and "noise_ratio" not in given
-    if policy.name in scope.precisions and not is_fitted:
-        return Calibrated(policy.name, given)
-    if "noise_ratio" in given:
-        raise ValueError(
-            f"noise_ratio cannot apply, as the golden has no noise for {policy.name}: record it "
-            f"with precisions=[{policy.name!r}] (--precision {policy.name})"
-        )
+    if policy.name in PRECISIONS:
+        return preset_rule(policy.name, scope, policy._changes())
     limits = {limit: getattr(policy, limit) for limit in _DEFAULTS[policy.name]}
     return RULES[policy.name](policy.name, limits)
 

@@ -86,8 +86,8 @@ class Rule(abc.ABC):
         """Its doubts make a run without failures inconclusive."""
         return None
 
-    def looser_rules(self, scope: Scope) -> list["Rule"]:
-        """The rules to try, strictest first, to learn whether rounding explains a failure."""
+    def looser_policies(self, scope: Scope) -> list[str]:
+        """The presets to try, strictest first, to learn whether rounding explains a failure."""
         return []
 
     @abc.abstractmethod
@@ -310,8 +310,8 @@ class Exact(Tolerant):
         _require_scored_samples(scope)
         return Method(tolerance=self._tolerance)
 
-    def looser_rules(self, scope: Scope) -> list[Rule]:
-        return [Preset(name) for name in _TELLING]
+    def looser_policies(self, scope: Scope) -> list[str]:
+        return list(_TELLING)
 
     def allowed_margin(self, match: Match, step: int) -> float:
         return 0.0
@@ -352,9 +352,9 @@ class Preset(Tolerant):
         _require_scored_samples(scope)
         return Method(nearest_beam=scope.is_search)
 
-    def looser_rules(self, scope: Scope) -> list[Rule]:
+    def looser_policies(self, scope: Scope) -> list[str]:
         looser = list(_PRESETS)[list(_PRESETS).index(self.name) + 1 :]
-        return [Preset(name) for name in looser if name in _TELLING or name in scope.precisions]
+        return [name for name in looser if name in _TELLING or name in scope.precisions]
 
     def strength(self, measured: Measurement) -> Strength | None:
         if (missed := missed_under_limits(measured, self.limits)) is None:

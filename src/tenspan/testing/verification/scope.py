@@ -178,11 +178,18 @@ class Scope:
         if (held := held_top_rows(output)) is not None:
             return self.cut(held)
         if (logits := self.logits(output)) is not None:
-            return top_rows_of(logits, NEW_ROWS, output.tokens, self.golden.end_ids)
+            if (key := id(output)) not in self._summaries:  # The golden keeps the output alive.
+                ends = self.golden.end_ids
+                self._summaries[key] = top_rows_of(logits, NEW_ROWS, output.tokens, ends)
+            return self._summaries[key]
         entries = top_entries(output)
         if entries is None or len(entries) != len(output.tokens):
             return None
         return self.cut(top_rows_from(entries.best(NEW_ROWS.entries)))
+
+    @functools.cached_property
+    def _summaries(self) -> dict[int, TopRows]:
+        return {}
 
     def cut(self, rows: TopRows | None) -> TopRows | None:
         return rows if rows is None or self.vocab_size is None else rows.cut(self.vocab_size)

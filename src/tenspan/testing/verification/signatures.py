@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.canaries import TEMPERATURE
+from tenspan.testing.canaries import ATTENTION_SCALE, PENALTY, TEMPERATURE, TOP_K
 from tenspan.testing.runs import TopRows
 from tenspan.testing.softmax import log_sum_exp
 
@@ -14,16 +14,14 @@ REPETITION_CAUSE = "a repetition penalty of about {:.3g} is left on"
 UNNORMALISED = "the values are not normalised: they are logits, or a softmax of the best few alone"
 
 _POSITIONS_CAUSE = "positions are off by one in decode steps only, while the prompt's pass is right"
-_PENALTY = 1.05
-_TOP_K = 40  # Of the filters that servers apply by default, this cuts least.
 
 
 class Signature(NamedTuple):
     """`errors` takes the golden's rows, and which of their tokens have occurred before."""
 
-    fault: str
     errors: Callable[[TopRows, np.ndarray], np.ndarray | None]
     cause: Callable[[float], str]  # Given how much of the signature a run has.
+    is_in_model: bool = False  # Other faults in the model have part of such a signature too.
 
 
 def penalised(rows: TopRows, is_seen: np.ndarray, penalty: float) -> np.ndarray:
@@ -36,14 +34,14 @@ def penalised(rows: TopRows, is_seen: np.ndarray, penalty: float) -> np.ndarray:
 
 def _repetition(rows: TopRows, is_seen: np.ndarray) -> np.ndarray | None:
     # A penalty that moves a logit far would have been seen without a signature.
-    errors = np.clip(_change(rows, penalised(rows, is_seen, _PENALTY)), -1, 1)
+    errors = np.clip(_change(rows, penalised(rows, is_seen, PENALTY)), -1, 1)
     return errors if is_seen.any() else None
 
 
 def _truncation(rows: TopRows, is_seen: np.ndarray) -> np.ndarray | None:
-    if rows.tokens.shape[1] < _TOP_K:
+    if rows.tokens.shape[1] < TOP_K:
         return None
-    best = np.sort(rows.log_probs.astype(np.float64))[:, -_TOP_K:]
+    best = np.sort(rows.log_probs.astype(np.float64))[:, -TOP_K:]
     return _change(rows, rows.log_probs - log_sum_exp(best)[:, None])
 
 
@@ -52,23 +50,33 @@ def _change(rows: TopRows, log_probs: np.ndarray) -> np.ndarray:
         return np.asarray(np.nan_to_num(log_probs - rows.log_probs))
 
 
+def _stored(name: str) -> Callable[[TopRows, np.ndarray], np.ndarray | None]:
+    return lambda rows, _: rows.canaries.get(name)
+
+
+def _in_model(name: str, setting: Callable[[float], str]) -> Signature:
+    cause = "every step is off, most like {}: check that, and each layer's arithmetic"
+    return Signature(_stored(name), lambda share: cause.format(setting(share)), True)
+
+
+# Each has the name of its canary.
 SIGNATURES = {
     "temperature": Signature(
-        f"a temperature of {TEMPERATURE}",
-        lambda rows, _: rows.canaries.get("temperature"),
+        _stored("temperature"),
         lambda share: TEMPERATURE_CAUSE.format(1 / (1 - share * (1 - 1 / TEMPERATURE))),
     ),
-    "positions": Signature(
-        "positions off by one",
-        lambda rows, _: rows.canaries.get("positions"),
-        lambda share: _POSITIONS_CAUSE,
-    ),
+    "positions": Signature(_stored("positions"), lambda share: _POSITIONS_CAUSE, True),
     "repetition": Signature(
-        f"a repetition penalty of {_PENALTY}",
-        _repetition,
-        lambda share: REPETITION_CAUSE.format(1 + share * (_PENALTY - 1)),
+        _repetition, lambda share: REPETITION_CAUSE.format(1 + share * (PENALTY - 1))
     ),
-    "truncation": Signature(
-        f"a softmax of the best {_TOP_K} tokens alone", _truncation, lambda share: UNNORMALISED
+    "truncation": Signature(_truncation, lambda share: UNNORMALISED),
+    "attention": _in_model(
+        "attention", lambda share: f"{ATTENTION_SCALE**share:.2f} times the attention scale"
+    ),
+    "epsilon": _in_model(
+        "epsilon", lambda share: f"a norm epsilon that is too {'high' if share > 0 else 'low'}"
+    ),
+    "rope": _in_model(
+        "rope", lambda share: f"a rope base that is too {'low' if share > 0 else 'high'}"
     ),
 }

@@ -65,8 +65,7 @@ def missed_under_limits(measured: Measurement, limits: Mapping[str, float]) -> l
             )
         )
 
-    canaries = steps.rows.canaries
-    return [n for n in CANARIES if n in canaries and not is_caught(n, canaries[n].astype(float))]
+    return [name for name, errors in steps.canaries.items() if not is_caught(name, errors)]
 
 
 def blindness_doubts(
