@@ -1,10 +1,11 @@
 """A small engine on top of a transformers decoder: one left-padded batch, a KV cache, streaming."""
 
 import copy
-import inspect
 
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
+
+from .caches import with_cache
 
 
 def load_decoder(name):
@@ -13,10 +14,9 @@ def load_decoder(name):
 
 
 def new_cache(model):
-    """An empty KV cache, and the keyword that passes it, which transformers has renamed."""
-    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    """An empty KV cache, and the keyword that passes it."""
     cache = DynamicCache(config=model.config)
-    return cache, {"cache" if is_renamed else "past_key_values": cache}
+    return cache, with_cache(model, cache)
 
 
 @torch.no_grad()

@@ -2,10 +2,10 @@
 
 import copy
 import functools
-import inspect
 
 import numpy as np
 
+from examples.support.caches import with_cache
 from tenspan import testing as tt
 from tests.support import models
 from tests.support.common import needs
@@ -44,12 +44,9 @@ def generate(model, fields=("top_log_probs",), *, prompts=PROMPTS, steps=STEPS, 
     process = options.pop("process", lambda row, seen: row)
     choose = options.pop("choose", np.argmax)
     torch, run = needs("torch"), tt.Run(prompts, max_new_tokens=steps, ignore_eos=True, **options)
-    keyword = (
-        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    )
     tensor = functools.partial(torch.tensor, device=model.device)
     for request, prompt in run.prompts.items():
-        seen, cache = list(prompt), {keyword: needs("transformers").DynamicCache()}
+        seen, cache = list(prompt), with_cache(model, needs("transformers").DynamicCache())
         for step in range(steps):
             changes = inputs(prompt, len(seen) - 1) if step else {}
             with torch.no_grad():

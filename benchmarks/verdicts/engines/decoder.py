@@ -1,7 +1,6 @@
 """A batched, cached decoding loop around a transformers model, in torch's real dtypes."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +9,10 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from benchmarks.verdicts.engines.base import Reply, choose
 from benchmarks.verdicts.models import Checkpoint
+from examples.support.caches import with_cache
 
 KeysAndValues = tuple[torch.Tensor, torch.Tensor]
 Store = Callable[..., KeysAndValues]
-
-
-def with_cache(network: Any, cache: Any) -> dict[str, Any]:
-    """transformers renamed this keyword, and a release that lacks it ignores it in silence."""
-    is_renamed = "cache" in inspect.signature(network.forward).parameters
-    return {"cache" if is_renamed else "past_key_values": cache}
 
 
 class Decoder:

@@ -15,8 +15,9 @@ import onnxruntime
 import torch
 
 from benchmarks.verdicts.engines.base import Reply, choose
-from benchmarks.verdicts.engines.decoder import KeysAndValues, RoutedCache, Store, with_cache
+from benchmarks.verdicts.engines.decoder import KeysAndValues, RoutedCache, Store
 from benchmarks.verdicts.models import Checkpoint, Model
+from examples.support.caches import with_cache
 
 
 def exports(model: Model) -> bool:

@@ -361,7 +361,7 @@ def test_an_engine_may_stop_at_the_models_end_token_without_stating_it():
 
 
 @pytest.mark.parametrize(
-    ("seed", "precision"), [(2, "bf16"), (20, "bf16"), (58, "bf16"), (63, "fp16")]
+    ("seed", "precision"), [(2, "bf16"), (20, "bf16"), (58, "bf16"), (77, "bf16"), (63, "fp16")]
 )
 def test_other_experts_do_not_fail_a_short_run(seed, precision):
     model, random = reference("Mixtral", num_local_experts=8), np.random.default_rng(seed)

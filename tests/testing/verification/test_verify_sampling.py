@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tenspan import testing as tt
-from tests.support.runs import decode, edited, emit, kinds, sampler, toy_model, toy_run
+from tests.support.runs import decode, edited, emit, kinds, log_softmax, sampler, toy_model, toy_run
 
 
 def sampled(choose, prompts, samples=1, steps=24, **settings):
@@ -83,3 +83,101 @@ def test_one_rare_draw_at_a_low_temperature_is_no_fault():
     golden = tt.score(lambda tokens: np.log([[0.999, 0.001]] * len(tokens)), run)
     report = tt.verify(golden, run, "fp32")
     assert (report.ok, report.stats["sampling_sigmas"] < -9) == (True, True)
+
+
+def peaked(tokens):
+    return 4 * toy_model(tokens)
+
+
+def sampled_from(model, choose, count, steps=24, **settings):
+    """`choose(request)` gives the function that picks that output's tokens."""
+    starts = [[1, n] for n in range(count)]
+    run = tt.Run(starts, max_new_tokens=steps, **{"temperature": 1.0} | settings)
+    for request, prompt in run.prompts.items():
+        tokens, pick = [], choose(request)
+        while len(tokens) < steps:
+            tokens.append(int(pick(model(prompt + tokens)[-1])))
+        run.add(request, tokens)
+    return run
+
+
+def test_greedy_tokens_fail_as_soon_as_other_draws_are_due():
+    verdicts = set()
+    for count in range(1, 7):
+        run = sampled_from(peaked, lambda _: np.argmax, count)
+        report = tt.verify(tt.score(peaked, run), run, "fp32")
+        assert not report or "greedy decoding could pass too" in str(report)
+        verdicts.add(report.verdict)
+    assert verdicts == {"pass", "fail"}
+
+
+def gumbel_noise(request):
+    noise = np.random.default_rng(request).gumbel(size=50)
+    return lambda row: np.argmax(row + noise)
+
+
+def one_uniform_number(order_of, span):
+    def choose(request):
+        point = np.random.default_rng(request).uniform(*span)
+
+        def pick(row):
+            order = order_of(row)
+            return order[np.searchsorted(np.exp(log_softmax(row))[order].cumsum(), point)]
+
+        return pick
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        gumbel_noise,
+        one_uniform_number(lambda row: np.arange(len(row)), (0, 1)),
+        one_uniform_number(lambda row: np.argsort(-row), (0.55, 0.7)),
+    ],
+    ids=["Gumbel noise", "by id", "by rank"],
+)
+def test_a_generator_that_is_seeded_at_every_step_fails(choose):
+    report = scored(sampled_from(toy_model, choose, 8, 48))
+    assert kinds(report) == {"sampler"}
+    assert "seeded anew" in str(report)
+
+
+def without_the_crossing_token(seed, top_p):
+    random = np.random.default_rng(seed)
+
+    def pick(row):
+        order = np.argsort(-row)
+        probs = np.exp(log_softmax(row))[order]
+        probs[1:][probs.cumsum()[1:] > top_p] = 0
+        return random.choice(order, p=probs / probs.sum())
+
+    return pick
+
+
+@pytest.mark.parametrize(
+    ("settings", "choose"),
+    [
+        ({"top_k": 8}, lambda seed: sampler(seed, top_k=7)),
+        ({"top_p": 0.8}, lambda seed: without_the_crossing_token(seed, 0.8)),
+    ],
+)
+def test_a_cut_that_is_one_token_short_fails(settings, choose):
+    assert kinds(scored(sampled_from(toy_model, choose, 32, 48, **settings))) == {"sampler"}
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 3}, {"top_p": 0.8}], ids=str)
+@pytest.mark.parametrize("temperature", [0.005, 0.05, 0.7])
+def test_rounding_that_is_as_large_as_the_temperature_is_no_fault(temperature, settings):
+    def rounded(tokens):
+        return toy_model(tokens)[-1] + np.random.default_rng(tokens).normal(0, 0.07, 50)
+
+    settings = settings | {"temperature": temperature}
+    run = tt.Run([[1, n] for n in range(6)] * 8, max_new_tokens=32, **settings)
+    for request, prompt in run.prompts.items():
+        tokens, pick = [], sampler(request, **settings)
+        while len(tokens) < 32:
+            tokens.append(int(pick(rounded(prompt + tokens))))
+        run.add(request, tokens)
+    tt.verify(tt.score(toy_model, run), run, "bf16").check()

@@ -203,3 +203,18 @@ def test_the_search_of_transformers_passes_and_its_ban_on_repeats_does_not(famil
     assert len(lengths) > 1
     run = transformers_search(model, blank.blank(), no_repeat_ngram_size=1, length_penalty=2.0)
     assert "sampler" in kinds(tt.verify(tt.score(model, run), run, "fp32"))
+
+
+@pytest.mark.parametrize("count", [6, 24])
+def test_greedy_decoding_does_not_pass_as_the_best_beam(count):
+    options = {"prompts": [[2, n] for n in range(count)]}
+    greedy, golden = searched(width=1, **options), searched(**options)
+    found = tt.verify(golden, greedy, "fp32", sequences=1).verdict
+    assert found == "fail" or (found == "inconclusive" and count == 6)
+    for policy in ("bf16", "exact"):
+        report = tt.verify(tt.score(toy_model, greedy), greedy, policy, sequences=1)
+        assert report.verdict == "inconclusive"
+        assert "all the beams" in report.doubts[0]
+    best = searched(lambda beams: beams[:1], noisy(0, 0.04), **options)
+    tt.verify(golden, best, "bf16", sequences=1).check()
+    tt.verify(tt.score(toy_model, best), best, "bf16", sequences=1).check()

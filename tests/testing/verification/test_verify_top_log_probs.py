@@ -228,3 +228,12 @@ def test_replacing_a_goldens_notes_leaves_it_scored():
     golden.meta = {"commit": "abc"}
     assert (golden.scored, golden.meta["commit"]) == (True, "abc")
     assert "token" in kinds(tt.verify(golden, run, "bf16"))
+
+
+@pytest.mark.parametrize(("listed", "verdict"), [(0, "fail"), (1, "inconclusive"), (4, "pass")])
+@pytest.mark.parametrize("policy", ["exact", "bf16"])
+def test_entries_that_most_steps_lack_do_not_make_a_pass(listed, verdict, policy):
+    def drop(request, tops):
+        tops[listed:] = [{} for _ in tops[listed:]]
+
+    assert tt.verify(toy_run(), served(toy_run(), edit=drop), policy).verdict == verdict

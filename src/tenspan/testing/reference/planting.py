@@ -108,7 +108,7 @@ def _middle_layer(model: Any) -> list[Any]:
     """The decoder's layers are the list that holds most of its weights."""
     decoder = model.get_decoder() if model.config.is_encoder_decoder else model
     lists = [each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList)]
-    layers = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=[])
+    layers: Any = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=[])
     return list(layers)[len(layers) // 2 :][:1]
 
 

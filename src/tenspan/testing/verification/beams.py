@@ -32,6 +32,7 @@ class _Row(NamedTuple):
 
     step: int
     best_logit: float
+    best: tuple[int, float]  # The best token, and how far below it the beam's own lies.
     score: float  # The beam's own.
     rivals: list[tuple[int, float]]
     ends: list[tuple[int, float]]  # The best end token, if it is among the best tokens.
@@ -129,7 +130,10 @@ def _with_rivals(scope: Scope, found: list[tuple[Beam, Tensor | TopRows | None]]
                 shortfalls.append(Shortfall(row.step, gap, row.rivals[0][0], row.best_logit))
         shortfalls = sorted(each for each in shortfalls if each.gap > 0)
         endings = [ending for row in own_rows for ending in _ending(beams, beam, row)]
-        measured.append(beam._replace(shortfalls=shortfalls, endings=endings))
+        detours = [
+            Shortfall(row.step, row.best[1], row.best[0], row.best_logit) for row in own_rows
+        ]
+        measured.append(beam._replace(shortfalls=shortfalls, endings=endings, detours=detours))
     return measured
 
 
@@ -172,4 +176,5 @@ def _rows(scope: Scope, beam: Beam, logits: Tensor | TopRows | None, first: int)
                     (t, float(row[t]) + offset) for t in tops[np.argsort(-row[tops])].tolist()
                 ]
                 rivals = [each for each in scored if each[0] not in ends][:most]
-                yield _Row(step, best, score, rivals, [e for e in scored if e[0] in ends][:1])
+                endings = [each for each in scored if each[0] in ends][:1]
+                yield _Row(step, best, (scored[0][0], scored[0][1] - score), score, rivals, endings)

@@ -157,9 +157,10 @@ def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -
 def _rounding(measured: Measurement, rule: Rule) -> str | None:
     """A fault can be as large as any rounding, so a looser policy that passes excuses nothing."""
     scope = measured.scope
+    unused: dict[str, Any] = {"tolerance": None} | ({} if scope.is_sampled else {"rounding": 0})
     for looser in (preset_rule(name, scope) for name in rule.looser_policies(scope)):
         method = looser.method(scope)
-        if method._replace(tolerance=None) != measured.method._replace(tolerance=None):
+        if method._replace(**unused) != measured.method._replace(**unused):
             measured = measure(scope, method)
         if not any(looser.failures(measured)):
             strength = looser.strength(measured)

@@ -168,10 +168,15 @@ def _fit(noise: FieldNoise, errors: Errors, name: str) -> Fit:
     if (power > 0).any():
         most = np.quantile(power[power > 0], 0.9)
         weights *= most / np.maximum(power, most)
+    overlaps = pattern.dot(errors.values[:, : pattern.values.shape[1]])
+    if noise.flip and SIGNATURES[name].is_in_model:
+        # A canary and rounding may tip the same near tie of experts, and so agree on one output.
+        owners = noise.steps.owners
+        weights *= owners != abs(np.bincount(owners, weights * overlaps)).argmax()
     power = weights * pattern.dot(pattern.values)
     if not (total := power.sum()) > 0:
         return Fit(0.0, math.inf)
-    products = weights * pattern.dot(errors.values[:, : pattern.values.shape[1]])
+    products = weights * overlaps
     share = products.sum() / total
     residuals = products - share * power
     by_output = np.bincount(noise.steps.owners, residuals)

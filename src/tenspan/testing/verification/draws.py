@@ -1,5 +1,6 @@
 """Measuring how likely a sampled run's tokens are, under the golden's logits."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -8,50 +9,100 @@ import numpy as np
 
 from tenspan.testing.runs import NEW_ROWS, Key, Run
 from tenspan.testing.softmax import host_rows, log_softmax
-from tenspan.testing.verification.measurement import Draws, Excluded
+from tenspan.testing.verification.measurement import Count, Draws, Excluded, Match, Moments
 from tenspan.testing.verification.scope import Alignment, Scope
+from tenspan.testing.verification.seeds import SeedEvidence
 
 _NORMAL = statistics.NormalDist()
 _SEED = 0x7E45_9A11  # It must not be a seed that the engine under test is likely to use.
 _TINY = 1e-12
 _TAIL_ERROR = 0.2
+_SMALL_TAIL = 0.03  # A compact golden does not know which tokens hold the rest of the probability.
+_NOISE_ALLOWANCE, _RARE_OVER_ALLOWED = 2.0, 4.0
+_GUMBEL_DEVIATION = math.pi / math.sqrt(6)
+_MOST_WARMING = 1.1  # Beyond this, rounding that repeats in a loop would look like a fixed seed.
 
 
-def measure_draws(scope: Scope, alignments: list[Alignment]) -> dict[Key, Draws]:
+def measure_draws(scope: Scope, matches: list[Match], rounding: float) -> dict[Key, Draws]:
+    """`rounding` is the typical error of a logit, for outputs whose noise is not known."""
     random = np.random.default_rng(_SEED)
-    return {aligned.key: _draws(scope, aligned, random) for aligned in alignments}
+    blurred: set[int] = set()
+    return {match.key: _draws(scope, match, rounding, random, blurred) for match in matches}
 
 
-def _draws(scope: Scope, aligned: Alignment, random: np.random.Generator) -> Draws:
-    run, tokens = scope.run, aligned.golden_tokens[: aligned.shared + aligned.drops_end]
+def _draws(
+    scope: Scope, match: Match, rounding: float, random: np.random.Generator, blurred: set[int]
+) -> Draws:
+    """`blurred` gathers the hashes of the contexts in which rounding rivals the temperature."""
+    run, aligned = scope.run, match.aligned
+    tokens = aligned.golden_tokens[: aligned.shared + aligned.drops_end]
     drawn, tails = np.zeros(len(tokens)), np.ones(len(tokens))
-    sums, excluded = np.zeros(6), []
+    stated, warm = np.zeros((2, len(Moments._fields)))
+    lesser, last = np.zeros((2, len(Count._fields)))
+    excluded, seeds, ends = [], SeedEvidence(), 0
+    start = hash(tuple(aligned.prompt))
+    contexts = list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=start))
     is_compact = "logits" not in scope.golden[aligned.golden_key].fields
     for step, row in _valid_rows(scope, aligned, tokens):
         scaled = row / np.float64(run.temperature)
-        kept = _top_p(_top_k(scaled, run.top_k), run.top_p)
+        least = _top_p(_top_k(scaled, run.top_k), run.top_p).min()
+        ids = np.flatnonzero(scaled >= least)
+        kept, chosen = scaled[ids], scaled[tokens[step]]
         log_probs = log_softmax(kept)
-        probs, least, offset = np.exp(log_probs), kept.min(), log_probs[0] - kept[0]
-        ends = scaled[[end for end in scope.end_ids if 0 <= end < len(row)]]
-        end_prob = np.exp(ends[ends >= least] + offset).sum()
-        if (chosen := scaled[tokens[step]]) < least:
+        probs = np.exp(log_probs)
+        # A compact golden knows the logits of its tail, and so of the cut, only roughly.
+        is_rough = is_compact and len(ids) >= NEW_ROWS.entries
+        noise = match.noise[step] if step < len(match.noise) else rounding * match.factor(step)
+        blur = _NOISE_ALLOWANCE * noise / run.temperature
+        # Noise that is added to the logits acts on the draws as a higher temperature does.
+        warming = math.hypot(1, blur / _GUMBEL_DEVIATION)
+        # Samples that share a context share its rounding error, which must then count only once.
+        is_new = warming < _MOST_WARMING or contexts[step] not in blurred
+        if warming >= _MOST_WARMING:
+            blurred.add(contexts[step])
+        if is_new:
+            lesser += chosen < kept.max(), probs @ (kept < kept.max())
+            if least < kept.max() and len(ids) < np.isfinite(scaled).sum() and not is_rough:
+                last += chosen <= least, probs @ (kept == least)
+        if chosen < least:
             gap = _gap_to_cut(scaled, tokens[step], run) * run.temperature
-            # A compact golden knows the logits of its tail, and so of the cut, only roughly.
-            is_rough = is_compact and np.count_nonzero(scaled >= least) >= NEW_ROWS.entries
-            gap -= _TAIL_ERROR * is_rough
-            excluded.append(Excluded(step, gap, float(row.max())))
+            excluded.append(Excluded(step, gap - _TAIL_ERROR * is_rough, float(row.max())))
             continue
-        drawn[step], mean = chosen + offset, probs @ log_probs
-        centred = log_probs - mean
-        squares = probs * centred * centred
-        below, tied = probs @ (kept < chosen), probs @ (kept == chosen)
-        tails[step] = below + tied
-        # A random point within the token's share makes the quantile of a correct draw uniform.
-        quantile = min(max(below + tied * random.random(), _TINY), 1 - _TINY)
-        weight = 1 - probs.max()  # A row with only one likely token says nothing.
-        coldness = weight * _NORMAL.inv_cdf(quantile)
-        sums += mean, squares.sum(), squares @ centred, coldness, weight**2, end_prob
-    return Draws(drawn, tails, excluded, *sums.tolist())
+
+        place, point = int(np.searchsorted(ids, tokens[step])), random.random()
+        is_end = np.isin(ids, scope.end_ids)
+        moments, tails[step] = _moments(log_softmax(kept / warming), place, point, is_end)
+        if is_new:
+            stated += _moments(log_probs, place, point, is_end)[0]
+            warm += moments
+            ends += is_end[place]
+        with np.errstate(divide="ignore"):
+            # Near a temperature of 0, even a rare error decides every sample in the same way.
+            others = np.log1p(-probs[place]) - blur * min(warming, _RARE_OVER_ALLOWED)
+        drawn[step] = log_probs[place] - np.logaddexp(log_probs[place], others)
+        if warming < _MOST_WARMING:
+            knows_ids = not is_rough or np.sort(probs)[: -NEW_ROWS.entries].sum() < _SMALL_TAIL
+            seeds.add(ids, probs, place, knows_ids)
+    sums = Moments(*stated.tolist()), Moments(*warm.tolist())
+    counts = Count(*lesser.tolist()), Count(*last.tolist())
+    return Draws(drawn, tails, excluded, int(ends), *sums, *counts, seeds.log_ratios)
+
+
+def _moments(
+    log_probs: np.ndarray, place: int, point: float, is_end: np.ndarray
+) -> tuple[Moments, float]:
+    """One draw's part of the sums, and the chance of a token that is no likelier."""
+    probs, own = np.exp(log_probs), log_probs[place]
+    mean = probs @ log_probs
+    centred = log_probs - mean
+    squares = probs * centred * centred
+    below, tied = probs @ (log_probs < own), probs @ (log_probs == own)
+    # A random point within the token's share makes the quantile of a correct draw uniform.
+    quantile = min(max(below + tied * point, _TINY), 1 - _TINY)
+    weight = 1 - probs.max()  # A row with only one likely token says nothing.
+    coldness = weight * _NORMAL.inv_cdf(quantile)
+    found = own, mean, squares.sum(), squares @ centred, coldness, weight**2, probs @ is_end
+    return Moments(*found), below + tied
 
 
 def _valid_rows(
@@ -93,6 +144,6 @@ def _gap_to_cut(scaled: np.ndarray, token: int, run: Run) -> float:
         weights = np.exp(ranked - ranked[0])
         ahead, behind = np.cumsum(weights)[:-1], np.cumsum(weights[::-1])[::-1][1:]
         allowed_odds = math.log(run.top_p / (1 - run.top_p)) if run.top_p else -math.inf
-        with np.errstate(divide="ignore"):
+        with np.errstate(divide="ignore", over="ignore"):
             needed[1:] = np.maximum(needed[1:], np.log(ahead / behind) - allowed_odds)
     return float(needed.min())

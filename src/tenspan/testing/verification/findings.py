@@ -14,6 +14,7 @@ from tenspan.testing.verification.failure import KINDS, Failure
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import Match, Measurement
 from tenspan.testing.verification.rules import LIMITS, Rule
+from tenspan.testing.verification.sampling import passes_greedy
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.strength import Strength
 
@@ -40,6 +41,7 @@ class Extent(NamedTuple):
     is_self_comparison: bool
     has_beams: bool
     has_experts: bool
+    passes_greedy: bool  # It was sampled, but too little for the draws to show that.
     unseen_from: int | None  # The golden has positions from here on, and none was compared.
     precisions: list[str]  # Those whose noise the golden holds.
 
@@ -55,12 +57,13 @@ class Findings:
     extent: Extent
     matches: list[Match]
     strength: Strength | None
+    doubts: list[str]
 
     @property
     def verdict(self) -> Verdict:
         if self.failures:
             return "fail"
-        return "inconclusive" if self.strength and self.strength.doubts else "pass"
+        return "inconclusive" if self.doubts else "pass"
 
     @property
     def metrics(self) -> list[Metric]:
@@ -95,9 +98,8 @@ def judge(scope: Scope, rule: Rule) -> Findings:
     divergences = list(rule.divergences(measured))
     extent = _extent(measured, divergences)
     stats, strength = measured.stats(), rule.strength(measured)
-    if strength and failures:
-        strength = strength._replace(doubts=[])
-    return Findings(rule, failures, divergences, stats, extent, measured.matches, strength)
+    doubts = [] if failures else [*rule.doubts(measured), *(strength.doubts if strength else ())]
+    return Findings(rule, failures, divergences, stats, extent, measured.matches, strength, doubts)
 
 
 def _distinct(failures: Iterable[Failure]) -> Iterator[Failure]:
@@ -137,6 +139,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         is_self_comparison=scope.golden is scope.run,
         has_beams=scope.beams > 1,
         has_experts=bool(measured.noise and measured.noise.flip),
+        passes_greedy=bool(measured.draws) and passes_greedy(measured.draws or {}),
         unseen_from=reached if reached < held_up_to else None,
         precisions=sorted(scope.precisions),
     )

@@ -46,7 +46,7 @@ from tenspan.testing.verification.measurement import (
     distance,
     joined,
 )
-from tenspan.testing.verification.noise import Noise, measure_noise, noise_scales
+from tenspan.testing.verification.noise import Noise, measure_noise
 from tenspan.testing.verification.scope import NO_VALUES, Alignment, Pair, Scope, log_probs_in
 from tenspan.testing.verification.top_errors import measure_top
 
@@ -91,7 +91,7 @@ def measure(scope: Scope, method: Method) -> Measurement:
     ]
     noise = method.precision and measure_noise(scope, alignments, method.precision)
     if noise is not None:
-        matches = _with_noise(scope, matches, noise)
+        matches = _with_noise(matches, noise)
 
     groups = [matches[start : start + _GROUP_SIZE] for start in range(0, len(matches), _GROUP_SIZE)]
     margins = [gap / m.factor(step) for m in matches for step, (_, gap) in m.margins.items()]
@@ -119,13 +119,13 @@ def measure(scope: Scope, method: Method) -> Measurement:
         context_fit=context_fit,
         log_prob_range=(least, greatest),
         golden_is_greedy=not needs_golden_check or _golden_is_greedy(scope),
-        draws=measure_draws(scope, alignments) if has_draws else None,
+        draws=measure_draws(scope, matches, method.rounding) if has_draws else None,
         searches=measure_searches(scope, matches) if scope.is_search and has_searches else [],
         noise=noise,
     )
 
 
-def _with_noise(scope: Scope, matches: list[Match], noise: Noise) -> list[Match]:
+def _with_noise(matches: list[Match], noise: Noise) -> list[Match]:
     ratios = defaultdict(list)
     for field in noise.fields:
         steps, found = field.steps, field.step_ratios(field.run)
@@ -134,12 +134,10 @@ def _with_noise(scope: Scope, matches: list[Match], noise: Noise) -> list[Match]
                 field.field, int(steps.steps[part][0]), found[part], field.scales[part]
             )
             ratios[steps.owners[part][0]].append(own)
-    measured = []
-    for number, match in enumerate(matches):
-        rows = scope.golden_top_rows(scope.golden[match.aligned.golden_key])
-        scales = NO_VALUES if rows is None else noise_scales(rows, noise.precision)
-        measured.append(match._replace(noise=scales, flip=noise.flip, noise_ratios=ratios[number]))
-    return measured
+    return [
+        match._replace(noise=noise.scales[number], flip=noise.flip, noise_ratios=ratios[number])
+        for number, match in enumerate(matches)
+    ]
 
 
 def _align(scope: Scope, pair: Pair) -> Alignment:

@@ -31,6 +31,7 @@ class Method(NamedTuple):
     nearest_beam: bool = False  # Pair a beam with the most similar golden beam, whatever its rank.
     tolerance: Tolerance | None = None  # Count the logits that lie outside this.
     precision: Precision | None = None  # Measure the errors beside those of its twins.
+    rounding: float = 0.0  # The typical error of a logit, before the factor, if there is no twin.
 
 
 class Margin(NamedTuple):
@@ -148,13 +149,10 @@ class Excluded(NamedTuple):
     best_logit: float
 
 
-class Draws(NamedTuple):
-    """One sampled output, under the run's temperature, top_k and top_p."""
+class Moments(NamedTuple):
+    """The summed log-prob of some draws, and what their distribution predicts."""
 
-    log_probs: np.ndarray  # Of each drawn token.
-    tails: np.ndarray  # The chance of drawing a token that is no likelier than the drawn one.
-    excluded: list[Excluded]
-    # The settings predict these moments for the sum of `log_probs`.
+    total: float
     mean: float
     variance: float
     third_moment: float
@@ -163,9 +161,43 @@ class Draws(NamedTuple):
     coldness_variance: float
     expected_ends: float
 
+    @staticmethod
+    def summed(parts: Iterable["Moments"]) -> "Moments":
+        return Moments(*np.sum([[0.0] * len(Moments._fields), *parts], 0).tolist())
+
+    @property
+    def sigmas(self) -> float:
+        """How many standard deviations the total lies above its expectation."""
+        return (self.total - self.mean) / math.sqrt(self.variance) if self.variance > 0 else 0.0
+
+
+class Count(NamedTuple):
+    """How many draws were of some kind, and how many should have been."""
+
+    actual: float
+    expected: float
+
+    @staticmethod
+    def summed(parts: Iterable["Count"]) -> "Count":
+        return Count(*np.sum([(0.0, 0.0), *parts], 0).tolist())
+
+
+class Draws(NamedTuple):
+    """One sampled output, under the run's temperature, top_k and top_p."""
+
+    log_probs: np.ndarray  # The greatest that rounding could give each drawn token.
+    tails: np.ndarray  # The chance of drawing a token that is no likelier than the drawn one.
+    excluded: list[Excluded]
+    ends: int  # How many of the draws in the moments are end tokens.
+    stated: Moments
+    warm: Moments  # At the higher temperature that the engine's rounding may amount to.
+    lesser: Count  # Of tokens other than the best.
+    last: Count  # Of the last token that top_k and top_p keep, or of one beyond it.
+    seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
+
 
 class Shortfall(NamedTuple):
-    """A step at which a beam scores below the last candidate that the search had room for."""
+    """A step at which a beam scores below some other candidate."""
 
     step: int
     gap: float
@@ -182,8 +214,9 @@ class Beam(NamedTuple):
     has_own_scores: bool
     total: float | None  # It is None for a beam that stops for no known reason.
     has_own_total: bool
-    shortfalls: Sequence[Shortfall] = ()
+    shortfalls: Sequence[Shortfall] = ()  # Below the last candidate that the search had room for.
     endings: Sequence["Ending"] = ()
+    detours: Sequence[Shortfall] = ()  # The steps at which greedy decoding would choose otherwise.
 
 
 class Ending(NamedTuple):
@@ -279,9 +312,7 @@ class Measurement:
         """How many standard deviations the draws' summed log-prob lies above its expectation."""
         if self.draws is None:
             return None
-        excess = sum(float(draws.log_probs.sum()) - draws.mean for draws in self.draws.values())
-        variance = sum(draws.variance for draws in self.draws.values())
-        return excess / math.sqrt(variance) if variance > 0 else 0.0
+        return Moments.summed(draws.stated for draws in self.draws.values()).sigmas
 
     def stats(self) -> dict[str, float | None]:
         """The whole run's metrics, with None where nothing was compared."""

@@ -25,7 +25,7 @@ from tenspan.testing.runs import (
 )
 from tenspan.testing.softmax import host_rows
 from tenspan.testing.verification.entries import Errors, errors_of
-from tenspan.testing.verification.scope import Alignment, Scope, log_probs_in
+from tenspan.testing.verification.scope import NO_VALUES, Alignment, Scope, log_probs_in
 from tenspan.testing.verification.signatures import SIGNATURES
 
 BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers are judged alike.
@@ -103,7 +103,7 @@ class FieldNoise:
     field: str
     steps: Steps
     twins: np.ndarray  # Their errors in the first columns of the top rows.
-    scales: np.ndarray  # As `noise_scales` gives them.
+    scales: np.ndarray  # As `_noise_scales` gives them.
     rounding: Rounding | None  # What the run did to its values after it had computed them.
     flip: float  # As in `Noise`.
 
@@ -166,6 +166,7 @@ class Noise:
     # In a mixture of experts, about how much a step changes if rounding picks another expert.
     flip: float
     fields: list[FieldNoise]  # Only those that have a compared step, with the prompt's last.
+    scales: list[np.ndarray]  # For each output, at all of the golden's steps.
 
     @property
     def ratio(self) -> float | None:
@@ -181,9 +182,18 @@ def measure_noise(
     if (new := new_steps(scope, alignments)) is None:
         return None
     fields, flip = [], _flip(scope, precision)
+    held = (scope.golden_top_rows(scope.golden[aligned.golden_key]) for aligned in alignments)
+    whole = [NO_VALUES if rows is None else _noise_scales(rows, precision) for rows in held]
     for steps in filter(None, (new, _prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
-        scales = np.concatenate([noise_scales(steps.rows[p], precision) for p in steps.by_output])
+        scales = np.concatenate(
+            [
+                whole[steps.owners[part.start]][: part.stop - part.start]
+                if steps is new
+                else _noise_scales(steps.rows[part], precision)
+                for part in steps.by_output
+            ]
+        )
         for field, entries in steps.entries.items():
             rounding, own = _rounding_of(entries.log_probs, precision), scales
             if rounding is not None:
@@ -191,10 +201,10 @@ def measure_noise(
                 added = _sizes(steps.rows, _rounded_errors(expected, 0, rounding))
                 own = np.hypot(scales, np.maximum(added, np.median(added)))
             fields.append(FieldNoise(field, steps, twins, own, rounding, flip))
-    return Noise(precision, new, flip, [each for each in fields if each.is_compared.any()])
+    return Noise(precision, new, flip, [each for each in fields if each.is_compared.any()], whole)
 
 
-def noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:
+def _noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:
     """For each row of one output, the size of the errors that rounding gives its logits.
 
     That is the noisier twin's error in the best entries. One sample of noise may be small by luck,

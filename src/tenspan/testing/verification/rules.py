@@ -28,8 +28,13 @@ from tenspan.testing.verification.measurement import (
 )
 from tenspan.testing.verification.sampling import sampling_failures
 from tenspan.testing.verification.scope import Scope, has_whole_rows
-from tenspan.testing.verification.search import search_differences, search_failures
-from tenspan.testing.verification.strength import Strength, blindness_doubts, missed_under_limits
+from tenspan.testing.verification.search import search_differences, search_doubts, search_failures
+from tenspan.testing.verification.strength import (
+    Strength,
+    blindness_doubts,
+    missed_under_limits,
+    sparse_entry_doubts,
+)
 from tenspan.testing.verification.top_errors import EXACT_LOG_PROBS
 
 LIMITS = ("margin", "max_log_prob", "mean_log_prob", "max_kl", "mean_kl", "scale")
@@ -43,6 +48,7 @@ _PRESETS = {  # The strictest comes first.
     "w4a16": (12.0, 12.0, 2.0, 6.0, 1.0, 0.3),
 }
 _TELLING = ("fp32", "fp16", "bf16")  # The other rows are so wide that gross faults pass them.
+_MARGIN_OVER_ROUNDING = 8
 _COVERAGE = {"min_coverage": 0.25}
 _EXACT_SUM = Tolerance(0.2, 5e-2)
 _RESCORE = "the golden scored another run's tokens: score this one"
@@ -82,8 +88,12 @@ class Rule(abc.ABC):
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         return iter(())
 
+    def doubts(self, measured: Measurement) -> Iterator[str]:
+        """Why a run without failures is inconclusive, whatever canaries the golden has."""
+        return iter(())
+
     def strength(self, measured: Measurement) -> Strength | None:
-        """Its doubts make a run without failures inconclusive."""
+        """Its doubts make a run without failures inconclusive too."""
         return None
 
     def looser_policies(self, scope: Scope) -> list[str]:
@@ -178,6 +188,10 @@ class Tolerant(Rule):
                 yield _divergence(match, excuse[1])
             elif aligned.stops_early and not aligned.drops_end and self._may_stop(measured, match):
                 yield _divergence(match, "it stops here, as if by an end token that it left out")
+
+    def doubts(self, measured: Measurement) -> Iterator[str]:
+        yield from search_doubts(measured, self)
+        yield from sparse_entry_doubts(measured)
 
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         for errors in match.row_errors:
@@ -350,7 +364,8 @@ class Preset(Tolerant):
 
     def method(self, scope: Scope) -> Method:
         _require_scored_samples(scope)
-        return Method(nearest_beam=scope.is_search)
+        margin = self.limits["margin"] if math.isfinite(self.limits["margin"]) else 0.0
+        return Method(nearest_beam=scope.is_search, rounding=margin / _MARGIN_OVER_ROUNDING)
 
     def looser_policies(self, scope: Scope) -> list[str]:
         looser = list(_PRESETS)[list(_PRESETS).index(self.name) + 1 :]

@@ -12,25 +12,41 @@ import numpy as np
 
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
-from tenspan.testing.verification.measurement import Draws, Match, Measurement, Slack
+from tenspan.testing.verification.measurement import (
+    Count,
+    Draws,
+    Match,
+    Measurement,
+    Moments,
+    Slack,
+)
 
 _MAX_SIGMAS = 4
 _MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
+_LAST_SHARE = 0.5  # Rounding may put another token in the last place, or move the cut.
 
 _COLD = "a lower temperature, top_k or top_p than the run states"
 _HOT = "a higher temperature than the run states, or tokens not drawn from these logits"
 _MIXED = "the requests of a batch are sampled with each other's settings"
 _SEED = "the samples share a random seed or state"
+_RESEEDED = "the random generator is seeded anew at every step"
+_GREEDY = "tokens are chosen greedily, or at a lower temperature than the run states"
+_CUT = "top_k or top_p keeps one token too few"
 
 
 def sampling_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
     if not (draws := measured.draws):
         return
     yield from _impossible_draws(measured, draws, slack)
-    yield from _ends(measured, draws)
+    yield from _ends(draws)
     yield from _repeated_samples(measured, draws)
-    # If the whole run is too cold or too hot, so is each request, and one failure says that.
-    yield from list(_whole_run(measured, draws)) or _requests(draws)
+    # Each of these faults would also trip the tests after it, and one failure says enough.
+    yield from (
+        list(_whole_run(measured, draws))
+        or list(_rare_draws(draws))
+        or list(_fixed_seeds(draws))
+        or _requests(draws)
+    )
 
 
 def _impossible_draws(
@@ -54,18 +70,12 @@ def _impossible_draws(
             yield failure_at(kind, match.key, message, step, None, token)
 
 
-def _ends(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
+def _ends(draws: dict[Key, Draws]) -> Iterator[Failure]:
     """As many outputs must end as the probabilities of the end tokens predict."""
-    ends = measured.scope.end_ids
-    count = 0
-    for match in measured.matches:
-        own = draws[match.key]
-        # Rounding let in the excluded tokens, so the probabilities do not account for them.
-        steps = set(range(len(own.tails))) - {excluded.step for excluded in own.excluded}
-        count += sum(match.aligned.golden_tokens[step] in ends for step in steps)
-    expected = max(sum(own.expected_ends for own in draws.values()), 1e-300)
-    # This is Chernoff's bound for a count of rare events.
-    if (count * math.log(count / expected) if count else 0) - count + expected > _MAX_SURPRISE:
+    count = sum(own.ends for own in draws.values())
+    expected = sum(own.stated.expected_ends for own in draws.values())
+    warm = sum(own.warm.expected_ends for own in draws.values())
+    if _surprise(count, sorted([expected, count, warm])[1]) > _MAX_SURPRISE:
         message = f"{count} outputs stop at an end token, where the model predicts {expected:.3g}"
         yield Failure("length", expected=expected, actual=count, message=message)
 
@@ -91,32 +101,68 @@ def _repeated_samples(measured: Measurement, draws: dict[Key, Draws]) -> Iterato
             yield Failure("sampler", *key, cause=_SEED, message=message)
 
 
+def _fixed_seeds(draws: dict[Key, Draws]) -> Iterator[Failure]:
+    """A sampler that is seeded anew at each step draws from the same place again and again."""
+    evidence = np.array([own.seed_evidence for own in draws.values()])
+    message = "each step seems to use the same random numbers as the one before"
+    if evidence.sum(0).max() > _MAX_SURPRISE + math.log(evidence.shape[1]):
+        yield Failure("sampler", cause=_RESEEDED, message=message)
+        return
+    for key, own in zip(draws, evidence.max(1), strict=True):
+        if own > _MAX_SURPRISE + math.log(evidence.size):
+            yield Failure("sampler", *key, cause=_RESEEDED, message=message)
+
+
 def _whole_run(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
-    run, sigmas = measured.scope.run, measured.sampling_sigmas or 0.0
-    if abs(sigmas) <= _MAX_SIGMAS:
+    run = measured.scope.run
+    stated = Moments.summed(own.stated for own in draws.values())
+    warm = Moments.summed(own.warm for own in draws.values())
+    if stated.sigmas <= _MAX_SIGMAS and not _is_too_hot(warm):
         return
-    # A few unlikely draws give the sum a long lower tail. Cornish and Fisher's term allows for it.
-    variance = sum(own.variance for own in draws.values())
-    skewness = sum(own.third_moment for own in draws.values()) / variance / math.sqrt(variance)
-    if 0 > sigmas >= -_MAX_SIGMAS + skewness * (_MAX_SIGMAS**2 - 1) / 6:
-        return
-    drawn = sum(float(own.log_probs.sum()) for own in draws.values())
-    mean = sum(own.mean for own in draws.values())
+    is_cold = stated.sigmas > _MAX_SIGMAS
     message = (
-        f"the draws' summed log-prob, {drawn:.1f}, is {abs(sigmas):.1f}σ "
-        f"{'above' if sigmas > 0 else 'below'} the {mean:.1f} expected at temperature "
+        f"the draws' summed log-prob, {stated.total:.1f}, is {abs(stated.sigmas):.1f}σ "
+        f"{'above' if is_cold else 'below'} the {stated.mean:.1f} expected at temperature "
         f"{run.temperature:g}, top_k={run.top_k}, top_p={run.top_p:g}"
     )
-    cause = _COLD if sigmas > 0 else _HOT
-    yield Failure("sampler", expected=mean, actual=drawn, cause=cause, message=message)
+    cause = _COLD if is_cold else _HOT
+    yield Failure("sampler", None, None, None, stated.mean, stated.total, None, cause, message)
+
+
+def _is_too_hot(warm: Moments) -> bool:
+    if warm.sigmas >= -_MAX_SIGMAS:
+        return False
+    # A few unlikely draws give the sum a long lower tail. Cornish and Fisher's term allows for it.
+    skewness = warm.third_moment / warm.variance / math.sqrt(warm.variance)
+    return warm.sigmas < -_MAX_SIGMAS + skewness * (_MAX_SIGMAS**2 - 1) / 6
+
+
+def _rare_draws(draws: dict[Key, Draws]) -> Iterator[Failure]:
+    """Where the best token is usually drawn anyway, the sum hides that the others never are."""
+    lesser = Count.summed(own.lesser for own in draws.values())
+    last = Count.summed(own.last for own in draws.values())
+    for (count, expected), share, what, cause in (
+        (lesser, 1.0, "are not the best token", _GREEDY),
+        (last, _LAST_SHARE, "are the last token that top_k and top_p keep", _CUT),
+    ):
+        if count < share * expected and _surprise(count, share * expected) > _MAX_SURPRISE:
+            message = f"{count:.0f} draws {what}, where the model predicts {expected:.0f}"
+            yield Failure("sampler", expected=expected, actual=count, cause=cause, message=message)
+            return
+
+
+def passes_greedy(draws: dict[Key, Draws]) -> bool:
+    """Whether the draws are so few or so certain that taking the best each time could pass."""
+    return Count.summed(own.lesser for own in draws.values()).expected <= _MAX_SURPRISE
 
 
 def _requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
     """Requests that are too cold and too hot cancel in the whole run's sum, but not in squares."""
-    sums: dict[RequestId, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    by_request: dict[RequestId, list[Draws]] = defaultdict(list)
     for (request, _), own in draws.items():
-        if own.coldness_variance > 0:
-            sums[request] += own.coldness, own.coldness_variance
+        by_request[request].append(own)
+    found = {request: _coldness(own) for request, own in by_request.items()}
+    sums = {request: pair for request, pair in found.items() if pair[1] > 0}
     for request, (coldness, variance) in sums.items():
         sigmas = coldness / math.sqrt(variance)
         if sigmas**2 / 2 > _MAX_SURPRISE + math.log(len(sums)):
@@ -133,3 +179,18 @@ def _requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
                 f"they vary {ratio:.1f} times as much as chance explains"
             )
             yield Failure("sampler", expected=1.0, actual=ratio, cause=_MIXED, message=message)
+
+
+def _coldness(draws: list[Draws]) -> tuple[float, float]:
+    """The coldness that rounding does not explain, and its variance."""
+    stated = Moments.summed(own.stated for own in draws)
+    warm = Moments.summed(own.warm for own in draws)
+    if stated.coldness > 0:
+        return stated.coldness, stated.coldness_variance
+    return min(warm.coldness, 0), warm.coldness_variance
+
+
+def _surprise(count: float, expected: float) -> float:
+    """Chernoff's bound for a count of rare events, as the negative logarithm of its chance."""
+    expected = max(expected, 1e-300)
+    return (count * math.log(count / expected) if count else 0) - count + expected

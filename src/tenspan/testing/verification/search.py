@@ -18,6 +18,7 @@ _PENALTIES = np.arange(-200, 401) * _PENALTY_STEP
 _COUNTS_END = np.repeat([True, False], 4)
 # An engine ranks by its own sums, so only the rounding of those can excuse their order.
 _SUM_RTOL, _SUM_ATOL = 2.0**-7, 1e-3
+_MOST_LOST_TO_GREEDY = 4  # A correct search may lose the best beam at a near tie, but seldom.
 
 
 def search_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
@@ -47,6 +48,45 @@ def search_differences(measured: Measurement, slack: Slack) -> Iterator[Failure]
             yield Failure("coverage", matches[0].key[0], message=message)
         if is_ranked and len(matches) == measured.scope.beams:
             yield from _lost_beams(search, _penalties(measured), slack)
+    if (count := _lost_to_greedy(measured, slack)) >= _MOST_LOST_TO_GREEDY:
+        message = (
+            f"no output ever leaves the best token, though the golden's best beam does in {count} "
+            "requests"
+        )
+        yield Failure("sampler", cause="the engine decodes greedily", message=message)
+
+
+def search_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
+    """One beam of each request shows that there was a search only if it is not the greedy one."""
+    if measured.scope.golden.scored:
+        is_unshown = _looks_greedy(measured, slack)
+    else:
+        is_unshown = _lost_to_greedy(measured, slack) > 0
+    if is_unshown:
+        yield (
+            "greedy decoding would give these outputs too: give the run all the beams of each "
+            "request, or check more requests"
+        )
+
+
+def _looks_greedy(measured: Measurement, slack: Slack) -> bool:
+    searches = measured.searches if measured.scope.beams == 1 else []
+    return bool(searches) and not any(_has_detour(s, s.beams[0], slack) for s in searches)
+
+
+def _lost_to_greedy(measured: Measurement, slack: Slack) -> int:
+    """If the run looks greedy, in how many requests the golden's best beam is another."""
+    return sum(
+        _has_detour(search, best, slack) and best.tokens != search.beams[0].tokens
+        for search in (measured.searches if _looks_greedy(measured, slack) else ())
+        for best in search.golden_beams[:1]
+    )
+
+
+def _has_detour(search: Search, beam: Beam, slack: Slack) -> bool:
+    """Rounding seldom takes a greedy engine half as far from the best token as it is allowed."""
+    match = search.matches[0]
+    return any(2 * d.gap > slack.allowed_gap(match, d.step, d.best_logit) for d in beam.detours)
 
 
 def _penalties(measured: Measurement) -> np.ndarray:

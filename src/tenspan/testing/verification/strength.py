@@ -7,11 +7,12 @@ import numpy as np
 
 from tenspan.testing.canaries import CANARIES, TEMPERATURE, is_gross
 from tenspan.testing.precisions import Precision
-from tenspan.testing.runs import TopRows, describe
+from tenspan.testing.runs import TopRows, describe, top_entries
 from tenspan.testing.verification.compact_rows import divergence_terms
-from tenspan.testing.verification.measurement import Measurement
+from tenspan.testing.verification.measurement import Measurement, joined
 from tenspan.testing.verification.noise import new_steps
 
+_LEAST_LISTED = 0.25
 _RESCORE = "verify against score(model, run) (`tenspan record --score`), which cannot diverge"
 
 
@@ -94,6 +95,18 @@ def coverage_doubts(measured: Measurement, least: float) -> Iterator[str]:
         yield f"only {measured.coverage:.0%} of the golden's tokens were compared: {_RESCORE}"
     elif 2 * reached < longest:
         yield f"no output was compared beyond {reached} of its {longest} tokens: {_RESCORE}"
+
+
+def sparse_entry_doubts(measured: Measurement) -> Iterator[str]:
+    """A field that is empty at most steps must not be reported as compared."""
+    outputs = (measured.scope.run[match.key] for match in measured.matches)
+    held = (top_entries(output) for output in outputs if output.fields == ("top_log_probs",))
+    counts = joined(entries.arrays()[0] for entries in held if entries is not None)
+    if (listed := np.count_nonzero(counts)) < _LEAST_LISTED * len(counts):
+        yield (
+            f"only {listed:,} of {len(counts):,} steps have any top_log_probs: give them for every "
+            "new token"
+        )
 
 
 def stop_doubts(measured: Measurement) -> Iterator[str]:

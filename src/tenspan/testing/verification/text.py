@@ -55,9 +55,9 @@ class Text:
 
     def summary(self) -> Iterator[str]:
         """How far the run is from a correct engine, and what the check could not have seen."""
+        yield from self.findings.doubts
         if (strength := self.findings.strength) is None:
             return
-        yield from strength.doubts
         if strength.noise_ratio is not None:
             yield f"the typical error is {strength.precision.times(strength.noise_ratio)}"
         elif strength.is_calibrated:
@@ -98,6 +98,8 @@ class Text:
         if found.verdict == "pass" and found.rule.follows_golden:
             if found.extent.unseen_from is not None:
                 yield f"no position from {found.extent.unseen_from} on was compared"
+            if found.extent.passes_greedy:
+                yield "greedy decoding could pass too: sample more, or at a higher temperature"
             if found.extent.has_experts:
                 yield (
                     "a fault in some steps or in one request could pass as a change of experts; "

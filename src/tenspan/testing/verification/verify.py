@@ -50,7 +50,7 @@ class Report(Result):
         self.calibrated = strength is not None and strength.is_calibrated
         self.noise_ratio = strength and strength.noise_ratio
         self.blind_to = strength.blind_to if strength else []
-        self.doubts = strength.doubts if strength else []
+        self.doubts = findings.doubts
         self._text = Text(findings, str(policy), decode)
 
     @property

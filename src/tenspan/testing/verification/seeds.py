@@ -1,0 +1,57 @@
+"""Measuring the evidence that a sampler uses the same random numbers at every step.
+
+Each draw of such a sampler is as likely as it should be, so only their sequence shows the fault.
+The evidence is a log likelihood ratio, which exceeds x with a chance of at most exp(−x).
+"""
+
+import math
+
+import numpy as np
+
+from tenspan.testing.softmax import log_sum_exp
+
+_POINTS = np.linspace(0, 1, 201)  # The values that the repeated uniform number may have.
+_WINDOW = 0.03  # Rounding moves a token's share of the unit interval by about this much.
+_STRAY, _UNBOOSTED = 0.2, 0.5  # These shares of the steps may be drawn as if nothing were wrong.
+
+
+class SeedEvidence:
+    """Takes the steps of one output in order."""
+
+    def __init__(self) -> None:
+        self._by_rank, self._by_id = np.zeros((2, len(_POINTS)))
+        self._by_noise = 0.0
+        self._boosts: dict[int, float] = {}
+
+    @property
+    def log_ratios(self) -> np.ndarray:
+        """For one uniform number over sorted tokens, one over ids, and one vector of noise."""
+        uniform = log_sum_exp(np.stack([self._by_rank, self._by_id])) - math.log(len(_POINTS))
+        return np.append(uniform, self._by_noise)
+
+    def add(self, tokens: np.ndarray, probs: np.ndarray, drawn: int, knows_ids: bool) -> None:
+        """`tokens` are in ascending order, and `drawn` is the drawn one's place among them."""
+        if not (own := float(probs[drawn])) > 0:
+            return
+        is_ahead = probs > own
+        is_ahead[:drawn] |= probs[:drawn] == own
+        self._by_rank += _uniform_evidence(float(probs @ is_ahead), own)
+        if knows_ids:
+            self._by_id += _uniform_evidence(float(probs[:drawn].sum()), own)
+            self._add_noise_evidence(tokens, probs, drawn)
+
+    def _add_noise_evidence(self, tokens: np.ndarray, probs: np.ndarray, drawn: int) -> None:
+        """With fixed Gumbel noise, a token that won against the odds keeps that advantage."""
+        earlier = np.fromiter(self._boosts, int)
+        places = np.minimum(np.searchsorted(tokens, earlier), len(tokens) - 1)
+        gains = (np.fromiter(self._boosts.values(), float) - 1) * (tokens[places] == earlier)
+        token = int(tokens[drawn])
+        ratio = self._boosts.get(token, 1) / (1 + gains @ probs[places])
+        self._by_noise += math.log(_UNBOOSTED + (1 - _UNBOOSTED) * ratio)
+        self._boosts[token] = max(self._boosts.get(token, 1), 1 / max(float(probs[drawn]), 1e-9))
+
+
+def _uniform_evidence(start: float, share: float) -> np.ndarray:
+    overlap = np.minimum(start + share, _POINTS + _WINDOW) - np.maximum(start, _POINTS - _WINDOW)
+    chance = np.maximum(overlap, 0) / (2 * _WINDOW)
+    return np.asarray(np.log(_STRAY + (1 - _STRAY) * chance / max(share, 1e-12)))
