@@ -162,7 +162,12 @@ def _load(source: str, model: Model, dtype: torch.dtype) -> Any:
 
 
 def _save_tiny(family: str, weights: Path) -> None:
-    config = transformers.AutoConfig.for_model(family, **TINY | TINY_BY_FAMILY.get(family, {}))
+    tiny_network(family).to(torch.bfloat16).save_pretrained(weights)
+
+
+def tiny_network(family: str, **changes: Any) -> Any:
+    settings = TINY | TINY_BY_FAMILY.get(family, {}) | changes
+    config = transformers.AutoConfig.for_model(family, **settings)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         network = transformers.AutoModelForCausalLM.from_config(config)
@@ -170,4 +175,4 @@ def _save_tiny(family: str, weights: Path) -> None:
         for name, weight in network.named_parameters():
             if name.endswith(".bias"):  # They start as zeros, which no engine could lose.
                 weight.normal_(std=config.initializer_range)
-    network.to(torch.bfloat16).save_pretrained(weights)
+    return network

@@ -1,15 +1,14 @@
 """Seeded sets of prompts: half prose, and half random tokens that the model should copy."""
 
 import random
-from pathlib import Path
 
 from benchmarks.verdicts.models import Checkpoint
+from tenspan.testing.auditing.corpus import PARAGRAPHS
 
 REQUESTS = 8
 NEW_TOKENS = 24
 SHORTEST, LONGEST = 12, 48
 
-_PROSE = Path(__file__).with_name("prose.txt").read_text().splitlines()
 _REPEATED = 4
 # These ids are whole words or common pieces in every tokenizer of the scoreboard.
 _WORDS = range(1000, 10000)
@@ -20,7 +19,7 @@ _COPY = "summarize:"
 def prompt_set(checkpoint: Checkpoint, seed: str) -> list[list[int]]:
     """Prose at the even places and copying at the odd ones. Both kinds are short and long."""
     rng = random.Random(seed)
-    texts = rng.sample(_PROSE, REQUESTS // 2)
+    texts = rng.sample(PARAGRAPHS, REQUESTS // 2)
     prompts = []
     for text, prose, copy in zip(texts, _lengths(rng), _lengths(rng), strict=True):
         prompts += [_prose(checkpoint, rng, text, prose), _copy(checkpoint, rng, copy)]

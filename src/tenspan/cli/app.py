@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 import typer
 
+from tenspan.cli.audit import audit
 from tenspan.cli.diff import diff
 from tenspan.cli.info import info
 from tenspan.cli.record import record
@@ -50,6 +51,7 @@ def tenspan() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+app.command()(audit)
 app.command()(info)
 app.command()(show)
 app.command()(diff)

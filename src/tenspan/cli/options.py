@@ -13,6 +13,10 @@ Shape = Annotated[str | None, typer.Option(help="A raw dump's shape, such as 8,-
 AllowPickle = Annotated[
     bool, typer.Option("--allow-pickle", help="Open torch.save files, if you trust their source.")
 ]
+TrustRemoteCode = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", help="Let the checkpoint run its own Python code."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 _TRTLLM = "TensorRT-LLM's files"

@@ -62,10 +62,7 @@ def record(
     ] = False,
     dtype: Annotated[str, typer.Option(help="What the model computes in.")] = "float32",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    trust_remote_code: Annotated[
-        bool,
-        typer.Option("--trust-remote-code", help="Let the checkpoint run its own Python code."),
-    ] = False,
+    trust_remote_code: options.TrustRemoteCode = False,
     inputs: options.Inputs = None,
     pad_id: options.PadId = None,
     end_id: options.EndId = None,

@@ -1,6 +1,9 @@
 """Checking an inference engine against a reference."""
 
 from tenspan.testing import trtllm
+from tenspan.testing.auditing.audit import audit
+from tenspan.testing.auditing.findings import Finding
+from tenspan.testing.auditing.result import Audit
 from tenspan.testing.diffing.diff import diff
 from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.result import Diff
@@ -16,9 +19,11 @@ from tenspan.testing.verification.policy import Policy
 from tenspan.testing.verification.verify import Report, verify
 
 __all__ = [
+    "Audit",
     "Diff",
     "Draft",
     "Failure",
+    "Finding",
     "Output",
     "Policy",
     "Report",
@@ -26,6 +31,7 @@ __all__ = [
     "TensorDiff",
     "Trace",
     "almost_equal",
+    "audit",
     "consecutive_tokens",
     "diff",
     "make_drafts",

@@ -1,13 +1,13 @@
 """Measuring, for each row of a golden, the noise of the twins and the errors of the canaries."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from tenspan.testing.canaries import TEMPERATURE
+from tenspan.testing.canaries import CANARIES, TEMPERATURE
 from tenspan.testing.precisions import Precision, as_precisions
 from tenspan.testing.reference.batches import batch_logits
 from tenspan.testing.reference.libraries import import_torch
@@ -37,6 +37,8 @@ class Wanted(NamedTuple):
 
     precisions: Sequence[Precision] = ()
     is_named: bool = False
+    has_eager_twin: bool = True
+    canaries: Collection[str] = CANARIES
 
 
 class _Sequence(NamedTuple):
@@ -74,7 +76,7 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
     errors: dict[Key, _Errors] = {}
     try:
         for batch in tracked(list(_batches(reference, sequences)), lambda _: "noise", progress):
-            measured = _errors(reference, batch, wanted.precisions)
+            measured = _errors(reference, batch, wanted)
             errors |= {sequence.key: own for sequence, own in zip(batch, measured, strict=True)}
     except (RuntimeError, TypeError, ValueError, NotImplementedError) as error:
         if _is_out_of_memory(error):
@@ -141,9 +143,7 @@ def _batches(reference: Reference, sequences: list[_Sequence]) -> Iterator[list[
         yield batch
 
 
-def _errors(
-    reference: Reference, batch: list[_Sequence], precisions: Sequence[Precision]
-) -> list[_Errors]:
+def _errors(reference: Reference, batch: list[_Sequence], wanted: Wanted) -> list[_Errors]:
     from tenspan.testing.reference.planting import UNROUNDED, canary_logits
     from tenspan.testing.reference.twins import Twin
 
@@ -158,12 +158,13 @@ def _errors(
     is_one_pass = not reference.depends_on_length(longest)
     base = [_own_values(each) for each in batch] if is_one_pass else values(UNROUNDED, True)
     errors: list[_Errors] = [{field: {} for field in each.tops} for each in batch]
-    for precision in precisions:
-        twins = zip(values(precision, False), values(precision, True), strict=True)
+    attentions = (False, True) if wanted.has_eager_twin else (True,)
+    for precision in wanted.precisions:
+        twins = zip(*(values(precision, fused) for fused in attentions), strict=True)
         for own, clean, pair in zip(errors, base, twins, strict=True):
             for field in own:
                 own[field][TWIN + precision.name] = _twin_errors(pair, clean, field)
-    for name, logits in canary_logits(reference, sequences):
+    for name, logits in canary_logits(reference, sequences, wanted.canaries):
         for own, clean, planted in zip(errors, base, _values(batch, logits), strict=True):
             found = _difference(planted["logits"], clean["logits"])
             own["logits"][CANARY + name] = np.nan_to_num(found, posinf=1e4, neginf=-1e4)

@@ -29,6 +29,7 @@ def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False
 
 
 def load_model(name: str, dtype: Any, device: Any, trust_remote_code: bool) -> Any:
+    """With the device "auto", transformers spreads it over the GPUs and then the host."""
     transformers = import_transformers()
     with _loading("model", name), _no_bars_in_logs():
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
@@ -41,6 +42,7 @@ def load_model(name: str, dtype: Any, device: Any, trust_remote_code: bool) -> A
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
+            device_map="auto" if device == "auto" else None,
         )
         folder = Path(transformers.utils.cached_file(name, "config.json")).parent
         if (folder / "generation_config.json").exists():
@@ -52,7 +54,7 @@ def load_model(name: str, dtype: Any, device: Any, trust_remote_code: bool) -> A
         for weight in model.parameters():
             if weight.data_ptr() % _ALIGNMENT:
                 weight.data = weight.data.clone()
-        return model.to(device)
+        return model if device == "auto" else model.to(device)
 
 
 def _auto_class(config: Any) -> Any:

@@ -38,20 +38,27 @@ class Reference:
                 f"model must be a Hugging Face name, folder or model that generates, "
                 f"not a {type(model).__name__}"
             )
-        self._dtype_name, where = as_dtype(dtype).name, as_device(device)
+        self._torch, self._transformers = import_torch(), import_transformers()
+        is_spread = device == "auto" and self._torch.cuda.is_available()
+        where = as_device(("cuda" if is_spread else "cpu") if device == "auto" else device)
+        self._dtype_name = as_dtype(dtype).name
         if self._dtype_name not in DTYPES:
             raise ValueError(f"a model runs in {', '.join(DTYPES)}, not {self._dtype_name}")
         if where.kind not in ("cpu", "cuda"):
             raise ValueError(f"a model runs on cpu or cuda, not {where}")
-        self._torch, self._transformers = import_torch(), import_transformers()
         self.device = self._torch.device(str(where))
         self._dtype = getattr(self._torch, self._dtype_name)
         if where.kind == "cuda" and not self._torch.cuda.is_available():
             raise ValueError("this torch finds no GPU: use device cpu, or install a CUDA build")
         with full_precision(self.device):
             if isinstance(model, str | os.PathLike):
-                model = load_model(os.fspath(model), self._dtype, self.device, trust_remote_code)
-            self.module = converted(model, self._dtype, self.device)
+                place = "auto" if is_spread else self.device
+                model = load_model(os.fspath(model), self._dtype, place, trust_remote_code)
+            if device == "auto" and hasattr(model, "hf_device_map"):
+                self.device = _input_device(model, self._dtype)
+                self.module = model
+            else:
+                self.module = converted(model, self._dtype, self.device)
             self._frequencies = rope.unrounded_frequencies(self.module)
         self.lengths = rope.lengths_of(model.config)
         self.has_encoder: bool = model.config.is_encoder_decoder
@@ -232,6 +239,14 @@ class Reference:
                 # Dynamic scaling keeps the longest sequence's frequencies until a short one comes.
                 self.module(input_ids=self._batch([0]))
             yield
+
+
+def _input_device(model: Any, dtype: Any) -> Any:
+    """Of a model that transformers has spread over several devices, and that must stay there."""
+    if model.dtype != dtype:
+        raise ValueError(f"a model with a device_map cannot be converted: load it in {dtype}")
+    places = (place for place in model.hf_device_map.values() if place not in ("cpu", "disk"))
+    return import_torch().device(next(places, "cpu"))
 
 
 def require_known(what: str, tokens: list[int], vocab_size: int) -> None:

@@ -5,7 +5,7 @@ This module imports torch, so import it only where a model runs.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -27,27 +27,39 @@ _EPSILONS = ("eps", "epsilon", "variance_epsilon")
 Sequences = list[tuple[list[int], list[int]]]
 
 
-def canary_logits(reference: Reference, sequences: Sequences) -> Iterator[tuple[str, Any]]:
-    """Each canary that this model can have, with what `batch_logits` gives under its fault."""
+def canary_logits(
+    reference: Reference, sequences: Sequences, names: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    """Each of these canaries that the model can have, with what `batch_logits` gives under it.
+
+    Any other needs the 4-bit weights too, whose pass shows what the model is made of.
+    """
+    for name, arithmetic, options in _faults(reference, sequences) if names else ():
+        if name in names:
+            yield name, batch_logits(reference, sequences, arithmetic, **options)
+
+
+def _faults(
+    reference: Reference, sequences: Sequences
+) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     model = reference.module
-    logits = functools.partial(batch_logits, reference, sequences)
     plain = functools.partial(Twin, model, UNROUNDED, fused=True)
 
-    yield "weights", logits(coarse := Twin(model, _FOUR_BITS, fused=True))
+    yield "weights", (coarse := Twin(model, _FOUR_BITS, fused=True)), {}
     if coarse.routings:  # A fault shows least in the last layer.
-        yield "experts", logits(plain(swapped=coarse.routings))
-    yield "positions", logits(plain(), skips_position=True)
+        yield "experts", plain(swapped=coarse.routings), {}
+    yield "positions", plain(), {"skips_position": True}
 
     # The canary's window must be shorter than the model's own, or it would change nothing.
     own_window = getattr(model.config.get_text_config(), "sliding_window", None)
     most = min(_MAX_WINDOW, max((own_window or 2 * _MAX_WINDOW) // 2, 1))
     for name, hides in (("slot", _lost_slot), ("window", functools.partial(_lost_window, most))):
         if reference.has_encoder:
-            yield name, logits(plain(), hidden_prompt=_ENCODER_FAULTS[name])
+            yield name, plain(), {"hidden_prompt": _ENCODER_FAULTS[name]}
         elif coarse.attended:
-            yield name, logits(plain(hidden=_hidden_keys(hides, sequences, reference.device)))
+            yield name, plain(hidden=_hidden_keys(hides, sequences, reference.device)), {}
     if coarse.attended:
-        yield "attention", logits(_together(plain(), _SharperAttention()))
+        yield "attention", _together(plain(), _SharperAttention()), {}
 
     for name, parts, fault in (
         ("layer", _middle_layer(model), _scaled_updates),
@@ -55,7 +67,7 @@ def canary_logits(reference: Reference, sequences: Sequences) -> Iterator[tuple[
         ("rope", _frequencies(model), functools.partial(_changed, _with_smaller_base)),
     ):
         if parts:
-            yield name, logits(_together(plain(), fault(parts)))
+            yield name, _together(plain(), fault(parts)), {}
 
 
 @contextlib.contextmanager
@@ -120,7 +132,7 @@ def _scaled_updates(layers: list[Any]) -> Iterator[None]:
         is_tuple = isinstance(output, tuple | list)
         before, after = [*args, *kwargs.values()][0], output[0] if is_tuple else output
         if getattr(before, "shape", None) == after.shape:
-            after = before + LAYER_SCALE * (after - before)
+            after = after + (LAYER_SCALE - 1) * (after - before.to(after.device))
         return (after, *output[1:]) if is_tuple else after
 
     with contextlib.ExitStack() as undo:

@@ -1,5 +1,6 @@
 """`score`: a model's logits for the tokens that an engine chose."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
+from tenspan.testing.reference.batches import batch_logits
 from tenspan.testing.reference.calibration import DEFAULT_PRECISIONS, calibrate, wanted_precisions
 from tenspan.testing.reference.model import Reference, is_model, require_known, split_rows
 from tenspan.testing.reference.progress import Progress, tracked
@@ -81,6 +83,21 @@ def score(
         add_output(golden, key, tokens, context, logits)
     if reference is not None:
         calibrate(reference, golden, twins, progress)
+    return golden
+
+
+def score_outputs(reference: Reference, run: Run) -> Run:
+    """A golden without noise, and without the prompts' rows, which for long ones are huge."""
+    golden = run.blank()
+    golden.meta = provenance(reference, run) | {"scored": True}
+    for key in run:
+        prompt, tokens = run.prompts[key[0]], run[key].tokens
+        reference.require_fit(describe(*key), prompt, tokens, len(tokens))
+        if reference.depends_on_length(len(prompt) + len(tokens)):
+            _, logits = reference.logits(prompt, tokens)
+        else:
+            ((_, logits),) = batch_logits(reference, [(prompt, tokens)], contextlib.nullcontext())
+        add_output(golden, key, tokens, None, logits)
     return golden
 
 

@@ -5,6 +5,8 @@ Each weight is rounded when it is used, and products are accumulated in float32,
 This module imports torch, so import it only where a model runs.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -29,7 +31,20 @@ _LARGEST = {"int8": 127, "int4": 7, "e4m3": 448}
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "baddbmm", "addmm", "einsum", "conv1d", "conv2d"}
 _NORMS = {"layer_norm", "rms_norm", "group_norm"}
 _SHAPE_QUERIES = {"size", "dim", "numel", "stride", "data_ptr", "is_floating_point", "__len__"}
+_HOOK_METHODS = ("pre_forward", "post_forward")
 _TRANSPOSES = {"t", "transpose", "T", "mT"}
+
+
+class _Tensors:
+    """Some of a model's tensors. An offloaded one is made anew for each use, in the same shape."""
+
+    def __init__(self, tensors: list[Any]) -> None:
+        self._held = {id(t): t for t in tensors}
+        self._offloaded = {t.shape for t in tensors if t.is_meta}
+
+    def __contains__(self, t: Any) -> bool:
+        is_loaded = bool(self._offloaded) and isinstance(t, torch.nn.Parameter)
+        return id(t) in self._held or (is_loaded and t.shape in self._offloaded)
 
 
 class Twin(TorchFunctionMode):  # type: ignore[misc]
@@ -52,17 +67,30 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self._precision, self._fused, self._hidden = precision, fused, hidden
         self._dtype = getattr(torch, precision.dtype)
-        self._weights = {id(t): t for t in narrowed_tensors(model, self._dtype)}
+        self._weights = _Tensors(narrowed_tensors(model, self._dtype))
         tables = model.get_input_embeddings(), model.get_output_embeddings()
-        self._tables = {id(table.weight) for table in tables if hasattr(table, "weight")}
+        self._tables = _Tensors([table.weight for table in tables if hasattr(table, "weight")])
         self._swapped, self.attended, self.routings = swapped, False, 0
+        self._hooks = [module._hf_hook for module in model.modules() if hasattr(module, "_hf_hook")]
+
+    def __enter__(self) -> "Twin":
+        # accelerate's hooks fetch offloaded weights, and would store them back rounded.
+        for hook, name in itertools.product(self._hooks, _HOOK_METHODS):
+            setattr(hook, name, functools.partial(_unobserved, getattr(hook, name)))
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        for hook, name in itertools.product(self._hooks, _HOOK_METHODS):
+            vars(hook).pop(name, None)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        is_weight = bool(args) and id(args[0]) in self._weights
+        is_weight = bool(args) and args[0] in self._weights
         if name == "__get__":
             name = func.__self__.__name__
             if not is_weight or name not in ("dtype", "data", *_TRANSPOSES):
@@ -73,12 +101,12 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if is_weight and name == "__getitem__":
             return self._selected(func(*args), args[0])
-        if name == "embedding" and id(args[1]) in self._weights:
+        if name == "embedding" and args[1] in self._weights:
             return self._embedded(func(*args, **kwargs), args[1])
         if name == "linear" and len(args) > 1 and self._is_narrow(args[1]):
             return self._linear(*args, **kwargs)
         if name == "addmm" and not kwargs and self._is_narrow(args[2]):  # GPT-2's layers
-            return self._linear(args[1], args[2].T, args[0], id(args[2]) in self._weights)
+            return self._linear(args[1], args[2].T, args[0], args[2] in self._weights)
 
         args, kwargs = self._rounded(args), self._rounded(kwargs)
         self.routings += name == "topk"
@@ -95,12 +123,12 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         return func(*args, **kwargs)
 
     def _is_narrow(self, t: Any) -> bool:
-        return id(t) in self._weights or t.dtype == self._dtype
+        return t in self._weights or t.dtype == self._dtype
 
     def _rounded(self, arguments: Any) -> Any:
         """Weights among the arguments, as an engine of this precision would hold them."""
         if isinstance(arguments, torch.Tensor):
-            is_weight = id(arguments) in self._weights
+            is_weight = arguments in self._weights
             return self._selected(arguments, arguments) if is_weight else arguments
         if type(arguments) in (tuple, list):
             return type(arguments)(map(self._rounded, arguments))
@@ -117,16 +145,16 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         return part.to(self._dtype)
 
     def _embedded(self, rows: Any, table: Any) -> Any:
-        if self._precision.weights and id(table) in self._tables:
+        if self._precision.weights and table in self._tables:
             rows = quantized(rows, INT8_BLOCKS)
         return rows.to(self._dtype)
 
     def _linear(self, x: Any, weight: Any, bias: Any = None, is_weight: bool = False) -> Any:
         weights, inputs = self._precision.weights, self._precision.inputs
-        if id(weight) in self._tables:
+        if weight in self._tables:
             # No real format gives the output layer fewer than about 8 bits of an integer.
             weights, inputs = weights and INT8_BLOCKS, inputs if inputs == INT8_BLOCKS else None
-        elif not (is_weight or id(weight) in self._weights):
+        elif not (is_weight or weight in self._weights):
             weights = None  # It was rounded when it was selected.
         x = x.to(self._dtype).float()
         x = x if inputs is None else quantized(x, inputs)
@@ -189,6 +217,14 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         dtype, queries, keys = query.dtype, query.shape[-2], key.shape[-2]
         scale = query.shape[-1] ** -0.5 if scale is None else scale
+        query, key, value = query.float(), key.float(), value.float()
+        if enable_gqa:
+            groups = query.shape[-3] // key.shape[-3]
+            key, value = (t.repeat_interleave(groups, -3) for t in (key, value))
+        attend = functools.partial(functional.scaled_dot_product_attention, scale=scale)
+        if self._fused and attn_mask is None and self._hidden is None:
+            return attend(query, key, value, is_causal=is_causal).to(dtype)
+
         bias = query.new_zeros((queries, keys), dtype=torch.float32)
         least = torch.finfo(torch.float32).min  # With -inf, a row of padding would give NaNs.
         if is_causal:
@@ -198,13 +234,8 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
             bias = torch.where(attn_mask, bias, least) if is_flags else bias + attn_mask
         if self._hidden is not None:
             bias = self._with_hidden(bias)
-        query, key, value = query.float(), key.float(), value.float()
-        if enable_gqa:
-            groups = query.shape[-3] // key.shape[-3]
-            key, value = (t.repeat_interleave(groups, -3) for t in (key, value))
         if self._fused:
-            attend = functional.scaled_dot_product_attention
-            return attend(query, key, value, bias, scale=scale).to(dtype)
+            return attend(query, key, value, bias).to(dtype)
 
         most = max(_SLAB_ELEMENTS // (math.prod(query.shape[:-2]) * keys), 1)
         parts = []
@@ -218,7 +249,12 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
     def _with_hidden(self, scores: Any) -> Any:
         assert self._hidden is not None
         least = torch.finfo(scores.dtype).min
-        return torch.where(self._hidden(*scores.shape[-2:]), least, scores)
+        return torch.where(self._hidden(*scores.shape[-2:]).to(scores.device), least, scores)
+
+
+def _unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        return function(*args, **kwargs)
 
 
 def is_attention(name: str, args: Any) -> bool:

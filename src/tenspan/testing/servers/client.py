@@ -74,7 +74,6 @@ class Generation(NamedTuple):
     prompt_count: int | None = None
     cached_count: int | None = None
     new_count: int | None = None
-    after_temperature: bool = False
 
 
 class Client(ABC):
@@ -128,7 +127,6 @@ class Client(ABC):
             text=self.link.transport.key.hidden_in(made.text),
             finish=made.finish,
             curl=reply.curl,
-            after_temperature=made.after_temperature,
             retokenised=made.tokens is None and not made.steps,
             prompt_count=made.prompt_count,
             cached_count=made.cached_count,
@@ -140,8 +138,7 @@ class Client(ABC):
         """What to send, and the ids that the model should get."""
         given, vocabulary = request.prompt, self.link.vocabulary
         if isinstance(given, str):
-            ids = self.tokenised(given)
-            return (ids if self.info.takes_ids and vocabulary else given), ids
+            return given, self.tokenised(given)
         ids = [int(token) for token in given]
         if self.info.takes_ids:
             return ids, ids

@@ -10,7 +10,11 @@ from tenspan.testing.servers.errors import ServerError, StatusError
 from tenspan.testing.servers.fields import Field
 from tenspan.testing.servers.handshake import negotiate
 from tenspan.testing.servers.key import Key
+from tenspan.testing.servers.llama_server import LlamaServer
 from tenspan.testing.servers.messages import Server
+from tenspan.testing.servers.ollama import Ollama
+from tenspan.testing.servers.sglang import SGLang
+from tenspan.testing.servers.trtllm_serve import TRTLLM_SERVE
 from tenspan.testing.servers.vllm import VLLM
 from tenspan.testing.servers.vocabulary import Vocabulary
 
@@ -45,7 +49,14 @@ def connect(
 
 
 def _recognised(link: Link) -> Server:
-    return negotiate(link, [VLLM])
+    for kind in (LlamaServer, SGLang):
+        if link.owner == kind.owner:
+            return kind(link)
+    for dialect in (VLLM, TRTLLM_SERVE):
+        if link.owner == dialect.owner:
+            return negotiate(link, dialect)
+    # A gateway may hide who is behind it, and many servers have adopted vLLM's fields.
+    return Ollama(link) if Ollama.answers(link) else negotiate(link, VLLM)
 
 
 def _cards(transport: "Transport") -> list[Field]:

@@ -1,7 +1,5 @@
 """Finding out, by requests for one token, how much of OpenAI's protocol a server speaks."""
 
-from collections.abc import Sequence
-
 from tenspan.testing.servers.client import BASE_SECONDS, Link
 from tenspan.testing.servers.errors import ServerError, StatusError
 from tenspan.testing.servers.messages import Request
@@ -13,11 +11,11 @@ _IDS, _TEXT = [5, 6, 7], "The river"
 _MOST_FAILURES = 3
 
 
-def negotiate(link: Link, dialects: Sequence[Dialect]) -> Completions:
-    """The first that the server takes, of ids, text and chat, each in `dialects` and then plain."""
+def negotiate(link: Link, own: Dialect) -> Completions:
+    """The first that the server takes of ids, text and chat, in its `own` way or else plain."""
     trials = _Trials(link)
     for form, takes_ids in (Completions, True), (Completions, False), (Chat, False):
-        for dialect in (*dialects, PLAIN):
+        for dialect in (own, PLAIN):
             if terms := trials.agreed(form, Terms(dialect, takes_ids, 0)):
                 return form(link, terms)
     raise trials.verdict()

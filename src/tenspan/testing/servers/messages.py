@@ -36,11 +36,11 @@ class Reply:
     # The ids end early if only text came back and a step's token was ambiguous.
     tokens: list[int]
     # A mapping for each of `tokens`, empty where the server gave none. A null is kept as a NaN.
+    # Some servers give a sample's values after the temperature, and others before it.
     top_log_probs: list[dict[int, float]] | None
     text: str
     finish: Finish
     curl: str
-    after_temperature: bool = False
     # Only the whole text came back, so the server may have split it into other tokens than these.
     retokenised: bool = False
     # The server's own counts of the prompt's tokens, of those that it had cached, and of new ones.
@@ -71,6 +71,9 @@ class ServerInfo:
     vocab_size: int | None = None
     takes_ids: bool = True
     can_avoid_cache: bool = True
+    only_chats: bool = False
+    # The default system message is a setting of the server, and no part of its chat template.
+    has_own_system_message: bool = False
 
 
 class Server(Protocol):

@@ -54,6 +54,7 @@ class Completions(Client):
             context_length=next(filter(None, (link.card[n].size() for n in _CONTEXT_NAMES)), None),
             takes_ids=terms.takes_ids,
             can_avoid_cache=terms.obeys_dialect and "cache_salt" in salted,
+            only_chats=self.path == CHAT_PATH,
         )
         super().__init__(link, info)
         self.terms = terms

@@ -27,6 +27,8 @@ from tenspan.testing.verification.rules import Rule
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.signatures import SIGNATURES, TEMPERATURE_CAUSE, UNNORMALISED
 
+PASSES_UNDER = "it passes under"
+
 _EXPLAINED_KINDS = ("token", "scale", *FIELDS)
 _SAMPLE_ROWS, _SAMPLE_OUTPUTS = 8, 4  # A diagnosis looks no further, which bounds its cost.
 _FITTED_ROWS, _FITTED_OUTPUTS = 32, 8
@@ -167,7 +169,7 @@ def _rounding(measured: Measurement, rule: Rule) -> str | None:
             if strength and strength.doubts:
                 return None
             return (
-                f"it passes under {looser.name}, so the engine is either that coarse or has a "
+                f"{PASSES_UNDER} {looser.name}, so the engine is either that coarse or has a "
                 "fault of that size"
             )
     return None

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -88,11 +88,12 @@ class Findings:
         return [failure for failure in self.failures if id(failure) in chosen]
 
 
-def judge(scope: Scope, rule: Rule) -> Findings:
+def judge(
+    scope: Scope, rule: Rule, is_excused: Callable[[Failure], bool] = lambda _: False
+) -> Findings:
     measured = measure(scope, rule.method(scope))
-    failures = sorted(
-        _distinct(rule.failures(measured)), key=lambda failure: KINDS.index(failure.kind)
-    )
+    found = _distinct(itertools.filterfalse(is_excused, rule.failures(measured)))
+    failures = sorted(found, key=lambda failure: KINDS.index(failure.kind))
     if failures and rule.follows_golden:
         failures = with_causes(failures, measured, rule)
     divergences = list(rule.divergences(measured))

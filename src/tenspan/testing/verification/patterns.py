@@ -13,7 +13,8 @@ from tenspan.testing.verification.signatures import SIGNATURES
 
 DECODE = "decode steps only, while the prompt's pass is right: check positions and the KV cache"
 PADDING = "short prompts only, while the longest is right: check padding and the attention mask"
-
+BLOCKS = "block boundaries"
+LENGTH = "check the sliding window, rope scaling and anything else that depends on the length"
 EVERY_STEP = (
     "the errors are spread over every step: check the weights and their quantisation, each layer's "
     "arithmetic, and settings such as the rope base"
@@ -84,7 +85,7 @@ def _suspects(
                 # A wrong step leaves wrong keys and values in the cache for the later ones.
                 passed = np.cumsum(is_at)
                 before = passed == (passed - is_at)[np.searchsorted(owners, owners)]
-                yield f"block boundaries, every {block} tokens: check the paged KV cache", before
+                yield f"{BLOCKS}, every {block} tokens: check the paged KV cache", before
 
     counts = np.bincount(owners, minlength=len(alignments))
     ruined = np.flatnonzero(np.bincount(owners[wrong], minlength=len(counts)) > 0.7 * counts)
@@ -98,8 +99,7 @@ def _suspects(
         # The decode steps before it must be too many to have been spared by luck.
         if (is_before & (steps > 0)).sum() * rate > 6 and rate > 0.3:
             yield (
-                f"wrong from position {start} on: check the sliding window, rope scaling and "
-                "anything else that depends on the length",
+                f"wrong from position {start} on: {LENGTH}",
                 is_before,
             )
 

@@ -12,6 +12,8 @@ from tenspan.testing.verification.compact_rows import divergence_terms
 from tenspan.testing.verification.measurement import Measurement, joined
 from tenspan.testing.verification.noise import new_steps
 
+NO_VALUES_REMEDY = "give the run the engine's top_log_probs or logits"
+
 _LEAST_LISTED = 0.25
 _RESCORE = "verify against score(model, run) (`tenspan record --score`), which cannot diverge"
 
@@ -79,7 +81,7 @@ def blindness_doubts(
         "finer precision"
     )
     if not any(match.top or len(match.logits.kl) for match in measured.matches):
-        remedy = "give the run the engine's top_log_probs or logits"
+        remedy = NO_VALUES_REMEDY
     elif not is_calibrated:
         remedy = f"record the golden with --precision {precision.name}, and give no fixed limits"
     elif measured.coverage < 0.5:

@@ -1,0 +1,1 @@
+"""The scoreboard of `audit`: a small serving engine, and faults that need a condition."""
