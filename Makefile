@@ -94,6 +94,7 @@ bench: $(VENV)/with-bench
 # It needs llama.cpp's bin folder on PATH, and resumes from build/verdicts.
 verdicts: $(VENV)/with-verdicts
 	$(BIN)/python -m benchmarks.verdicts $(VERDICTS_FLAGS)
+	$(BIN)/python -m benchmarks.verdicts.serving
 
 docs: $(VENV)/with-docs
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs

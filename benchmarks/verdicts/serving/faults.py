@@ -1,4 +1,4 @@
-"""Kinds of fault that real engines have shipped, most of which a short greedy prompt never meets."""
+"""Kinds of fault that real engines have shipped. A short greedy prompt meets few of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

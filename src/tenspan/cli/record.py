@@ -61,7 +61,7 @@ def record(
         bool, typer.Option("--full", help="Keep whole rows of logits, which are far larger.")
     ] = False,
     dtype: Annotated[str, typer.Option(help="What the model computes in.")] = "float32",
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for every GPU.")] = "cpu",
     trust_remote_code: options.TrustRemoteCode = False,
     inputs: options.Inputs = None,
     pad_id: options.PadId = None,

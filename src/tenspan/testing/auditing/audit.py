@@ -178,7 +178,10 @@ def _sent(session: Session, sends_all: bool) -> Iterator[None]:
     for name, probe in PROBES.items():
         if transcript.skipped.get(name) == UNASKED:
             transcript.sent.append(name)
-        elif errors < _MOST_ERRORS and (sends_all or not probe.needs_model):
+        elif errors == _MOST_ERRORS:
+            transcript.skipped[name] = "the server had stopped answering"
+            transcript.sent.append(name)
+        elif sends_all or not probe.needs_model:
             try:
                 _send_what_fits(session, name)
                 errors = 0

@@ -104,7 +104,7 @@ class Check:
 
     @property
     def cause(self) -> str:
-        """Without `verify`'s remark on coarser precisions, for which an audit has `behaves_like`."""
+        """It leaves out `verify`'s remark on coarser precisions, which `behaves_like` makes."""
         found = next(iter(self.findings.leading_causes), self.text.finding(self.failures[0]))
         return found.partition(f"; {PASSES_UNDER}")[0]
 

@@ -52,13 +52,14 @@ def _outcome(case: Case, name: str) -> Outcome:
         outcome.doubts.append("the audit was cut short: run it again")
     elif name in transcript.errors:
         outcome.skipped = transcript.errors[name]
-        outcome.doubts.append(f"the {name} probe was cut short: {outcome.skipped}")
     elif name in transcript.skipped:
         outcome.skipped = transcript.skipped[name]
     return outcome
 
 
 def _doubts(case: Case) -> Iterator[str]:
+    for name, error in list(case.transcript.errors.items())[:1]:
+        yield f"the {name} probe was cut short: {error}"
     if case.subject is None:
         yield "the engine was compared only with itself: give the model (--model) to settle it"
     elif case.baseline is None:

@@ -6,6 +6,7 @@ from tenspan.io.opened import quoted
 from tenspan.testing.auditing.findings import Findings, Outcome
 from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.text import printable
+from tenspan.testing.verification.patterns import EVERY_STEP
 from tenspan.testing.verification.text import counted
 
 _LONGEST_CURL = 700
@@ -50,7 +51,8 @@ def summary(found: Findings) -> Iterator[str]:
             f"the typical error on short prompts is {PRECISIONS[stated].times(found.noise_ratio)}"
         )
         yield f"behaves like {like or 'no precision'}: {size}"
-        if like is not None and list(PRECISIONS).index(like) > list(PRECISIONS).index(stated):
+        # A fault with a pattern is no rounding, however small it is.
+        if like is not None and any(fault.cause == EVERY_STEP for fault in found.faults):
             yield (
                 f"it is either that coarse or has a fault of that size; if it is meant to be "
                 f"{like}, pass --precision {like}"

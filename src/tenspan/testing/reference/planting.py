@@ -64,7 +64,7 @@ def _faults(
     for name, parts, fault in (
         ("layer", _middle_layer(model), _scaled_updates),
         ("epsilon", _epsilons(model), functools.partial(_changed, lambda eps: eps + EPSILON)),
-        ("rope", _frequencies(model), functools.partial(_changed, _with_smaller_base)),
+        ("rope", _frequencies(model), lambda _: scaled_rope_base(model, ROPE_BASE)),
     ):
         if parts:
             yield name, _together(plain(), fault(parts)), {}
@@ -151,10 +151,17 @@ def _frequencies(model: Any) -> list[tuple[Any, str]]:
     return [(module, name) for module, name in held if is_frequency(name)]
 
 
-def _with_smaller_base(frequencies: Any) -> Any:
-    """Frequency i of n is the base to the power of -i / n."""
-    count = frequencies.shape[-1]
-    return frequencies * ROPE_BASE ** (-torch.arange(count, device=frequencies.device) / count)
+def has_rope(model: Any) -> bool:
+    return bool(_frequencies(model))
+
+
+def scaled_rope_base(model: Any, factor: float) -> contextlib.AbstractContextManager[None]:
+    def scaled(frequencies: Any) -> Any:
+        """Frequency i of n is the base to the power of -i / n."""
+        count = frequencies.shape[-1]
+        return frequencies * factor ** (-torch.arange(count, device=frequencies.device) / count)
+
+    return _changed(scaled, _frequencies(model))
 
 
 @contextlib.contextmanager

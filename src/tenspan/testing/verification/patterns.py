@@ -16,8 +16,8 @@ PADDING = "short prompts only, while the longest is right: check padding and the
 BLOCKS = "block boundaries"
 LENGTH = "check the sliding window, rope scaling and anything else that depends on the length"
 EVERY_STEP = (
-    "the errors are spread over every step: check the weights and their quantisation, each layer's "
-    "arithmetic, and settings such as the rope base"
+    "the errors are spread over every step: check the quantisation of the weights and the KV "
+    "cache, each layer's arithmetic, and settings such as the rope base"
 )
 _WRONG, _FAR_OFF = 3.0, 6.0  # A step's error, as a multiple of the noise.
 _CLEAN, _CONTRAST = 1.3, 2.0  # Of the typical errors of the steps that a fault spares and hits.

@@ -12,6 +12,7 @@ from tenspan.testing.softmax import log_sum_exp
 TEMPERATURE_CAUSE = "a temperature of {:.3g} is applied to values that should be without one"
 REPETITION_CAUSE = "a repetition penalty of about {:.3g} is left on"
 UNNORMALISED = "the values are not normalised: they are logits, or a softmax of the best few alone"
+IN_MODEL = "every step is off, most like"
 
 _POSITIONS_CAUSE = "positions are off by one in decode steps only, while the prompt's pass is right"
 
@@ -55,7 +56,7 @@ def _stored(name: str) -> Callable[[TopRows, np.ndarray], np.ndarray | None]:
 
 
 def _in_model(name: str, setting: Callable[[float], str]) -> Signature:
-    cause = "every step is off, most like {}: check that, and each layer's arithmetic"
+    cause = IN_MODEL + " {}: check that, and each layer's arithmetic"
     return Signature(_stored(name), lambda share: cause.format(setting(share)), True)
 
 

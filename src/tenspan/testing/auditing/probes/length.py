@@ -142,7 +142,7 @@ def _narrowed(search: _Search) -> Finding:
         )
     elif onset <= start + 1 and onset - known > _TOKENS:
         cause = f"wrong from some position between {known} and {onset} on: {LENGTH}"
-    elif right is not None and right.first_position == start - 1 and _is_wrong_at_once(check):
+    elif onset <= start + 1 and known > start + 2 and _is_wrong_at_once(check):
         onset = start
         cause = (
             f"wrong from position {start} on if the prompt has over {start} tokens, while decoding "

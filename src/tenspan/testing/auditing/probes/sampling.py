@@ -61,6 +61,13 @@ def judge(case: Case) -> Outcome:
     if not draws:
         outcome.findings += _identical(case.transcript.of("sampling", "hot"))
         outcome.skipped = f"its samples were only compared with each other: {_obstacle(case)}"
+    # The samples share a prompt, which such a server takes from its cache.
+    if (
+        outcome.findings
+        and case.outcomes["cache"].findings
+        and not case.transcript.info.can_avoid_cache
+    ):
+        outcome.findings, outcome.shares_fault_of = [], "cache"
     del outcome.findings[1:]  # One faulty sampler tends to fail every group.
     return outcome
 

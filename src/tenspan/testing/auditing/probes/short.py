@@ -7,11 +7,13 @@ from typing import Any
 from tenspan.testing.auditing.case import SLACK, Baseline, Case, errors_in, finding
 from tenspan.testing.auditing.evidence import Check, Evidence, NoTwinError, scorable
 from tenspan.testing.auditing.findings import Outcome
+from tenspan.testing.auditing.guesses import guessed_cause
 from tenspan.testing.auditing.quality import quality_of
 from tenspan.testing.auditing.session import Session
 from tenspan.testing.auditing.transcript import Exchange
 from tenspan.testing.precisions import PRECISIONS
-from tenspan.testing.verification.patterns import BLOCKS
+from tenspan.testing.verification.patterns import BLOCKS, EVERY_STEP
+from tenspan.testing.verification.signatures import IN_MODEL
 from tenspan.testing.verification.text import counted
 
 # Some prompts fill their last block of the cache exactly, and some leave one slot.
@@ -136,6 +138,9 @@ def _outcome(case: Case, probe: str) -> Outcome:
 def _cause(case: Case, own: Check, whole: Check) -> str:
     """A pattern is clearest in all the requests, unless those of one probe are spared."""
     cause = own.cause if whole.is_everywhere else whole.cause
-    if "temperature" in cause and case.subject is not None and case.subject.has_soft_cap:
+    assert case.subject is not None
+    if cause.startswith((EVERY_STEP, IN_MODEL)):
+        return guessed_cause(case.subject, list(whole.exchanges.values())) or cause
+    if "temperature" in cause and case.subject.has_soft_cap:
         return f"{cause}, or the model's soft cap on its logits is missing"
     return cause
