@@ -11,6 +11,7 @@ import pytest
 import tenspan as ts
 from tenspan import testing as tt
 from tests.support import public_interface as interface
+from tests.support.stand_ins import toy_engine
 from tests.support.common import ROOT
 
 EXPORTS = interface.exports()
@@ -41,6 +42,7 @@ def examples(folder):
     yield from (ts.compare(t, t), ts.compare_logits(t, t), ts.Pool("cpu"), ts.memory_stats("cpu"))
     yield from (ts.copy_blocks(t, t, [0], [1]), golden, golden[0], tt.make_drafts(golden, 1))
     yield from (tt.verify(golden, golden.blank()), tt.Trace())
+    yield tt.audit(lambda requests: toy_engine(requests)[::-1], quick=True)
     yield from (tt.trtllm.Spec(), tt.trtllm.Resources(folder))
 
 
