@@ -226,6 +226,7 @@ class BareVLLM(VLLM):
 class TrtllmServe(OpenAI):
     owner, most_log_probs, takes_ids = "tensorrt_llm", 20, True
     FIELDS = OpenAI.FIELDS | {"top_k", "min_p", "repetition_penalty", "ignore_eos", "detokenize"}
+    FIELDS |= {"include_stop_str_in_output"}
 
     def extras(self, body, request, tokens):
         return {} if body.get("detokenize", True) else {"text": "", "token_ids": tokens}

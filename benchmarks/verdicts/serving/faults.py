@@ -35,8 +35,10 @@ class UnusedRopeFactors(Engine):
 class LostCacheScales(Engine):
     """Late in a long output, values are stored without the scale that reading them applies."""
 
+    scale = 2
+
     def attend(self, store: Store, *new: torch.Tensor) -> KeysAndValues:
-        return store(new[0], new[1] * (2 if len(self.state.tokens) >= LONG_OUTPUT else 1))
+        return store(new[0], new[1] * (self.scale if len(self.state.tokens) >= LONG_OUTPUT else 1))
 
 
 class LostChunkState(Engine):

@@ -152,6 +152,13 @@ def test_a_server_that_breaks_later_loses_no_reply(make, words, tmp_path):
     assert tt.audit(tmp_path).to_dict() == report.to_dict()
 
 
+@pytest.mark.parametrize("status", [400, 404])
+def test_a_server_that_begins_to_refuse_everything_has_not_declined_a_probe(status):
+    with serving(VLLM(tamper=after(24, lambda reply: Raw(status, b"no such model")))) as url:
+        report = tt.audit(url, quick=True)
+    assert "now refuses what it answered before" in report.doubts[0]
+
+
 @pytest.mark.parametrize("status", [429, 500, 503])
 def test_a_passing_error_is_retried(status):
     with serving(VLLM(tamper=after(22, lambda reply: Raw(status), times=3))) as url:

@@ -1,5 +1,8 @@
 """Each probe against a small engine that has the fault which it is for."""
 
+import copy
+import dataclasses
+import datetime
 import json
 import math
 
@@ -11,7 +14,7 @@ from tenspan.cli.app import app
 from tests.support import stand_ins
 from tests.support.browser import open_page
 from tests.support.common import needs
-from tests.support.stand_ins import serving
+from tests.support.stand_ins import Raw, serving
 
 pytestmark = pytest.mark.heavy
 
@@ -46,7 +49,7 @@ def test_a_correct_engine_passes_every_probe(tiny, family):
 @pytest.mark.parametrize(
     ("name", "probe", "words"),
     [
-        ("LostCacheScales", "length", "after 50 new tokens"),
+        ("LostCacheScales", "length", "what decoding does to the KV cache"),
         ("LostChunkState", "length", "from position 128 on if the prompt has over 128 tokens"),
         ("WrongMerge", "cache", "only when a prefix comes from the cache"),
         ("OverreadPage", "prose", "block boundaries, every 16 tokens"),
@@ -80,6 +83,17 @@ def test_a_fault_of_the_length_is_narrowed_down_and_blamed_on_no_other_probe(
     assert f"wrong from position {finding.position} on:" in finding.cause
 
 
+@pytest.mark.parametrize("window", [32, 48])
+def test_a_window_that_most_short_prompts_reach_is_still_a_fault_of_the_length(
+    tiny, faults, window, monkeypatch
+):
+    monkeypatch.setattr(faults, "WINDOW", window)
+    model = tiny("llama")
+    (finding,) = audit(model.engine(faults.MisplacedWindow), model, probes=["length"]).findings
+    assert finding.probe == "length"
+    assert window <= finding.position <= window + 3
+
+
 def test_a_missing_soft_cap_is_named(tiny, faults):
     model = tiny("gemma2")
     (finding,) = audit(model.engine(faults.MissingSoftCap), model, probes=[]).findings
@@ -103,10 +117,80 @@ def test_an_engine_that_stops_where_the_model_goes_on_fails(tiny):
         if not request.ignore_end and not request.logit_bias:
             del reply["tokens"][15:], reply["top_log_probs"][15:]
 
+    def uncounted(path, body, reply):
+        reply.pop("usage", None)
+
     model = tiny("llama")
-    with serving(stand_ins.VLLM(changed(model.engine(), cut), model.tokenizer)) as url:
-        (finding,) = audit(url, model, probes=["stop"]).findings
-    assert "where the model would go on" in finding.cause
+    engine = changed(model.engine(), cut)
+    with serving(stand_ins.VLLM(engine, model.tokenizer, tamper=uncounted)) as url:
+        for each in (url, engine):
+            (finding,) = audit(each, model, probes=["stop"]).findings
+            assert "where the model would go on" in finding.cause
+
+
+def test_empty_replies_to_long_prompts_do_not_pass(tiny):
+    def emptied(request, reply):
+        if len(request.prompt) > 80:
+            reply.update(tokens=[], top_log_probs=[])
+
+    model = tiny("llama")
+    with serving(stand_ins.VLLM(changed(model.engine(), emptied), model.tokenizer)) as url:
+        report = audit(url, model, probes=["length"])
+    assert not report.ok
+    assert "a prompt of 92 tokens" in str(report)
+
+
+def test_a_prompt_that_is_cut_within_the_stated_context_fails(tiny):
+    class Cutting(stand_ins.VLLM):
+        def ids(self, prompt):
+            return super().ids(prompt)[-88:]
+
+    model = tiny("llama")
+    with serving(Cutting(model.engine(), model.tokenizer)) as url:
+        (finding,) = audit(url, model, probes=["length"]).findings
+    assert (finding.probe, finding.position) == ("length", 88)
+
+
+def test_a_refusal_in_unknown_words_bounds_the_probes(tiny):
+    def refusing(path, body, reply):
+        return Raw(400, b"no") if body and len(body["prompt"]) > 80 else None
+
+    model = tiny("llama")
+    with serving(stand_ins.VLLM(model.engine(), model.tokenizer, tamper=refusing)) as url:
+        report = audit(url, model, probes=["length"])
+    assert report.to_dict()["probes"]["length"]["noise_ratio"] < 1.5
+    assert "nothing beyond 75 tokens" in report.skipped["length"]
+
+
+def test_the_step_at_which_decoding_goes_wrong_is_named(tiny, faults):
+    class Gross(faults.LostCacheScales):
+        scale = 32  # One value among a hundred must outweigh rounding at its very first step.
+
+    model = tiny("llama")
+    (finding,) = audit(model.engine(Gross), model, probes=["length"], max_context=300).findings
+    assert "after 50 new tokens" in finding.cause
+
+
+@pytest.mark.parametrize(("days", "is_right"), [(-1, True), (1, True), (40, False)])
+def test_a_template_may_hold_the_date_of_another_time_zone(tiny, days, is_right):
+    model = tiny("llama")
+    model = dataclasses.replace(model, tokenizer=copy.deepcopy(model.tokenizer))
+    # The tiny tokenizer knows letters and no digits.
+    engine, date = model.engine(), datetime.datetime.now() + datetime.timedelta(days)
+    theirs = model.tokenizer.chat_template + date.strftime("%A %B").lower()
+    model.tokenizer.chat_template += "{{ strftime_now('%A %B') | lower }}"
+    engine.chat_prompt = lambda messages: model.tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False, chat_template=theirs
+    )
+    assert audit(engine, model, probes=["template"], max_context=40).ok == is_right
+
+
+def test_special_ids_outside_the_vocabulary_are_left_out(tiny):
+    model = tiny("llama")
+    odd = dataclasses.replace(model, reference=copy.deepcopy(model.reference))
+    odd.reference.generation_config.eos_token_id = [2, 50_256]
+    odd.reference.generation_config.pad_token_id = -1
+    audit(model.engine(), odd, probes=["stop"], max_context=40).check()
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ class Baseline:
     check: Check
     by_probe: dict[str, Check]
     too_long: list[Check]  # Where only the longest are wrong, `check` leaves them to `length`.
+    wrong_from: int | None  # Set if too few are right for that, though the length is to blame.
     behaves_like: str | None
     shown_precision: str | None  # The one at which `check` would pass, if there is any.
     quality: Quality | None

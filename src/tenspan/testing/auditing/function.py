@@ -51,4 +51,5 @@ def _reply(request: Request, result: object, seconds: float) -> Reply:
         raise ValueError(f"in the engine's result, {fault.message}")
     is_short = len(output.tokens) < request.max_tokens
     finish: Any = "stop" if is_short else "length"
-    return Reply(prompt, output.tokens, output.top_log_probs, "", finish, "", seconds=seconds)
+    counts: Any = {"new_count": len(output.tokens), "seconds": seconds}
+    return Reply(prompt, output.tokens, output.top_log_probs, "", finish, "", **counts)

@@ -28,7 +28,7 @@ def guessed_cause(subject: Subject, exchanges: Sequence[Exchange]) -> str | None
 
 
 def _start_tokens(subject: Subject, sample: list[Exchange]) -> Iterator[tuple[float, str]]:
-    for start in subject.reference.special_ids("bos")[:1]:
+    for start in subject.ids_of("bos")[:1]:
         has_it = all(exchange.reply.prompt[0] == start for exchange in sample)
         added = f"the start token {subject.token(start)} were {'doubled' if has_it else 'added'}"
         if subject.reference.fits(sample[-1].reply.prompt, len(sample[-1].reply.tokens) + 1):

@@ -3,14 +3,20 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tenspan.testing.auditing.corpus import Corpus
 from tenspan.testing.auditing.function import Function
 from tenspan.testing.auditing.subject import Subject
-from tenspan.testing.auditing.transcript import Exchange, Transcript
-from tenspan.testing.servers import PromptTooLongError, Request, Server, UnsupportedError
+from tenspan.testing.auditing.transcript import Chat, Cut, Exchange, Transcript
+from tenspan.testing.servers import (
+    PromptTooLongError,
+    Request,
+    Server,
+    ServerError,
+    UnsupportedError,
+)
 
 _COMMON_IDS = range(3, 64)  # Any vocabulary has these, and they come after the usual special ones.
 _MOST_WORDS = 10_000  # Later ids may be tokens that the model never saw in training.
@@ -28,6 +34,8 @@ class Session:
     quick: bool
     announce: Callable[[str], object]
     last_size: int = 0  # Of the latest request, which a server may have found too long.
+    _longest_answered: int = 0
+    _first_answered: Request | None = None
 
     def request(self, pieces: list[Any], max_tokens: int, **settings: Any) -> Request:
         """Unless the settings say otherwise, it is greedy and reads nothing from the cache."""
@@ -44,18 +52,21 @@ class Session:
 
     def send(self, name: str, request: Request) -> Exchange:
         self.announce(f"sending {name}")
-        self.last_size = len(request.prompt) + request.max_tokens
-        exchange = Exchange(name, request, self.server.complete(request))
-        if exchange.is_truncated:
-            raise PromptTooLongError(
-                f"the server cut a prompt of {len(request.prompt):,} tokens to "
-                f"{exchange.given_count:,}"
-            )
+        with self._refusal_explained(_size(request)):
+            exchange = Exchange(name, request, self.server.complete(request))
+        if exchange.is_truncated(self.server.info):
+            cut = Cut(len(request.prompt), exchange.given_count, exchange.reply.curl)
+            self.transcript.cuts.append(cut)
+            self.last_size = cut.given
+            raise PromptTooLongError(f"the server {cut}")
         return self._keep(exchange)
+
+    def send_chat(self, messages: list[dict[str, str]]) -> None:
+        with self._refusal_explained(0):
+            self.transcript.chats.append(Chat(messages, self.server.chat_prompt(messages)))
 
     def send_together(self, requests: dict[str, Request]) -> None:
         self.announce(f"sending {len(requests)} requests at once")
-        self.last_size = max(len(each.prompt) + each.max_tokens for each in requests.values())
         if isinstance(self.server, Function):
             replies = self.server.complete_together(list(requests.values()))
             for (name, request), reply in zip(requests.items(), replies, strict=True):
@@ -69,13 +80,31 @@ class Session:
         finally:
             for name, future in futures.items():
                 if future.done() and future.exception() is None:
-                    self.transcript.exchanges[name] = Exchange(
-                        name, requests[name], future.result()
-                    )
-        for error in filter(None, errors):
-            raise error
+                    self._keep(Exchange(name, requests[name], future.result()))
+        with self._refusal_explained(max(map(_size, requests.values()))):
+            for error in filter(None, errors):
+                raise error
+
+    @contextlib.contextmanager
+    def _refusal_explained(self, size: int) -> Iterator[None]:
+        """The words of a refusal vary too much to tell a long prompt from a server that broke."""
+        self.last_size = size
+        try:
+            yield
+        except UnsupportedError as error:
+            if not error.curl or self._first_answered is None:
+                raise
+            try:
+                self.server.complete(replace(self._first_answered, max_tokens=1))
+            except UnsupportedError:
+                raise ServerError(f"it now refuses what it answered before: {error}") from None
+            if size > self._longest_answered:
+                raise PromptTooLongError(str(error), error.curl) from None
+            raise
 
     def _keep(self, exchange: Exchange) -> Exchange:
+        self._first_answered = self._first_answered or exchange.request
+        self._longest_answered = max(self._longest_answered, _size(exchange.request))
         self.transcript.exchanges[exchange.name] = exchange
         return exchange
 
@@ -83,6 +112,11 @@ class Session:
         """A prompt's length and its output's, both made smaller if the context is short."""
         scale = min(self.context / (length + max_tokens), 1)
         return max(int(length * scale), min(length, 6)), int(max_tokens * scale)
+
+
+def _size(request: Request) -> int:
+    prompt = request.prompt
+    return len(prompt.split() if isinstance(prompt, str) else prompt) + request.max_tokens
 
 
 def corpus_for(server: Server, subject: Subject | None, tokenizer: Any, seed: int) -> Corpus:

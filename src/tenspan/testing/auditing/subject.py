@@ -67,15 +67,22 @@ class Subject:
         config = self.reference.module.config.get_text_config()
         return bool(getattr(config, "final_logit_softcapping", None))
 
+    def ids_of(self, role: str) -> list[int]:
+        """Those for "bos", "eos" or "pad". A config may name ids that the model does not have."""
+        return self._known(self.reference.special_ids(role))
+
     @property
     def end_ids(self) -> list[int]:
-        return self.reference.special_ids("eos")
+        return self.ids_of("eos")
 
     @functools.cached_property
     def special_ids(self) -> set[int]:
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
-        own = (token for name in ("bos", "pad") for token in self.reference.special_ids(name))
-        return {*self.end_ids, *own, *getattr(self.tokenizer, "all_special_ids", ()), *added}
+        own = (token for role in ("bos", "eos", "pad") for token in self.ids_of(role))
+        return {*own, *self._known([*getattr(self.tokenizer, "all_special_ids", ()), *added])}
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        return [token for token in tokens if 0 <= token < self.reference.vocab_size]
 
     def token(self, token: int) -> str:
         """A token in words."""

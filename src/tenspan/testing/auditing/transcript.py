@@ -1,6 +1,7 @@
 """All that an engine was asked and what it answered, and the run in which that is saved."""
 
 import dataclasses
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,15 +50,31 @@ class Exchange(NamedTuple):
         return len(reply.prompt) if reply.prompt_count is None else reply.prompt_count
 
     @property
-    def is_scorable(self) -> bool:
-        """Whether the reply has tokens, and it is known which ids they followed."""
-        reply = self.reply
-        return bool(reply.tokens and reply.prompt) and self.given_count == len(reply.prompt)
+    def has_prompt(self) -> bool:
+        """Whether it is known which ids the model was given."""
+        return 0 < self.given_count == len(self.reply.prompt)
 
     @property
-    def is_truncated(self) -> bool:
-        sent = self.request.prompt
-        return not isinstance(sent, str) and 0 < self.given_count < 0.9 * len(sent) - _ADDED_TOKENS
+    def is_scorable(self) -> bool:
+        return bool(self.reply.tokens) and self.has_prompt
+
+    def is_truncated(self, info: ServerInfo) -> bool:
+        if isinstance(sent := self.request.prompt, str):
+            return False
+        # Ids that go as text may be split into somewhat fewer tokens.
+        least = len(sent) * (1 if info.takes_ids else 0.9) - _ADDED_TOKENS
+        return 0 < self.given_count < least
+
+
+class Cut(NamedTuple):
+    """The lengths of a prompt that a server shortened without an error."""
+
+    sent: int
+    given: int
+    curl: str
+
+    def __str__(self) -> str:
+        return f"cut a prompt of {self.sent:,} tokens to {self.given:,}"
 
 
 class Chat(NamedTuple):
@@ -73,10 +90,12 @@ class Transcript:
     has_ids: bool = True
     exchanges: dict[str, Exchange] = field(default_factory=dict)
     chats: list[Chat] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list)
     # Each probe that was sent whole, could not be sent, or was cut short by an error.
     sent: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+    started: float = field(default_factory=time.time)  # Some chat templates hold the date.
 
     def of(self, probe: str, *roles: str) -> list[Exchange]:
         """The probe's exchanges, in the order in which they were sent."""
@@ -102,9 +121,11 @@ class Transcript:
             "has_ids": self.has_ids,
             "exchanges": {name: _described(each) for name, each in self.exchanges.items()},
             "chats": [[messages, dataclasses.asdict(prompt)] for messages, prompt in self.chats],
+            "cuts": [list(cut) for cut in self.cuts],
             "sent": self.sent,
             "skipped": self.skipped,
             "errors": self.errors,
+            "started": self.started,
         }
         run.save(folder)
 
@@ -124,9 +145,11 @@ class Transcript:
                 saved["has_ids"],
                 {name: _exchange(run, name, each) for name, each in exchanges},
                 [Chat(messages, ChatPrompt(**prompt)) for messages, prompt in saved["chats"]],
+                [Cut(*cut) for cut in saved["cuts"]],
                 list(saved["sent"]),
                 dict(saved["skipped"]),
                 dict(saved["errors"]),
+                float(saved["started"]),
             )
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise FormatError(f"{folder}: cannot read its audit: {error!r}") from error

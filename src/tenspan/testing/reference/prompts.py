@@ -83,11 +83,12 @@ def _checked_chat(what: str, messages: Any) -> list[dict[str, Any]]:
     return checked
 
 
-def encode(request: RequestId, prompt: Any, tokenizer: Any) -> Any:
+def encode(request: RequestId, prompt: Any, tokenizer: Any, **variables: Any) -> Any:
+    """`variables` are for the chat template."""
     if isinstance(prompt, str):
         return _encode_text(prompt, tokenizer)
     if is_chat(prompt):
-        text = _apply_template(describe(request), prompt, tokenizer)
+        text = _apply_template(describe(request), prompt, tokenizer, variables)
         return tokenizer.encode(text, add_special_tokens=False)
     return prompt
 
@@ -106,7 +107,9 @@ def _encode_text(text: str, tokenizer: Any) -> Any:
     return whole
 
 
-def _apply_template(what: str, messages: list[dict[str, Any]], tokenizer: Any) -> str:
+def _apply_template(
+    what: str, messages: list[dict[str, Any]], tokenizer: Any, variables: dict[str, Any]
+) -> str:
     import jinja2  # only here, so that `verify` starts without it
 
     if not getattr(tokenizer, "chat_template", None):
@@ -119,7 +122,7 @@ def _apply_template(what: str, messages: list[dict[str, Any]], tokenizer: Any) -
     for form in (messages, as_parts):
         try:
             text: str = tokenizer.apply_chat_template(
-                form, add_generation_prompt=True, tokenize=False
+                form, add_generation_prompt=True, tokenize=False, **variables
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses {what}: {error}") from error

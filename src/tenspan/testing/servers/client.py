@@ -130,7 +130,7 @@ class Client(ABC):
             retokenised=made.tokens is None and not made.steps,
             prompt_count=made.prompt_count,
             cached_count=made.cached_count,
-            new_count=made.new_count,
+            new_count=made.new_count or (len(made.tokens) if made.tokens else None),
             seconds=seconds,
         )
 

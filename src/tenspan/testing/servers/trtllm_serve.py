@@ -13,6 +13,7 @@ def _settings(request: Request) -> Body:
         "repetition_penalty": 1,
         "ignore_eos": request.ignore_end,
         "detokenize": False,
+        "include_stop_str_in_output": True,  # or the end token is left out of the ids
     }
 
 

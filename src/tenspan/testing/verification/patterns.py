@@ -1,6 +1,7 @@
 """Finding which steps of a run are wrong, given that the golden says how noisy each one is."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -110,6 +111,12 @@ def _suspects(
     if 2 * len(hit) >= len(np.unique(owners[lengths < lengths.max()])):
         yield PADDING, lengths == lengths.max()
     yield from _few_requests(alignments, owners, hit)
+
+
+def onset_in(cause: str) -> int | None:
+    """The first wrong position, if the cause is the length."""
+    found = re.match(r"wrong from position (\d+) on", cause)
+    return None if found is None else int(found[1])
 
 
 def _few_requests(

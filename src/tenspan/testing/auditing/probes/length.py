@@ -1,12 +1,13 @@
 """`length`: long prompts and a long output. A fault is narrowed down to its first position."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tenspan.testing.auditing.case import HIDDEN, SLACK, Case, errors_in, finding, mean_ratio
-from tenspan.testing.auditing.evidence import Check
+from tenspan.testing.auditing.evidence import Check, scorable
 from tenspan.testing.auditing.findings import Finding, Outcome
+from tenspan.testing.auditing.probes.stop import early_stops
 from tenspan.testing.auditing.session import Session
 from tenspan.testing.auditing.transcript import Exchange
 from tenspan.testing.servers import ServerError
@@ -15,7 +16,7 @@ from tenspan.testing.verification.patterns import LENGTH
 _RUNGS = (1024, 256)
 _TOKENS = 8
 _DECODE_PROMPT, _DECODE_TOKENS, _QUICK_DECODE_TOKENS = 56, 280, 80
-_MOST_ROUNDS = 14
+_MOST_ROUNDS, _MOST_TRIES = 14, 3
 _WRONG = 2.2  # From its onset on, a reply's errors are mostly this many times the usual ones.
 
 
@@ -31,8 +32,12 @@ def send(session: Session) -> None:
 
 
 def _send_prompt(session: Session, role: str, length: int) -> Exchange:
-    request = session.request(session.corpus.recalling(length), _TOKENS)
-    return session.send(f"length/{role}/{length}", request)
+    """A reply may be empty by chance, so another prompt then takes its place."""
+    for _ in range(_MOST_TRIES):
+        request = session.request(session.corpus.recalling(length), _TOKENS)
+        if (exchange := session.send(f"length/{role}/{length}", request)).is_scorable:
+            break
+    return exchange
 
 
 @dataclass
@@ -93,9 +98,43 @@ class _Search:
 
 def judge(case: Case) -> Outcome:
     exchanges = sorted(case.transcript.of("length"), key=lambda exchange: exchange.first_position)
-    if case.baseline is None or case.baseline.shown_precision is None:
-        return Outcome(skipped=HIDDEN)
-    search = _Search(case, wrong=list(case.baseline.too_long))
+    if (baseline := case.baseline) is not None and baseline.wrong_from is not None:
+        found = finding("length", baseline.check.cause, baseline.check, baseline.wrong_from)
+        outcome = Outcome("the short prompts", [found])
+    elif baseline is None or baseline.shown_precision is None:
+        outcome = Outcome(skipped=HIDDEN)
+    else:
+        outcome = _searched(_Search(case, wrong=list(baseline.too_long)), exchanges)
+        if not outcome.findings:
+            _account_for_unscored(case, exchanges, outcome)
+    # A server that states no context may have run out of it.
+    if (context := case.transcript.info.context_length) is not None:
+        for cut in case.transcript.cuts[-1:]:
+            cause = f"prompts of over {cut.given:,} tokens are cut short: check its length limits"
+            evidence = f"it {cut} without an error, and it states a context of {context:,}"
+            outcome.findings.append(Finding("length", cause, evidence, cut.curl, cut.given))
+    return outcome
+
+
+def _account_for_unscored(case: Case, exchanges: list[Exchange], outcome: Outcome) -> None:
+    """A long prompt that got no usable reply has not passed."""
+    assert case.subject is not None
+    for exchange in exchanges:
+        if exchange.role == "prompt" and not scorable([exchange]):
+            prompt = f"a prompt of {len(exchange.request.prompt):,} tokens"
+            for early in early_stops(case.subject, [exchange]):
+                cause = f"{prompt} gets an empty reply, where the model would go on: {LENGTH}"
+                case.wrong_from = exchange.last_position
+                outcome.findings.append(replace(early, probe="length", cause=cause))
+                return
+            outcome.doubts.append(
+                f"no reply to {prompt} could be scored: audit again with another --seed, or "
+                "with a lower --max-context"
+            )
+
+
+def _searched(search: _Search, exchanges: list[Exchange]) -> Outcome:
+    case = search.case
     for exchange in exchanges:
         # Scoring a long prompt is slow, and tells nothing once a shorter one is wrong.
         if not any(c.worst.role in ("prompt", "narrow") for c in search.wrong):

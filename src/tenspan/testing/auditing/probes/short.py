@@ -12,7 +12,7 @@ from tenspan.testing.auditing.quality import quality_of
 from tenspan.testing.auditing.session import Session
 from tenspan.testing.auditing.transcript import Exchange
 from tenspan.testing.precisions import PRECISIONS
-from tenspan.testing.verification.patterns import BLOCKS, EVERY_STEP
+from tenspan.testing.verification.patterns import BLOCKS, EVERY_STEP, onset_in
 from tenspan.testing.verification.signatures import IN_MODEL
 from tenspan.testing.verification.text import counted
 
@@ -64,10 +64,13 @@ def _baseline(case: Case, evidence: Evidence) -> Baseline:
     assert case.precision is not None
     check = evidence.check(case.precision)
     too_long: list[Check] = []
+    onset = like = None
     if check.failures and not check.cause.startswith(BLOCKS) and case.transcript.of("length"):
         check, too_long = _split_by_length(evidence, check, case.precision)
+        onset = onset_in(check.cause) if check.failures else None
     judged = list(check.exchanges.values())
-    like = _behaves_like(evidence, judged, case.precision, check.noise_ratio)
+    if onset is None:
+        like = _behaves_like(evidence, judged, case.precision, check.noise_ratio)
     shown = None if check.failures else case.precision
     if shown is None and like and not evidence.check(like, only=judged).failures:
         shown = like
@@ -78,7 +81,7 @@ def _baseline(case: Case, evidence: Evidence) -> Baseline:
     prose = [exchange.name for exchange in judged if exchange.probe == "prose"]
     quality = quality_of(evidence.golden, evidence.run, prose)
     has_experts = bool(evidence.golden.meta.get("experts"))
-    return Baseline(check, by_probe, too_long, like, shown, quality, has_experts)
+    return Baseline(check, by_probe, too_long, onset, like, shown, quality, has_experts)
 
 
 def _split_by_length(evidence: Evidence, whole: Check, precision: str) -> tuple[Check, list[Check]]:
@@ -127,7 +130,9 @@ def _outcome(case: Case, probe: str) -> Outcome:
     # A small fault may show only in both probes together.
     failed = [name for name, check in baseline.by_probe.items() if check.failures]
     failed = (failed or list(baseline.by_probe)) if whole.failures else []
-    if failed[:1] == [probe]:
+    if probe in failed and baseline.wrong_from is not None:
+        outcome.shares_fault_of = "length"
+    elif failed[:1] == [probe]:
         check = own if failed == [probe] and own.failures else whole
         outcome.findings.append(finding(probe, _cause(case, check, whole), check))
     elif probe in failed:

@@ -63,7 +63,7 @@ def judge(case: Case) -> Outcome:
     exchanges = [e for e in case.transcript.exchanges.values() if not e.request.logit_bias]
     found = [*_ignored_ends(subject, own + exchanges)]
     if case.baseline is not None and case.baseline.shown_precision is not None:
-        found += _early_stops(subject, case.short_enough(exchanges))
+        found += early_stops(subject, case.short_enough(exchanges))
     outcome.findings = found[:1]
     if missed := [end for end in ends if end not in reached]:
         names = ", ".join(map(subject.token, missed))
@@ -82,17 +82,18 @@ def _ignored_ends(subject: Subject, exchanges: list[Exchange]) -> Iterator[Findi
             yield Finding("stop", cause, evidence, reply.curl or None)
 
 
-def _early_stops(subject: Subject, exchanges: list[Exchange]) -> Iterator[Finding]:
+def early_stops(subject: Subject, exchanges: list[Exchange]) -> Iterator[Finding]:
     """Servers may also stop at other special tokens, such as those for filling in code."""
-    special = sorted(token for token in subject.special_ids if token < subject.reference.vocab_size)
+    special = sorted(subject.special_ids)
     for exchange in filter(_stops_unexplained, exchanges):
         reply = exchange.reply
-        if reply.tokens[-1] in special:
+        if set(reply.tokens[-1:]) & subject.special_ids:
             continue
         row: Any = subject.reference.logits(reply.prompt, [*reply.tokens, 0])[1][-1]
         if (gap := float(row.max() - row[special].max()) if special else _UNLIKELY) >= _UNLIKELY:
+            when = f"after {subject.token(reply.tokens[-1])}" if reply.tokens else "at once"
             cause = (
-                f"it stops after {subject.token(reply.tokens[-1])}, where the model would go on: "
+                f"it stops {when}, where the model would go on: "
                 "check its end tokens and stop strings"
             )
             evidence = f"every special token lies at least {gap:.1f} below the best there"
@@ -105,5 +106,6 @@ def _stops_unexplained(exchange: Exchange) -> bool:
     count = len(reply.tokens)
     # Where only text comes back, the ids may end before the output does.
     is_whole = not reply.retokenised and reply.new_count in (count, count + 1)
-    is_greedy = request.temperature == 0 and exchange.is_scorable
-    return is_greedy and is_whole and reply.finish == "stop" and count < request.max_tokens
+    is_empty = not count and not reply.text and reply.new_count in (None, 0, 1)
+    is_early = reply.finish == "stop" and count < request.max_tokens
+    return request.temperature == 0 and exchange.has_prompt and (is_whole or is_empty) and is_early

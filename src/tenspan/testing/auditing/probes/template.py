@@ -1,17 +1,18 @@
 """`template`: the ids that the server makes of a chat, of a text, and of ids."""
 
 import contextlib
+import re
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 from typing import Any
 
 from tenspan.testing.auditing.case import Case
 from tenspan.testing.auditing.findings import Finding, Outcome
 from tenspan.testing.auditing.session import Session
 from tenspan.testing.auditing.subject import Subject
-from tenspan.testing.auditing.transcript import Chat
 from tenspan.testing.reference.prompts import encode
 from tenspan.testing.runs import shared_prefix
-from tenspan.testing.servers import Request, UnsupportedError
+from tenspan.testing.servers import ChatPrompt, Request, UnsupportedError
 from tenspan.testing.verification.text import counted
 
 _SYSTEM = {"role": "system", "content": "Answer in one sentence."}
@@ -23,6 +24,7 @@ _FOLLOW_UP = [
 _CHATS = ([_SYSTEM, _QUESTION], [_QUESTION], [_SYSTEM, _QUESTION, *_FOLLOW_UP])
 _TEXT = "The river ends in the sea."
 _SHOWN_TOKENS = 6
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def send(session: Session) -> None:
@@ -40,13 +42,31 @@ def send(session: Session) -> None:
         is_renderable = subject is None or _expected(messages, subject.tokenizer) is not None
         if is_renderable and (messages[0] is _SYSTEM or not server.info.has_own_system_message):
             with session.attempt("template"):
-                session.transcript.chats.append(Chat(messages, server.chat_prompt(messages)))
+                session.send_chat(messages)
 
 
-def _expected(prompt: Any, tokenizer: Any) -> list[int] | None:
+def _expected(prompt: Any, tokenizer: Any, **variables: Any) -> list[int] | None:
     with contextlib.suppress(ValueError):
-        return list(encode(0, prompt, tokenizer))
+        return list(encode(0, prompt, tokenizer, **variables))
     return None
+
+
+def _expected_on(time: float, messages: Any, given: ChatPrompt, tokenizer: Any) -> list[int] | None:
+    """A template may hold the date, and the server may be in any time zone."""
+    dates = (datetime.fromtimestamp(time) + timedelta(days) for days in (0, -1, 1))
+    found = [_expected(messages, tokenizer, **_dated(tokenizer, date)) for date in dates]
+    return next((ids for ids in found if _agree(ids, given.ids, given.count)), found[0])
+
+
+def _dated(tokenizer: Any, date: datetime) -> dict[str, str]:
+    """transformers passes no function to a template, so the date is written into its text."""
+    if not tokenizer.chat_template or not _NOW.search(template := tokenizer.get_chat_template()):
+        return {}
+    return {"chat_template": _NOW.sub(lambda call: repr(date.strftime(call[2])), template)}
+
+
+def _agree(expected: list[int] | None, ids: list[int] | None, count: int) -> bool:
+    return expected is None or (count == len(expected) and ids in (None, expected))
 
 
 def judge(case: Case) -> Outcome:
@@ -58,7 +78,7 @@ def judge(case: Case) -> Outcome:
     covered += " and of a text" * bool(transcript.of("template"))
     faults: dict[str, Finding] = {}
     for what, expected, ids, count, curl in _prompts(case, case.subject):
-        if expected is not None and (count != len(expected) or ids not in (None, expected)):
+        if expected is not None and not _agree(expected, ids, count):
             cause, evidence = _difference(case.subject, what, expected, ids, count)
             faults.setdefault(what, Finding("template", cause, evidence, curl or None))
     return Outcome(covered, list(faults.values()))
@@ -70,7 +90,8 @@ def _prompts(
     """What was sent, the ids that it should give, and those that it gave, or their number."""
     transcript, tokenizer = case.transcript, subject.tokenizer
     for messages, prompt in transcript.chats if tokenizer else ():
-        yield "a chat", _expected(messages, tokenizer), prompt.ids, prompt.count, prompt.curl
+        expected = _expected_on(transcript.started, messages, prompt, tokenizer)
+        yield "a chat", expected, prompt.ids, prompt.count, prompt.curl
     for exchange in transcript.exchanges.values():
         sent, reply, count = exchange.request.prompt, exchange.reply, exchange.given_count
         ids = reply.prompt if count == len(reply.prompt) else None
