@@ -1,9 +1,9 @@
-"""distilgpt2 in bfloat16 against float32: a correct run passes, and each planted fault is found.
+"""distilgpt2 in bfloat16: a correct run passes, and five faults in one run are all named.
 
 python examples/first_bad_layer.py OUTPUT_FOLDER
 """
 
-import copy
+import contextlib
 import sys
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import torch
 from support import planted_faults as faults
 from transformers import AutoModel, AutoTokenizer
 
-from tenspan.testing import diff
+from tenspan.testing import replay
 
 MODEL = "distilbert/distilgpt2"
 PROMPT = "The port gave the same words as the original, until one morning it did not, and so"
@@ -28,22 +28,18 @@ def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     tokens = AutoTokenizer.from_pretrained(MODEL)(PROMPT).input_ids
     reference = AutoModel.from_pretrained(MODEL, dtype=torch.float32)
-    port = copy.deepcopy(reference).to(torch.bfloat16)
+    port = AutoModel.from_pretrained(MODEL, dtype=torch.bfloat16)
+    print(f"correct: {str(replay(reference, faults.traced(port, tokens))).splitlines()[0]}")
 
-    expected = folder / "float32.safetensors"
-    faults.traced(reference, tokens).save(expected)
-    correct = folder / "bfloat16.safetensors"
-    faults.traced(port, tokens).save(correct)
-    print(f"correct: {str(diff(expected, correct)).splitlines()[0]}")
-
-    for name, fault in PLANTED:
-        actual = folder / f"{fault.__name__}.safetensors"
-        with faults.planted(port, name, fault):
-            faults.traced(port, tokens).save(actual)
-        found = diff(expected, actual)
-        actual.with_suffix(".html").write_text(found.to_html(), encoding="utf-8")
-        hint = found.first_bad and found.tensor(found.first_bad).hint
-        print(f"{fault.__name__} in {name}: first bad is {found.first_bad}; looks like: {hint}")
+    with contextlib.ExitStack() as stack:
+        for name, fault in PLANTED:
+            stack.enter_context(faults.planted(port, name, fault))
+            print(f"planted {fault.__name__} in {name}")
+        faults.traced(port, tokens).save(dump := folder / "faulty.safetensors")
+    found = replay(reference, dump)
+    dump.with_suffix(".html").write_text(found.to_html(), encoding="utf-8")
+    for name in found.bad:
+        print(f"found {name}, which looks like: {found.tensor(name).hint}")
 
 
 if __name__ == "__main__":

@@ -31,9 +31,6 @@ def one_bad_channel(output, module):
     return output
 
 
-FAULTS = [scaled, missing_bias, shifted, one_bad_token, one_bad_channel]
-
-
 @contextlib.contextmanager
 def planted(model, name, fault):
     """Within the block, `fault` changes the output of the submodule `name`."""

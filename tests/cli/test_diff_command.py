@@ -61,7 +61,9 @@ def test_the_report_leads_with_the_first_bad_tensor_and_is_plain_when_piped():
     assert done.stdout.startswith("FAIL: the first bad tensor is h.3.mlp;")
     assert "missing bias" in done.stdout
     assert done.stdout == f"{diff(EXPECTED, FAULTY)}\n"
-    assert re.findall(r"^(?:  ok|. FAIL) +(\S+)", done.stdout, re.MULTILINE) == LAYERS
+    rows = re.compile(r"^(?:  ok|. FAIL|  \?) +(\S+)", re.MULTILINE)
+    assert rows.findall(done.stdout) == ["h.2", "h.3.attn", "h.3.mlp", "h.3", "h.4.attn"]
+    assert rows.findall(run(EXPECTED, FAULTY, "--all").stdout) == LAYERS
     assert re.findall(r"^> FAIL (\S+)", done.stdout, re.MULTILINE) == ["h.3.mlp"]
 
 
@@ -89,7 +91,7 @@ def test_json_is_strict_and_keeps_names_as_they_are(awkward):
     assert (done.exit_code, report["ok"], report["first_bad"]) == (1, False, MARKUP)
     assert [tensor["rel_l2"] for tensor in report["tensors"]][2:] == [None, None, None]
     assert report["tensors"][0]["worst_row"] == 2
-    assert report["tensors"][0]["limits"]["worst_row"] == 8 * 2**-23
+    assert report["tensors"][0]["limits"]["worst_row"] == 8 * 128 * 2**-23
     assert report["tensors"][1]["nan_count"] == 4
 
 
@@ -97,8 +99,7 @@ def test_json_is_strict_and_keeps_names_as_they_are(awkward):
     ("options", "first_bad"),
     [
         (["--baseline", CORRECT], "h.3.mlp"),
-        (["--precision", "float16"], "h.0.mlp"),
-        (["--slack", "4"], "h.4.attn"),
+        (["--exclude", "h.[345]*", "--exclude", "ln_f"], None),
         (["--atol", "1e-5"], "h.0.attn"),
         (["--atol", "100", "--rtol", "0.1"], None),
         (["--only", "h.0*", "--only", "h.1"], None),
@@ -108,6 +109,14 @@ def test_json_is_strict_and_keeps_names_as_they_are(awkward):
 def test_each_option_reaches_the_verdict(options, first_bad):
     done = run(EXPECTED, FAULTY, "--json", *options)
     assert (done.exit_code, json.loads(done.stdout)["first_bad"]) == (bool(first_bad), first_bad)
+
+
+@pytest.mark.parametrize("options", [["--precision", "float16"], ["--slack", "0.1"]])
+def test_a_correct_run_beyond_the_limits_exits_3_and_gives_the_replay_command(options):
+    done = run(EXPECTED, CORRECT, *options)
+    assert done.exit_code == 3
+    assert done.stdout.startswith("INCONCLUSIVE: the suspect is ")
+    assert f"tenspan replay MODEL {CORRECT} --prompt TEXT" in done.stdout
 
 
 def test_a_name_that_the_terminal_cannot_encode_is_not_bad_input(tmp_path):

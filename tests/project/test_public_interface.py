@@ -11,8 +11,8 @@ import pytest
 import tenspan as ts
 from tenspan import testing as tt
 from tests.support import public_interface as interface
-from tests.support.stand_ins import toy_engine
 from tests.support.common import ROOT
+from tests.support.stand_ins import toy_engine
 
 EXPORTS = interface.exports()
 CLASSES = [thing for thing in EXPORTS.values() if inspect.isclass(thing)]

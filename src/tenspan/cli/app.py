@@ -5,11 +5,13 @@ import sys
 from typing import Any, TextIO
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from tenspan.cli.audit import audit
 from tenspan.cli.diff import diff
 from tenspan.cli.info import info
 from tenspan.cli.record import record
+from tenspan.cli.replay import replay
 from tenspan.cli.show import show
 from tenspan.cli.verify import verify
 
@@ -31,7 +33,29 @@ def _ignoring_closed_pipe(stream: TextIO) -> TextIO:
     )
 
 
+class _PlainFlags:
+    """typer's help shows `<bool>` after a flag, as if it took a value."""
+
+    def get_params(self, ctx: Any) -> Any:
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Command(_PlainFlags, TyperCommand):
+    pass
+
+
+class _Group(_PlainFlags, TyperGroup):
+    pass
+
+
 class _App(typer.Typer):
+    def command(self, *arguments: Any, **options: Any) -> Any:
+        return super().command(*arguments, cls=_Command, **options)
+
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         # The exit code is the verdict. On a closed pipe, typer and rich would both exit with 1.
         for name in ("stdout", "stderr"):
@@ -40,7 +64,7 @@ class _App(typer.Typer):
         return super().__call__(*arguments, **options)
 
 
-app = _App(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = _App(cls=_Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 @app.callback()
@@ -55,5 +79,6 @@ app.command()(audit)
 app.command()(info)
 app.command()(show)
 app.command()(diff)
+app.command()(replay)
 app.command()(verify)
 app.command()(record)

@@ -1,20 +1,15 @@
 """`tenspan diff`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from tenspan.cli import options
-from tenspan.cli.failures import MISMATCH, bad_input_exits
+from tenspan.cli import diff_report, options
+from tenspan.cli.failures import bad_input_exits, exit_unless_passed
 from tenspan.cli.html_file import html_file
 from tenspan.cli.progress import progress_bar
-from tenspan.testing.diffing import text
 from tenspan.testing.diffing.diff import diff as diff_dumps
-
-_STYLES = {"pass": "bold green", "first bad": "bold red", "fail": "red", "muted": "dim"}
 
 
 def diff(
@@ -30,28 +25,22 @@ def diff(
         str | None,
         typer.Option(metavar="DTYPE", help="What the engine computes in, if not the dumps' dtype."),
     ] = None,
-    slack: Annotated[float, typer.Option(help="Multiply the limits, as deep models need.")] = 1,
+    slack: diff_report.Slack = 1,
     atol: Annotated[float | None, typer.Option(help="Judge every element, absolutely.")] = None,
     rtol: Annotated[float | None, typer.Option(help="Judge every element, relatively.")] = None,
-    rules: Annotated[
-        list[str] | None,
-        typer.Option("--map", metavar="RULE", help="Join names, as 'l_out-{n}=h.{n}'. Repeatable."),
-    ] = None,
-    only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="GLOB", help="Compare these names alone. Repeatable."),
-    ] = None,
+    rules: diff_report.Rules = None,
+    only: diff_report.Only = None,
+    exclude: diff_report.Exclude = None,
     dtype: options.DType = None,
     shape: options.Shape = None,
     allow_pickle: options.AllowPickle = False,
     as_json: options.AsJson = False,
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write a page with a heat map.")
-    ] = None,
+    html: diff_report.Html = None,
+    full: diff_report.All = False,
 ) -> None:
     """Find the first tensor that differs between two dumps by more than rounding.
 
-    Exits 0 if they match, 1 if they differ, and 2 on bad input.
+    Exits 0 on a pass, 1 on a failure, 2 on bad input, and 3 if it takes `replay` to tell.
     """
     with bad_input_exits():
         with html_file(html, expected, actual, baseline) as page, progress_bar() as progress:
@@ -65,6 +54,7 @@ def diff(
                 rtol=rtol,
                 map=rules,
                 only=only,
+                exclude=exclude,
                 dtype=dtype,
                 shape=options.parse_shape(shape),
                 allow_pickle=allow_pickle,
@@ -72,11 +62,5 @@ def diff(
             )
             if page is not None:
                 page.write_text(found.to_html(), encoding="utf-8")
-        if as_json:
-            print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
-        else:
-            with Console() as console:
-                for line, tone in text.lines(found):
-                    console.out(line, style=_STYLES.get(tone), highlight=False)
-    if not found.ok:
-        raise typer.Exit(MISMATCH)
+        diff_report.print_diff(found, as_json=as_json, full=full)
+    exit_unless_passed(found)

@@ -11,6 +11,7 @@ from tenspan.testing.diffing.trace import Trace
 from tenspan.testing.reference.drafts import Draft, make_drafts
 from tenspan.testing.reference.recording import record
 from tenspan.testing.reference.scoring import score
+from tenspan.testing.replaying.replay import replay
 from tenspan.testing.runs.output import Output
 from tenspan.testing.runs.run import Run
 from tenspan.testing.tokens import almost_equal, consecutive_tokens, prompt_lengths, random_logits
@@ -38,6 +39,7 @@ __all__ = [
     "prompt_lengths",
     "random_logits",
     "record",
+    "replay",
     "score",
     "trtllm",
     "verify",

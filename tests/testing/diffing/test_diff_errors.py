@@ -379,16 +379,16 @@ def test_slack_multiplies_the_limits_but_never_lets_zeros_pass():
     assert not diff(expected, 0 * expected, baseline=expected + noise, slack=1e9)
 
 
-def test_a_narrow_miss_points_on_to_the_sharpest_jump():
+def test_errors_without_a_pattern_make_the_sharpest_jump_a_suspect():
     x, noise = normal(16, 64), normal(16, 64, seed=1) / 32
     levels = {"fine": 0.5, "noisy": 1.2, "noisier": 1.5, "fault": 6, "after": 9}
     actual = {name: x + level * noise for name, level in levels.items()}
     expected = dict.fromkeys(levels, x)
     found = diff(expected, actual, precision="bfloat16")
-    assert found.first_bad == "noisy"
-    assert found.notes[0].startswith("noisy is only at 1.")
-    assert "jumps most at fault" in found.notes[1]
-    assert diff(expected, actual, precision="bfloat16", only=["fault", "after"]).notes == ()
+    assert (found.verdict, found.first_bad, found.bad) == ("inconclusive", None, [])
+    assert found.suspect == "fault"
+    assert "tenspan replay" in str(found)
+    assert not found
 
 
 def test_an_exact_baseline_still_allows_float32_rounding_but_no_more():

@@ -153,7 +153,7 @@ def test_watch_sees_a_fault_after_the_last_submodule(capped):
     expected = traced(model, model, x)
     assert expected["<output>"].tolist() == model(x).tolist()
     model.cap = 1e9
-    assert diff(expected, traced(model, model, x)).first_bad == "<output>"
+    assert diff(expected, traced(model, model, x)).suspect == "<output>"
 
 
 def test_watch_records_each_call_of_forward_once(capped):

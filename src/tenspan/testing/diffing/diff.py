@@ -1,17 +1,20 @@
 """`diff`: going through two dumps, a pair of tensors at a time."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from tenspan._core.dtype import float32
+from tenspan._core.handle import Handle
 from tenspan.ops.comparison.tolerances import choose_tolerance
 from tenspan.testing.diffing import notes
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.findings import TensorDiff
+from tenspan.testing.diffing.growth import Growth, sharpest_jump
 from tenspan.testing.diffing.judging import judge_pair
-from tenspan.testing.diffing.limits import as_precision
-from tenspan.testing.diffing.names import Globs, Renaming, one_or_several
-from tenspan.testing.diffing.pairing import NameMatcher
+from tenspan.testing.diffing.limits import as_precision, as_slack
+from tenspan.testing.diffing.names import Renaming, Selection
+from tenspan.testing.diffing.pairing import NameMatcher, Pairing
+from tenspan.testing.diffing.residuals import nearer_sum, second_output
 from tenspan.testing.diffing.result import Diff
 from tenspan.testing.diffing.rules import ByBaseline, ByElement, ByPrecision, Rule
 
@@ -27,6 +30,7 @@ def diff(
     rtol: float | None = None,
     map: str | Iterable[str] | Mapping[str, str] | None = None,
     only: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
     dtype: object = None,
     shape: object = None,
     allow_pickle: bool = False,
@@ -35,58 +39,139 @@ def diff(
     """Finds the first tensor of `actual` that is further from `expected` than rounding explains.
 
     Each is a path that `load` opens (with `dtype`, `shape` and `allow_pickle`), a mapping such as a
-    `Trace`, or one tensor.
-    The relative L2 error of the whole, the worst row and the worst column are held to
-    4, 8 and 32 × the eps of the coarser dtype or of `precision`, or to twice the errors of
-    `baseline`, a correct run on the same input. A lone element that is far off also fails, and so
-    does a top token that changes in most rows. `slack` multiplies those limits. `atol` or `rtol`
-    judges every element instead. The result is a `Diff`.
+    `Trace`, or one tensor. The result is a `Diff`.
 
-    `map` joins names by rules such as `"l_out-{n}=h.{n}"`, and `only` selects them by globs.
-    `progress(done, total, name)` is called before each pair.
+    A tensor passes if the relative L2 errors of the whole, the worst row and the worst column are
+    within 4, 8 and 32 × the rounding of the coarser dtype or of `precision`, and no lone element or
+    top token is far off. It fails on what rounding cannot explain: a NaN, another shape, a missing
+    name, or a jump in the error that has a pattern. Otherwise the verdict is inconclusive, and
+    `replay` can settle it.
+
+    `baseline`, a correct run on the same input, sets the limits to twice its errors, and `atol` or
+    `rtol` judges every element. With these, each tensor passes or fails. `slack` multiplies the
+    limits. `map` joins names by rules such as `"l_out-{n}=h.{n}"`, and the globs of `only` and
+    `exclude` select them. `progress(done, total, name)` is called before each pair.
     """
     rule = _rule_from_options(atol, rtol, precision, slack, has_baseline=baseline is not None)
-    matcher = NameMatcher(Renaming(map), Globs(one_or_several(only)))
+    matcher = NameMatcher(Renaming(map), Selection.of(only, exclude))
     reference = Dump(expected, "expected", dtype, shape, allow_pickle)
     candidate = Dump(actual, "actual", dtype, shape, allow_pickle)
     correct = None if baseline is None else Dump(baseline, "baseline", dtype, shape, allow_pickle)
-    partners, in_baseline, unmatched, remarks = matcher.pair(reference, candidate, correct)
-    remarks += notes.about_dumps(reference, candidate, correct, partners)
+    pairing = matcher.pair(reference, candidate, correct)
+    remarks = [*pairing.notes, *notes.about_dumps(reference, candidate, correct, pairing.partners)]
     if correct is not None:
-        rule = ByBaseline(correct, in_baseline, float(slack))
+        rule = ByBaseline(correct, pairing.in_baseline, float(slack))
         if precision is not None:
             remarks.append("the baseline sets the limits, so the precision is not used")
 
-    tensors: list[TensorDiff] = []
-    all_ok = True
-    precisions = notes.PRECISIONS if rule == ByPrecision() and not unmatched else ()
-    for name, partner in partners.items():
+    walk = _Walk(reference, candidate, rule, pairing)
+    for done, (name, partner) in enumerate(pairing.partners.items()):
         if progress is not None:
-            progress(len(tensors), len(partners), name)
-        # No variable keeps a tensor, so each pair is freed before the next one is read.
-        tensor, errors = judge_pair(
-            name, partner, candidate.read, reference.read(name), rule, with_hint=all_ok
-        )
-        tensors.append(tensor)
-        all_ok = all_ok and tensor.ok
-        precisions = notes.passing_precisions(precisions, tensor, errors)
+            progress(done, len(pairing.partners), name)
+        walk.compare(name, partner)
+    return walk.result(remarks)
 
-    if not all_ok:
-        remarks += notes.coarser_precision(precisions)
-    remarks += notes.narrow_miss(tensors)
-    return Diff(
-        reference.label, candidate.label, rule.describe(), (*tensors, *unmatched), tuple(remarks)
-    )
+
+class _Walk:
+    """What a diff keeps from one pair to the next. It holds no tensor."""
+
+    def __init__(self, expected: Dump, actual: Dump, rule: Rule, pairing: Pairing) -> None:
+        self._expected, self._actual, self._rule = expected, actual, rule
+        self._unmatched, self._spare = pairing.unmatched, dict.fromkeys(pairing.spare)
+        self._tensors: list[TensorDiff] = []
+        self._growth, self._all_ok = Growth(), True
+        self._summed: list[str] = []
+        self._without_limits: list[str] = []
+        is_default = rule == ByPrecision() and not pairing.unmatched
+        self._precisions = notes.PRECISIONS if is_default else ()
+
+    def compare(self, name: str, partner: str) -> None:
+        expected = self._expected.read(name)
+        judge = self._rule.judge_for(name, expected)
+        if judge is None:
+            self._without_limits.append(name)
+            return
+        actual = self._actual.read(partner)
+        if self._spare:
+            actual = self._whole(self._actual, partner, actual, expected)
+            expected = self._whole(self._expected, name, expected, actual)
+        pair = judge_pair(name, partner, actual, expected, judge, self._rule.tolerance)
+        if self._rule.is_decisive:
+            tensor = pair.hinted() if self._all_ok else pair.tensor
+        else:
+            tensor = self._growth.weigh(pair)
+        self._tensors.append(tensor)
+        self._all_ok &= tensor.ok
+        self._precisions = notes.passing_precisions(self._precisions, tensor, pair.errors)
+
+    def _whole(self, dump: Dump, name: str, t: Handle, other: Handle) -> Handle:
+        second = second_output(name)
+        if second not in self._spare or second not in dump.names:
+            return t
+        whole = nearer_sum(t, dump.read(second), other)
+        if whole is None:
+            return t
+        del self._spare[second]
+        self._summed.append(f"{name} + {second}")
+        return whole
+
+    def result(self, remarks: list[str]) -> Diff:
+        tensors, unmatched = self._tensors, self._unmatched
+        remarks += notes.about_residuals(self._summed)
+        remarks += notes.about_spare_outputs(list(self._spare))
+        remarks += notes.about_experts(self._without_limits)
+        if not self._all_ok:
+            remarks += notes.coarser_precision(self._precisions)
+        if self._rule.is_decisive:
+            # An expert that ran in only one of the dumps cannot leave the verdict open.
+            remarks += notes.about_idle_experts([t.name for t in unmatched if t.is_doubtful])
+            unmatched = [tensor for tensor in unmatched if not tensor.is_doubtful]
+        found = Diff(
+            self._expected.label,
+            self._actual.label,
+            self._rule.describe(),
+            (*tensors, *unmatched),
+            tuple(remarks),
+            unmatched=tuple(self._spare),
+        )
+        return found if self._rule.is_decisive else self._with_doubts(found)
+
+    def _with_doubts(self, found: Diff) -> Diff:
+        if self._growth.is_unrelated:
+            tensors = (t if t.ok else replace(t, is_doubtful=True) for t in found.tensors)
+            return replace(
+                found,
+                tensors=tuple(tensors),
+                doubt="the dumps differ from their first tensor on, as those of another model or "
+                "another input do",
+                remedy="record both dumps with the same weights and the same input",
+            )
+        suspect = sharpest_jump(found.tensors)
+        if found.verdict == "inconclusive":
+            return replace(
+                found,
+                doubt="the errors are beyond plain rounding, but a correct port's can grow so too",
+                remedy=notes.replay_command(self._actual),
+                suspect=None if suspect is None else suspect.name,
+            )
+        names = [tensor.name for tensor in found.tensors]
+        if (
+            suspect is not None
+            and found.bad
+            and names.index(suspect.name) < names.index(found.bad[0])
+        ):
+            earlier = f"the error jumps earlier, at {suspect.name}, so look there too"
+            return replace(found, notes=(*found.notes, earlier))
+        return found
 
 
 def _rule_from_options(
     atol: float | None, rtol: float | None, precision: object, slack: float, *, has_baseline: bool
 ) -> Rule:
     """Checks the options before any file is opened. A baseline later replaces the rule."""
-    if not 0 < slack < math.inf:
-        raise ValueError(f"slack is {slack}; it multiplies the limits, so pass a number above 0")
+    slack = as_slack(slack)
     if atol is None and rtol is None:
-        return ByPrecision(None if precision is None else as_precision(precision), float(slack))
+        return ByPrecision(None if precision is None else as_precision(precision), slack)
     if has_baseline or precision is not None or slack != 1:
         raise ValueError(
             "atol and rtol replace the limits that baseline, precision and slack set; drop one kind"

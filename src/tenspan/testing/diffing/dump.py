@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from tenspan._core.dtype import DType
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.io.files import load_named
@@ -14,6 +15,7 @@ from tenspan.io.mapping import TensorFile
 from tenspan.io.names import by_value
 from tenspan.io.sharded import checkpoint_in
 from tenspan.memory.pools import memory_stats, trim
+from tenspan.testing.diffing.inputs import METADATA_KEY, Inputs, is_input
 
 MAX_IDLE_BYTES = 32 << 20
 
@@ -25,12 +27,13 @@ class Dump:
         self, source: object, role: str, dtype: object, shape: object, allow_pickle: bool = False
     ) -> None:
         self.label = role
+        self.path: str | None = None
         self.is_lone = False  # If so, it is one tensor, whose name is only its file's.
         self.unread_files: list[str] = []  # A folder stands for one checkpoint, and not for these.
         self.identity: object = id(source)  # This is equal for one file under any of its names.
         self._last_read: object = None
         if isinstance(source, str | bytes | os.PathLike):
-            self.label = os.fsdecode(source)
+            self.label = self.path = os.fsdecode(source)
             source = file = load_named(
                 self.label, dtype=dtype, shape=shape, allow_pickle=allow_pickle
             )
@@ -41,10 +44,10 @@ class Dump:
         self._order_is_guessed = isinstance(source, TensorFile) and source._order_is_guessed
         self._file = source._with_unlisted() if isinstance(source, TensorFile) else None
         self._tensors: Mapping[str, object] = source if self._file is None else self._file
-        self.names = dict.fromkeys(self._tensors).keys()
-        for name in self.names:
+        for name in self._tensors:
             if not isinstance(name, str):
                 raise TypeError(f"{role} has the name {name!r}; names must be strings")
+        self.names = {name: None for name in self._tensors if not is_input(name)}.keys()
 
     def _locate(self, path: Path, allow_pickle: bool) -> None:
         files = dump_files(path) if path.is_dir() else []
@@ -62,6 +65,34 @@ class Dump:
             self._make_room(self._file._describe(name))
         t: Handle = operand(self._tensors[name])
         return t
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], DType]:
+        """A tensor's shape and dtype, from a file's header if that has them."""
+        shape, dtype = ((), None) if self._file is None else self._file._describe(name)
+        if dtype is None:
+            t = self.read(name)
+            return t.shape, t.dtype
+        return shape, dtype
+
+    @property
+    def remembers_inputs(self) -> bool:
+        if self._file is None:
+            return self.inputs() is not None
+        return METADATA_KEY in self._file.metadata
+
+    def inputs(self) -> Inputs | None:
+        """What the model was called with, if the dump remembers it."""
+        if self._file is None:
+            held: Inputs | None = getattr(self._tensors, "_inputs", None)
+            return held if held is not None and held.calls else None
+        if not self.remembers_inputs:
+            return None
+        try:
+            return Inputs.restored(self._file.metadata[METADATA_KEY], self.read)
+        except (ValueError, TypeError, LookupError) as error:
+            raise ValueError(
+                f"{self.label}: the inputs that it remembers are damaged; pass them yourself"
+            ) from error
 
     def _make_room(self, shape_and_dtype: object) -> None:
         """The last tensor's memory serves one like it. Otherwise it would pile up in the cache."""

@@ -6,7 +6,7 @@ Nothing here applies a limit.
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from tenspan.testing.diffing.extremes import Extremes, Sizes, find_extremes
 from tenspan.testing.masks import MILDEST_MASK, MaskRange, find_masks
 
 TILE_BYTES = 8 << 20
+MAX_CHOICES = 32  # A row of integers that is no longer may list a token's experts.
 OUTLIER_RATIO = 12  # An outlier's relative error is over this many times the worst row's.
 
 # For each tile of a stripe, a scan gives its rows, their sums of squares and its columns' sums.
@@ -60,7 +61,18 @@ class Errors:
     largest_row_error: Peak  # These two are norms of the error, not divided by anything.
     largest_column_error: Peak
     nonfinite_rows: np.ndarray  # These rows have a NaN, or an infinity that does not match.
-    extremes: Extremes
+    # Of short rows of integers, the share that the expected row has in none of its places.
+    changed_choices: float | None
+    extremes: Extremes = Extremes()  # noqa: RUF009 (it is immutable)
+
+    @property
+    def by_sequence(self) -> np.ndarray:
+        """`by_row` with a column for each token, and NaN for the rows that are not finite.
+
+        Tokens lie along the second-last axis that is longer than 1.
+        """
+        lengths = [1, 1, *(length for length in self.shape if length != 1)]
+        return np.where(self.nonfinite_rows, np.nan, self.by_row).reshape(-1, lengths[-2])
 
     @property
     def relative(self) -> RelativeErrors:
@@ -86,7 +98,12 @@ def shape_problem(actual: Handle, expected: Handle) -> str | None:
     return f"shape {actual.shape}, expected {expected.shape}"
 
 
-def measure(actual: Handle, expected: Handle, tolerance: Tolerance | None = None) -> Errors:
+def measure(
+    actual: Handle,
+    expected: Handle,
+    tolerance: Tolerance | None = None,
+    needs_extremes: Callable[[Errors], bool] = lambda norms: True,
+) -> Errors:
     """The errors of two tensors that have elements and no `shape_problem`.
 
     With a `tolerance`, the tally counts the elements outside it, and finite masks count as values.
@@ -112,23 +129,37 @@ def measure(actual: Handle, expected: Handle, tolerance: Tolerance | None = None
             rel_l2 = max(rel_l2, float(error / (size or tally.expected_norm)))
             by_row = np.maximum(by_row, _ratios(*np.sqrt(rest.rows)))
             worst_column = _higher(worst_column, rest.worst_column)
-        largest_row_error = _peak(np.sqrt(sums.rows[0]))
-        extremes = Extremes()
-        if tolerance is None and tally.error_norm and not tally.nonfinite_mismatches:
-            extremes = _extremes(actual, expected, rest, masks, float(by_row.max()))
-    return Errors(
-        actual.dtype,
-        expected.dtype,
-        shape,
-        tally,
-        rel_l2,
-        by_row,
-        worst_column,
-        largest_row_error,
-        sums.largest_column_error,
-        _nonfinite_rows(actual, expected, tally),
-        extremes,
-    )
+        errors = Errors(
+            actual.dtype,
+            expected.dtype,
+            shape,
+            tally,
+            rel_l2,
+            by_row,
+            worst_column,
+            _peak(np.sqrt(sums.rows[0])),
+            sums.largest_column_error,
+            _nonfinite_rows(actual, expected, tally),
+            _changed_choices(actual, expected),
+        )
+        has_extremes = tolerance is None and tally.error_norm and not tally.nonfinite_mismatches
+        if not (has_extremes and needs_extremes(errors)):
+            return errors
+        extremes = _extremes(actual, expected, rest, masks, float(by_row.max()))
+    return replace(errors, extremes=extremes)
+
+
+def _changed_choices(actual: Handle, expected: Handle) -> float | None:
+    are_integers = all(t.dtype._category in ("int", "uint") for t in (actual, expected))
+    if not are_integers or (expected.ndim > 1 and expected.shape[-1] > MAX_CHOICES):
+        return None
+    if expected.shape[-1] > MAX_CHOICES:  # Each token has one choice.
+        actual, expected = actual.reshape(-1, 1), expected.reshape(-1, 1)
+    changed = 0
+    for _, a, e in tiles.array_tiles(actual, expected):
+        is_same = a[:, :, None] == e[:, None]
+        changed += max(np.sum(~is_same.any(1)), np.sum(~is_same.any(2)))
+    return float(changed / expected.size)
 
 
 def _sums(actual: Handle, expected: Handle, scan: _Scan) -> _Sums:

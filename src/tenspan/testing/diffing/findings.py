@@ -1,14 +1,13 @@
 """What `diff` found, as plain data."""
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
 from tenspan.ops.comparison.report import Index
-from tenspan.ops.comparison.result import strict_json
+from tenspan.ops.comparison.result import Verdict, strict_json
 from tenspan.testing.diffing.errors import RelativeErrors
 
 
@@ -19,7 +18,8 @@ class TensorDiff:
     The metrics are over the pairs that are finite on both sides. Indices are in `expected_shape`.
 
     - `name` and `actual_name` are its names in the two dumps. If only one has it, `name` is that.
-    - `problem` says why it fails, or is None. The first bad tensor may have a `hint` at the cause.
+    - `problem` says why it does not pass, or is None. `hint` may guess at the cause.
+    - `verdict` is `"pass"`, `"fail"`, or `"inconclusive"` if rounding might explain the problem.
     - `expected_shape`, `actual_shape`, `expected_dtype`, `actual_dtype` and `count` say what was
       compared.
     - `rel_l2`, `worst_row` and `worst_column` are relative L2 errors, the last two at
@@ -29,8 +29,9 @@ class TensorDiff:
     - `nonfinite_mismatches` counts the NaNs, and the infinities that do not match.
     - `mismatches` and `first_mismatches` count and list the elements outside an elementwise
       tolerance. Without one there is no count, and only the first non-finite ones are listed.
+    - `noise_ratio`, which only `replay` measures, is `rel_l2` over that of a correct engine.
     - `token_errors` is an array with the worst row's relative error at each token, or NaN where a
-      value is not finite. The JSON leaves out this field and `exceeded`.
+      value is not finite. The JSON leaves out this field, `exceeded` and `is_doubtful`.
     """
 
     name: str
@@ -57,18 +58,25 @@ class TensorDiff:
     first_mismatches: tuple[Index, ...] = ()
     exceeded: tuple[str, ...] = field(default=(), repr=False)
     token_errors: np.ndarray | None = field(default=None, repr=False, compare=False)
+    noise_ratio: float | None = None
+    is_doubtful: bool = field(default=False, repr=False)
 
     @property
     def ok(self) -> bool:
         """Whether the tensor passed."""
         return self.problem is None
 
+    @property
+    def verdict(self) -> Verdict:
+        """`"pass"`, `"fail"`, or `"inconclusive"` if the evidence supports neither."""
+        return "pass" if self.ok else "inconclusive" if self.is_doubtful else "fail"
+
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as strict JSON, which has no infinity or NaN: those become None."""
-        names = ["name", "ok", *(each.name for each in fields(self) if each.repr)]
+        names = ["name", "ok", "verdict", *(each.name for each in fields(self) if each.repr)]
         found = {name: getattr(self, name) for name in names}
         return dict(strict_json(found | {"limits": self.limits and self.limits._asdict()}))
 
@@ -82,17 +90,34 @@ class Findings:
     standard: str
     tensors: tuple[TensorDiff, ...]
     notes: tuple[str, ...]
+    doubt: str | None = None
+    remedy: str | None = None
+    suspect: str | None = None
+    unmatched: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        """`"pass"`, `"fail"`, or `"inconclusive"` if the evidence supports neither."""
+        if self.bad:
+            return "fail"
+        if self.doubt or not all(self.tensors):
+            return "inconclusive"
+        return "pass" if any(tensor.count for tensor in self.tensors) else "fail"
 
     @property
     def ok(self) -> bool:
-        """Whether something was compared, and every tensor passed."""
-        return all(self.tensors) and any(tensor.count for tensor in self.tensors)
+        """Whether something was compared, every tensor passed, and nothing leaves a doubt."""
+        return self.verdict == "pass"
+
+    @property
+    def bad(self) -> list[str]:
+        """The names of the faulty tensors, in order."""
+        return [tensor.name for tensor in self.tensors if tensor.verdict == "fail"]
 
     @property
     def first_bad(self) -> str | None:
-        """The name of the first tensor that failed."""
-        bad = first_failure(self.tensors)
-        return None if bad is None else bad.name
+        """The name of the first faulty tensor. There is none unless the verdict is a failure."""
+        return next(iter(self.bad), None)
 
     def tensor(self, name: str) -> TensorDiff:
         """The entry of `tensors` that has this name."""
@@ -103,8 +128,10 @@ class Findings:
         return {tensor.name: tensor for tensor in reversed(self.tensors)}
 
 
-def first_failure(tensors: Iterable[TensorDiff]) -> TensorDiff | None:
-    return next((tensor for tensor in tensors if not tensor.ok), None)
+def focus(findings: Findings) -> TensorDiff | None:
+    """The tensor that a report leads with."""
+    suspect = None if findings.suspect is None else findings.tensor(findings.suspect)
+    return next((tensor for tensor in findings.tensors if tensor.verdict == "fail"), suspect)
 
 
 def relative_errors(tensor: TensorDiff) -> RelativeErrors | None:

@@ -6,36 +6,51 @@ To add a hint, write a function that yields `Fit`s, and list it in `_MISTAKES`.
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tenspan._core.handle import Handle
-from tenspan.testing.diffing.errors import Errors, Peak, norms
-from tenspan.testing.diffing.tiles import error_tiles, row_count, stripes, without_unit_axes
+from tenspan.ops.tally import Tally
+from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, Peak, norms
+from tenspan.testing.diffing.tiles import (
+    array_tiles,
+    error_tiles,
+    is_complex,
+    row_count,
+    stripes,
+    without_unit_axes,
+)
 
 MAX_RESIDUAL = 0.2  # A fit that leaves more of the error unexplained is not mentioned.
 MAX_NORM = 1e150  # The fits of a larger error could overflow.
+PADDING_GAP = 8  # Rows of padding are this many times further off than any other row.
+MAX_REROUTED = 2  # Other experts change a row by less than this multiple of its size.
 SWAPPED_AXES = 4  # Only this many of the last axes are tried against each other.
 
 
 class Fit(NamedTuple):
     residual: float  # This is the share of the error's norm that the mistake does not explain.
     hint: str
+    # The error that this mistake makes jump. A correct port can also give the fits that have none.
+    shows_in: Literal["typical_row", "worst_row", "worst_column", "none"] = "typical_row"
+    like_other_experts: bool = False  # Whether a token that went to other experts looks the same.
 
 
-def for_values(actual: Handle, expected: Handle, errors: Errors) -> str | None:
+def for_values(actual: Handle, expected: Handle, errors: Errors) -> Fit | None:
     """The likeliest cause of `errors`, if any fits."""
     tally = errors.tally
-    if tally.nonfinite_mismatches or not 0 < tally.error_norm < MAX_NORM or expected.size == 1:
+    if tally.nonfinite_mismatches:
+        return _best(_padding(actual, expected, errors))
+    if not 0 < tally.error_norm < MAX_NORM or expected.size == 1:
         return None
     if tally.actual_norm == 0:
-        return "all zeros"
+        return Fit(0, "all zeros")
     actual, expected = without_unit_axes(actual), without_unit_axes(expected)
     return _best(fit for mistake in _MISTAKES for fit in mistake(actual, expected, errors))
 
 
-def for_shapes(actual: Handle, expected: Handle) -> str | None:
+def for_shapes(actual: Handle, expected: Handle) -> Fit | None:
     """The likeliest cause of two different shapes, if any fits."""
     if actual.size != expected.size or not (size := norms(expected, expected).expected_norm):
         return None
@@ -47,10 +62,10 @@ def for_shapes(actual: Handle, expected: Handle) -> str | None:
     return _best(fits)
 
 
-def _best(fits: Iterable[Fit]) -> str | None:
+def _best(fits: Iterable[Fit]) -> Fit | None:
     good = [fit for fit in fits if fit.residual < MAX_RESIDUAL]
     # Fits that rounding alone tells apart are equals, and the simpler comes first.
-    return min(good, key=lambda fit: round(fit.residual, 3)).hint if good else None
+    return min(good, key=lambda fit: round(fit.residual, 3), default=None)
 
 
 def _residual(explained_share: float) -> float:
@@ -84,11 +99,65 @@ def _confined(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]
 
     row, column = errors.largest_row_error, errors.largest_column_error
     if expected.ndim == 1:
-        yield Fit(residual(column), f"one bad element ({column.place})")
+        yield Fit(residual(column), f"one bad element ({column.place})", "worst_column")
         return
-    place = ", ".join(map(str, np.unravel_index(row.place, expected.shape[:-1])))
-    yield Fit(residual(row), f"one bad row ({place})")
-    yield Fit(residual(column), f"one bad column ({column.place})")
+    if residual(row) < MAX_RESIDUAL:
+        index = tuple(map(int, np.unravel_index(row.place, expected.shape[:-1])))
+        # A row of huge values has most of the error of any tensor, though it is no further off.
+        is_worst = row.place == errors.by_row.argmax()
+        alone = norms(actual._select(index), expected._select(index))
+        yield Fit(
+            residual(row),
+            f"one bad row ({', '.join(map(str, index))})",
+            "worst_row" if is_worst and not _may_be_padding(alone, index, expected) else "none",
+            not _is_multiple(alone) and errors.by_row[row.place] < MAX_REROUTED,
+        )
+    shows_in: Literal["worst_column", "none"] = (
+        "worst_column" if column.place == errors.worst_column.place else "none"
+    )
+    yield Fit(residual(column), f"one bad column ({column.place})", shows_in)
+
+
+def _is_multiple(pair: Tally) -> bool:
+    """Whether the actual values are the expected ones times some number, which may be 0."""
+    lengths = pair.actual_norm - pair.expected_norm, pair.actual_norm + pair.expected_norm
+    return any(math.isclose(abs(length), pair.error_norm, rel_tol=0.02) for length in lengths)
+
+
+def _may_be_padding(pair: Tally, index: tuple[int, ...], expected: Handle) -> bool:
+    """Some kernels leave zeros in a batch's padding."""
+    return len(index) > 1 and index[-1] in (0, expected.shape[-2] - 1) and not pair.actual_norm
+
+
+def _padding(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
+    by_token = np.nan_to_num(errors.by_sequence, nan=np.inf, posinf=np.inf)
+    ranked = np.sort(by_token, axis=None)
+    with np.errstate(all="ignore"):
+        (gaps,) = np.nonzero(ranked[1:] > PADDING_GAP * ranked[:-1])
+    if not len(gaps):
+        return
+    is_off = by_token > ranked[gaps[-1]]
+    if is_off.sum() < 2 or is_off.all(1).any():
+        return
+    steps = np.diff(is_off.astype(np.int8))
+    for side, is_run in (("first", (steps <= 0).all()), ("last", (steps >= 0).all())):
+        if is_run:
+            yield Fit(
+                0,
+                f"only the {side} rows of a sequence differ, up to {is_off.sum(1).max()} of them; "
+                "if they are padding, they need not match",
+                "none",
+            )
+
+
+def _reordered(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
+    if expected.ndim == 1 or expected.shape[-1] > MAX_CHOICES or is_complex(actual, expected):
+        return
+    with np.errstate(invalid="ignore"):  # Masks of -inf leave NaNs where they agree.
+        pairs = array_tiles(actual, expected)
+        left = sum(np.nansum((np.sort(a) - np.sort(e)) ** 2) for _, a, e in pairs)
+    hint = "each row has the same values in another order, as the chosen experts may"
+    yield Fit(math.sqrt(left) / errors.tally.error_norm, hint, "none")
 
 
 def _biased(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
@@ -129,4 +198,5 @@ def _axis_swaps(actual: Handle, expected: Handle, error_norm: float) -> Iterator
             yield Fit(residual, f"transposed{detail}")
 
 
-_MISTAKES = (_scaled, _confined, _biased, _shifted, _transposed)  # The simpler ones come first.
+# The simpler ones come first.
+_MISTAKES = (_scaled, _confined, _biased, _shifted, _transposed, _reordered, _padding)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenspan.testing.diffing import text
-from tenspan.testing.diffing.findings import Findings, TensorDiff, first_failure
+from tenspan.testing.diffing.findings import Findings, TensorDiff, focus
 from tenspan.testing.diffing.limits import LABELS, percent
 from tenspan.testing.pages import render
 
@@ -17,6 +17,8 @@ from tenspan.testing.pages import render
 SHADES = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4, 16)
 CHART_WIDTH, CHART_HEIGHT = 1000, 220
 MAX_DECADES = 12
+MAX_LABEL = 48  # A longer name loses its start on the chart's axis.
+MAP_REACH = 8  # The heat map opens with this many tensors on each side of a faulty one.
 MAX_CELLS = 128  # With more tokens than this, neighbours share a cell of the heat map.
 
 
@@ -51,22 +53,33 @@ def page(diff: Findings) -> str:
     has_limits = all(tensor.limits for tensor in measured)
     lengths = collections.Counter(len(_token_errors(tensor)) for tensor in measured)
     tokens = lengths.most_common(1)[0][0] if lengths else 0
+    strips = {
+        id(t): (
+            t,
+            list(_stretches(t, t.limits.worst_row if t.limits and t.limits.worst_row else unit)),
+        )
+        for t in measured
+    }
+    near = [diff.tensors[place] for place in text.near_faults(diff, MAP_REACH)]
+    is_long = not diff.ok and len(measured) > len(near) + MAP_REACH
     return render(
         "diff.html",
         diff=diff,
-        bad=first_failure(diff.tensors),
+        main=focus(diff),
+        has_few_faults=len(diff.bad) <= text.MAX_FAULTS,
         text=text,
         labels=LABELS.values(),
         percent=percent,
-        strips=[
-            (t, list(_stretches(t, t.limits.worst_row if t.limits else unit))) for t in measured
-        ],
+        strips=[strips[id(tensor)] for tensor in measured],
+        near_strips=[strips[id(t)] for t in near if id(t) in strips] if is_long else [],
         legend=[f"{shade:g}×" if has_limits else percent(shade * unit) for shade in SHADES],
         has_limits=has_limits,
         tokens=tokens,
         token_ticks=range(0, tokens, math.ceil(tokens / 16) or 1),
         has_other_lengths=len(lengths) > 1,
         growth=_growth(measured),
+        max_label=MAX_LABEL,
+        margin=max(5 * min(max((len(t.name) for t in measured), default=0), MAX_LABEL), 70),
         width=CHART_WIDTH,
         height=CHART_HEIGHT,
     )

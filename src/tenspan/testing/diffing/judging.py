@@ -1,31 +1,44 @@
 """Taking one pair of tensors through the stages: measure it, judge it, and look for a cause."""
 
-from collections.abc import Callable
 from dataclasses import replace
-
-import numpy as np
+from typing import NamedTuple
 
 from tenspan._core.handle import Handle
 from tenspan.ops.comparison.report import Comparison, Index, unravel
-from tenspan.ops.comparison.tolerances import EXACT
+from tenspan.ops.comparison.tolerances import EXACT, Tolerance
 from tenspan.testing.diffing import hints
 from tenspan.testing.diffing.errors import Errors, measure, shape_problem
 from tenspan.testing.diffing.findings import TensorDiff
-from tenspan.testing.diffing.rules import Rule
+from tenspan.testing.diffing.rules import Judge
+
+
+class Pair(NamedTuple):
+    """Two tensors with their verdict, and the measurements behind it if they could be measured."""
+
+    tensor: TensorDiff
+    errors: Errors | None
+    actual: Handle
+    expected: Handle
+
+    def hinted(self) -> TensorDiff:
+        """The verdict, with the likeliest cause of any problem."""
+        if self.tensor.ok:
+            return self.tensor
+        if self.errors is None:
+            fit = hints.for_shapes(self.actual, self.expected)
+        else:
+            fit = hints.for_values(self.actual, self.expected, self.errors)
+        return replace(self.tensor, hint=fit and fit.hint)
 
 
 def judge_pair(
     name: str,
     actual_name: str,
-    read_actual: Callable[[str], Handle],
+    actual: Handle,
     expected: Handle,
-    rule: Rule,
-    *,
-    with_hint: bool,
-) -> tuple[TensorDiff, Errors | None]:
-    """The verdict, and the measurements behind it if the pair could be measured."""
-    judge = rule.judge_for(name, expected)
-    actual = read_actual(actual_name)
+    judge: Judge,
+    tolerance: Tolerance | None = None,
+) -> Pair:
     described = TensorDiff(
         name,
         actual_name,
@@ -34,21 +47,17 @@ def judge_pair(
         expected_dtype=expected.dtype.name,
         actual_dtype=actual.dtype.name,
     )
-    if problem := shape_problem(actual, expected):
-        hint = hints.for_shapes(actual, expected) if with_hint else None
-        return replace(described, problem=problem, hint=hint), None
-    if not expected.size:
-        return described, None
+    problem = shape_problem(actual, expected)
+    if problem or not expected.size:
+        return Pair(replace(described, problem=problem), None, actual, expected)
 
-    errors = measure(actual, expected, rule.tolerance)
-    judgement, tally = judge(errors), errors.tally
-    whole = Comparison(tally, expected.shape, EXACT)
-    needs_hint = with_hint and judgement.problem is not None
+    # Extremes are costly, and add nothing where the norms already fail.
+    errors = measure(actual, expected, tolerance, lambda norms: judge(norms).problem is None)
+    whole = Comparison(errors.tally, expected.shape, EXACT)
     tensor = replace(
         described,
-        **judgement._asdict(),
+        **judge(errors)._asdict(),
         **errors.relative._asdict(),
-        hint=hints.for_values(actual, expected, errors) if needs_hint else None,
         count=expected.size,
         worst_row_index=_row_index(int(errors.by_row.argmax()), expected.shape),
         worst_column_index=errors.worst_column.place,
@@ -56,12 +65,12 @@ def judge_pair(
         max_abs_index=whole.max_abs_index,
         cosine=whole.cosine,
         nan_count=whole.nan_count,
-        nonfinite_mismatches=tally.nonfinite_mismatches,
-        mismatches=None if rule.tolerance is None else whole.mismatches,
+        nonfinite_mismatches=errors.tally.nonfinite_mismatches,
+        mismatches=None if tolerance is None else whole.mismatches,
         first_mismatches=tuple(whole.first_mismatches),
-        token_errors=_token_errors(errors),
+        token_errors=errors.by_sequence.max(0),
     )
-    return tensor, errors
+    return Pair(tensor, errors, actual, expected)
 
 
 def _row_index(row: int, shape: Index) -> Index:
@@ -69,11 +78,3 @@ def _row_index(row: int, shape: Index) -> Index:
     while shape and shape[-1] == 1:
         shape = shape[:-1]
     return unravel(row, shape[:-1])
-
-
-def _token_errors(errors: Errors) -> np.ndarray:
-    """Tokens lie along the second-last axis that is longer than 1."""
-    lengths = [1, 1, *(length for length in errors.shape if length != 1)]
-    by_row = np.where(errors.nonfinite_rows, np.nan, errors.by_row)
-    by_token: np.ndarray = by_row.reshape(-1, lengths[-2]).max(0)
-    return by_token

@@ -10,9 +10,17 @@ from tenspan.ops.comparison.tolerances import EXACT, choose_tolerance
 from tenspan.ops.tally import Tally
 from tenspan.testing.diffing.errors import OUTLIER_RATIO, Errors, RelativeErrors
 from tenspan.testing.diffing.extremes import Extremes
+from tenspan.testing.precisions import PRECISIONS
 
 LIMITS_IN_EPS = RelativeErrors(4, 8, 32)
+# Sums of float32 in another order differ by many steps, since nothing rounds their errors away.
+SUMMED_STEPS = 128
+# With fewer rows than this, a column is so few elements that its error varies widely.
+FULL_COLUMN = 9
+ALONE_SHARE = 0.9  # An element is off alone if it has this share of the error's norm.
 BASELINE_FACTOR = 2
+MAX_CHANGED_CHOICES = 0.5  # No correct run chooses other experts more often than this.
+SPARE_CHOICES = 2  # So many more may differ by chance.
 # An output of zeros has a relative error of 1, and must fail even where the format is very coarse.
 MAX_LIMIT = 0.9
 # Where most rows change their top, the more they are, the less chance explains. So their margin may
@@ -43,8 +51,19 @@ def eps_of(dtype: DType) -> float:
     return float(finfo(dtype._numpy).eps)
 
 
+def summed_eps(dtype: DType) -> float:
+    """The eps by which the errors of a correct engine in `dtype` are measured."""
+    return eps_of(dtype) * (SUMMED_STEPS if 0 < eps_of(dtype) <= eps_of(float32) else 1)
+
+
 def as_precision(spec: object) -> DType:
-    dtype: DType = as_dtype(spec)
+    named = PRECISIONS.get(spec) if isinstance(spec, str) else None
+    if named is not None and named.weights:
+        raise ValueError(
+            f"two dumps cannot show how {spec} rounds: use replay, which has the model, or give a "
+            "correct run of that engine as the baseline"
+        )
+    dtype: DType = as_dtype(spec if named is None else named.dtype)
     if not eps_of(dtype):
         raise ValueError(
             f"the precision must be a float type of 8 bits or more with a mantissa, not {dtype}; "
@@ -53,21 +72,32 @@ def as_precision(spec: object) -> DType:
     return dtype
 
 
-def for_precision(dtype: DType, slack: float = 1) -> RelativeErrors:
-    limits = (min(slack * factor * eps_of(dtype), MAX_LIMIT) for factor in LIMITS_IN_EPS)
-    return RelativeErrors(*limits)
+def as_slack(slack: float) -> float:
+    if not 0 < slack < math.inf:
+        raise ValueError(f"slack is {slack}; it multiplies the limits, so pass a number above 0")
+    return float(slack)
 
 
-def for_dtypes(errors: Errors, precision: DType | None, slack: float) -> RelativeErrors:
+def _in_eps(eps: float, rows: int) -> RelativeErrors:
+    whole, row, column = (factor * eps for factor in LIMITS_IN_EPS)
+    column *= math.sqrt(max(FULL_COLUMN / rows, 1))
+    return RelativeErrors(*(min(limit, MAX_LIMIT) for limit in (whole, row, column)))
+
+
+def rounding_dtype(errors: Errors, precision: DType | None) -> DType:
     # Token ids and masks carry no rounding, whatever the engine computes in.
     dtypes = errors.actual_dtype, errors.expected_dtype
     is_rounded = all(dtype._category in ("float", "complex") for dtype in dtypes)
-    return for_precision(precision if precision and is_rounded else _coarser_dtype(errors), slack)
+    return precision if precision and is_rounded else _coarser_dtype(errors)
+
+
+def for_dtype(errors: Errors, dtype: DType, slack: float) -> RelativeErrors:
+    return _in_eps(slack * summed_eps(dtype), len(errors.by_row))
 
 
 def for_baseline(errors: Errors, baseline: RelativeErrors, slack: float) -> RelativeErrors:
     # A correct run may be exact by luck, so float32's own rounding is always allowed.
-    floors = for_precision(min(_coarser_dtype(errors), float32, key=eps_of))
+    floors = _in_eps(min(eps_of(_coarser_dtype(errors)), eps_of(float32)), len(errors.by_row))
     each = zip(baseline, floors, strict=True)
     whole, row, column = (slack * max(BASELINE_FACTOR * error, floor) for error, floor in each)
     return RelativeErrors(min(whole, MAX_LIMIT), row, column)
@@ -101,6 +131,15 @@ def judge(errors: Errors, limits: RelativeErrors, allowed: Extremes = _NO_EXTREM
     return Judgement(problem, limits, exceeded)
 
 
+def judge_choices(errors: Errors, baseline: Errors, slack: float) -> Judgement:
+    """For integers that differ in a correct run too, as the experts chosen at a near tie do."""
+    found, usual = errors.changed_choices or 0.0, baseline.changed_choices or 0.0
+    limit = slack * BASELINE_FACTOR * usual + SPARE_CHOICES / math.prod(errors.shape)
+    if found <= (limit := min(limit, MAX_CHANGED_CHOICES)):
+        return Judgement(None)
+    return Judgement(f"{percent(found)} of its choices differ, over the limit of {percent(limit)}")
+
+
 def _extreme_problem(errors: Errors, row_limit: float, allowed: Extremes) -> str | None:
     found = errors.extremes
     if found.distinct_changes:
@@ -112,12 +151,22 @@ def _extreme_problem(errors: Errors, row_limit: float, allowed: Extremes) -> str
             )
     if found.centred > max(row_limit / LIMITS_IN_EPS.worst_row, allowed.centred):
         return f"row {found.centred_row} has kept its offset, but not the values on top of it"
-    if found.outlier > (limit := max(OUTLIER_RATIO * row_limit, allowed.outlier)):
-        place = unravel(found.outlier_index, errors.shape)
-        return (
-            f"element {place} is {percent(found.outlier)} off, over its limit of {percent(limit)}"
-        )
-    return None
+    return _outlier_problem(errors, max(OUTLIER_RATIO * row_limit, allowed.outlier))
+
+
+def lone_element_problem(errors: Errors, dtype: DType, slack: float) -> str | None:
+    """Another order of sums moves every element, so it is no excuse for one that is off alone."""
+    limit = slack * OUTLIER_RATIO * LIMITS_IN_EPS.worst_row * eps_of(dtype)
+    is_alone = errors.tally.max_abs_error > ALONE_SHARE * errors.tally.error_norm
+    return _outlier_problem(errors, limit) if is_alone else None
+
+
+def _outlier_problem(errors: Errors, limit: float) -> str | None:
+    found = errors.extremes
+    if found.outlier <= limit:
+        return None
+    place = unravel(found.outlier_index, errors.shape)
+    return f"element {place} is {percent(found.outlier)} off, over its limit of {percent(limit)}"
 
 
 def nonfinite_problem(tally: Tally) -> str | None:
@@ -130,6 +179,9 @@ def nonfinite_problem(tally: Tally) -> str | None:
 
 
 def percent(ratio: float) -> str:
+    """As a percentage, unless that would need an exponent."""
     if not math.isfinite(ratio):
         return str(ratio)
-    return f"{100 * ratio:,.0f}%" if 1 <= ratio < 1e4 else f"{100 * ratio:.3g}%"
+    if 0 < ratio < 1e-5 or ratio >= 1e4:
+        return f"{ratio:.1e}"
+    return f"{100 * ratio:,.0f}%" if ratio >= 1 else f"{100 * ratio:.3g}%"

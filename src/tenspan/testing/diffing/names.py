@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 from tenspan.io.names import by_value as by_value
 from tenspan.io.names import numbered as numbered
@@ -11,6 +12,9 @@ from tenspan.io.names import numbered as numbered
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
 _WILDCARD = re.compile(r"[*?[]")
 _REPEAT = re.compile(r"#\d+\Z")
+_PART = re.compile(r":[^#]*")
+_EXPERTS = re.compile(r"expert|moe|router", re.IGNORECASE)
+_INSIDE_EXPERTS = re.compile(r"(\A|\.)experts\.")
 
 MODEL_OUTPUT = "<output>"  # `Trace.watch` gives this name to the model's own output.
 
@@ -19,16 +23,39 @@ def is_model_output(name: str) -> bool:
     return name.startswith(MODEL_OUTPUT)
 
 
+def first_output(name: str) -> str:
+    """For one of a module's several outputs, such as `attn:1#2`, the first one's name: `attn#2`."""
+    return _PART.sub("", name)
+
+
+def first_use(name: str) -> str:
+    return _REPEAT.sub("", name)
+
+
+def names_experts(name: str) -> bool:
+    return bool(_EXPERTS.search(name))
+
+
+def is_inside_experts(name: str) -> bool:
+    """Such a tensor has a row for each choice of an expert, so a near tie moves all its rows."""
+    return bool(_INSIDE_EXPERTS.search(name))
+
+
 def likely_order(names: Iterable[str]) -> list[str]:
     """First uses before repeats, numbers by their value, and a module after its parts."""
 
     def key(name: str) -> tuple[str, bool, str]:
-        first_use = _REPEAT.sub("", name)
+        first = first_use(name)
         # "/" is the character after ".", which starts the name of a part.
-        repeat = by_value(name.removeprefix(first_use))
-        return repeat, is_model_output(name), by_value(first_use) + "/"
+        repeat = by_value(name.removeprefix(first))
+        return repeat, is_model_output(name), by_value(first) + "/"
 
     return sorted(names, key=key)
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def one_or_several(texts: str | Iterable[str] | None) -> list[str]:
@@ -36,7 +63,7 @@ def one_or_several(texts: str | Iterable[str] | None) -> list[str]:
 
 
 class Globs(tuple[str, ...]):
-    """Those of `only`. Plain names among them are looked up, since there may be one a tensor."""
+    """Those of `only` or `exclude`. Plain names are looked up, as there may be one a tensor."""
 
     def select(self, names: Iterable[str]) -> bool:
         """Whether there is no glob, or one matches any of `names`."""
@@ -61,9 +88,24 @@ class Globs(tuple[str, ...]):
         return dict.fromkeys(filter(_WILDCARD.search, self))
 
 
+class Selection(NamedTuple):
+    """The tensors that `only` and `exclude` leave to be compared."""
+
+    only: Globs
+    exclude: Globs
+
+    @classmethod
+    def of(cls, only: str | Iterable[str] | None, exclude: str | Iterable[str] | None) -> Self:
+        return cls(Globs(one_or_several(only)), Globs(one_or_several(exclude)))
+
+    def holds(self, names: Sequence[str]) -> bool:
+        """For all the names of one tensor."""
+        return self.only.select(names) and not (self.exclude and self.exclude.select(names))
+
+
 def _forms(names: Iterable[str]) -> Iterator[str]:
     """A name brings its repeats along."""
-    return (form for name in names for form in (name, _REPEAT.sub("", name)))
+    return (form for name in names for form in (name, first_use(name)))
 
 
 class Renaming:
@@ -93,13 +135,13 @@ class Renaming:
         return [*self._forward.renamed(name), name, *self._backward.renamed(name)]
 
     def partners(
-        self, expected: Collection[str], others: Iterable[str], globs: Globs
+        self, expected: Collection[str], others: Iterable[str], selection: Selection
     ) -> dict[str, str]:
         """For each selected name of `expected` that has one, its name among `others`."""
         found: dict[str, str] = {}
         for other in others:
             name = next(filter(expected.__contains__, self.aliases(other)), None)
-            if name is None or (globs and not globs.select([other, *self.aliases(name)])):
+            if name is None or not selection.holds([other, *self.aliases(name)]):
                 continue
             if found.setdefault(name, other) != other:
                 raise ValueError(
@@ -120,13 +162,13 @@ class _OneWay:
             self._numbers.setdefault(key, []).append(number)
 
     def renamed(self, name: str) -> Iterator[str]:
-        first_use = _REPEAT.sub("", name)
-        numbers = [n for key in {None, name, first_use} for n in self._numbers.get(key, ())]
+        first = first_use(name)
+        numbers = [n for key in {None, name, first} for n in self._numbers.get(key, ())]
         for pattern, template in map(self._rules.__getitem__, sorted(numbers)):
             if found := pattern.fullmatch(name):
                 yield _filled(template, found)
-            elif found := pattern.fullmatch(first_use):
-                yield _filled(template, found) + name.removeprefix(first_use)
+            elif found := pattern.fullmatch(first):
+                yield _filled(template, found) + name.removeprefix(first)
 
 
 def _sides(rule: str) -> tuple[str, str]:

@@ -1,19 +1,15 @@
 """Notes on a verdict that may not mean what it seems to."""
 
-import math
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from tenspan._core.dtype import DType, bfloat16, float16, float32
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import Errors
-from tenspan.testing.diffing.findings import TensorDiff, first_failure, relative_errors
+from tenspan.testing.diffing.findings import TensorDiff
+from tenspan.testing.diffing.names import listed
 from tenspan.testing.diffing.rules import ByPrecision
 
-# Both are multiples of a limit. They come from examples/check_limits.py.
-NARROW_MISS = 2
-SHARP_JUMP = 1.5
-
-LISTED_FILES = 3
 PRECISIONS: tuple[DType, ...] = (float32, float16, bfloat16)  # The finest comes first.
 
 
@@ -27,9 +23,12 @@ def about_dumps(
     if baseline is not None and baseline.identity == actual.identity:
         yield "the baseline is the actual dump itself, so its errors are not being judged"
     for dump in (expected, actual):
-        if others := dump.unread_files:
-            listed = ", ".join(others[:LISTED_FILES]) + ", ..." * (len(others) > LISTED_FILES)
-            yield f"only one checkpoint in {dump.label} was compared, and not {listed}"
+        yield from about_unread_files(dump)
+
+
+def about_unread_files(dump: Dump) -> Iterator[str]:
+    if others := dump.unread_files:
+        yield f"only one checkpoint in {dump.label} was compared, and not {listed(others)}"
 
 
 def passing_precisions(
@@ -44,34 +43,34 @@ def passing_precisions(
 def coarser_precision(passing: Sequence[DType]) -> Iterator[str]:
     """The dumps may only be stored more finely than the engine computed."""
     for dtype in passing[:1]:
-        also = ", or in float32 with other kernels" if dtype is float16 else ""
-        yield f"--precision {dtype} would pass; it suits an engine that works in {dtype}{also}"
+        yield f"--precision {dtype} would pass; it suits an engine that works in {dtype}"
 
 
-def narrow_miss(tensors: Sequence[TensorDiff]) -> Iterator[str]:
-    """In a deep model, rounding may cross a limit first, and so hide a later fault."""
-    first = first_failure(tensors)
-    if first is None or first.hint or not _in_limits(first) < NARROW_MISS:
-        return
-    yield (
-        f"{first.name} is only at {_in_limits(first):.2f} times a limit, which rounding can reach; "
-        "--baseline and --slack set limits that suit the model"
-    )
-    highest, jumps = 1.0, []
-    for tensor in tensors:
-        if (level := _in_limits(tensor)) > highest:
-            jumps.append((level / highest, tensor.name))
-            highest = level
-    jump, name = max(jumps, default=(0, ""))
-    if jump > SHARP_JUMP and name != first.name:
-        yield f"the error jumps most at {name}, so look there too"
+def about_spare_outputs(names: Sequence[str]) -> Iterator[str]:
+    if names:
+        yield f"only one dump has these further outputs, which were not compared: {listed(names)}"
 
 
-def _in_limits(tensor: TensorDiff) -> float:
-    """The highest of its relative errors, as a multiple of that error's limit."""
-    errors, limits = relative_errors(tensor), tensor.limits
-    if tensor.nonfinite_mismatches or not (tensor.ok or tensor.exceeded):
-        return math.inf
-    if errors is None or limits is None or not all(limits):
-        return 0.0 if tensor.ok else math.inf
-    return float(max(error / limit for error, limit in zip(errors, limits, strict=True)))
+def about_experts(names: Sequence[str]) -> Iterator[str]:
+    if names:
+        yield f"the baseline chose other experts, so it sets no limits for {listed(names)}"
+
+
+def about_idle_experts(names: Sequence[str]) -> Iterator[str]:
+    if names:
+        yield f"other experts were chosen, so only one dump has {listed(names)}"
+
+
+def about_residuals(names: Sequence[str]) -> Iterator[str]:
+    if names:
+        yield f"a residual that is returned apart was added to its update: {listed(names)}"
+
+
+def replay_command(actual: Dump) -> str:
+    """What to run when two dumps cannot settle it."""
+    if actual.path is None:
+        return (
+            "replay(model, actual) in Python, or save the dump and run: tenspan replay MODEL DUMP"
+        )
+    prompt = "" if actual.remembers_inputs else " --prompt TEXT"
+    return f"tenspan replay MODEL {shlex.quote(actual.path)}{prompt}"

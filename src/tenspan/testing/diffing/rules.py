@@ -1,23 +1,28 @@
 """The rules that a diff can apply. Each is one class, which says where its limits come from."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tenspan._core.dtype import DType
 from tenspan._core.handle import Handle
 from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.testing.diffing import limits
 from tenspan.testing.diffing.dump import Dump
-from tenspan.testing.diffing.errors import Errors, RelativeErrors, measure, norms, shape_problem
-from tenspan.testing.diffing.extremes import Extremes
+from tenspan.testing.diffing.errors import Errors, measure, norms, shape_problem
 from tenspan.testing.diffing.limits import Judgement
+from tenspan.testing.diffing.names import is_inside_experts
 
 Judge = Callable[[Errors], Judgement]
 
 
 class Rule(abc.ABC):
+    # Otherwise the limits only say what rounding surely explains, and `growth` weighs the rest.
+    is_decisive: ClassVar[bool] = True
+
     @property
     def tolerance(self) -> Tolerance | None:
         """The tolerance whose mismatches the rule needs counted."""
@@ -28,8 +33,8 @@ class Rule(abc.ABC):
         """Where the limits come from, in words."""
 
     @abc.abstractmethod
-    def judge_for(self, name: str, expected: Handle) -> Judge:
-        """The function that judges this tensor.
+    def judge_for(self, name: str, expected: Handle) -> Judge | None:
+        """The function that judges this tensor, or None if the rule has no limits for it.
 
         It is asked for before the actual tensor is read, so a rule can read a tensor of its own
         without holding three at a time.
@@ -40,19 +45,23 @@ class Rule(abc.ABC):
 class ByPrecision(Rule):
     """The limits are multiples of the eps of `precision`, or else of a pair's coarser dtype."""
 
+    is_decisive = False
     precision: DType | None = None
     slack: float = 1
 
     def describe(self) -> str:
         whole, row, column = (f"{self.slack * factor:g}" for factor in limits.LIMITS_IN_EPS)
         source = self.precision or "the coarser dtype"
-        return f"{whole}, {row} and {column} times the eps of {source}"
+        return f"{whole}, {row} and {column} times the rounding of {source}"
 
     def judge_for(self, name: str, expected: Handle) -> Judge:
         return self.judge
 
     def judge(self, errors: Errors) -> Judgement:
-        return limits.judge(errors, limits.for_dtypes(errors, self.precision, self.slack))
+        dtype = limits.rounding_dtype(errors, self.precision)
+        found = limits.judge(errors, limits.for_dtype(errors, dtype, self.slack))
+        problem = found.problem or limits.lone_element_problem(errors, dtype, self.slack)
+        return found._replace(problem=problem)
 
 
 @dataclass(frozen=True)
@@ -66,33 +75,49 @@ class ByBaseline(Rule):
     def describe(self) -> str:
         return f"{self.slack * limits.BASELINE_FACTOR:g} times the errors of {self.baseline.label}"
 
-    def judge_for(self, name: str, expected: Handle) -> Judge:
-        noise, extremes = self._noise(self.partners[name], expected)
-        allowed = limits.extremes_for_baseline(extremes, self.slack)
-        return lambda errors: limits.judge(
-            errors, limits.for_baseline(errors, noise, self.slack), allowed
-        )
+    def judge_for(self, name: str, expected: Handle) -> Judge | None:
+        if name not in self.partners:
+            return None
+        correct = self.baseline.read(self.partners[name])
+        problem = shape_problem(correct, expected)
+        if not problem and not expected.size:
+            return ByPrecision().judge  # There is nothing to judge but the shape.
+        noise = None if problem else measure(correct, expected)
+        if noise is not None and not (problem := _why_incorrect(noise, expected)):
+            return functools.partial(self._judge, noise)
+        if is_inside_experts(name):
+            return None
+        raise self._refusal(self.partners[name], problem)
 
-    def _noise(self, name: str, expected: Handle) -> tuple[RelativeErrors, Extremes]:
-        correct = self.baseline.read(name)
-        if problem := shape_problem(correct, expected):
-            raise self._refusal(name, problem)
-        if not expected.size:
-            return RelativeErrors(0, 0, 0), Extremes()
-        errors = measure(correct, expected)
-        if nonfinite := errors.tally.nonfinite_mismatches:
-            # NaNs in the expected dump are for the diff itself to report.
-            if nonfinite != norms(expected, expected).nonfinite_mismatches:
-                raise self._refusal(name, limits.nonfinite_problem(errors.tally))
-        elif errors.rel_l2 > limits.MAX_LIMIT:
-            raise self._refusal(name, f"rel L2 is {limits.percent(errors.rel_l2)}")
-        return errors.relative, errors.extremes
+    def _judge(self, noise: Errors, errors: Errors) -> Judgement:
+        if _has_other_choices(noise) and errors.changed_choices is not None:
+            return limits.judge_choices(errors, noise, self.slack)
+        allowed = limits.extremes_for_baseline(noise.extremes, self.slack)
+        return limits.judge(
+            errors, limits.for_baseline(errors, noise.relative, self.slack), allowed
+        )
 
     def _refusal(self, name: str, problem: str | None) -> ValueError:
         return ValueError(
             f"{self.baseline.label}: the baseline must be a correct run on the same input, "
             f"but in {name!r}: {problem}"
         )
+
+
+def _has_other_choices(errors: Errors) -> bool:
+    return errors.changed_choices is not None and errors.tally.max_abs_error > 0
+
+
+def _why_incorrect(errors: Errors, expected: Handle) -> str | None:
+    if nonfinite := errors.tally.nonfinite_mismatches:
+        # NaNs in the expected dump are for the diff itself to report.
+        is_own = nonfinite != norms(expected, expected).nonfinite_mismatches
+        return limits.nonfinite_problem(errors.tally) if is_own else None
+    if errors.changed_choices is not None and errors.changed_choices <= limits.MAX_CHANGED_CHOICES:
+        return None
+    return (
+        f"rel L2 is {limits.percent(errors.rel_l2)}" if errors.rel_l2 > limits.MAX_LIMIT else None
+    )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Recording a model's activations in the order in which they are computed."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -8,8 +9,9 @@ from typing import Any, Self
 from tenspan.interop.intake import asarray
 from tenspan.io.files import save
 from tenspan.tensor import Tensor
+from tenspan.testing.diffing.inputs import METADATA_KEY, Inputs
 from tenspan.testing.diffing.names import Globs, numbered, one_or_several
-from tenspan.testing.diffing.watching import named_parts, watching
+from tenspan.testing.diffing.watching import named_outputs, named_parts, watching
 
 
 class Trace(Mapping[str, Tensor]):
@@ -20,6 +22,7 @@ class Trace(Mapping[str, Tensor]):
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
         self._uses: dict[str, int] = {}
+        self._inputs = Inputs()
 
     def add(self, name: str, t: object, *, stream: object = None) -> str:
         """Copies `t` now, and returns the name that it got: `name`, then `name#2`, `name#3`, ..."""
@@ -42,7 +45,7 @@ class Trace(Mapping[str, Tensor]):
         Each submodule's output has its name, and the model's is `<output>`. Of several outputs, the
         first tensor takes that name, and the others add their place or key, as in `attn:1`. A model
         without submodules goes by the name of its class. `only` is a glob, or several, for the
-        names of those to record.
+        names of those to record. The trace also remembers the model's inputs, for `replay`.
         """
         if not hasattr(torch_module, "named_modules"):
             kind = type(torch_module).__name__
@@ -56,14 +59,27 @@ class Trace(Mapping[str, Tensor]):
             )
         with contextlib.ExitStack() as hooks:
             for name, part in wanted:
-                hooks.enter_context(watching(name, part, self.add))
+                hooks.enter_context(watching(part, functools.partial(self._add_outputs, name)))
+            inputs = self._inputs
+            hooks.enter_context(watching(parts[-1][1], inputs.add_output, inputs.add_call))
             yield self
+
+    def _add_outputs(self, name: str, output: object) -> None:
+        for full_name, t in named_outputs(name, output):
+            self.add(full_name, t)
 
     def save(
         self, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None
     ) -> None:
-        """Writes `.safetensors` or `.npz`, in order. `metadata` maps strings to strings."""
-        save(path, dict(self._tensors), metadata=metadata)
+        """Writes `.safetensors` or `.npz`, in order. `metadata` maps strings to strings.
+
+        The inputs of a watched model are saved too, under the key `tenspan.inputs`.
+        """
+        tensors: dict[str, object] = dict(self._tensors)
+        if self._inputs.calls and isinstance(metadata, Mapping | None):
+            text, large = self._inputs.stored()
+            tensors, metadata = tensors | large, {**(metadata or {}), METADATA_KEY: text}
+        save(path, tensors, metadata=metadata)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name].as_readonly()  # a handle that the caller may release

@@ -1,4 +1,4 @@
-"""Seeing the output of each module of a torch model, however the module is called."""
+"""Seeing the input and output of each module of a torch model, however the module is called."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,8 @@ from tenspan.testing.diffing.names import MODEL_OUTPUT
 
 _WRAPPED = "_orig_mod"  # torch.compile's wrapper keeps the model under this name.
 
-Recorder = Callable[[str, object], object]
+Before = Callable[[tuple[Any, ...], dict[str, Any]], object]
+After = Callable[[Any], Any]  # It may return another output, to replace the module's.
 
 
 def named_parts(model: Any) -> list[tuple[str, Any]]:
@@ -26,17 +27,26 @@ def named_parts(model: Any) -> list[tuple[str, Any]]:
     return [*submodules, (MODEL_OUTPUT if submodules else type(root).__name__, root)]
 
 
+def named_outputs(name: str, output: object) -> list[tuple[str, Any]]:
+    """The tensors that a module returned. One has its name, and the others add their places."""
+    found = list(tensors_in(output))
+    # A model that is given labels returns its loss before its logits.
+    main = next((place for place, t in found if t.ndim), found[0][0] if found else "")
+    return [(name if place == main else name + place, t) for place, t in found]
+
+
 @contextlib.contextmanager
-def watching(name: str, module: Any, record: Recorder) -> Iterator[None]:
-    """Within the block, passes each tensor that `module` returns to `record`, with its name.
+def watching(module: Any, after: After, before: Before | None = None) -> Iterator[None]:
+    """Within the block, passes `module`'s arguments to `before`, and its output to `after`.
 
     A hook sees what earlier hooks made of the output, but torch runs none on a call of `forward`
     itself. So `forward` is wrapped too, which also makes torch.compile drop code that has no hooks.
     """
-    watcher = _Watcher(name, module.forward, record)
+    watcher = _Watcher(module.forward, before, after)
     own_forward = vars(module).get("forward")
+    before_call = _uncompiled(watcher.before_call)
     with (
-        module.register_forward_pre_hook(_uncompiled(watcher.before_call)),
+        module.register_forward_pre_hook(before_call, prepend=True, with_kwargs=True),
         module.register_forward_hook(_uncompiled(watcher.after_call)),
     ):
         # A partial, unlike a closure, follows the module into a deep copy.
@@ -52,24 +62,26 @@ def watching(name: str, module: Any, record: Recorder) -> Iterator[None]:
 
 
 class _Watcher:
-    def __init__(self, name: str, forward: Callable[..., object], record: Recorder) -> None:
-        self._name, self._forward, self._record = name, forward, record
+    def __init__(self, forward: Callable[..., object], before: Before | None, after: After) -> None:
+        self._forward, self._before, self._after = forward, before, after
         self._hooked_threads: set[int] = set()  # A hook will see these threads' next outputs.
 
-    def before_call(self, _module: object, _inputs: object) -> None:
+    def before_call(self, _module: object, arguments: Any, keywords: Any) -> None:
         self._hooked_threads.add(threading.get_ident())
+        if self._before is not None:
+            self._before(arguments, keywords)
 
     def forward(self, /, *arguments: object, **keywords: object) -> object:
         is_hooked = threading.get_ident() in self._hooked_threads
         self._hooked_threads.discard(threading.get_ident())
+        if not is_hooked and self._before is not None:
+            _uncompiled(self._before)(arguments, keywords)
         output = self._forward(*arguments, **keywords)
-        if not is_hooked:
-            _uncompiled(self.after_call)(None, None, output)
-        return output
+        replacement = None if is_hooked else _uncompiled(self._after)(output)
+        return output if replacement is None else replacement
 
-    def after_call(self, _module: object, _inputs: object, output: object) -> None:
-        for number, (place, t) in enumerate(_tensors_in(output)):
-            self._record(self._name + place if number else self._name, t)
+    def after_call(self, _module: object, _inputs: object, output: object) -> object:
+        return self._after(output)
 
 
 def _uncompiled(function: Callable[..., Any], *, recursive: bool = True) -> Callable[..., Any]:
@@ -80,7 +92,7 @@ def _uncompiled(function: Callable[..., Any], *, recursive: bool = True) -> Call
     return plain
 
 
-def _tensors_in(output: object, place: str = "") -> Iterator[tuple[str, object]]:
+def tensors_in(output: object, place: str = "") -> Iterator[tuple[str, Any]]:
     parts: Iterable[tuple[object, object]] = ()
     if is_torch_tensor(output):
         yield place, output
@@ -91,4 +103,4 @@ def _tensors_in(output: object, place: str = "") -> Iterator[tuple[str, object]]
     elif dataclasses.is_dataclass(output):
         parts = ((field.name, getattr(output, field.name)) for field in dataclasses.fields(output))
     for key, part in parts:
-        yield from _tensors_in(part, f"{place}:{key}")
+        yield from tensors_in(part, f"{place}:{key}")

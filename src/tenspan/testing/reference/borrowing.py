@@ -21,7 +21,9 @@ def borrowed(model: Any, frequencies: dict[Any, dict[str, Any]], settings: Any) 
             module.training = False
             if "generation_config" in attributes:  # a wrapper, such as PEFT's, forwards the name
                 module.generation_config = settings
-        config = model.config.get_text_config()
+        config: Any = getattr(model, "config", None)
+        if hasattr(config, "get_text_config"):
+            config = config.get_text_config()
         if getattr(config, "attn_logit_softcapping", None):
             # transformers' default attention leaves out a soft cap, such as Gemma 2's.
             undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)

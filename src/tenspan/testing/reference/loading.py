@@ -28,15 +28,21 @@ def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False
     return tokenizer
 
 
-def load_model(name: str, dtype: Any, device: Any, trust_remote_code: bool) -> Any:
-    """With the device "auto", transformers spreads it over the GPUs and then the host."""
+def load_model(
+    name: str, dtype: Any, device: Any, trust_remote_code: bool, *, as_saved: bool = False
+) -> Any:
+    """With the device "auto", transformers spreads it over the GPUs and then the host.
+
+    It is a language model, or with `as_saved`, whatever its config says, such as an encoder.
+    """
     transformers = import_transformers()
     with _loading("model", name), _no_bars_in_logs():
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         quantization = getattr(config, "quantization_config", None)
         if isinstance(quantization, dict) and quantization.get("quant_method") in ("fp8", "mxfp4"):
             quantization["dequantize"] = True  # a GPU would otherwise multiply in that format
-        model, report = _auto_class(config).from_pretrained(
+        saved = (config.architectures or [""])[0] if as_saved else ""
+        model, report = (getattr(transformers, saved, None) or _auto_class(config)).from_pretrained(
             name,
             config=config,
             dtype=dtype,

@@ -68,8 +68,7 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         self._precision, self._fused, self._hidden = precision, fused, hidden
         self._dtype = getattr(torch, precision.dtype)
         self._weights = _Tensors(narrowed_tensors(model, self._dtype))
-        tables = model.get_input_embeddings(), model.get_output_embeddings()
-        self._tables = _Tensors([table.weight for table in tables if hasattr(table, "weight")])
+        self._tables = _Tensors([t.weight for t in _tables(model) if hasattr(t, "weight")])
         self._swapped, self.attended, self.routings = swapped, False, 0
         self._hooks = [module._hf_hook for module in model.modules() if hasattr(module, "_hf_hook")]
 
@@ -250,6 +249,13 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         assert self._hidden is not None
         least = torch.finfo(scores.dtype).min
         return torch.where(self._hidden(*scores.shape[-2:]).to(scores.device), least, scores)
+
+
+def _tables(model: Any) -> list[Any]:
+    """The layers that turn tokens into vectors and back. Only a language model says which."""
+    if getattr(model, "main_input_name", None) != "input_ids":
+        return [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    return [model.get_input_embeddings(), model.get_output_embeddings()]
 
 
 def _unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The scoreboard of `replay` and `diff`: correct and faulty ports of real and tiny models."""

@@ -1,0 +1,159 @@
+"""Telling a fault from the growth of rounding errors, when there is no model to measure them on.
+
+An error beyond the limits proves nothing by itself, because a deep model amplifies its rounding.
+It is a fault only if it jumps above all the errors before it, and a pattern explains the jump.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.testing.diffing import hints
+from tenspan.testing.diffing.errors import Errors
+from tenspan.testing.diffing.findings import TensorDiff, relative_errors
+from tenspan.testing.diffing.judging import Pair
+from tenspan.testing.diffing.limits import LIMITS_IN_EPS
+from tenspan.testing.diffing.names import is_inside_experts, names_experts
+
+JUMP = 4  # An error has jumped if it is this many times the largest one before it.
+UNRELATED = 0.7  # If the typical row is this far off, it has little to do with the expected one.
+UNRELATED_JUMP = 20
+MIN_ROWS = 4  # Other experts can make fewer rows than this unrelated, all at once.
+MOST_ROWS = 0.75
+FINE = 1e-4  # Errors this small are float32's, at which two experts hardly ever tie.
+
+
+class Level(NamedTuple):
+    """The relative errors by which a tensor is compared with those before it."""
+
+    typical_row: float = 0.0
+    worst_row: float = 0.0
+    worst_column: float = 0.0
+
+
+class Growth:
+    """Weighs the pairs of one diff, in the order of execution."""
+
+    def __init__(self) -> None:
+        self._rounding = Level()
+        # A fault's error is handed on, until a tensor of its shape is within the limits again.
+        self._faults: dict[object, Level] = {}
+        self._has_experts = self._has_hinted = False
+        self._measured = self._unrelated = 0
+
+    @property
+    def is_unrelated(self) -> bool:
+        """Whether the dumps differ grossly from their first tensor on, and in most of the rest."""
+        return self._measured > 2 and self._unrelated > self._measured / 2
+
+    def weigh(self, pair: Pair) -> TensorDiff:
+        """The pair's tensor, with a hint, and marked as doubtful unless it is surely faulty."""
+        tensor, errors = pair.tensor, pair.errors
+        self._has_experts |= names_experts(tensor.name)
+        if errors is None:
+            return tensor if tensor.ok else self._of_another_shape(pair)
+        level = _level(errors)
+        if not tensor.ok:
+            tensor = self._beyond_limits(pair, errors, level)
+        if tensor.limits and any(tensor.limits):
+            self._remember(tensor, level)
+        return tensor
+
+    def _of_another_shape(self, pair: Pair) -> TensorDiff:
+        # An expert gets as many rows as tokens chose it.
+        is_routed = is_inside_experts(pair.tensor.name) and any(self._rounding)
+        return replace(pair.hinted(), is_doubtful=is_routed)
+
+    def _beyond_limits(self, pair: Pair, errors: Errors, level: Level) -> TensorDiff:
+        before = Level(*map(max, zip(self._rounding, *self._faults.values(), strict=True)))
+        jumps = {
+            name: ours > JUMP * theirs
+            for name, ours, theirs in zip(Level._fields, level, before, strict=True)
+        }
+        # A fit takes several passes over the pair, which is too slow for every tensor.
+        is_worth_a_fit = any(jumps.values()) or not self._has_hinted
+        fit = hints.for_values(pair.actual, pair.expected, errors) if is_worth_a_fit else None
+        self._has_hinted = True
+        tensor = replace(pair.tensor, hint=fit and fit.hint)
+
+        if errors.tally.nonfinite_mismatches:
+            is_sure = True
+        elif is_inside_experts(tensor.name) and any(before):
+            is_sure = False
+        elif not (tensor.limits and any(tensor.limits)):
+            is_sure = self._are_wrong_integers(errors, fit, before)
+        elif not tensor.exceeded:
+            is_sure = _is_extreme(errors, before)
+        else:
+            may_reroute = self._has_experts or before.worst_row > FINE or _is_coarse(errors)
+            has_pattern = fit is not None and jumps.get(fit.shows_in, False)
+            if has_pattern and may_reroute and fit and fit.like_other_experts:
+                has_pattern = False
+            is_sure = has_pattern or (
+                (fit is None or fit.shows_in != "none")
+                and level.typical_row > max(UNRELATED, UNRELATED_JUMP * before.typical_row)
+                and (len(errors.by_row) >= MIN_ROWS or not may_reroute)
+            )
+        return replace(tensor, is_doubtful=not is_sure)
+
+    def _are_wrong_integers(self, errors: Errors, fit: hints.Fit | None, before: Level) -> bool:
+        """Integers that were chosen by rounded scores, as experts are, may differ at a near tie."""
+        if errors.changed_choices is None:
+            return True
+        if errors.changed_choices == 0 and len(errors.by_row) > 1:
+            return False
+        is_shifted = fit is not None and fit.residual == 0 and fit.hint.startswith("shifted")
+        return is_shifted or not (self._has_experts or any(before))
+
+    def _remember(self, tensor: TensorDiff, level: Level) -> None:
+        if level.typical_row > UNRELATED and (self._unrelated or not self._measured):
+            self._unrelated += bool(self._unrelated) or tensor.hint is None
+        self._measured += 1
+        if tensor.verdict == "fail":
+            self._faults[tensor.expected_shape] = level
+            return
+        if tensor.ok:
+            self._faults.pop(tensor.expected_shape, None)
+        self._rounding = Level(*map(max, self._rounding, level))
+
+
+def _level(errors: Errors) -> Level:
+    return Level(float(np.median(errors.by_row)), *errors.relative[1:])
+
+
+def _is_coarse(errors: Errors) -> bool:
+    return min(errors.actual_dtype.bits, errors.expected_dtype.bits) <= 16
+
+
+def _is_extreme(errors: Errors, before: Level) -> bool:
+    """Whether what norms hide stands out from the errors that the tensor was handed."""
+    found = errors.extremes
+    most_tops_changed = found.changed_tops >= MOST_ROWS * len(errors.by_row)
+    margin = found.median_margin if most_tops_changed else 0.0
+    return max(margin, found.centred) > JUMP * before.typical_row or found.outlier > JUMP * max(
+        before.worst_row, before.worst_column
+    )
+
+
+def sharpest_jump(tensors: Sequence[TensorDiff]) -> TensorDiff | None:
+    """The tensor whose error rises most above all those before it, if any is beyond its limits."""
+    doubtful = [tensor for tensor in tensors if tensor.is_doubtful]
+    if not doubtful:
+        return None
+    # Rounding soon reaches one eps, so a rise below that says nothing.
+    highest, sharpest, found = [1 / LIMITS_IN_EPS.rel_l2] * 3, 1.0, doubtful[0]
+    for tensor in tensors:
+        errors, limits = relative_errors(tensor), tensor.limits
+        if errors is None or limits is None or not all(limits):
+            continue
+        levels = [min(error / limit, 1e30) for error, limit in zip(errors, limits, strict=True)]
+        jump = math.prod(
+            max(ours / theirs, 1) for ours, theirs in zip(levels, highest, strict=True)
+        )
+        if jump > sharpest and tensor.verdict != "fail":
+            sharpest, found = jump, tensor
+        highest = [*map(max, highest, levels)]
+    return found

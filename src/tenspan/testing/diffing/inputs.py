@@ -1,0 +1,111 @@
+"""What a watched model was called with, as data that a dump's file can hold.
+
+A call is a JSON tree of its arguments, in which a tensor is a number that points into a list.
+Nothing is pickled, so opening a dump runs no code.
+"""
+
+import base64
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from tenspan._core.dtype import as_dtype
+from tenspan._core.handle import Handle
+from tenspan.interop.intake import asarray
+from tenspan.interop.with_torch import is_torch_tensor
+
+METADATA_KEY = "tenspan.inputs"
+# Inputs that are too large for a file's metadata follow its other tensors, under such names.
+TENSOR_PREFIX = "<input>:"
+MAX_INLINE_BYTES = 16 << 10
+
+
+@dataclass
+class Inputs:
+    """The arguments of each call of a model, in order."""
+
+    calls: list[Any] = field(default_factory=list)
+    tensors: list[Handle] = field(default_factory=list)
+    # The length at which the last call left its KV cache, with that cache's identity.
+    _cache_left: tuple[int, int] | None = None
+
+    def add_call(self, arguments: tuple[object, ...], keywords: Mapping[str, object]) -> None:
+        self.calls.append([self._described(tuple(arguments)), self._described(dict(keywords))])
+
+    def add_output(self, output: object) -> None:
+        cache = cache_in(output)
+        self._cache_left = None if cache is None else (id(cache), int(cache.get_seq_length()))
+
+    def _described(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if is_torch_tensor(value):
+            try:
+                self.tensors.append(asarray(value, device="cpu", copy=True))
+            except (BufferError, TypeError):  # A sparse tensor, say, must not stop the recording.
+                return {"other": "tensor that cannot be copied"}
+            return {"tensor": len(self.tensors) - 1}
+        if type(value) in (tuple, list):
+            return {type(value).__name__: [*map(self._described, value)]}
+        if type(value) is dict and all(type(key) is str for key in value):
+            return {"dict": {key: self._described(item) for key, item in value.items()}}
+        if is_cache(value):
+            return self._described_cache(value)
+        return {"other": type(value).__name__}
+
+    def _described_cache(self, cache: Any) -> Any:
+        length = int(cache.get_seq_length())
+        if not length:
+            return None  # The model makes an empty one itself.
+        if self._cache_left == (id(cache), length):
+            return {"carried": None}
+        layers = [
+            (getattr(layer, "keys", None), getattr(layer, "values", None))
+            for layer in getattr(cache, "layers", ())
+        ]
+        if not layers or any(keys is None or keys.shape[-2] != length for keys, _ in layers):
+            return {"other": type(cache).__name__}
+        return {"cache": self._described(layers)}
+
+    def stored(self) -> tuple[str, dict[str, Handle]]:
+        """The text for a file's metadata, and the tensors that it has no room for."""
+        inline: list[object] = []
+        apart, room = {}, MAX_INLINE_BYTES
+        for number, t in enumerate(self.tensors):
+            if t.nbytes <= room:
+                room -= t.nbytes
+                data = np.asarray(t).tobytes()
+                inline.append([t.dtype.name, t.shape, base64.b64encode(data).decode()])
+            else:
+                apart[f"{TENSOR_PREFIX}{number}"] = t
+                inline.append(None)
+        return json.dumps({"calls": self.calls, "tensors": inline}, separators=(",", ":")), apart
+
+    @classmethod
+    def restored(cls, text: str, read: Callable[[str], Handle]) -> Self:
+        stored, tensors = json.loads(text), []
+        for number, inline in enumerate(stored["tensors"]):
+            if inline is None:
+                tensors.append(read(f"{TENSOR_PREFIX}{number}"))
+            else:
+                dtype, shape, data = inline
+                values = np.frombuffer(base64.b64decode(data), as_dtype(dtype)._numpy)
+                tensors.append(asarray(values.reshape(shape), copy=True))
+        return cls([(arguments, keywords) for arguments, keywords in stored["calls"]], tensors)
+
+
+def is_input(name: str) -> bool:
+    return name.startswith(TENSOR_PREFIX)
+
+
+def is_cache(value: object) -> bool:
+    return hasattr(value, "get_seq_length")
+
+
+def cache_in(output: object) -> Any:
+    """The KV cache that a transformers model returned, if any."""
+    parts = tuple(output.values()) if isinstance(output, Mapping) else output
+    return next(filter(is_cache, parts), None) if isinstance(parts, tuple) else None

@@ -1,0 +1,66 @@
+"""How far correct engines are off at one tensor, and the limits that follow."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tenspan.testing.diffing import limits
+from tenspan.testing.diffing.errors import Errors, RelativeErrors
+from tenspan.testing.diffing.extremes import Extremes
+from tenspan.testing.diffing.limits import Judgement, percent
+
+FACTORS = RelativeErrors(5, 10, 6)
+FLOORS_IN_EPS = RelativeErrors(0.25, 0.25, 1)  # A twin may be exact by luck.
+# A few huge activations rule the whole tensor's norm, and a few rows are far noisier than the rest.
+# The median row is steadier than either, so it has a limit of its own.
+TYPICAL_FACTOR = 4
+MIN_ROWS = 8  # With fewer rows, the median is no steadier than the rest.
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The largest errors of any twin."""
+
+    relative: RelativeErrors = RelativeErrors(0, 0, 0)  # noqa: RUF009 (it is immutable)
+    typical_row: float = 0.0
+    extremes: Extremes = Extremes()  # noqa: RUF009
+
+    def including(self, errors: Errors) -> "Noise":
+        return Noise(
+            RelativeErrors(*map(max, self.relative, errors.relative)),
+            max(self.typical_row, typical_row(errors)),
+            Extremes._make(map(max, self.extremes, errors.extremes)),
+        )
+
+    def floored(self, eps: float) -> RelativeErrors:
+        each = zip(self.relative, FLOORS_IN_EPS, strict=True)
+        return RelativeErrors(*(max(error, floor * eps) for error, floor in each))
+
+    def limits(self, eps: float, slack: float) -> RelativeErrors:
+        each = zip(self.floored(eps), FACTORS, strict=True)
+        return RelativeErrors(*(slack * factor * error for error, factor in each))
+
+    def judge(self, eps: float, slack: float, errors: Errors) -> Judgement:
+        allowed = self.limits(eps, slack)
+        allowed = allowed._replace(rel_l2=min(allowed.rel_l2, limits.MAX_LIMIT))
+        extremes = limits.extremes_for_baseline(self.extremes, slack * FACTORS.rel_l2 / 2)
+        found = limits.judge(errors, allowed, extremes)
+        limit = slack * TYPICAL_FACTOR * max(self.typical_row, FLOORS_IN_EPS.worst_row * eps)
+        if found.problem is None and (error := typical_row(errors)) > limit:
+            problem = f"the typical row is {percent(error)} off, over its limit of {percent(limit)}"
+            return found._replace(problem=problem)
+        return found
+
+
+def typical_row(errors: Errors) -> float:
+    """Rows without any error are mostly padding."""
+    rows = errors.by_row[errors.by_row > 0]
+    return float(np.median(rows)) if len(rows) >= MIN_ROWS else 0.0
+
+
+def describe(precision: str, slack: float) -> str:
+    whole, row, column = (f"{slack * factor:g}" for factor in FACTORS)
+    return (
+        f"{whole}, {row} and {column} times the errors of {precision} twins that are fed the "
+        "port's own values"
+    )

@@ -1,0 +1,144 @@
+"""From a model and a dump to a `Diff`, with a second look at what a correct port may have done."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from tenspan.testing.diffing import notes
+from tenspan.testing.diffing.dump import Dump
+from tenspan.testing.diffing.findings import TensorDiff
+from tenspan.testing.diffing.names import Renaming, Selection
+from tenspan.testing.diffing.result import Diff
+from tenspan.testing.precisions import PRECISIONS, Precision
+from tenspan.testing.replaying import doubts, noise, stated
+from tenspan.testing.replaying.matching import match
+from tenspan.testing.replaying.passes import STAGES, Passes
+from tenspan.testing.replaying.reference import Reference
+from tenspan.testing.replaying.sources import Pairs
+from tenspan.testing.replaying.spool import Spool
+
+Progress = Callable[[int, int, str], object]
+
+WIDESPREAD = 0.2  # If this share of the tensors fail, the cause may lie in no one layer.
+HALF_PRECISION_ERROR = 0.02  # float16 seldom leaves a layer further off than this.
+
+
+class Options(NamedTuple):
+    precision: Precision | None
+    slack: float
+    renaming: Renaming
+    selection: Selection
+    progress: Progress | None
+
+
+def replayed(reference: Reference, dump: Dump, options: Options, is_own_input: bool) -> Diff:
+    pairs = match(reference, dump, options.renaming, options.selection)
+    paired = [name for source in pairs.values() for name in source.names]
+    if options.precision is None:
+        shown = stated.stored_in(dump, dump.names), stated.widened_from(dump, paired)
+        precision = stated.coarsest(shown)
+    else:
+        precision = stated.coarsest([options.precision, stated.stored_in(dump, paired)])
+    attempt = functools.partial(_attempt, reference, dump, pairs, options, is_own_input)
+    found = attempt(precision, options.progress)
+    if not found.bad:
+        return found
+    if _may_be_frequencies(reference, precision, found):
+        reference.round_frequencies(getattr(torch, precision.dtype))
+        if len((again := attempt(precision)).bad) < len(found.bad):
+            remark = (
+                f"the port rounds its rotary frequencies to {precision.dtype}, as model.to(dtype) "
+                "does, which shifts far positions; it was judged against a model that does so too"
+            )
+            return replace(again, notes=(*again.notes, remark))
+    if len(found.bad) < max(WIDESPREAD * len(found.tensors), 3) or options.precision is not None:
+        return found
+    if precision.name == "fp32" and _may_be_half(found):
+        return _with_half_precision(attempt(PRECISIONS["fp16"]))
+    remark = (
+        f"many tensors fail: if the port computes more coarsely than in {precision.description}, "
+        "or is quantised, state its --precision"
+    )
+    return replace(found, notes=(*found.notes, remark))
+
+
+def _may_be_frequencies(reference: Reference, precision: Precision, found: Diff) -> bool:
+    """Rounded frequencies show in the rotary module's output, or else in many layers."""
+    if not reference.frequencies or precision.name == "fp32":
+        return False
+    rotary = {name for name, part in reference.parts.items() if part in reference.frequencies}
+    dumped = [t for t in found.tensors if t.name in rotary]
+    return not all(dumped) if dumped else len(found.bad) > 1
+
+
+def _may_be_half(found: Diff) -> bool:
+    errors = sorted(found.tensor(name).rel_l2 or 0.0 for name in found.bad)
+    is_renamed = any(tensor.actual_name != tensor.name for tensor in found.tensors)
+    return is_renamed and errors[len(errors) // 2] < HALF_PRECISION_ERROR
+
+
+def _with_half_precision(found: Diff) -> Diff:
+    """Engines such as llama.cpp dump float32, but keep their KV cache in float16."""
+    doubt = "the dump is float32, but the errors of most of its layers are those of float16"
+    if found.verdict != "pass":
+        return replace(found, notes=(*found.notes, f"{doubt}, so it was judged as that"))
+    remedy = "if the port keeps its KV cache or its weights in float16, pass --precision fp16"
+    return replace(found, doubt=doubt, remedy=remedy)
+
+
+def _attempt(
+    reference: Reference,
+    dump: Dump,
+    pairs: Pairs,
+    options: Options,
+    is_own_input: bool,
+    precision: Precision,
+    progress: Progress | None = None,
+) -> Diff:
+    with Spool() as spool:
+        passes = Passes(reference, dump, pairs, spool)
+        steps = _steps([*passes.plans], progress)
+        tensors = passes.judged(precision, options.slack, lambda: next(steps, None))
+        for _ in steps:
+            pass
+        doubt = doubts.of_another_run(tensors, passes, reference, is_own_input)
+    if doubt is not None:
+        tensors = {n: t if t.ok else replace(t, is_doubtful=True) for n, t in tensors.items()}
+    elif not any(tensor.verdict == "fail" for tensor in tensors.values()):
+        doubt = doubts.ends_early(tensors, passes) or _too_noisy(tensors)
+    sources = [part.source for plan in passes.plans.values() for part in plan.parts]
+    used = {name for source in sources for name in source.names}
+    return Diff(
+        reference.label,
+        dump.label,
+        noise.describe(precision.description, options.slack),
+        tuple(tensors.values()),
+        (
+            *notes.about_unread_files(dump),
+            *notes.about_residuals([source.label for source in sources if source.residual]),
+        ),
+        doubt and doubt.reason,
+        doubt and doubt.remedy,
+        unmatched=tuple(n for n in dump.names if n not in used and options.selection.holds([n])),
+    )
+
+
+def _too_noisy(tensors: Mapping[str, TensorDiff]) -> doubts.Doubt | None:
+    doubtful = next((tensor for tensor in tensors.values() if not tensor.ok), None)
+    if doubtful is None:
+        return None
+    return doubts.Doubt(
+        f"rounding could explain the error in {doubtful.name}, and so could a fault",
+        "dump more tensors just before it, or run the port in a finer precision",
+    )
+
+
+def _steps(names: list[str], progress: Progress | None) -> Iterator[None]:
+    """Each tensor is seen several times, and reported once, so that a bar moves evenly."""
+    for done, name in enumerate(names):
+        if progress is not None:
+            progress(done, len(names), name)
+        yield from [None] * STAGES
