@@ -88,7 +88,7 @@ SETS = {
         Model("pythia-70m", "decoder", "gpt_neox.layers", "EleutherAI/pythia-70m"),
         Model("t5-small", "encoder-decoder", "decoder.block", "google-t5/t5-small"),
         Model("distilbert", "encoder", "transformer.layer", "distilbert/distilbert-base-uncased"),
-        Model("vit-base", "vision", "layers?", "google/vit-base-patch16-224"),
+        Model("vit-base", "vision", "vit.layers", "google/vit-base-patch16-224"),
     ],
 }
 MODELS = {model.name: model for models in SETS.values() for model in models}

@@ -14,6 +14,7 @@ from tenspan.cli.record import record
 from tenspan.cli.replay import replay
 from tenspan.cli.show import show
 from tenspan.cli.verify import verify
+from tenspan.cli.weights import weights
 
 
 class _Output(io.FileIO):
@@ -80,5 +81,6 @@ app.command()(info)
 app.command()(show)
 app.command()(diff)
 app.command()(replay)
+app.command()(weights)
 app.command()(verify)
 app.command()(record)

@@ -1,4 +1,4 @@
-"""The options and the output that `diff` and `replay` share."""
+"""The options and the output that `diff`, `replay` and `weights` share."""
 
 import json
 from pathlib import Path
@@ -22,9 +22,7 @@ Exclude = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Leave these names out. Repeatable.")
 ]
 All = Annotated[bool, typer.Option("--all", help="List every tensor, not only those near a fault.")]
-Html = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also write a page with a heat map.")
-]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as a page.")]
 
 _STYLES = {
     "pass": "bold green",

@@ -4,6 +4,7 @@ from tenspan.testing import trtllm
 from tenspan.testing.auditing.audit import audit
 from tenspan.testing.auditing.findings import Finding
 from tenspan.testing.auditing.result import Audit
+from tenspan.testing.conversion.weights import weights
 from tenspan.testing.diffing.diff import diff
 from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.result import Diff
@@ -43,6 +44,7 @@ __all__ = [
     "score",
     "trtllm",
     "verify",
+    "weights",
 ]
 
 

@@ -29,7 +29,7 @@ class TensorDiff:
     - `nonfinite_mismatches` counts the NaNs, and the infinities that do not match.
     - `mismatches` and `first_mismatches` count and list the elements outside an elementwise
       tolerance. Without one there is no count, and only the first non-finite ones are listed.
-    - `noise_ratio`, which only `replay` measures, is `rel_l2` over that of a correct engine.
+    - `noise_ratio`, which `diff` cannot measure, is `rel_l2` over what rounding explains.
     - `token_errors` is an array with the worst row's relative error at each token, or NaN where a
       value is not finite. The JSON leaves out this field, `exceeded` and `is_doubtful`.
     """
@@ -94,6 +94,7 @@ class Findings:
     remedy: str | None = None
     suspect: str | None = None
     unmatched: tuple[str, ...] = ()
+    is_ranked: bool = False
 
     @property
     def verdict(self) -> Verdict:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tenspan.testing.diffing import text
 from tenspan.testing.diffing.findings import Findings, TensorDiff, focus
-from tenspan.testing.diffing.limits import LABELS, percent
+from tenspan.testing.diffing.limits import percent
 from tenspan.testing.pages import render
 
 # Each shade after the first begins at this multiple of the limit on a row.
@@ -68,7 +68,7 @@ def page(diff: Findings) -> str:
         main=focus(diff),
         has_few_faults=len(diff.bad) <= text.MAX_FAULTS,
         text=text,
-        labels=LABELS.values(),
+        labels=text.columns(diff),
         percent=percent,
         strips=[strips[id(tensor)] for tensor in measured],
         near_strips=[strips[id(t)] for t in near if id(t) in strips] if is_long else [],

@@ -38,6 +38,8 @@ def judge_pair(
     expected: Handle,
     judge: Judge,
     tolerance: Tolerance | None = None,
+    *,
+    extremes: bool = True,
 ) -> Pair:
     described = TensorDiff(
         name,
@@ -52,7 +54,9 @@ def judge_pair(
         return Pair(replace(described, problem=problem), None, actual, expected)
 
     # Extremes are costly, and add nothing where the norms already fail.
-    errors = measure(actual, expected, tolerance, lambda norms: judge(norms).problem is None)
+    errors = measure(
+        actual, expected, tolerance, lambda norms: extremes and judge(norms).problem is None
+    )
     whole = Comparison(errors.tally, expected.shape, EXACT)
     tensor = replace(
         described,

@@ -8,12 +8,13 @@ from tenspan.testing.diffing.findings import Findings
 
 
 class Diff(Findings, Result):
-    """What `diff` or `replay` found. It is truthy when it passes, and prints as a report.
+    """What `diff`, `replay` or `weights` found. It is truthy on a pass, and prints as a report.
 
     `tensors` has a `TensorDiff` for each name, in execution order, with the names that only one
-    dump has at its end. `expected` and `actual` name the dumps, `standard` says in words where the
-    limits came from, and `notes` are remarks on the result. `unmatched` names the tensors that
-    were left out for want of a partner, without failing.
+    dump has at its end. If `is_ranked`, as for weights, the worst comes first instead. `expected`
+    and `actual` name the two sides, `standard` says in words where the limits came from, and
+    `notes` are remarks on the result. `unmatched` names the tensors that were left out for want of
+    a partner, without failing.
 
     If the verdict is inconclusive, `doubt` says why, `remedy` what would settle it, and `suspect`
     may name the tensor to look at first.

@@ -38,7 +38,8 @@ def headline(diff: Findings) -> str:
         return "FAIL: nothing was compared"
     failed = len(diff.bad)
     count = f"{failed:,} of {total:,} {'fails' if failed == 1 else 'fail'}"
-    return f"FAIL: the first bad tensor is {full_name(main)}; {count}"
+    which = "worst" if diff.is_ranked else "first bad"
+    return f"FAIL: the {which} tensor is {full_name(main)}; {count}"
 
 
 def summary(diff: Findings) -> Iterator[tuple[str, str]]:
@@ -91,7 +92,10 @@ def details(tensor: TensorDiff) -> Iterator[tuple[str, str]]:
             place = places[number] if errors[number] else ""
             yield label, f"{percent(errors[number])}{place}{limit}"
         if tensor.noise_ratio is not None:
-            yield "noise ratio", f"{tensor.noise_ratio:,.1f} times a correct engine's rel L2"
+            yield (
+                "noise ratio",
+                f"{tensor.noise_ratio:,.1f} times the rel L2 that rounding explains",
+            )
         yield "max abs error", f"{tensor.max_abs_error:.4g} at {tensor.max_abs_index}"
         yield "cosine", f"{tensor.cosine:.6f}"
     if tensor.first_mismatches:
@@ -99,17 +103,27 @@ def details(tensor: TensorDiff) -> Iterator[tuple[str, str]]:
 
 
 def cells(tensor: TensorDiff) -> list[str]:
-    """The three relative errors and the largest absolute one, with * on those over a limit."""
+    """The relative errors, with * on those over a limit, and the noise ratio or largest error."""
     if (errors := relative_errors(tensor)) is None or tensor.max_abs_index is None:
         return ["-"] * 4
     marked = ["*" * (name in tensor.exceeded) + percent(getattr(errors, name)) for name in LABELS]
+    if tensor.noise_ratio is not None:
+        return [*marked, f"{tensor.noise_ratio:{',.2f' if tensor.noise_ratio < 100 else ',.0f'}}"]
     return [*marked, f"{tensor.max_abs_error:.3g}"]
+
+
+def columns(diff: Findings) -> list[str]:
+    """The headings of `cells`."""
+    has_noise = any(tensor.noise_ratio is not None for tensor in diff.tensors)
+    return [*LABELS.values(), "noise ratio" if has_noise else "max abs"]
 
 
 def remark(tensor: TensorDiff) -> str:
     """What the numbers on a tensor's line do not show."""
     if tensor.ok:
         return "" if tensor.count else "empty"
+    if tensor.hint and tensor.noise_ratio is not None:
+        return tensor.hint
     is_shown = tensor.exceeded and not tensor.nonfinite_mismatches
     return "" if is_shown else str(tensor.problem)
 
@@ -129,7 +143,7 @@ def lines(diff: Findings, *, full: bool = False) -> list[Line]:
 
 
 def _matches(diff: Findings, full: bool) -> Iterator[Line]:
-    joined = pairs(diff)
+    joined = [] if diff.is_ranked and not full else pairs(diff)
     shown = joined if full else joined[:MAX_PAIRS]
     for number, pair in enumerate(shown):
         yield Line(f"{'' if number else 'Pairs:':<11}{pair}", "muted")
@@ -142,6 +156,8 @@ def _matches(diff: Findings, full: bool) -> Iterator[Line]:
 def near_faults(diff: Findings, reach: int = NEIGHBOURS) -> Sequence[int]:
     """The places of the faulty tensors and their neighbours, or else of the one nearest a limit."""
     tensors, main = diff.tensors, focus(diff)
+    if diff.is_ranked:
+        return range(min(len(tensors), SHORT_TABLE))
     centres = [n for n, t in enumerate(tensors) if t.verdict == "fail" or t is main][:MAX_FAULTS]
     if not centres and tensors:
         first = next((n for n, tensor in enumerate(tensors) if not tensor.ok), None)
@@ -164,12 +180,12 @@ def _table(diff: Findings, full: bool) -> Iterator[Line]:
         return
     shown = range(total) if full or total <= SHORT_TABLE else near_faults(diff)
     names = [printable(full_name(diff.tensors[place])) for place in shown]
-    width = min(max(map(len, ["tensor", *names])), 60)
+    width = min(max(map(len, ["tensor", *names])), 100)
 
     def row(status: str, name: str, numbers: list[str], rest: str = "") -> str:
         return f"{status:<7}{name:<{width}}{''.join(f' {cell:>12}' for cell in numbers)}  {rest}"
 
-    yield Line(row("", "tensor", [*LABELS.values(), "max abs"]), "muted")
+    yield Line(row("", "tensor", columns(diff)), "muted")
     last = -1
     for place, name in zip(shown, names, strict=True):
         if place > last + 1:

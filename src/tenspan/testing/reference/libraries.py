@@ -15,6 +15,10 @@ def import_torch() -> Any:
     return _import("torch")
 
 
+def import_hub() -> Any:
+    return _import("huggingface_hub")
+
+
 def import_transformers() -> Any:
     transformers = _import("transformers")
     version = transformers.__version__

@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from tenspan.testing.reference.libraries import import_transformers
+from tenspan.testing.reference.libraries import import_hub, import_transformers
 
 _ALIGNMENT = 64
 _SCALE_NAME = re.compile("scale|SCB")  # SCB is bitsandbytes' name for the scales of int8 weights
@@ -61,6 +61,16 @@ def load_model(
             if weight.data_ptr() % _ALIGNMENT:
                 weight.data = weight.data.clone()
         return model if device == "auto" else model.to(device)
+
+
+def checkpoint_folder(name: str) -> Path:
+    """The weights of a model on the Hugging Face hub, which are downloaded if need be."""
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith((".gguf", ".safetensors")):
+        raise FileNotFoundError(f"there is no file or folder {name}")
+    hub = import_hub()
+    with _loading("checkpoint", name):
+        patterns = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+        return Path(hub.snapshot_download(name, allow_patterns=patterns))
 
 
 def _auto_class(config: Any) -> Any:

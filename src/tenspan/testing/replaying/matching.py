@@ -218,7 +218,8 @@ class _Search:
         alike = [
             pair for pair in itertools.pairwise(names) if len({*map(self._shapes.get, pair)}) == 1
         ]
-        found = [float(distances(*map(self._surveyor.sample, pair))) for pair in alike]
+        sample = self._surveyor.sample
+        found = [float(distances(sample(one), sample(other))) for one, other in alike]
         return statistics.median(found) if found else FAR
 
     def _without_lookalikes(self, pairs: Pairs, survey: Survey) -> Pairs:

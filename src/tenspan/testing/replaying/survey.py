@@ -28,7 +28,7 @@ from tenspan.testing.replaying.substitution import Substitution
 # A distance is the mean of |a - e| / (|a| + |e|) over the elements, which no outlier can rule.
 # It is about 0.72 for unrelated tensors.
 SURE, LIKELY, FAR = 0.1, 0.45, 1.0
-SAMPLE = 512
+SAMPLE, GLANCE, WORTH_A_LOOK = 512, 48, 0.56
 MIN_ELEMENTS, MIN_LIKELY_ELEMENTS = 4, 32
 MAX_FUSED = 18  # A fused tensor is no more than this many times as wide as one of its parts.
 MIN_PART = 8
@@ -141,10 +141,15 @@ class Surveyor:
         for taken, our_places in self._places[key]:
             group = self._group(whole, columns)
             ours = torch.take(t, our_places.to(t.device)).float().cpu().numpy()
-            found = distances(group.values[:, taken], ours)
+            # A glance rules out nearly all of them.
+            glance = distances(group.values[:, taken[:GLANCE]], ours[:GLANCE], unknown=0)
+            numbers = np.flatnonzero(glance < WORTH_A_LOOK)
+            if not len(numbers):
+                continue
+            found = distances(group.values[numbers][:, taken], ours)
             limit = LIKELY if len(ours) >= MIN_LIKELY_ELEMENTS else SURE
-            for number in np.flatnonzero(found < limit):
-                yield group.sources[number], float(found[number])
+            for number, distance in zip(numbers[found < limit], found[found < limit], strict=True):
+                yield group.sources[number], float(distance)
 
     def _group(self, shape: Shape, columns: Columns) -> _Group:
         if (shape, columns) not in self._groups:
@@ -192,14 +197,14 @@ def _steps_within(func: Any, args: Any, kwargs: Mapping[str, Any], result: Any) 
             yield plain * kwargs["weight"]
 
 
-def distances(theirs: np.ndarray, ours: np.ndarray) -> np.ndarray:
+def distances(theirs: np.ndarray, ours: np.ndarray, unknown: float = FAR) -> np.ndarray:
     """For each row of `theirs`. Elements that are zero on both sides say nothing."""
     with np.errstate(all="ignore"):
         sizes = abs(theirs) + abs(ours)
         each = np.fmin(abs(theirs - ours) / sizes, FAR)
         is_live = (sizes != 0) & ~(np.isinf(ours) & (theirs == ours))
         counts = is_live.sum(-1)
-        return np.where(counts >= MIN_ELEMENTS, (each * is_live).sum(-1) / counts, FAR)
+        return np.where(counts >= MIN_ELEMENTS, (each * is_live).sum(-1) / counts, unknown)
 
 
 @functools.cache
@@ -217,7 +222,8 @@ def _corresponding(ours: Shape, theirs: Shape, batch: Batch) -> Iterator[tuple[A
         arranged = layout.arranged(numbers.view(theirs))
         arranged = (arranged if layout.covered is None else arranged * layout.covered).reshape(-1)
         our_places = arranged.nonzero()[:, 0]
-        yield arranged[our_places].numpy() - 1, our_places
+        taken, order = arranged[our_places].sort()
+        yield taken.numpy() - 1, our_places[order]
 
 
 def _parts(ours: Shape, theirs: Shape) -> Iterator[tuple[Columns, Columns]]:
