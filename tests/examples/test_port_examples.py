@@ -56,3 +56,28 @@ def test_onnx_runtime_passes_and_two_damaged_layers_are_named_without_a_map(tmp_
         "encoder.layer.1.attention.output.dense",
         "encoder.layer.4.intermediate.dense",
     ]
+
+
+def test_real_quantisers_pass_and_planted_conversion_faults_fail_by_name():
+    needs_program("llama-quantize")
+    output = run_example("check_weights.py", "2", packages=["gguf", "compressed_tensors"])
+    passed = re.findall(r"^(.*): pass; .* at (\S+) of", output, re.MULTILINE)
+    assert [title for title, _ in passed] == ["q8_0", "q4_0", "q4_k_m", "block FP8", "int4"]
+    assert all(0.8 < float(ratio) < 1.2 for _, ratio in passed)
+
+    def failed(title):
+        return dict(re.findall(rf"damaged {title}: FAIL model.layers.(\S+).weight: (.*)", output))
+
+    assert failed("q4_k_m") == {
+        "0.self_attn.o_proj": "transposed",
+        "1.self_attn.k_proj": "its rows were not permuted for llama.cpp's rotary embedding",
+    }
+    for title in ("block FP8", "int4"):
+        found = failed(title)
+        assert found.pop("1.self_attn.o_proj").endswith("its scale is missing")
+        assert found == {
+            "1.input_layernorm": "missing from the converted checkpoint",
+            "1.mlp.down_proj": "its scale is inverted",
+            "1.mlp.gate_proj": "it holds the values of model.layers.1.mlp.up_proj.weight",
+            "1.mlp.up_proj": "it holds the values of model.layers.1.mlp.gate_proj.weight",
+        }

@@ -89,7 +89,9 @@ PORTS = [
     Port("bfloat16, by .to(dtype)", torch.bfloat16, is_cast=True),
     Port("bfloat16, four ranks", torch.bfloat16, arithmetic=lambda: _Products(_tensor_parallel)),
     Port("bfloat16, truncating", torch.bfloat16, arithmetic=lambda: _Products(_truncated)),
-    Port("bfloat16, autocast", torch.float32, arithmetic=lambda: torch.autocast("cpu")),
+    Port(
+        "bfloat16, autocast", torch.float32, None, lambda: torch.autocast("cpu"), precision="bf16"
+    ),
     Port("float32, dumped as bfloat16", torch.float32, stored_as=torch.bfloat16),
     Port("float16, four ranks", torch.float16, arithmetic=lambda: _Products(_tensor_parallel)),
     Port("float32, four ranks", torch.float32, "eager", lambda: _Products(_tensor_parallel)),

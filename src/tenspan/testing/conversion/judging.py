@@ -47,7 +47,7 @@ class Excess(NamedTuple):
         if self.outlier is not None:
             return f"element {self.outlier} is further off than {rounding.name} explains"
         # The best fit of a coarse grid shrinks the weights by the square of its error.
-        drift = 2 * self.rel_l2**2 + self.noise / 10 + 6 * self.rel_l2 / math.sqrt(count)
+        drift = 1.5 * self.rel_l2**2 + self.noise / 20 + 6 * self.rel_l2 / math.sqrt(count)
         if abs(self.slope - 1) > slack * (drift + SCALE_ROUNDING):
             return f"it is scaled by {self.slope:.3f}, which rounding does not explain"
         return None

@@ -11,8 +11,10 @@ from tenspan.testing.diffing.limits import eps_of
 
 _UNIFORM = 1 / math.sqrt(12)  # Rounding to a grid leaves this share of a step, on average.
 _SUPERBLOCK = 256
+_CODEBOOK_TOP = 127  # The entries of ggml's codebooks are bytes.
 # A float's step is between half its eps and its eps, relative to the value.
 _MEAN_STEP = 0.72
+_FP8_RANGE = 2.0**-17  # This is about its least value over its largest.
 _LEAST_STEP = {"float16": 2.0**-24, "bfloat16": 2.0**-133}
 
 
@@ -75,7 +77,11 @@ class Integers(Scaled):
         if self.scale_steps < math.inf:
             coarsest = _over_blocks(np.maximum, abs(rows), (1, _SUPERBLOCK)) / self.scale_steps
             step = np.hypot(step, coarsest if self.has_offset else coarsest / 2)
-        return np.asarray(_UNIFORM * step)
+        # The scale of a nearly dead block underflows, if it is stored in float16.
+        top = _CODEBOOK_TOP if self.name.startswith("IQ") else self.steps
+        codes = top * (self.scale_steps if self.scale_steps < math.inf else 1)
+        lost = np.minimum(np.float32(codes * _LEAST_STEP["float16"]), spans / _UNIFORM)
+        return np.asarray(_UNIFORM * np.maximum(step, lost))
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,10 @@ class Floats(Scaled):
 
     def noise(self, rows: np.ndarray, peak: float) -> np.ndarray:
         relative = abs(rows) * np.float32(_MEAN_STEP * self.eps)
-        least = self._peaks(rows, peak) * np.float32(self.finest)
+        peaks = self._peaks(rows, peak)
+        # The scale of a nearly dead block underflows, if it is itself an 8-bit float.
+        lost = np.minimum(np.float32(peak * _FP8_RANGE), peaks / _UNIFORM)
+        least = np.maximum(peaks * np.float32(self.finest), lost)
         return np.asarray(_UNIFORM * np.maximum(relative, least))
 
 
@@ -98,7 +107,9 @@ def narrow_floats(bits: int, block: tuple[int, int], is_e5m2: bool = False) -> F
     if bits <= 6:
         return Floats("fp6", block, 1 / 4, 1 / 32)
     return (
-        Floats("fp8", block, 1 / 4, 2.0**-30) if is_e5m2 else Floats("fp8", block, 1 / 8, 2.0**-17)
+        Floats("fp8", block, 1 / 4, 2.0**-30)
+        if is_e5m2
+        else Floats("fp8", block, 1 / 8, _FP8_RANGE)
     )
 
 

@@ -4,6 +4,7 @@ A faulty tensor makes all later ones differ from the model's. Once it is placed 
 they agree again. So surveys alternate with pairing, and a guess is kept if it helps what follows.
 """
 
+import functools
 import itertools
 import re
 import statistics
@@ -29,7 +30,7 @@ MAX_TRIALS = 8  # For one place at which the dump and the model part.
 MAX_RUNS = 40
 STANDS_OUT = 3  # A distance stands out if it is this many times the median one.
 HELPS = 0.7  # A guess helps if it leaves the tensors after it with this share of their distance.
-LOOK_AHEAD = 12
+LOOK_AHEAD, NEIGHBOURS = 12, 3
 _LOGITS = re.compile(r"logits|result_output|<output>", re.IGNORECASE)
 
 
@@ -229,9 +230,10 @@ class _Search:
         doubtful = [
             (point, source)
             for point, source in ordered
-            if point not in self._named or survey.decoys.get(source, FAR) < limit
+            if survey.distance(point, source) > limit
+            and (point not in self._named or self._is_decoy(source, survey.distance(point, source)))
         ]
-        off = {s.name for p, s in doubtful if survey.distance(p, s) > limit}
+        off = {source.name for _, source in doubtful}
         groups = [[*members.values()] for members in self._families.values()]
         groups = [names for names in groups if 2 * len(off.intersection(names)) > len(names)]
         in_families = {name for members in self._families.values() for name in members.values()}
@@ -241,14 +243,23 @@ class _Search:
             if source.name not in in_families and survey.distance(point, source) >= SURE
         ]
         for names in groups[:MAX_TRIALS]:
-            later = [b for a, b in itertools.pairwise(ordered) if a[1].name in names]
-            watched = [source for _, source in later if source.name not in names]
+            places = [n for n, (_, source) in enumerate(ordered) if source.name in names]
+            later = {source for n in places for _, source in ordered[n + 1 : n + 1 + NEIGHBOURS]}
+            watched = [source for source in later if source.name not in names]
             rest = {point: source for point, source in pairs.items() if source.name not in names}
             if watched:
                 without = self._surveyor.run(rest, with_decoys=False)
                 if _total(without, watched) < HELPS * _total(survey, watched):
                     pairs, survey = rest, without
         return pairs
+
+    def _is_decoy(self, source: Source, distance: float) -> bool:
+        return distance > SURE and self._plain.decoys.get(source, FAR) < SURE
+
+    @functools.cached_property
+    def _plain(self) -> Survey:
+        """A wrong substitution would keep the model from computing the decoy."""
+        return self._surveyor.run({})
 
     def _with_output(self, pairs: Pairs, survey: Survey) -> Pairs:
         """Nothing follows the port's last tensor, so only its shape and name can place it."""

@@ -5,7 +5,14 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from tenspan.testing.diffing.names import first_output, is_model_output
-from tenspan.testing.replaying.families import Family, Rule, has_number, likeness, rules_joining
+from tenspan.testing.replaying.families import (
+    Family,
+    Rule,
+    families_of,
+    has_number,
+    likeness,
+    rules_joining,
+)
 from tenspan.testing.replaying.layouts import Shape
 from tenspan.testing.replaying.sources import Pairs, Point, Source
 from tenspan.testing.replaying.survey import FAR, LIKELY, SURE, Survey
@@ -70,7 +77,24 @@ class Nearest:
                 distance = self._survey.distance(point, source)
                 alone = min(self._survey.distance(point, Source(name)) for name in source.names)
                 if distance < min(SURE, alone / MIN_GAIN) and point not in has_partner:
-                    self.add(self._preferred(source, self.best(source)), source)
+                    self._add_sums_like(self._preferred(source, self.best(source)), source)
+
+    def _add_sums_like(self, point: Point, source: Source) -> None:
+        """The sum, and those whose names differ from it only in their number."""
+        if not self.add(point, source):
+            return
+        each = (next(families_of(name), None) for name in (point.name, *source.names))
+        if len(found := [*filter(None, each)]) < 3:
+            return
+        for step in range(-found[0][1], len(self._shapes)):
+            ours, update, residual = (family.member(number + step) for family, number in found)
+            shape = self._shapes.get(update)
+            if (
+                shape
+                and shape == self._shapes.get(residual)
+                and self._survey.fits(Point(ours), shape)
+            ):
+                self.add(Point(ours), Source(update, residual=residual))
 
     def add_families(self, families: Mapping[Family, Mapping[int, str]]) -> None:
         """Most of a family decides for all of it, so a faulty member is placed with the rest."""
@@ -146,6 +170,10 @@ class Nearest:
             sources = [s for s in sources if self._survey.nearest(s) <= DECOY_MARGIN * least + SAME]
             sources.sort(key=lambda source: order[source.name])
             free = [point for point in aliases if point not in self._taken_points]
+            if (holder := self._holders.get(self._origin(aliases[0]))) and holder[0] in aliases:
+                place = aliases.index(holder[0])
+                is_later = order[sources[0].name] > order.get(holder[1].name, -1)
+                free = [point for point in free if (aliases.index(point) > place) == is_later]
             if len(sources) == 1 and free:
                 free = [self._preferred(sources[0], free)]
             for point, source in zip(free, sources, strict=False):

@@ -1,6 +1,6 @@
 """How far correct engines are off at one tensor, and the limits that follow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tenspan.testing.diffing.limits import Judgement, percent
 
 FACTORS = RelativeErrors(5, 10, 6)
 FLOORS_IN_EPS = RelativeErrors(0.25, 0.25, 1)  # A twin may be exact by luck.
+PEAK_FLOOR = 0.6  # It is all the likelier to be where one element is most of the norm.
 # A few huge activations rule the whole tensor's norm, and a few rows are far noisier than the rest.
 # The median row is steadier than either, so it has a limit of its own.
 TYPICAL_FACTOR = 4
@@ -24,16 +25,19 @@ class Noise:
     relative: RelativeErrors = RelativeErrors(0, 0, 0)  # noqa: RUF009 (it is immutable)
     typical_row: float = 0.0
     extremes: Extremes = Extremes()  # noqa: RUF009
+    peak_share: float = 0.0  # This is the largest element's share of the tensor's norm.
 
     def including(self, errors: Errors) -> "Noise":
-        return Noise(
-            RelativeErrors(*map(max, self.relative, errors.relative)),
-            max(self.typical_row, typical_row(errors)),
-            Extremes._make(map(max, self.extremes, errors.extremes)),
+        return replace(
+            self,
+            relative=RelativeErrors(*map(max, self.relative, errors.relative)),
+            typical_row=max(self.typical_row, typical_row(errors)),
+            extremes=Extremes._make(map(max, self.extremes, errors.extremes)),
         )
 
     def floored(self, eps: float) -> RelativeErrors:
-        each = zip(self.relative, FLOORS_IN_EPS, strict=True)
+        whole = max(FLOORS_IN_EPS.rel_l2, PEAK_FLOOR * self.peak_share)
+        each = zip(self.relative, FLOORS_IN_EPS._replace(rel_l2=whole), strict=True)
         return RelativeErrors(*(max(error, floor * eps) for error, floor in each))
 
     def limits(self, eps: float, slack: float) -> RelativeErrors:

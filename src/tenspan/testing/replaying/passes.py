@@ -1,6 +1,5 @@
 """One replay: the model's run, those of its twins, and the verdict on each tensor."""
 
-import collections
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,6 +39,7 @@ class Passes:
         self._reference, self._dump, self._spool = reference, dump, spool
         self._substitution = Substitution(reference, dump, pairs)
         self.plans = self._substitution.plans
+        self._peak_shares: dict[str, float] = {}
         self.embedding: Any = None  # This is the model's first output.
         reference.run(self._visit, observer=Router(self._substitution.routings))
         self.products = reference.products
@@ -51,6 +51,9 @@ class Passes:
 
     def _keep(self, name: str, t: Any, _: Placed) -> None:
         self._spool.add(name, t.cpu())
+        if t.is_floating_point() and t.numel():
+            share = float(max(t.max(), -t.min()) / t.norm())
+            self._peak_shares[name] = share if share <= 1 else 0.0  # It is NaN for masks and zeros.
 
     def pair(self, name: str, placed: Placed | None = None) -> tuple[Any, Any]:
         """The port's value and the model's, as they are compared."""
@@ -73,7 +76,7 @@ class Passes:
         self, precision: Precision, slack: float, step: Callable[[], object]
     ) -> dict[str, TensorDiff]:
         """`step` is called once for each tensor in each of the `STAGES`."""
-        noise: dict[str, Noise] = collections.defaultdict(Noise)
+        noise = {name: Noise(peak_share=self._peak_shares.get(name, 0)) for name in self.plans}
 
         def add_noise(name: str, t: Any, placed: Placed) -> None:
             step()

@@ -95,9 +95,16 @@ class Reference:
                 arguments, keywords = call.made(self._device, dtype, cache)
                 twin = precision and Twin(self.model, precision, fused=fused)
                 with twin or contextlib.nullcontext(), observer or contextlib.nullcontext():
-                    output = self.model(*arguments, **keywords)
+                    output = self._called(arguments, keywords, twin)
                 cache = cache_in(output)
                 del output
+
+    def _called(self, arguments: Any, keywords: Any, twin: Twin | None) -> Any:
+        try:
+            return self.model(*arguments, **keywords)
+        except (RuntimeError, IndexError, TypeError) as error:
+            who = self.label if twin is None else f"{self.label}, in another dtype,"
+            raise ValueError(f"{who} cannot run on these inputs: {error}") from error
 
     def _after(
         self, visit: Visit, uses: collections.Counter[str], name: str, is_product: bool, output: Any

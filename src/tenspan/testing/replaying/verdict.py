@@ -23,7 +23,7 @@ from tenspan.testing.replaying.spool import Spool
 Progress = Callable[[int, int, str], object]
 
 WIDESPREAD = 0.2  # If this share of the tensors fail, the cause may lie in no one layer.
-HALF_PRECISION_ERROR = 0.02  # float16 seldom leaves a layer further off than this.
+HALF_PRECISION_ERROR = 0.02  # 16 bits seldom leave a layer further off than this.
 
 
 class Options(NamedTuple):
@@ -54,15 +54,21 @@ def replayed(reference: Reference, dump: Dump, options: Options, is_own_input: b
                 "does, which shifts far positions; it was judged against a model that does so too"
             )
             return replace(again, notes=(*again.notes, remark))
-    if len(found.bad) < max(WIDESPREAD * len(found.tensors), 3) or options.precision is not None:
+    if not _is_widespread(found) or options.precision is not None:
         return found
     if precision.name == "fp32" and _may_be_half(found):
-        return _with_half_precision(attempt(PRECISIONS["fp16"]))
+        for half in (PRECISIONS["fp16"], PRECISIONS["bf16"]):
+            if not _is_widespread(again := attempt(half)):
+                return _with_half_precision(again, half)
     remark = (
         f"many tensors fail: if the port computes more coarsely than in {precision.description}, "
         "or is quantised, state its --precision"
     )
     return replace(found, notes=(*found.notes, remark))
+
+
+def _is_widespread(found: Diff) -> bool:
+    return len(found.bad) >= max(WIDESPREAD * len(found.tensors), 3)
 
 
 def _may_be_frequencies(reference: Reference, precision: Precision, found: Diff) -> bool:
@@ -80,12 +86,15 @@ def _may_be_half(found: Diff) -> bool:
     return is_renamed and errors[len(errors) // 2] < HALF_PRECISION_ERROR
 
 
-def _with_half_precision(found: Diff) -> Diff:
+def _with_half_precision(found: Diff, half: Precision) -> Diff:
     """Engines such as llama.cpp dump float32, but keep their KV cache in float16."""
-    doubt = "the dump is float32, but the errors of most of its layers are those of float16"
+    doubt = f"the dump is float32, but the errors of most of its layers are those of {half.dtype}"
     if found.verdict != "pass":
         return replace(found, notes=(*found.notes, f"{doubt}, so it was judged as that"))
-    remedy = "if the port keeps its KV cache or its weights in float16, pass --precision fp16"
+    remedy = (
+        f"if the port multiplies in {half.dtype}, or keeps its KV cache in it, pass "
+        f"--precision {half.name}"
+    )
     return replace(found, doubt=doubt, remedy=remedy)
 
 
