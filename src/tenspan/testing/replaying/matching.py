@@ -296,5 +296,11 @@ class _Search:
 
 
 def _total(survey: Survey, sources: list[Source]) -> float:
-    """Decoys do not count, since a trial runs without them."""
-    return sum(min(survey.near.get(source, {}).values(), default=LIKELY) for source in sources)
+    """Decoys do not count, since a trial runs without them. Nor does a substituted value."""
+
+    def nearest(source: Source) -> float:
+        near = survey.near.get(source, {}).items()
+        first = (d for point, d in near if survey.outputs[point.name].origin == point.name)
+        return min(first, default=LIKELY)
+
+    return sum(map(nearest, sources))

@@ -11,7 +11,9 @@ from tenspan.testing.diffing.limits import Judgement, percent
 
 FACTORS = RelativeErrors(5, 10, 6)
 FLOORS_IN_EPS = RelativeErrors(0.25, 0.25, 1)  # A twin may be exact by luck.
-PEAK_FLOOR = 0.6  # It is all the likelier to be where one element is most of the norm.
+# That is likeliest where one element is most of the norm, so these count for each share of it.
+PEAK_FLOORS = RelativeErrors(0.6, 0.3, 0.5)
+MAX_PEAK_SHARE = 5  # It is over 1 where a layer cancels a huge activation that it was given.
 # A few huge activations rule the whole tensor's norm, and a few rows are far noisier than the rest.
 # The median row is steadier than either, so it has a limit of its own.
 TYPICAL_FACTOR = 4
@@ -36,9 +38,9 @@ class Noise:
         )
 
     def floored(self, eps: float) -> RelativeErrors:
-        whole = max(FLOORS_IN_EPS.rel_l2, PEAK_FLOOR * self.peak_share)
-        each = zip(self.relative, FLOORS_IN_EPS._replace(rel_l2=whole), strict=True)
-        return RelativeErrors(*(max(error, floor * eps) for error, floor in each))
+        share = min(self.peak_share, MAX_PEAK_SHARE)
+        each = zip(self.relative, FLOORS_IN_EPS, PEAK_FLOORS, strict=True)
+        return RelativeErrors(*(max(own, eps * max(low, share * peak)) for own, low, peak in each))
 
     def limits(self, eps: float, slack: float) -> RelativeErrors:
         each = zip(self.floored(eps), FACTORS, strict=True)
