@@ -274,24 +274,27 @@ class _Search:
             differs = survey.distance(output, source) > survey.distance(point, source) + 1e-6
             if is_logits and differs and self._order[source.name] == last:
                 return {p: s for p, s in pairs.items() if p != point} | {output: source}
-        strays = [name for name in self._strays(pairs, survey) if name in fitting]
-        is_vocabulary = survey.outputs[MODEL_OUTPUT].shape[-1:] == (
-            survey.outputs[MODEL_OUTPUT].batch.vocabulary,
-        )
-        has_logits = any(source.name in fitting for source in pairs.values()) and is_vocabulary
-        tail = [n for n in strays if self._order[n] > last or (is_vocabulary and not has_logits)]
+        others = {source.name for source in self._named.values()}
+        for members in self._families.values():
+            if len({*map(self._shapes.get, members.values())}) == 1 and len(members) > 2:
+                others.update(members.values())  # These are one for each layer.
+        strays = [n for n in self._strays(pairs, survey) if n in fitting and n not in others]
+        ours = survey.outputs[MODEL_OUTPUT]
+        has_logits = any(source.name in fitting for source in pairs.values())
+        lacks_logits = ours.shape[-1:] == (ours.batch.vocabulary,) and not has_logits
+        tail = [name for name in strays if self._order[name] > last or lacks_logits]
         if not pairs or not tail:
             return pairs
-        guess = pairs | {output: Source(tail[-1])}
-        head = [name for name, each in survey.outputs.items() if each.is_product][-1:]
-        if head and is_vocabulary and not has_logits and self._is_output(guess, head[0], tail[-1]):
-            return pairs | {Point(head[0]): Source(tail[-1])}
-        return guess
+        head = next(
+            (name for name, each in reversed(survey.outputs.items()) if each.is_product), ""
+        )
+        if has_logits or not head or not self._is_output(pairs, head, tail[0]):
+            return pairs | {output: Source(tail[-1])}
+        return pairs | dict(zip([Point(head), output], map(Source, tail), strict=False))
 
     def _is_output(self, pairs: Pairs, head: str, name: str) -> bool:
         """Whether the model returns what its `head` does."""
-        rest = {point: source for point, source in pairs.items() if source.name != name}
-        survey = self._surveyor.run(rest | {Point(head): Source(name)}, with_decoys=False)
+        survey = self._surveyor.run(pairs | {Point(head): Source(name)}, with_decoys=False)
         return survey.distance(Point(MODEL_OUTPUT), Source(name)) < 1e-6
 
 
