@@ -34,6 +34,8 @@ INSTALL := $(IN_VENV) python -m pip install --quiet --no-build-isolation
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/built
+	@printf '\n=== A saved audit of llama-server, with a wrong rope base and chat template ===\n\n'
+	@cat tests/data/audit/report.txt
 	$(BIN)/python examples/demo.py
 	@printf '\n=== A bfloat16 port that lost a bias ===\n\n'
 	$(BIN)/tenspan diff $(DUMPS)/float32.safetensors $(DUMPS)/bfloat16_missing_bias.safetensors; test $$? = 1
@@ -95,6 +97,7 @@ bench: $(VENV)/with-bench
 verdicts: $(VENV)/with-verdicts
 	$(BIN)/python -m benchmarks.verdicts $(VERDICTS_FLAGS)
 	$(BIN)/python -m benchmarks.verdicts.serving
+	$(BIN)/python -m benchmarks.verdicts.layers
 
 docs: $(VENV)/with-docs
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
