@@ -89,7 +89,7 @@ sanitize: $(VENV)/with-test
 fuzz: $(VENV)/with-fuzz
 	$(BIN)/python -m fuzz $(ONLY) --seconds $(FUZZ_SECONDS)
 
-bench: $(VENV)/with-bench
+bench: $(VENV)/with-bench $(if $(CUDA),$(VENV)/with-bench-gpu)
 	$(BIN)/python -m benchmarks $(ONLY) --save build/bench/results.json
 	$(BIN)/python -m benchmarks.chart build/bench/results.json
 

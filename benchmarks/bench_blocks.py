@@ -137,17 +137,14 @@ def rows():
     for block_bytes in (4 * KIB, 32 * KIB):
         yield one_way(1024, block_bytes, "CPU", "CPU")
     if ts.device_count():
-        upload = one_way(1024, 32 * KIB, "GPU", "pinned")
-        yield featured(upload, "1,024 KV cache blocks of 32 KiB to the GPU")
-        yield featured(one_way(1024, 32 * KIB, "pinned", "GPU"))
-        for count, block_bytes in ((1024, 4 * KIB), (128, 2048 * KIB), (1000, 33_002)):
+        for count, block_bytes in ((128, 2048 * KIB), (1000, 33_002)):
             yield one_way(count, block_bytes, "GPU", "pinned")
             yield one_way(count, block_bytes, "pinned", "GPU")
         yield one_way(10_240, 32 * KIB, "GPU", "pinned")
         yield one_way(1024, 32 * KIB, "GPU", "CPU")
         yield one_way(1024, 32 * KIB, "CPU", "GPU")
         yield featured(one_way(1024, 32 * KIB, "GPU", "GPU"))
-        yield featured(both_ways(1024, 32 * KIB))
+        yield both_ways(1024, 32 * KIB)
         yield both_ways(128, 2048 * KIB)
     for axis, parts in ((0, "shards"), (None, "replicas")):
         for size, label in ((SMALL, "4 KiB"), (LARGE, "64 MiB")):

@@ -9,11 +9,10 @@ import safetensors.numpy
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Race, featured
+from benchmarks.harness import Race
 
 # A decoder layer's weights, in bytes: tiny norms among matrices of several sizes. 128 MiB in all.
 LAYER = [8 << 10, 8 << 10, (24 << 20) - (16 << 10), 8 << 20, 48 << 20, 48 << 20]
-ODD_LAYER = [4 * (400_009 + 77_003 * n) for n in range(8)]
 TINY = 1000 * [4000]
 
 
@@ -74,35 +73,6 @@ def cpu_rows(folder):
         )
 
 
-def gpu_row(path, job, sizes):
-    import safetensors.torch as peer
-    import torch
-
-    arrays = weights(sizes)
-    safetensors.numpy.save_file(arrays, path)
-    os.sync()
-
-    def finished(tensors):
-        torch.cuda.synchronize()
-        return tensors
-
-    return Race(
-        f"safetensors to GPU, {job}",
-        lambda: finished(dict(ts.load(path, device="cuda"))),
-        "safetensors.torch",
-        lambda: finished(peer.load_file(path, device="cuda")),
-        floor=None,
-        check=matches(arrays),
-        nbytes=total_bytes(arrays),
-        limit=limits.UPLOAD,
-    )
-
-
 def rows():
     with tempfile.TemporaryDirectory() as name:
         yield from cpu_rows(Path(name))
-        if ts.device_count():
-            path = Path(name) / "gpu.safetensors"
-            yield featured(gpu_row(path, "1 GiB", 8 * LAYER), "a safetensors file to the GPU")
-            yield gpu_row(path, "1 GiB in one tensor", [1 << 30])
-            yield gpu_row(path, "400 odd sizes", 50 * ODD_LAYER)

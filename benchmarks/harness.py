@@ -53,7 +53,9 @@ class Race(Row):
         result = eval(self.ours, self.names) if isinstance(self.ours, str) else self.ours()
         _require(self.check(result), self.job)
         del result
-        ours, peer = best_times(self.ours, self.peer, names=self.names)
+        return self._result(*best_times(self.ours, self.peer, names=self.names))
+
+    def _result(self, ours: float, peer: float) -> Result:
         return Result(
             self.job,
             self._cost(ours),
@@ -73,6 +75,15 @@ class Race(Row):
         if seconds < 1e-6:
             return f"{seconds * 1e9:.0f} ns"
         return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
+
+
+class SelfTimedRace(Race):
+    """Each side returns its own best time, since some of what it does must not count."""
+
+    def run(self) -> Result:
+        ours, peer = self.ours(), self.peer()
+        _require(self.check(None), self.job)
+        return self._result(ours, peer)
 
 
 @dataclass
@@ -102,11 +113,15 @@ class Ceiling(Row):
     measure: Callable[[], float]
     limit: float
     unit: str
+    digits: int = 1
 
     def run(self) -> Result:
         value = self.measure()
         return Result(
-            self.job, f"{value:,.1f} {self.unit}", f"≤ {self.limit:g}", value <= self.limit
+            self.job,
+            f"{value:,.{self.digits}f} {self.unit}",
+            f"≤ {self.limit:g}",
+            value <= self.limit,
         )
 
 
@@ -117,9 +132,10 @@ class Metric(Row):
     job: str
     measure: Callable[[], float]
     unit: str
+    digits: int = 1
 
     def run(self) -> Result:
-        return Result(self.job, f"{self.measure():,.1f} {self.unit}")
+        return Result(self.job, f"{self.measure():,.{self.digits}f} {self.unit}")
 
 
 def _require(is_right: object, job: str) -> None:

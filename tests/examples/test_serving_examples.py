@@ -1,5 +1,6 @@
 import re
 import runpy
+import sys
 
 import pytest
 
@@ -25,3 +26,23 @@ def test_tensor_parallel_layers_match_and_a_doubled_bias_does_not():
         "bias on every rank": "FAIL",
         "fused QKV": "PASS",
     }
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_each_rank_loads_its_own_slices(tmp_path, device):
+    output = launch(torchrun(2), ROOT / "examples" / "load_a_rank.py", tmp_path, device)
+    verdicts = dict(re.findall(r"^(.+): (PASS|FAIL)", output, re.MULTILINE))
+    assert verdicts == dict.fromkeys(["0.weight", "0.bias", "2.weight", "output"], "PASS")
+
+
+@pytest.mark.gpu
+@pytest.mark.exclusive
+def test_two_models_take_turns_with_their_graphs():
+    needs("transformers")
+    output = launch([sys.executable], ROOT / "examples" / "take_turns.py")
+    turns = re.findall(r"with (\S+) GiB, gave the same tokens \((\d+) .* left (\S+) GiB", output)
+    assert len(turns) == 4, output
+    for held, distinct, freed in turns:
+        assert float(freed) >= float(held) > 3
+        assert int(distinct) > 4

@@ -119,6 +119,7 @@ cdef Handle import_tensor(DLTensor* tensor, Imported imported, bint readonly, ob
     cdef char* stop
     cdef DType element = read_tensor(tensor, &g, &start, &stop)
     cdef Storage storage = new_storage(read_device(tensor, start, stop), imported, owner)
+    storage.start, storage.stop = start, stop
     hold_page_lock(storage, g.data)
     return new_handle(storage, element, &g, readonly)
 

@@ -16,6 +16,7 @@ cdef class Queued:
     cdef list followed  # the frameworks' streams, other than `stream`
     cdef bint ordered
     cdef bint blocks_host
+    cdef bint is_guarded  # A check says whether the memory of one of its storages is still there.
     cdef Scope scope
     cdef Capture capture
     cdef readonly CudaEvent event
@@ -29,5 +30,6 @@ cdef class Queued:
 
 ctypedef int (*Submit)(void* work, StreamRef stream) except -1
 
+cdef Py_ssize_t guarded_calls() noexcept
 cdef int queue_write(Handle dst, Handle src, StreamRef stream, Submit submit, void* work) except -1
 cdef StreamRef stream_of(object spec, Handle first, Handle second)

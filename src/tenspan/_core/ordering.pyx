@@ -16,6 +16,19 @@ from tenspan._core.stream_choice cimport as_stream
 
 from tenspan._core.errors import DeviceError
 
+cdef Py_ssize_t guarded = 0
+
+
+cdef Py_ssize_t guarded_calls() noexcept:
+    """How many threads have found such memory to be there, and not yet queued their work on it."""
+    return guarded
+
+
+cdef inline void count_guarded(Queued queued, bint is_guarded) noexcept:
+    global guarded
+    guarded += is_guarded - queued.is_guarded
+    queued.is_guarded = is_guarded
+
 
 def host_access(Handle t not None, bint write=False):
     """Blocks until the CPU may read, or write, this tensor."""
@@ -151,6 +164,7 @@ cdef class Queued:
             opened = True
         finally:
             if not opened:
+                count_guarded(self, False)
                 leave_gpu(&self.scope)
         return 0
 
@@ -158,6 +172,8 @@ cdef class Queued:
         cdef Storage storage
         cdef CudaEvent event
         for storage in storages:
+            if storage.check_unmoved != NULL or storage.start != NULL:
+                count_guarded(self, True)
             storage.validate()
             storage.used().gpu = self.stream.device.index
             storage.usage.caller_orders = not (self.ordered or self.stream.implicit)
@@ -203,6 +219,7 @@ cdef class Queued:
             if not failing:
                 raise
         finally:
+            count_guarded(self, False)
             leave_gpu(&self.scope)
             self.reads = self.writes = self.awaited = self.followed = None
         return self.event.wait() if self.blocks_host and not failing else 0

@@ -24,6 +24,10 @@ cdef class BlockPool:
     cdef readonly int64_t _peak
     cdef readonly int64_t _held
     cdef int64_t limit
+    cdef int64_t* lent  # torch holds so many bytes, and changes the count without the GIL.
+    cdef object lender  # It keeps `lent` valid.
+    cdef readonly bint _can_sleep
+    cdef bint is_asleep
     cdef readonly int64_t _cache_limit
     cdef int64_t cached
     cdef dict cache
@@ -43,3 +47,6 @@ cdef class BlockPool:
     cpdef int _evict(self, int64_t keep) except -1
     cpdef bint _reserve(self, int64_t size) except -1
     cpdef int _count_use(self, int64_t nbytes) except -1
+
+
+cdef object asleep_error(str subject)

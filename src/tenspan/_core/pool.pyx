@@ -27,6 +27,7 @@ cdef enum:
 
 # Blocks of collected pools, whose release would have stalled the GPU.
 cdef list orphans = []
+cdef int64_t nothing_lent = 0
 
 
 cdef inline int64_t round_up(int64_t size, int64_t unit) noexcept:
@@ -35,12 +36,22 @@ cdef inline int64_t round_up(int64_t size, int64_t unit) noexcept:
 
 cdef inline void count_use(BlockPool pool, int64_t nbytes) noexcept:
     pool._used += nbytes
-    pool._peak = max(pool._peak, pool._used)
+    pool._peak = max(pool._peak, pool._used + pool.lent[0])
 
 
 cdef inline void open_up_to(BlockPool pool, Block block, int64_t nbytes) noexcept:
     if pool.device.code == CPU:
         poison_past(block.address, block.size, nbytes)
+
+
+cdef object asleep_error(str subject):
+    return DeviceError(f"{subject} is asleep; call the pool's wake() first")
+
+
+cdef int check_awake(Storage storage) except -1:
+    if (<Block>storage.resource).pool.is_asleep:
+        raise asleep_error("this tensor's pool")
+    return 0
 
 
 @cython.no_gc
@@ -50,6 +61,10 @@ cdef class Block(Resource):
         cdef BlockPool pool = self.pool
         self.pool = None
         return pool.give_back(self)
+
+    @property
+    def can_sleep(self):
+        return self.pool._can_sleep
 
     def extend(self, int64_t nbytes):
         """Puts `nbytes` of the block to use, if it has that many."""
@@ -77,10 +92,15 @@ cdef int shelve(dict cache, Block block) except -1:
 cdef class BlockPool:
     """`_used` counts the bytes asked for; `_held`, whole blocks, lent or cached."""
 
-    def __init__(self, Device device not None, Source source not None, limit, cache_limit):
+    def __cinit__(self):
+        self.lent = &nothing_lent
+
+    def __init__(
+        self, Device device not None, Source source not None, limit, cache_limit, bint can_sleep
+    ):
         if self._source is not None:
             raise TypeError("this pool is in use already; make a new Pool")
-        self.device, self._source, self.cache = device, source, {}
+        self.device, self._source, self.cache, self._can_sleep = device, source, {}, can_sleep
         self.limit = INT64_MAX if limit is None else limit
         self._cache_limit = INT64_MAX if cache_limit is None else cache_limit
 
@@ -93,6 +113,19 @@ cdef class BlockPool:
         else:
             self._evict(0)
 
+    @property
+    def asleep(self):
+        """Whether `sleep` has given the pool's memory back."""
+        return self.is_asleep
+
+    @property
+    def _lent(self):
+        return self.lent[0]
+
+    def _require_awake(self):
+        if self.is_asleep:
+            raise asleep_error("this pool")
+
     cdef int64_t block_size(self, int64_t nbytes) noexcept:
         cdef int64_t unit = self._source.page if nbytes >= LARGE else self._source.alignment
         if nbytes < LARGE and self.limit == INT64_MAX:  # under a limit, no byte is wasted
@@ -102,6 +135,8 @@ cdef class BlockPool:
     cdef Storage take(self, int64_t nbytes, int64_t headroom, object stream):
         """A storage of `nbytes`, whose block has `headroom` more where that costs no failure."""
         cdef Storage storage
+        if self.is_asleep:
+            raise asleep_error("this pool")
         if waiting:
             collect_some(False)
         if nbytes > INT64_MAX >> 1:
@@ -120,6 +155,7 @@ cdef class BlockPool:
             self._reclaim(nbytes)
             block = self.obtain(self.block_size(nbytes))
         if block is None:
+            self._require_awake()  # Another thread may have put it to sleep meanwhile.
             raise self._out_of_memory(nbytes)
         return self.lend(block, nbytes)
 
@@ -175,6 +211,8 @@ cdef class BlockPool:
         block.requested, block.zeroed = nbytes, False
         storage.resource, storage.usage, retired.usage = block, retired.usage, None
         storage.is_private, storage.usage.standing_consumers = True, []
+        if self._can_sleep:
+            storage.check_unmoved = check_awake
         note_arrival(storage, stream, 0)  # so that unordered work waits for it too
         return storage
 
@@ -206,13 +244,15 @@ cdef class BlockPool:
             block.release()
             raise
         storage.is_private = True
+        if self._can_sleep:
+            storage.check_unmoved = check_awake
         return storage
 
     cdef int give_back(self, Block block) except -1:
         self._used -= block.requested
         block.zeroed = False
         open_up_to(self, block, 0)
-        if block.size > self._cache_limit and not self._source.release_waits:
+        if (block.size > self._cache_limit or self.is_asleep) and not self._source.release_waits:
             return self.discard(block)
         if self.newest is not None:
             self.shelve_newest()
@@ -255,11 +295,12 @@ cdef class BlockPool:
 
     cpdef bint _reserve(self, int64_t size) except -1:
         """Adds `size` to what is held, if the limit allows it once the cache has made room."""
-        if size > self.limit - (self._held - self.cached):
+        cdef int64_t limit = self.limit - self.lent[0]
+        if size > limit - (self._held - self.cached):
             return False
-        if size > self.limit - self._held:
-            self._evict(self.limit - size - (self._held - self.cached))
-        if size > self.limit - self._held:
+        if size > limit - self._held:
+            self._evict(limit - size - (self._held - self.cached))
+        if size > limit - self._held:
             return False
         self._held += size
         return True

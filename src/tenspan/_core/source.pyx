@@ -47,7 +47,7 @@ cdef class Source:
         """Returns those bytes to the system."""
 
 
-cdef uintptr_t new_pages(size_t size, int protection) noexcept:
+cdef uintptr_t new_pages(size_t size, int protection) noexcept nogil:
     cdef char* start = <char*>mmap(
         NULL, size + HUGE_PAGE, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0
     )
@@ -61,9 +61,13 @@ cdef uintptr_t new_pages(size_t size, int protection) noexcept:
     return <uintptr_t>start + skipped
 
 
-cpdef uintptr_t map_pages(size_t size) noexcept:
-    """Private zeroed pages that start on a huge page; 0 if the system has none."""
+cdef uintptr_t zeroed_pages(size_t size) noexcept nogil:
+    """Private pages that start on a huge page; 0 if the system has none."""
     return new_pages(size, PROT_READ | PROT_WRITE)
+
+
+cpdef uintptr_t map_pages(size_t size) noexcept:
+    return zeroed_pages(size)
 
 
 cpdef void unmap_pages(uintptr_t address, size_t size) noexcept:

@@ -15,7 +15,7 @@ cdef class Storage:
     cdef Py_ssize_t exports
     cdef Frameworks frameworks  # the memory's source, and those whose graphs captured work on it
     cdef bint is_private  # tenspan allocated the memory, and only exports lead others to it
-    # Where the owner can move the memory: the bytes in use, and a check that raises if it has.
+    # An import's bytes, and a check that raises if the memory has moved or its pool is asleep.
     cdef char* start
     cdef char* stop
     cdef int (*check_unmoved)(Storage) except -1
@@ -48,6 +48,7 @@ cdef Storage new_borrowed(Device device, object lender)
 cdef bint spare_if_last(Storage storage) noexcept
 cdef int find_page_lock(Storage storage, char* data) except -1
 cdef Export new_export(Storage storage)
+cdef void check_imports_by(int (*check)(Storage) except -1) noexcept
 
 
 cdef inline int hold_page_lock(Storage storage, char* data) except -1:

@@ -24,6 +24,7 @@ ctypedef void (*FreeFunction)(void*) noexcept nogil
 
 cdef object find_lock = None
 cdef Spares spares
+cdef int (*check_import)(Storage) except -1
 
 
 # Hidden from the cycle collector, which would otherwise clear what the memory depends on.
@@ -45,7 +46,9 @@ cdef class Storage:
             raise
 
     cpdef int validate(self) except -1:
-        """Raises `BufferError` if the memory's source is known to have moved it."""
+        """Raises if the memory's source is known to have moved it, or to be asleep."""
+        if check_import != NULL and self.start != NULL:
+            check_import(self)
         return 0 if self.check_unmoved == NULL else self.check_unmoved(self)
 
     cdef Usage used(self):
@@ -116,12 +119,17 @@ cdef bint spare_if_last(Storage storage) noexcept:
         and PyErr_Occurred() == NULL
     ):
         storage.end()
-        storage.usage, storage.check_unmoved = None, NULL
+        storage.usage, storage.check_unmoved, storage.start = None, NULL, NULL
         storage.frameworks, storage.is_private = 0, False
         if has_room(&spares):
             add_spare(&spares, <PyObject*>storage)
             return True
     return False
+
+
+cdef void check_imports_by(int (*check)(Storage) except -1) noexcept:
+    global check_import
+    check_import = check
 
 
 def use_lock_finder(find):

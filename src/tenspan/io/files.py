@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tenspan._core.device import as_device
 from tenspan._core.dtype import DType, as_dtype
@@ -15,6 +15,7 @@ from tenspan.interop.intake import operand
 from tenspan.io.atomic import replacing
 from tenspan.io.entry import Contents, Entry
 from tenspan.io.mapping import TensorFile
+from tenspan.io.opened import bad_file
 from tenspan.io.raw import as_shape
 from tenspan.io.reading import map_tensor, read_tensor
 from tenspan.io.writing import Outgoing
@@ -47,7 +48,9 @@ def load(
     if isinstance(found, Contents):
         if lengths is not None:
             raise ValueError(f"{path} gives each tensor its shape; shape= is for raw dumps")
-        return TensorFile(path, found, fetch)
+        if element is not None:
+            _require_use_of(element, path, found, allow_pickle)
+        return TensorFile(path, found, fetch, as_device(device), stream)
     stored = found.required_dtype()
     if element not in (None, stored):
         raise found.file.bad(
@@ -59,6 +62,21 @@ def load(
             f"it has shape {found.shape}, not {lengths}; load it without, then use reshape()"
         )
     return fetch(found)
+
+
+def _require_use_of(dtype: DType, path: Path, found: Contents, allow_pickle: bool) -> None:
+    """Integers beside weights of `dtype` are no sign that the caller expects a cast."""
+    stored = {entry().dtype for entry in found.entries.values()} - {None}
+    others = {each for each in stored - {dtype} if each and each._category == dtype._category}
+    if not (others := others if dtype in stored else stored):
+        return
+    plain = cast("Contents", _open(path, None, None, allow_pickle))
+    if all(each().dtype is found.entries[name]().dtype for name, each in plain.entries.items()):
+        raise bad_file(
+            path,
+            f"it holds {min(map(str, others))}, not {dtype}; dtype= only names untyped bytes, so "
+            "load it without, and cast with read(name, dtype=...) or read_into()",
+        )
 
 
 def load_named(

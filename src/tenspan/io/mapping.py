@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
-from tenspan._core.dtype import DType
+from tenspan._core.allocate import empty
+from tenspan._core.dtype import DType, as_dtype
 from tenspan.io.entry import Contents
 from tenspan.tensor import Tensor
 
@@ -13,6 +14,13 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from tenspan.io.entry import Entry
+
+
+class TensorInfo(NamedTuple):
+    """The `shape` and the `dtype` of a tensor in a file."""
+
+    shape: tuple[int, ...]
+    dtype: DType
 
 
 class TensorFile(Mapping[str, Tensor]):
@@ -26,14 +34,21 @@ class TensorFile(Mapping[str, Tensor]):
 
     metadata: dict[str, Any]
 
-    def __init__(self, path: Path, contents: Contents, fetch: Callable[[Entry], Tensor]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        contents: Contents,
+        fetch: Callable[[Entry], Tensor],
+        device: object = "cpu",
+        stream: object = None,
+    ) -> None:
         self.metadata = contents.metadata
         self._path = path
         self._entries = contents.entries
         self._writer_may_sort = contents.writer_may_sort
         self._order_is_guessed = contents.order_is_guessed
         self._open_unlisted = contents.unlisted
-        self._fetch = fetch
+        self._fetch, self._device, self._stream = fetch, device, stream
 
     def __getitem__(self, name: str) -> Tensor:
         return self._fetch(self._entries[name]())
@@ -52,6 +67,50 @@ class TensorFile(Mapping[str, Tensor]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an open file cannot be pickled or copied; use its path, or dict() of it")
+
+    def info(self, name: str) -> TensorInfo:
+        """The `shape` and the `dtype` of the tensor called `name`. It reads no element."""
+        entry = self._entry(name)
+        return TensorInfo(entry.shape, entry.required_dtype())
+
+    def read(
+        self,
+        name: str,
+        index: object = (),
+        *,
+        dtype: object = None,
+        out: object = None,
+        stream: object = None,
+    ) -> Tensor:
+        """Reads only `tensor[index]` of the tensor called `name`, and casts it to `dtype`.
+
+        The result is on the mapping's device, or is a tensor on `out`, any writable array.
+        """
+        from tenspan.io import pipeline, slices, targets  # off the start-up path
+
+        source = slices.sliced(self._entry(name), index)
+        stream = self._stream if stream is None else stream
+        if out is None:
+            element = source.view.dtype if dtype is None else dtype
+            target = empty(source.view.shape, element, device=self._device, stream=stream)
+        else:
+            target = targets.destination(name, out)
+            if dtype is not None and as_dtype(dtype) is not target.dtype:
+                raise ValueError(f"dtype={dtype} contradicts out, which is {target.dtype}; drop it")
+        pipeline.run([targets.job(name, source, target)], stream)
+        return out if isinstance(out, Tensor) else cast("Tensor", target)
+
+    def read_into(self, targets: Mapping[str, object], *, stream: object = None) -> None:
+        """Reads each name of `targets` into its destination, and casts it to that one's dtype.
+
+        A value is a writable array, as in a `state_dict()`, or else `(index, array)` for a slice.
+        Every name, index and shape is checked before anything is written.
+        """
+        from tenspan.io import pipeline  # off the start-up path
+        from tenspan.io.targets import jobs
+
+        queue = self._stream if stream is None else stream
+        pipeline.run(jobs(targets, self._entries, self._path), queue)
 
     def close(self) -> None:
         """Closes the file. Tensors already taken, mapped ones too, stay valid."""

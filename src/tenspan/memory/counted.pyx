@@ -8,8 +8,9 @@ cimport cython
 from libc.stdint cimport INT64_MAX, int64_t
 
 from tenspan._core.device cimport CUDA
-from tenspan._core.pool cimport BlockPool
+from tenspan._core.pool cimport BlockPool, asleep_error
 from tenspan._core.retire cimport Resource
+from tenspan._core.storage cimport Storage
 
 
 @cython.no_gc
@@ -32,8 +33,18 @@ cdef class Counted(Resource):
     def address(self):
         return self.memory.address
 
+    @property
+    def can_sleep(self):
+        return self.pool._can_sleep
+
+    def guard(self, Storage storage not None):
+        """Has the storage on this memory refuse to be used while the pool sleeps."""
+        if self.pool._can_sleep:
+            storage.check_unmoved = check_awake
+
     def extend(self, int64_t nbytes, size):
         """Puts at least `nbytes` to use, within at least `size` that are mapped."""
+        self.pool._require_awake()
         if not self.cover(size):
             self.pool._reclaim(size - self.size)
             if not self.cover(size):
@@ -67,3 +78,9 @@ cdef class Counted(Resource):
         self.pool._used -= self.requested
         self.pool._held -= self.size
         return memory.release()
+
+
+cdef int check_awake(Storage storage) except -1:
+    if (<Counted>storage.resource).pool.is_asleep:
+        raise asleep_error("this tensor's pool")
+    return 0

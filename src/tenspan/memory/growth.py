@@ -16,6 +16,7 @@ from tenspan.cuda.extra import bindings, call, call_for_memory
 from tenspan.cuda.virtual_memory import granule_of, memory_kind, read_write_access
 from tenspan.memory.counted import Counted
 from tenspan.memory.sizes import in_units, round_up
+from tenspan.memory.sleeping import SleepableRange
 
 
 class _GpuRange(Resource):
@@ -65,7 +66,12 @@ class _GpuRange(Resource):
 
 def _reserve(pool: BlockPool, nbytes: int) -> Counted:
     device = pool.device
-    addresses = _GpuRange(nbytes, device.index) if device.kind == "cuda" else HostRange(nbytes)
+    pool._require_awake()
+    addresses: SleepableRange | _GpuRange | HostRange
+    if pool._can_sleep:
+        addresses = SleepableRange(nbytes, pool._source)
+    else:
+        addresses = _GpuRange(nbytes, device.index) if device.kind == "cuda" else HostRange(nbytes)
     if addresses.address == 0:
         raise OutOfMemoryError(
             f"cannot reserve {in_units(nbytes)} of addresses on {device}; lower max_size"
@@ -101,9 +107,11 @@ class GrowthInPlace:
         nbytes = self._bytes_for(capacity)
         reservation = _reserve(self._pool, max(self._bytes_for(self._max_size), 1))
         _extend(reservation, nbytes)
-        return over_resource(
+        t: Handle = over_resource(
             reservation, self._pool.device, reservation.address, shape, self._dtype, capacity
         )
+        reservation.guard(t._storage)
+        return t
 
     def grow(self, t: Handle, shape: tuple[int, ...], size: int) -> None:
         storage = t._storage

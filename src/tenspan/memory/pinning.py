@@ -102,6 +102,8 @@ def pin(t: Handle) -> Handle:
     if t.device.kind not in ("cpu", "pinned"):
         raise ValueError(f"pin takes host memory, not {t.device}; copy it with to('pinned')")
     t._storage.validate()
+    if getattr(t._storage.resource, "can_sleep", False):
+        raise ValueError("a sleepable pool gives its pages back, so they cannot be locked; copy it")
     if t.size == 0:
         return relabel(t, device, None)
     start, stop = t._span

@@ -1,8 +1,11 @@
 """Pools, their limits and their statistics."""
 
 import operator
+import sys
+import threading
 import weakref
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from tenspan._core.allocate import default_pool, use_pool_class
 from tenspan._core.device import Device, as_device
@@ -34,17 +37,26 @@ class Pool(BlockPool):
 
     `limit` caps the bytes of its blocks, in use or cached. `cache_limit` caps those kept for reuse
     after their tensors have gone; 0 means no caching. Past `limit`, allocating raises
-    `OutOfMemoryError`.
+    `OutOfMemoryError`. A `sleepable` pool can give its memory back and keep its addresses.
     """
 
     def __init__(
-        self, device: object, *, limit: int | None = None, cache_limit: int | None = None
+        self,
+        device: object,
+        *,
+        limit: int | None = None,
+        cache_limit: int | None = None,
+        sleepable: bool = False,
     ) -> None:
         where = as_device(device)
         self._limit = _byte_count(limit, "limit")
         cache_limit = _byte_count(cache_limit, "cache_limit")
         kept = _DEFAULT_CACHE_LIMITS[where.kind] if cache_limit is None else cache_limit
-        super().__init__(where, _source_for(where, cache_limit), self._limit, kept)
+        source = _sleepable_source(where) if sleepable else _source_for(where, cache_limit)
+        super().__init__(where, source, self._limit, kept, sleepable)
+        self._arena = getattr(source, "arena", None)
+        self._changing = threading.RLock()
+        self._own_stream: object = None
         _pools[weakref.ref(self, _pools.pop)] = self._source
 
     def __repr__(self) -> str:
@@ -62,20 +74,93 @@ class Pool(BlockPool):
         collect(self.device)
         self._empty_cache()
 
+    def sleep(self, *, keep: bool = True) -> None:
+        """Waits for the whole device, and gives the pool's memory back to the system.
+
+        With `keep`, the contents wait on the host. Otherwise they read as zeros after `wake`.
+        """
+        sleeping = self._sleeping()
+        if keep and self.device.kind == "cpu":
+            raise ValueError("a cpu pool has nowhere else to keep its contents; pass keep=False")
+        with self._changing:
+            if not self.asleep:
+                self._free_lent_cache()
+                sleeping.sleep(self, keep, self._stream())
+
+    def wake(self) -> None:
+        """Gets memory at the same addresses, so that views, exports and graphs work again."""
+        sleeping = self._sleeping()
+        with self._changing:
+            if not self.asleep or sleeping.wake(self, self._stream()):
+                return
+            trim(self.device)
+            if not sleeping.wake(self, self._stream()):
+                from tenspan.cuda.devices import free_memory
+
+                raise OutOfMemoryError(
+                    f"cannot wake a pool of {in_units(self._reserved())}: {self.device} has "
+                    f"{in_units(free_memory(self.device.index))} free; put another pool to sleep, "
+                    "or call torch.cuda.empty_cache()"
+                )
+
+    def lend(self, framework: str) -> AbstractContextManager[None]:
+        """Inside `with`, what `framework` allocates in this thread comes from the pool.
+
+        It is `"torch"` or `"cupy"`. That covers a graph that is captured inside the block.
+        """
+        if framework not in ("torch", "cupy"):
+            raise ValueError(f"a pool lends to 'torch' or 'cupy', not {framework!r}")
+        if self.device.kind != "cuda":
+            raise ValueError(f"only a pool on a GPU can lend, and this one is on {self.device}")
+        self._require_awake()
+        from tenspan.memory import arena, lending
+
+        if framework == "cupy":
+            return lending.to_cupy(self)
+        with self._changing:
+            self._arena = self._arena or arena.Arena(self.device)
+        if self._limit is not None:
+            self.trim()  # torch's requests cannot make room in the cache.
+        return lending.to_torch(self, self._arena)
+
+    def _sleeping(self) -> Any:
+        if not self._can_sleep:
+            raise ValueError("this pool cannot sleep; make it with sleepable=True")
+        from tenspan.memory import sleeping
+
+        return sleeping
+
+    def _stream(self) -> object:
+        if self._own_stream is None and self.device.kind == "cuda":
+            from tenspan.cuda.stream import Stream
+
+            self._own_stream = Stream(self.device)
+        return self._own_stream
+
+    def _free_lent_cache(self) -> None:
+        if self._lent and device_count():  # torch keeps what its tensors have dropped.
+            sys.modules["torch"].cuda.empty_cache()
+
+    def _reserved(self) -> int:
+        return self._held + self._source.spare() + self._lent
+
     def _stats(self) -> MemoryStats:
-        return MemoryStats(self._used, self._held + self._source.spare(), self._peak)
+        reserved = 0 if self.asleep else self._reserved()
+        return MemoryStats(self._used + self._lent, reserved, self._peak)
 
     def _empty_cache(self) -> None:
+        self._free_lent_cache()
         self._settle()
         self._evict(0)
         if self.device.kind == "cpu" or device_count():  # a forked child has no GPU
             self._source.trim()
 
     def _reclaim(self, size: int) -> None:
-        if self._limit is None or self._used + size <= self._limit:
+        if self._limit is None or self._used + self._lent + size <= self._limit:
             trim(self.device)
         else:  # other pools' caches are of no help, and a failure should cost them nothing
             collect(self.device)
+            self._free_lent_cache()
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
         stats = self._stats()
@@ -99,9 +184,19 @@ class Pool(BlockPool):
         return GrowthInPlace(self, dtype, max_size)
 
     def _sharing(self, dtype: DType) -> object:
+        if self._can_sleep:
+            raise ValueError("other processes' memory cannot sleep; share it from another pool")
         from tenspan.memory.sharing.segments import SharedOrigin  # off the start-up path
 
         return SharedOrigin(self, dtype)
+
+
+def _sleepable_source(device: Device) -> Source:
+    if device.kind not in ("cpu", "cuda"):
+        raise ValueError(f"only a cpu or cuda pool can be sleepable, not a {device} one")
+    from tenspan.memory.sleeping import SleepableSource  # off the start-up path
+
+    return SleepableSource(device)
 
 
 def _source_for(device: Device, cache_limit: int | None) -> Source:

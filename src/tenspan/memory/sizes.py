@@ -11,3 +11,9 @@ def in_units(nbytes: int) -> str:
         if nbytes >> shift:
             return f"{nbytes} bytes ({nbytes / (1 << shift):.4g} {unit})"
     return f"{nbytes} bytes"
+
+
+def available_host_memory() -> int:
+    with open("/proc/meminfo") as report:
+        kibibytes = dict(line.split()[:2] for line in report)
+    return int(kibibytes["MemAvailable:"]) * 1024

@@ -10,6 +10,7 @@ from tenspan._core.threads import touch_pages
 from tenspan.cuda.devices import attribute, location
 from tenspan.cuda.extra import FOR_EVERY_GPU, bindings, call, call_for_memory
 from tenspan.cuda.stream import Stream
+from tenspan.memory.sizes import available_host_memory
 
 _ATTACH_GLOBAL = 1
 _UNLIMITED = 2**64 - 1
@@ -54,12 +55,6 @@ class PinnedSource(Source):
                 call("cuMemHostUnregister", address)
                 unmap_pages(address, size)
         return 0
-
-
-def available_host_memory() -> int:
-    with open("/proc/meminfo") as report:
-        kibibytes = dict(line.split()[:2] for line in report)
-    return int(kibibytes["MemAvailable:"]) * 1024
 
 
 class PlainGpuSource(Source):

@@ -6,6 +6,7 @@ from typing import TextIO
 
 import numpy as np
 
+from tenspan._core.errors import DeviceError
 from tenspan._core.handle import Handle
 from tenspan.interop.values import on_host
 from tenspan.ops.pieces import pieces
@@ -18,12 +19,17 @@ def summary(t: Handle, class_name: str) -> str:
     """NumPy's look, by its print options, from only the elements that it shows."""
     options = np.get_printoptions()
     prefix = f"tenspan.{class_name}("
+    facts = f"shape={t.shape}, dtype={t.dtype}, device={t.device}"
+    try:
+        t._storage.validate()
+    except DeviceError:
+        return f"{prefix}<asleep>, {facts})"
     if t.size > options["threshold"]:
         shown, threshold = _edges(t, options["edgeitems"] + 1), 0
     else:
         shown, threshold = on_host(t), t.size
     body = np.array2string(shown, separator=", ", prefix=prefix, threshold=threshold)
-    return f"{prefix}{body}, shape={t.shape}, dtype={t.dtype}, device={t.device})"
+    return f"{prefix}{body}, {facts})"
 
 
 def _edges(t: Handle, edge: int) -> np.ndarray:

@@ -482,3 +482,15 @@ def test_logits_on_a_large_offset_are_judged_without_it(change, passes):
     logits = np.random.default_rng(0).normal(-100, 2, (8, 2000)).astype(np.float32)
     actual = ts.asarray(change(logits)).astype("bfloat16")
     assert diff({"logits": logits}, {"logits": actual}).ok == passes
+
+
+def test_an_outlier_that_an_activation_brings_out_is_no_proof_of_a_fault():
+    before = 8 * normal(64, 4096) - 60
+    before[3, 5] = 0.2
+    rounded = before + 0.2 * normal(64, 4096, seed=1)
+    rounded[3, 5] = 0.5
+    floor = 0.2 * np.sign(normal(64, 4096, seed=2))
+    expected, actual = ({"fc": t, "act": np.maximum(t, 0.2) - 0.2 + floor} for t in (before, rounded))
+    found = diff(expected, actual, precision="bfloat16")
+    assert "element (3, 5)" in found.tensor("act").problem
+    assert found.verdict == "inconclusive"

@@ -22,8 +22,7 @@ from tenspan.cuda.virtual_memory import granule_of, memory_kind
 from tenspan.memory.counted import Counted
 from tenspan.memory.shared_pages import MemoryFile
 from tenspan.memory.sharing.mappings import GpuMapping, HostMapping, descriptor_handles
-from tenspan.memory.sizes import round_up
-from tenspan.memory.sources import available_host_memory
+from tenspan.memory.sizes import available_host_memory, round_up
 
 _storages: "weakref.WeakValueDictionary[str, Storage]" = weakref.WeakValueDictionary()
 

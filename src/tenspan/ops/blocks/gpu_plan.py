@@ -11,16 +11,19 @@ from tenspan._core.allocate import empty
 from tenspan._core.driver import launch
 from tenspan._core.handle import Handle
 from tenspan._core.stream import StreamRef
-from tenspan.cuda.devices import properties
 from tenspan.ops.blocks.indices import address_bits, merged_runs
 from tenspan.ops.blocks.layers import Indices, Walk
 from tenspan.ops.gpu import kernels
-from tenspan.ops.gpu.batch import copy_runs
+from tenspan.ops.gpu.batch import copy_runs, has_batches
 from tenspan.ops.gpu.layout import Axis, Layout, ceil_div
 
 THREADS, UNROLL, LANES = 256, 8, 32
+# One large thread block fills PCIe. More would only queue their stores in the memory system, where
+# the model's own loads then wait behind them.
+PCIE_THREADS, PCIE_GRID = 1024, 1
 # From this average size on, the copy engine keeps PCIe full, and takes no multiprocessor.
-LONG_RUN_BYTES = 1 << 20
+LONG_RUN_BYTES = 128 << 10
+LONG_LONE_RUN_BYTES = 1 << 20  # It needs longer runs where each is a call of its own.
 
 _WIDEST_UNIT = 16
 _HEAD = struct.Struct("<QQ")
@@ -34,7 +37,8 @@ class Plan(NamedTuple):
 def plan(starts: Indices, layers: int, walk: Walk, crosses_pcie: bool, gpu: int) -> Plan:
     """`starts` has the destination's and the source's address of each block, layer by layer."""
     if not walk.axes:
-        most = max(len(starts) * walk.run // LONG_RUN_BYTES, 1) if crosses_pcie else 1
+        long = LONG_RUN_BYTES if has_batches() else LONG_LONE_RUN_BYTES
+        most = max(len(starts) * walk.run // long, 1) if crosses_pcie else 1
         if runs := merged_runs(starts, layers, walk.run, most):
             return Plan(partial(copy_runs, runs))
     return _by_kernel(starts, walk, crosses_pcie, gpu)
@@ -42,20 +46,19 @@ def plan(starts: Indices, layers: int, walk: Walk, crosses_pcie: bool, gpu: int)
 
 def _by_kernel(starts: Indices, walk: Walk, crosses_pcie: bool, gpu: int) -> Plan:
     misalignment = address_bits(starts) % _WIDEST_UNIT
-    function, spans_per_block, layout = _kernel(walk, misalignment, gpu)
+    threads, most = (PCIE_THREADS, PCIE_GRID) if crosses_pcie else (THREADS, kernels.MAX_BLOCKS)
+    function, spans_per_block, layout = _kernel(walk, misalignment, threads, gpu)
     spans = len(starts) * spans_per_block
-    # A few multiprocessors fill PCIe. The rest stay free for the model and other copies.
-    most = max(properties(gpu).multiprocessors // 2, 1) if crosses_pcie else kernels.MAX_BLOCKS
-    grid = min(ceil_div(spans, THREADS // LANES), most)
+    grid = min(ceil_div(spans, threads // LANES), most)
     # Read in place: an upload would queue behind other streams' on the copy engine.
     table = empty(starts.nbytes, dtype.uint8, device="pinned")
     memoryview(table)[:] = starts.data.cast("B")
     arguments = _HEAD.pack(table.ptr, spans) + layout
-    return Plan(lambda on: launch(function, grid, THREADS, 0, on.handle, arguments), (table,))
+    return Plan(lambda on: launch(function, grid, threads, 0, on.handle, arguments), (table,))
 
 
 @lru_cache(kernels.PLANS_KEPT)
-def _kernel(walk: Walk, misalignment: int, gpu: int) -> tuple[int, int, bytes]:
+def _kernel(walk: Walk, misalignment: int, threads: int, gpu: int) -> tuple[int, int, bytes]:
     sizes = _WIDEST_UNIT | misalignment | walk.run
     for _, to, origin in walk.axes:
         sizes |= to | origin
@@ -68,9 +71,9 @@ def _kernel(walk: Walk, misalignment: int, gpu: int) -> tuple[int, int, bytes]:
     function = kernels.load(
         "blocks",
         gpu,
-        THREADS=THREADS,
+        THREADS=threads,
         UNROLL=UNROLL,
-        OUTER_AXES=layout.axis_capacity(True),
+        OUTER_AXES=layout.axis_capacity(False),
         UNIT_BYTES=unit,
     )
-    return function, layout.spans_per_row, layout.pack(True)
+    return function, layout.spans_per_row, layout.pack(False)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -27,13 +28,17 @@ def _batch_call() -> Callable[..., int] | None:
     return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(address) if address else None
 
 
+def has_batches() -> bool:
+    return _batch_call() is not None
+
+
 def copy_runs(runs: list[tuple[int, int, int]], stream: StreamRef) -> None:
     """Queues each (destination, source, bytes), in any order. Call it inside `Queued`."""
     if len(runs) < MIN_COPIES or (batch := _batch_call()) is None or stream._capturing:
         for run in runs:
             copy_bytes(*run, stream.handle)
         return
-    table = np.array(runs, np.uint64).T.copy()
+    table = np.fromiter(itertools.chain.from_iterable(runs), np.uint64).reshape(-1, 3).T.copy()
     start, step = table.ctypes.data, table.strides[0]
     columns = start, start + step, start + 2 * step
     lane = stream

@@ -5,8 +5,7 @@
 //
 // Macros: THREADS, UNROLL, OUTER_AXES and UNIT_BYTES.
 #include "layout.cuh"
-
-constexpr int LANES = 32;
+#include "warp.cuh"
 
 template <int BYTES> struct Sized { typedef uint4 Type; };
 template <> struct Sized<8> { typedef u64 Type; };
@@ -25,29 +24,37 @@ struct Arguments {
     Layout units;
 };
 
+// Every load is issued before any store, since each may take a round trip over PCIe.
+INLINE void copy_span(const Layout &units, const Positions &origin, i64 first) {
+    Unit held[UNROLL];
+    UNROLLED for (int i = 0; i < UNROLL; ++i) {
+        if (first + i * LANES < units.row_length) {
+            held[i] = *global<const Unit>(units.row_start(origin, first + i * LANES)[1]);
+        }
+    }
+    UNROLLED for (int i = 0; i < UNROLL; ++i) {
+        if (first + i * LANES < units.row_length) {
+            *global<Unit>(units.row_start(origin, first + i * LANES)[0]) = held[i];
+        }
+    }
+}
+
 KERNEL blocks(ARGUMENTS Arguments arguments) {
     const Layout &units = arguments.units;
-    const u64 warps = (u64)gridDim.x * (THREADS / LANES);
-    u64 span = (u64)blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES;
-    ROLLED for (; span < arguments.spans; span += warps) {
-        const u64 block = units.spans_per_row.quotient(span);
-        const Starts starts = *global<const Starts>(arguments.table + block * sizeof(Starts));
-        const Positions origin = {{starts.dst, starts.src, 0}};
-        const i64 first =
-            (span - block * units.spans_per_row.value) * (LANES * UNROLL) + threadIdx.x % LANES;
-
-        // Every load is issued before any store, since each may take a round trip over PCIe.
-        Unit held[UNROLL];
-        i64 targets[UNROLL];
-        UNROLLED for (int i = 0; i < UNROLL; ++i) {
-            if (first + i * LANES < units.row_length) {
-                const Positions at = units.row_start(origin, first + i * LANES);
-                targets[i] = at[0];
-                held[i] = *global<const Unit>(at[1]);
-            }
+    const u64 warps = warps_in_grid();
+    Starts fetched = {};
+    int turn = 0;
+    ROLLED for (u64 span = warp_in_grid(); span < arguments.spans; span += warps) {
+        // The table is across PCIe too, so each lane fetches the entry of one of the next spans.
+        if (turn == 0 && span + lane() * warps < arguments.spans) {
+            const u64 later = units.spans_per_row.quotient(span + lane() * warps);
+            fetched = *global<const Starts>(arguments.table + later * sizeof(Starts));
         }
-        UNROLLED for (int i = 0; i < UNROLL; ++i) {
-            if (first + i * LANES < units.row_length) *global<Unit>(targets[i]) = held[i];
-        }
+        const Positions origin = {{
+            __shfl_sync(ALL_LANES, fetched.dst, turn), __shfl_sync(ALL_LANES, fetched.src, turn), 0
+        }};
+        turn = (turn + 1) % LANES;
+        const u64 number = span - units.spans_per_row.quotient(span) * units.spans_per_row.value;
+        copy_span(units, origin, number * (LANES * UNROLL) + lane());
     }
 }

@@ -43,6 +43,7 @@ class Growth:
         self._faults: dict[object, Level] = {}
         self._has_experts = self._has_hinted = False
         self._measured = self._unrelated = 0
+        self._previous: TensorDiff | None = None
 
     @property
     def is_unrelated(self) -> bool:
@@ -86,7 +87,7 @@ class Growth:
         elif not (tensor.limits and any(tensor.limits)):
             is_sure = self._are_wrong_integers(errors, fit, before)
         elif not tensor.exceeded:
-            is_sure = _is_extreme(errors, before)
+            is_sure = _is_extreme(errors, before) and not self._is_handed_on(tensor, errors)
         else:
             may_reroute = self._has_experts or before.worst_row > FINE or _is_coarse(errors)
             has_pattern = fit is not None and jumps.get(fit.shows_in, False)
@@ -98,6 +99,14 @@ class Growth:
                 and (len(errors.by_row) >= MIN_ROWS or not may_reroute)
             )
         return replace(tensor, is_doubtful=not is_sure)
+
+    def _is_handed_on(self, tensor: TensorDiff, errors: Errors) -> bool:
+        """An activation makes most elements small, and so makes the error of one stand out."""
+        last = self._previous
+        if last is None or last.expected_shape != tensor.expected_shape:
+            return False
+        is_as_large = errors.tally.max_abs_error < JUMP * (last.max_abs_error or 0)
+        return is_as_large and errors.extremes.outlier > 0
 
     def _are_wrong_integers(self, errors: Errors, fit: hints.Fit | None, before: Level) -> bool:
         """Integers that were chosen by rounded scores, as experts are, may differ at a near tie."""
@@ -112,6 +121,7 @@ class Growth:
         if level.typical_row > UNRELATED and (self._unrelated or not self._measured):
             self._unrelated += bool(self._unrelated) or tensor.hint is None
         self._measured += 1
+        self._previous = tensor
         if tensor.verdict == "fail":
             self._faults[tensor.expected_shape] = level
             return

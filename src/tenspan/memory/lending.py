@@ -1,0 +1,173 @@
+"""Having torch or CuPy allocate from a pool."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tenspan._core.allocate import empty
+from tenspan._core.guard import Guard
+from tenspan._core.pool import BlockPool
+from tenspan.memory.arena import Arena
+from tenspan.memory.lent_segments import Lender, borrow_from, functions, keep_forever
+
+
+@contextlib.contextmanager
+def to_cupy(pool: BlockPool) -> Iterator[None]:
+    import cupy
+
+    usual = cupy.cuda.get_allocator()
+
+    def allocate(size: int) -> Any:
+        if not size or cupy.cuda.get_device_id() != pool.device.index:
+            return usual(size)
+        t: Any = empty(size, "uint8", pool=pool, stream=cupy.cuda.get_current_stream())
+        return t.to_cupy().data
+
+    with cupy.cuda.using_allocator(allocate):
+        yield
+
+
+@dataclass
+class _Loan:
+    """One `lend` block. Its `cache` is one of torch's private pools, in front of ours."""
+
+    lender: Lender
+    gpu: int
+    cache: tuple[int, int]
+    # The caches for graphs, by the pool that the caller named for them.
+    of_graphs: dict[object, tuple[int, int]] = field(default_factory=dict)
+    held: list[tuple[int, int]] = field(default_factory=list)
+    is_routed: bool = False
+
+    def route(self, is_routed: bool) -> None:
+        """Sends this thread's allocations to the cache, or stops doing so."""
+        torch = sys.modules["torch"]
+        if is_routed and not self.is_routed:
+            torch._C._cuda_beginAllocateCurrentThreadToPool(self.gpu, self.cache)
+        elif self.is_routed and not is_routed:
+            torch._C._cuda_endAllocateToPool(self.gpu, self.cache)
+            torch._C._cuda_releasePool(self.gpu, self.cache)
+        self.is_routed = is_routed
+
+    def new_cache(self) -> tuple[int, int]:
+        torch = sys.modules["torch"]
+        with torch.cuda.device(self.gpu):
+            made = torch.cuda.MemPool(_allocator())
+        # Its destructor aborts the process during a capture, so the loan releases it by hand.
+        keep_forever(made)
+        self.held.append(made.id)
+        _ours.add(made.id)
+        return self.held[-1]
+
+
+class _Thread(threading.local):
+    loan: _Loan | None = None
+
+
+_thread, _guard = _Thread(), Guard()
+_ours: set[tuple[int, int]] = set()
+
+
+@functools.cache
+def _allocator() -> Any:
+    torch = sys.modules["torch"]
+    keep_forever(made := torch._C._cuda_customAllocator(*functions()))
+    return made
+
+
+@contextlib.contextmanager
+def to_torch(pool: BlockPool, arena: Arena) -> Iterator[None]:
+    import torch
+
+    if not hasattr(torch._C, "_cuda_beginAllocateCurrentThreadToPool"):
+        raise ValueError(f"lending needs torch 2.8 or later with CUDA, not {torch.__version__}")
+    torch.cuda.init()
+    with _guard.lock:
+        _follow_streams_and_graphs()
+    outer, loan = _thread.loan, _Loan(Lender(pool, arena), pool.device.index, (0, 0))
+    try:
+        if outer is not None:
+            outer.route(False)
+        loan.cache = loan.new_cache()
+        _thread.loan = loan
+        borrow_from(loan.lender)
+        _make_workspaces(loan)
+        loan.route(True)
+        yield
+    finally:
+        _thread.loan = outer
+        borrow_from(outer and outer.lender)
+        loan.route(False)
+        for cache in loan.held:
+            torch._C._cuda_releasePool(loan.gpu, cache)
+        if outer is not None:
+            outer.route(True)
+
+
+def _make_workspaces(loan: _Loan) -> None:
+    """cuBLAS has one for each stream, which every model shares, so it must not sleep with one."""
+    torch = sys.modules["torch"]
+    if torch.cuda.is_current_stream_capturing():
+        return
+    was_routed = loan.is_routed
+    loan.route(False)
+    try:
+        with torch.cuda.device(loan.gpu):
+            torch.cuda.current_blas_handle()
+            x = torch.empty(16, 16, dtype=torch.float16, device="cuda")
+            torch.addmm(x[0], x, x)  # With a bias it goes to cuBLASLt, which may have its own.
+    finally:
+        loan.route(was_routed)
+
+
+@functools.cache
+def _follow_streams_and_graphs() -> None:
+    """torch has no hooks for these, so they are wrapped. Outside a loan, nothing changes."""
+    cuda = sys.modules["torch"].cuda
+    cuda.set_stream = _during_loans(cuda.set_stream, _set_stream)
+    cuda.CUDAGraph.capture_begin = _during_loans(cuda.CUDAGraph.capture_begin, _begin_capture)
+    cuda.CUDAGraph.capture_end = _during_loans(cuda.CUDAGraph.capture_end, _end_capture)
+
+
+def _during_loans(original: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        if _thread.loan is None:
+            return original(*arguments, **keywords)
+        return instead(_thread.loan, original, *arguments, **keywords)
+
+    return wrapped
+
+
+def _set_stream(loan: _Loan, original: Callable[..., Any], stream: Any) -> None:
+    original(stream)
+    _make_workspaces(loan)
+
+
+def _begin_capture(
+    loan: _Loan, original: Callable[..., Any], graph: Any, pool: Any = None, *rest: Any, **more: Any
+) -> None:
+    """A graph needs its own cache, or later tensors would get the memory that it replays on."""
+    _make_workspaces(loan)
+    if sys.modules["torch"].cuda.current_device() == loan.gpu and pool not in _ours:
+        if pool in (None, (0, 0)):
+            pool = loan.new_cache()
+        else:
+            pool = loan.of_graphs[pool] = loan.of_graphs.get(pool) or loan.new_cache()
+    loan.route(False)
+    try:
+        original(graph, pool, *rest, **more)
+    except BaseException:
+        loan.route(True)
+        raise
+
+
+def _end_capture(loan: _Loan, original: Callable[..., Any], graph: Any) -> None:
+    try:
+        original(graph)
+    finally:
+        loan.route(True)

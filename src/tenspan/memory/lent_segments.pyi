@@ -1,0 +1,13 @@
+from typing import final
+
+from tenspan._core.pool import BlockPool
+from tenspan.memory.arena import Arena
+
+def functions() -> tuple[int, int]: ...
+def keep_forever(thing: object) -> None: ...
+
+@final
+class Lender:
+    def __new__(cls, pool: BlockPool, arena: Arena) -> Lender: ...
+
+def borrow_from(lender: Lender | None) -> None: ...
