@@ -1,8 +1,8 @@
 """Loading 4 GiB of safetensors to the GPU"""
 
+import ctypes
 import functools
 import os
-import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -54,10 +54,11 @@ def by_prefetch(path, threads=16):
         return dict(iter(loader))
 
 
-def by_instanttensor(path):
+def by_instanttensor(path, is_cached=False):
     import instanttensor
 
-    with instanttensor.safe_open(str(path), framework="pt", device=0) as file:
+    backend = instanttensor.BackendPolicy.BUFFERED if is_cached else None
+    with instanttensor.safe_open(str(path), framework="pt", device=0, backend=backend) as file:
         return dict(file.tensors())
 
 
@@ -78,14 +79,21 @@ def first_call(load, *arguments):
     return min(in_new_process(seconds, load, *arguments) for _ in range(2))
 
 
+def cached_pages(path):
+    mapped = np.memmap(path, mode="r")
+    pages = np.zeros(-(-len(mapped) // os.sysconf("SC_PAGESIZE")), np.uint8)
+    start, size, found = map(ctypes.c_size_t, (mapped.ctypes.data, len(mapped), pages.ctypes.data))
+    assert ctypes.CDLL(None).mincore(start, size, found) == 0
+    return np.count_nonzero(pages & 1)
+
+
 def cold(load, path):
     """The best of two, each after the page cache has been shown to hold none of the file."""
     times = []
     for _ in range(2):
         with open(path) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        cached = subprocess.check_output(["fincore", "-bno", "RES", path])
-        assert int(cached) == 0, "the file stays cached: set TMPDIR to a folder on a disk"
+        assert cached_pages(path) == 0, "the file stays cached: set TMPDIR to a folder on a disk"
         times.append(seconds(load, path))
     return min(times)
 
@@ -153,7 +161,8 @@ def gpu_rows(path):
     job, prefetch = "in the page cache", "safetensors prefetch"
     row = race(Race, job, finished, by_tenspan, prefetch, by_prefetch, 1.05)
     yield featured(row, "4 GiB of safetensors to the GPU")
-    yield race(Race, job, finished, by_tenspan, "InstantTensor", by_instanttensor, 1.05)
+    buffered = functools.partial(by_instanttensor, is_cached=True)
+    yield race(Race, job, finished, by_tenspan, "InstantTensor", buffered, 1.05)
     yield race(Race, f"{job}, one by one", finished, one_by_one, prefetch, by_prefetch, None)
     job, usual = "as the first call in a new process", functools.partial(by_prefetch, threads=8)
     yield featured(race(SelfTimedRace, job, first_call, by_tenspan, prefetch, usual, 2))

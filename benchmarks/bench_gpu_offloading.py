@@ -79,6 +79,11 @@ def seconds(graph, move, side):
     return start.elapsed_time(stop)
 
 
+def idle(move):
+    with torch.cuda.stream(move.stream):
+        torch.cuda._sleep(2_500_000)
+
+
 def rows():
     if not ts.device_count():
         return
@@ -101,3 +106,6 @@ def rows():
             yield Metric(
                 "matrix products beside the driver's batch", beside, "× their time alone", 2
             )
+    beside = functools.partial(slowdown, move, functools.partial(idle, move))
+    job = "matrix products beside one thread that does nothing"
+    yield featured(Metric(job, beside, "× their time alone", 2))

@@ -7,6 +7,7 @@ import torch
 
 import tenspan as ts
 from benchmarks.harness import SelfTimedRace, featured
+from benchmarks.memory import in_new_process
 
 COUNT, NBYTES, ROUNDS = 128, 64 << 20, 3
 
@@ -47,16 +48,24 @@ def rounds(keep, retain=False):
     return *best, all(t.min() == t.max() == n * keep for n, t in enumerate(held[0]))
 
 
+def in_all_modes():
+    return {mode: rounds(*mode) for mode in [(False,), (True,), (True, True)]}
+
+
+@functools.cache
+def all_rounds():
+    from torch_memory_saver import configure_subprocess
+
+    with configure_subprocess():  # It needs LD_PRELOAD.
+        return in_new_process(in_all_modes)
+
+
 def rows():
     if not ts.device_count():
         return
-    from torch_memory_saver import torch_memory_saver as saver
-
-    saver.hook_mode = "torch"  # Its other mode needs LD_PRELOAD, and then does the same.
-    measured = functools.cache(rounds)
 
     def race(job, step, floor, *options, peer="torch_memory_saver"):
-        ours, theirs, is_right = (lambda *_, n=n: measured(*options)[n] for n in range(3))
+        ours, theirs, is_right = (lambda *_, n=n: all_rounds()[options][n] for n in range(3))
         return SelfTimedRace(
             job, lambda: ours()[step], peer, lambda: theirs()[step], floor, is_right
         )

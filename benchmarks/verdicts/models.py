@@ -76,7 +76,7 @@ SETS = {
         Model("tiny-olmo2", "olmo2"),
         Model("tiny-starcoder2", "starcoder2"),
         Model("tiny-olmoe", "olmoe"),
-        Model("pythia-31m", "gpt_neox", "EleutherAI/pythia-31m", repeats=2),
+        Model("pythia-31m", "gpt_neox", "EleutherAI/pythia-31m", repeats=5),
         Model("gpt-neo-125m", "gpt_neo", "EleutherAI/gpt-neo-125m", repeats=2),
         Model("smollm2-135m-base", "llama", "HuggingFaceTB/SmolLM2-135M", repeats=1),
         Model("flan-t5-base", "t5", "google/flan-t5-base", repeats=1),

@@ -73,7 +73,7 @@ def plan_copy(layout, source, target):
 
 def plan_blocks(layout, dtype):
     t = LAYOUTS[layout](dtype)
-    for threads in (gpu_plan.THREADS, gpu_plan.PCIE_THREADS):
+    for threads in (gpu_plan.THREADS, gpu_plan.UPLOAD[0]):
         gpu_plan._kernel.__wrapped__(layers.walk_of(layers.Layer(t, t)), t.ptr % 16, threads, 0)
 
 

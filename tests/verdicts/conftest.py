@@ -7,6 +7,11 @@ _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 # The scoreboard has only pretrained models of these families.
 _STAND_INS = {
     "gpt2": {"initializer_range": 0.15},
+    "gpt_neo": {
+        "initializer_range": 0.15,
+        "attention_types": [[["global", "local"], 1]],
+        "num_layers": 2,
+    },
     "gpt_neox": {"initializer_range": 0.15, "intermediate_size": 128},
     "t5": {"d_kv": 32, "d_ff": 128, "num_decoder_layers": 2, "decoder_start_token_id": 0},
 }

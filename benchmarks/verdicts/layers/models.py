@@ -77,6 +77,7 @@ SETS = {
     "tuning": [
         Model("tiny-llama", "decoder", "model.layers"),
         Model("tiny-mixtral", "mixture of experts", "model.layers"),
+        Model("tiny-olmoe", "mixture of experts", "model.layers"),
         Model("distilgpt2", "decoder", "transformer.h", "distilbert/distilgpt2"),
         Model("smollm2-135m", "decoder", "model.layers", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         Model("minilm", "encoder", "encoder.layer", "sentence-transformers/all-MiniLM-L6-v2"),
@@ -84,7 +85,7 @@ SETS = {
     ],
     "blind": [
         Model("tiny-gemma2", "decoder", "model.layers"),
-        Model("tiny-olmoe", "mixture of experts", "model.layers"),
+        Model("tiny-qwen3_moe", "mixture of experts", "model.layers"),
         Model("pythia-70m", "decoder", "gpt_neox.layers", "EleutherAI/pythia-70m"),
         Model("t5-small", "encoder-decoder", "decoder.block", "google-t5/t5-small"),
         Model("distilbert", "encoder", "transformer.layer", "distilbert/distilbert-base-uncased"),

@@ -64,6 +64,8 @@ def record_arrival(Handle t not None, StreamRef stream not None, Frameworks sour
     """Orders every use of a new import after what its producer's `stream` has queued."""
     cdef Storage storage = t.storage
     note_arrival(storage, stream, source)
+    if storage.start == NULL:
+        storage.start = storage.stop = t.data
 
 
 def forget_arrival(Handle t not None):

@@ -4,6 +4,7 @@ A stage holds pieces of as many tensors as fit. The threads fill it in one go, w
 one before it, and the copy out of it does any cast.
 """
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from tenspan.ops.transfer import staging
 
 ALIGNMENT = 256  # Each piece starts on such a boundary of its stage, for the kernels' sake.
 DIRECT_BYTES = 128 << 20  # So much is read between two looks for Ctrl-C.
+DISK_RATE = 8e9  # Fewer bytes a second than this did not come from the page cache.
 LEAST_PIECE = 1 << 20  # A tensor is not cut to fill less of a stage than this.
 
 
@@ -125,6 +127,7 @@ class _Stages:
         if view.nbytes > self.room:
             self.flush()
         if self._stage is None:
+            self.capacity = max(self.capacity, view.nbytes)
             shape = (self.capacity,)
             self._stage = self._ring.next(shape, uint8) if self._ring else empty(shape, uint8)
         part = self._stage._select(slice(self._used, self._used + view.nbytes))
@@ -136,7 +139,12 @@ class _Stages:
         if self._stage is None:
             return
         host_access(self._stage, write=True)
+        start = time.perf_counter()
         self._reads.finish(self._ring is not None and self._ring.ends_soon(self._left))
+        if self._ring is not None:
+            # A disk needs many long reads at once, and the page cache a stage that stays cached.
+            is_disk = self._used < DISK_RATE * (time.perf_counter() - start)
+            self.capacity = self._ring.buffer_bytes if is_disk else self._ring.piece_bytes
         for destination, part in self._copies:
             copy_into(destination, part, False, self._stream)
         self._left -= self._used
@@ -151,6 +159,7 @@ def _through_stages(jobs: list[Job], is_upload: bool, stream: object) -> None:
     nbytes = sum(_padded(job.source.view.nbytes) for job in jobs)
     queue = stream_for(stream, jobs[0].destination) if is_upload else None
     stages = _Stages(nbytes, queue and staging.UploadRing(nbytes, queue), stream)
+    most = stages.capacity
     for source, whole in jobs:
         view, destination = ascending(source.view, whole)
         # Its first rows fill what is left of the stage.
@@ -159,6 +168,6 @@ def _through_stages(jobs: list[Job], is_upload: bool, stream: object) -> None:
         ):
             stages.add(source, view._select(slice(rows)), destination._select(slice(rows)))
             view, destination = (t._select(slice(rows, None)) for t in (view, destination))
-        for _, key in pieces(view.shape, stages.capacity * 8 // view.dtype.bits):
+        for _, key in pieces(view.shape, most * 8 // view.dtype.bits):
             stages.add(source, view._select(key), destination._select(key))
     stages.flush()

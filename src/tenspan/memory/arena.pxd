@@ -39,7 +39,7 @@ cdef class Arena:
     cdef list runs(self)
     cdef bint make_backups(self) noexcept
     cdef void drop_backups(self) noexcept
-    cdef bint map_all(self) except -1
+    cdef bint map_all(self, void* stream) except -1
     cdef void unmap_all(self) noexcept
     cdef int synchronize(self) except -1
 

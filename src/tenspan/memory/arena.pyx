@@ -6,7 +6,7 @@ holds its allocator's lock, so nothing here waits for the GIL.
 """
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport SIZE_MAX, uint64_t
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memmove
 from posix.mman cimport (
@@ -36,6 +36,7 @@ cdef extern from * nogil:
 
 cdef enum:
     HUGE_PAGE = 2 << 20
+    MAPPED_AT_ONCE = 1 << 30
     SHARE = 32 << 20  # One thread returns this much of a backup to the system at a time.
     ADDRESSES_PER_BYTE = 4  # Gaps, and room to grow, need addresses too.
     CUDA_12 = 12000
@@ -144,10 +145,13 @@ cdef int map_run(Space* space, Segment* run, size_t count) noexcept nogil:
     return status
 
 
-cdef size_t run_length(Space* space, size_t first) noexcept nogil:
+cdef size_t run_length(Space* space, size_t first, size_t enough=SIZE_MAX) noexcept nogil:
+    """How many segments from `first` on are neighbours, until they have `enough` bytes."""
     cdef Segment* each = space.segments + first
     cdef size_t count = 1
     while first + count < space.count and each.address + each.size == each[1].address:
+        if each[1].address - space.segments[first].address >= enough:
+            break
         each, count = each + 1, count + 1
     return count
 
@@ -160,7 +164,7 @@ cdef void unmap_before(Space* space, size_t stop) noexcept nogil:
     cdef size_t first = 0, count
     cdef Segment* run
     while first < stop:
-        run, count = space.segments + first, run_length(space, first)
+        run, count = space.segments + first, min(run_length(space, first), stop - first)
         if space.context != NULL:
             calls.MemUnmap(run.address, run_bytes(run, count))
         else:
@@ -380,21 +384,28 @@ cdef class Arena:
                     self.space.segments[number].backup = 0
                 first += count
 
-    cdef bint map_all(self) except -1:
-        """False, with nothing mapped, if there is not enough memory."""
+    cdef bint map_all(self, void* stream) except -1:
+        """False, with nothing mapped, if memory runs out. `stream` zeroes what has no backup."""
         cdef Scope scope
         cdef Space* space = self.space
         cdef size_t first = 0, count
+        cdef Segment* run
         cdef int status = SUCCESS
         with nogil:
             enter(space, &scope)
             while space.context != NULL and first < space.count and status == SUCCESS:
-                count = run_length(space, first)
-                status = map_run(space, space.segments + first, count)
+                # One part is zeroed while the next is mapped.
+                run, count = space.segments + first, run_length(space, first, MAPPED_AT_ONCE)
+                status = map_run(space, run, count)
                 first += count if status == SUCCESS else 0
+                if status == SUCCESS and not run.backup:
+                    status = cu.MemsetD32Async(
+                        <void*>run.address, 0, run_bytes(run, count) // 4, stream
+                    )
             if space.context == NULL:  # Another library may have written to it meanwhile.
                 unmap_before(space, space.count)
             elif status != SUCCESS:
+                cu.StreamSynchronize(stream)
                 unmap_before(space, first)
             space.is_mapped = status == SUCCESS
             leave(space, &scope)

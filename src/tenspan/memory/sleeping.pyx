@@ -13,7 +13,7 @@ from tenspan._core.pool cimport BlockPool, asleep_error
 from tenspan._core.retire cimport Resource, collect
 from tenspan._core.source cimport Source
 from tenspan._core.storage cimport Storage, check_imports_by
-from tenspan._core.stream cimport refuse_capture
+from tenspan._core.stream cimport StreamRef, refuse_capture
 from tenspan._core.stream_choice cimport as_stream
 from tenspan.memory.arena cimport Arena, Space, space_of
 
@@ -156,14 +156,14 @@ def sleep(BlockPool pool not None, bint keep, stream):
         arena.thaw()
 
 
-def wake(BlockPool pool not None, stream):
+def wake(BlockPool pool not None, StreamRef stream):
     """False, with nothing changed, if there is not enough memory."""
     cdef Arena arena = (<SleepableSource?>pool._source).arena
     if pool.device.code == CUDA:
         refuse_capture(as_stream(None, pool.device.index), "wake()", "call it before the capture")
     arena.freeze()
     try:
-        if not arena.map_all():
+        if not arena.map_all(NULL if stream is None else stream.raw):
             return False
         try:
             if pool.device.code == CUDA:
@@ -182,10 +182,8 @@ def wake(BlockPool pool not None, stream):
 
 cdef int restore(Arena arena, Device device, object stream) except -1:
     for address, size, backup in arena.runs():
-        on_gpu = from_blob(address, (size // 4,), "uint32", device=device)
         if backup:
-            on_gpu.copy_from(from_blob(backup, on_gpu.shape, "uint32", device="cpu"), stream=stream)
-        else:
-            on_gpu.fill(0, stream=stream)
+            on_gpu = from_blob(address, (size,), "uint8", device=device)
+            on_gpu.copy_from(from_blob(backup, (size,), "uint8", device="cpu"), stream=stream)
     stream.synchronize()
     return 0

@@ -114,8 +114,8 @@ def test_the_first_repeated_index_is_found(index, kind):
 
 def test_runs_merge_only_where_both_sides_of_one_layer_touch():
     starts = np.array([(0, 100), (4, 104), (8, 200), (12, 204), (20, 208), (24, 212)])
-    runs = [(0, 100, 8), (8, 200, 4), (12, 204, 4), (20, 208, 8)]
-    assert indices.merged_runs(starts, 2, 4, 4) == runs
+    runs = [[0, 100, 8], [8, 200, 4], [12, 204, 4], [20, 208, 8]]
+    assert indices.merged_runs(starts, 2, 4, 4).T.tolist() == runs
     assert indices.merged_runs(starts, 2, 4, 3) is None
 
 

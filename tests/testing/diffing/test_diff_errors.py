@@ -490,7 +490,9 @@ def test_an_outlier_that_an_activation_brings_out_is_no_proof_of_a_fault():
     rounded = before + 0.2 * normal(64, 4096, seed=1)
     rounded[3, 5] = 0.5
     floor = 0.2 * np.sign(normal(64, 4096, seed=2))
-    expected, actual = ({"fc": t, "act": np.maximum(t, 0.2) - 0.2 + floor} for t in (before, rounded))
+    expected, actual = (
+        {"fc": t, "act": np.maximum(t, 0.2) - 0.2 + floor} for t in (before, rounded)
+    )
     found = diff(expected, actual, precision="bfloat16")
     assert "element (3, 5)" in found.tensor("act").problem
     assert found.verdict == "inconclusive"

@@ -95,6 +95,22 @@ def test_every_fault_is_named_and_no_other_tensor():
     assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["bad"] == list(faults)
 
 
+def test_rows_that_are_nearly_constant_may_round_freely():
+    model = nn.Sequential(nn.Linear(WIDTH, 2), nn.Sigmoid(), nn.Linear(2, WIDTH))
+    model[0].weight.data[1] = model[0].weight.data[0] + 1e-3 * MODEL.head.weight[0]
+    model[0].bias.data.zero_()
+    x = MODEL.embed.weight.detach().bfloat16()
+    assert replay(
+        model, {n: t for n, t in traced(model=model, ids=x).items() if n != "0"}, inputs=x
+    )
+
+
+def test_a_pass_says_where_its_limits_are_wide():
+    assert replay(MODEL, traced()).notes == ()
+    (note,) = replay(MODEL, layers_of(dumped()), inputs=IDS, precision="w4a16").notes
+    assert "w4a16 rounds so coarsely in layers.0" in note
+
+
 def test_a_float32_port_is_held_to_float32():
     faults = {"layers.2.v": lambda t: t.half().float()}
     assert replay(MODEL, traced(faults, torch.float32)).bad == ["layers.2.v"]

@@ -101,9 +101,8 @@ def _on_cpu(group: list[Layer], walk: Walk, to: Indices, origin: Indices) -> Non
 def _on_gpu(
     group: list[Layer], walk: Walk, to: Indices, origin: Indices, stream: StreamRef, ordered: bool
 ) -> CudaEvent:
-    crosses_pcie = any(t.device.kind == "pinned" for t in group[0])
     starts = block_starts(group, walk, to, origin)
-    plan = gpu_plan.plan(starts, len(group), walk, crosses_pcie, stream.device.index)
+    plan = gpu_plan.plan(starts, group, walk, stream)
     reads = [*plan.reads, *(src for _, src in group)]
     with Queued(stream, reads, [dst for dst, _ in group], ordered) as queued:
         plan.run(stream)

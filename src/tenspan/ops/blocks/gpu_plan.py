@@ -12,17 +12,17 @@ from tenspan._core.driver import launch
 from tenspan._core.handle import Handle
 from tenspan._core.stream import StreamRef
 from tenspan.ops.blocks.indices import address_bits, merged_runs
-from tenspan.ops.blocks.layers import Indices, Walk
+from tenspan.ops.blocks.layers import Indices, Layer, Walk
 from tenspan.ops.gpu import kernels
-from tenspan.ops.gpu.batch import copy_runs, has_batches
+from tenspan.ops.gpu.batch import copy_runs, takes_batches
 from tenspan.ops.gpu.layout import Axis, Layout, ceil_div
 
 THREADS, UNROLL, LANES = 256, 8, 32
-# One large thread block fills PCIe. More would only queue their stores in the memory system, where
-# the model's own loads then wait behind them.
-PCIE_THREADS, PCIE_GRID = 1024, 1
+# The threads and the thread blocks that just fill PCIe. More would only queue their stores in the
+# memory system, where the model's own loads then wait behind them.
+UPLOAD, DOWNLOAD = (1024, 1), (THREADS, 2)
 # From this average size on, the copy engine keeps PCIe full, and takes no multiprocessor.
-LONG_RUN_BYTES = 128 << 10
+LONG_RUN_BYTES = 32 << 10
 LONG_LONE_RUN_BYTES = 1 << 20  # It needs longer runs where each is a call of its own.
 
 _WIDEST_UNIT = 16
@@ -34,19 +34,20 @@ class Plan(NamedTuple):
     reads: tuple[Handle, ...] = ()  # what must outlast it
 
 
-def plan(starts: Indices, layers: int, walk: Walk, crosses_pcie: bool, gpu: int) -> Plan:
+def plan(starts: Indices, group: list[Layer], walk: Walk, stream: StreamRef) -> Plan:
     """`starts` has the destination's and the source's address of each block, layer by layer."""
+    from_host, to_host = (t.device.kind == "pinned" for t in (group[0].src, group[0].dst))
     if not walk.axes:
-        long = LONG_RUN_BYTES if has_batches() else LONG_LONE_RUN_BYTES
-        most = max(len(starts) * walk.run // long, 1) if crosses_pcie else 1
-        if runs := merged_runs(starts, layers, walk.run, most):
+        long = LONG_RUN_BYTES if takes_batches(stream) else LONG_LONE_RUN_BYTES
+        most = max(len(starts) * walk.run // long, 1) if from_host or to_host else 1
+        if (runs := merged_runs(starts, len(group), walk.run, most)) is not None:
             return Plan(partial(copy_runs, runs))
-    return _by_kernel(starts, walk, crosses_pcie, gpu)
+    shape = UPLOAD if from_host else DOWNLOAD if to_host else (THREADS, kernels.MAX_BLOCKS)
+    return _by_kernel(starts, walk, *shape, stream.device.index)
 
 
-def _by_kernel(starts: Indices, walk: Walk, crosses_pcie: bool, gpu: int) -> Plan:
+def _by_kernel(starts: Indices, walk: Walk, threads: int, most: int, gpu: int) -> Plan:
     misalignment = address_bits(starts) % _WIDEST_UNIT
-    threads, most = (PCIE_THREADS, PCIE_GRID) if crosses_pcie else (THREADS, kernels.MAX_BLOCKS)
     function, spans_per_block, layout = _kernel(walk, misalignment, threads, gpu)
     spans = len(starts) * spans_per_block
     grid = min(ceil_div(spans, threads // LANES), most)

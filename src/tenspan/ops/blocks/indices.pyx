@@ -12,14 +12,31 @@ cdef cnp.ndarray new_array(cnp.npy_intp rows, cnp.npy_intp columns=0):
     return cnp.PyArray_EMPTY(2 if columns else 1, shape, cnp.NPY_INT64, 0)
 
 
+cdef bint is_plain(cnp.ndarray array):
+    return array.descr.kind == b"i" and array.itemsize == 8 and cnp.PyArray_ISCARRAY_RO(array)
+
+
+cdef uint64_t highest(cnp.ndarray index) except? 0:
+    """A negative entry counts as huge."""
+    cdef uint64_t* values = <uint64_t*>entries(index)
+    cdef uint64_t found = 0
+    cdef Py_ssize_t place
+    for place in range(len(index)):
+        found = max(found, values[place])
+    return found
+
+
 cdef int64_t* entries(cnp.ndarray array) except? NULL:
-    if array.descr.kind != b"i" or array.itemsize != 8 or not cnp.PyArray_ISCARRAY_RO(array):
+    if not is_plain(array):
         raise TypeError("indices and addresses must be contiguous int64 arrays")
     return <int64_t*>cnp.PyArray_DATA(array)
 
 
 def plain_indices(given, uint64_t blocks):
-    """A list or tuple of ints from 0 to below `blocks`, as an array. None for anything else."""
+    """A copy of a list, tuple or int64 array of ints from 0 to below `blocks`, or else None."""
+    if type(given) is cnp.ndarray and is_plain(given) and given.ndim == 1:
+        given = given.copy()
+        return given if highest(given) < blocks else None
     if type(given) is not list and type(given) is not tuple:
         return None
     cdef tuple items = tuple(given)
@@ -39,6 +56,26 @@ def plain_indices(given, uint64_t blocks):
 
 def first_repeat(cnp.ndarray index not None):
     """The first entry that an earlier one equals, or None. No entry is negative."""
+    cdef uint64_t words = highest(index) // 64 + 1
+    return by_bits(index, words) if words <= 4 * <uint64_t>len(index) else by_hashes(index)
+
+
+cdef object by_bits(cnp.ndarray index, uint64_t words):
+    cdef uint64_t* values = <uint64_t*>entries(index)
+    cdef cnp.ndarray table = new_array(words)
+    cnp.PyArray_FILLWBYTE(table, 0)
+    cdef uint64_t* seen = <uint64_t*>entries(table)
+    cdef uint64_t bit
+    cdef Py_ssize_t place
+    for place in range(len(index)):
+        bit = <uint64_t>1 << values[place] % 64
+        if seen[values[place] // 64] & bit:
+            return values[place]
+        seen[values[place] // 64] |= bit
+    return None
+
+
+cdef object by_hashes(cnp.ndarray index):
     cdef int64_t* values = entries(index)
     cdef int bits = (4 * len(index) + 1).bit_length()
     cdef cnp.ndarray table = new_array(<int64_t>1 << bits)
@@ -73,25 +110,29 @@ def block_starts(layers, walk, cnp.ndarray dst_index not None, cnp.ndarray src_i
 
 
 def merged_runs(cnp.ndarray starts not None, Py_ssize_t layers, int64_t size, Py_ssize_t most):
-    """(destination, source, bytes) for each run of adjacent blocks; None if there are over `most`.
+    """The runs of adjacent blocks, as rows of destinations, sources and bytes; None if over `most`.
 
     Layers may happen to touch, but the driver refuses a copy across two allocations.
     """
+    most = min(most, len(starts))
+    cdef cnp.ndarray runs = new_array(3, most)
+    cdef int64_t* run = entries(runs)
     cdef int64_t* row = entries(starts)
     cdef int64_t* end
     cdef int64_t dst, src, nbytes
-    cdef list runs = []
+    cdef Py_ssize_t count = 0
     for _ in range(layers):
         end = row + 2 * (len(starts) // layers)
         while row < end:
-            if len(runs) == most:
+            if count == most:
                 return None
             dst, src, nbytes = row[0], row[1], 0
             while row < end and row[0] == dst + nbytes and row[1] == src + nbytes:
                 nbytes += size
                 row += 2
-            runs.append((dst, src, nbytes))
-    return runs
+            run[count], run[most + count], run[2 * most + count] = dst, src, nbytes
+            count += 1
+    return runs[:, :count]
 
 
 def address_bits(cnp.ndarray starts not None):

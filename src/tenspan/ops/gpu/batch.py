@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +11,9 @@ from tenspan._core.event import record_event
 from tenspan._core.stream import StreamRef, wrap_stream
 
 MIN_COPIES = 8  # Fewer would not repay the cost of a batch.
+# The driver starts a batch only when it has prepared all of it. So the first is short, and each
+# later one is prepared while the one before it runs.
+FIRST_BATCH, GROWTH, LONGEST_BATCH = 16, 1.5, 256
 
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 # A CUmemcpyAttributes: read the sources in stream order, and leave the multiprocessors free.
@@ -28,24 +30,27 @@ def _batch_call() -> Callable[..., int] | None:
     return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(address) if address else None
 
 
-def has_batches() -> bool:
-    return _batch_call() is not None
+def takes_batches(stream: StreamRef) -> bool:
+    return _batch_call() is not None and not stream._capturing
 
 
-def copy_runs(runs: list[tuple[int, int, int]], stream: StreamRef) -> None:
-    """Queues each (destination, source, bytes), in any order. Call it inside `Queued`."""
-    if len(runs) < MIN_COPIES or (batch := _batch_call()) is None or stream._capturing:
-        for run in runs:
+def copy_runs(runs: np.ndarray, stream: StreamRef) -> None:
+    """Its rows are destinations, sources and bytes, in any order. Call it inside `Queued`."""
+    total = runs.shape[1]
+    if total < MIN_COPIES or (batch := _batch_call()) is None or stream._capturing:
+        for run in runs.T.tolist():
             copy_bytes(*run, stream.handle)
         return
-    table = np.fromiter(itertools.chain.from_iterable(runs), np.uint64).reshape(-1, 3).T.copy()
-    start, step = table.ctypes.data, table.strides[0]
-    columns = start, start + step, start + 2 * step
     lane = stream
     if stream.handle == _LEGACY_STREAM:
         # A batch refuses that stream. It and the thread's own one always wait for each other, and
         # the event makes it wait for the other blocking streams first, as its own copies would.
         lane = wrap_stream(_PER_THREAD_STREAM, stream.device.index)
         record_event(stream)
-    status = batch(*columns, len(runs), _ATTRIBUTES, _FROM_THE_FIRST, 1, lane.handle)
-    check(status, "cuMemcpyBatchAsync")
+    table, step, done, count = runs.ctypes.data, runs.strides[0], 0, FIRST_BATCH
+    while done < total:
+        start, count = table + done * runs.itemsize, min(count, total - done)
+        columns = start, start + step, start + 2 * step
+        status = batch(*columns, count, _ATTRIBUTES, _FROM_THE_FIRST, 1, lane.handle)
+        check(status, "cuMemcpyBatchAsync")
+        done, count = done + count, min(int(count * GROWTH), LONGEST_BATCH)

@@ -88,7 +88,7 @@ class Ring:
         require_eager(stream)
         self._pool = pool_with_room(stream)
         self._buffers = []
-        self.piece_bytes = self._buffer_bytes = min(max(PIECE_BYTES, least), block_bytes(nbytes))
+        self.piece_bytes = self.buffer_bytes = min(max(PIECE_BYTES, least), block_bytes(nbytes))
 
     def next(self, shape, dtype):
         """A stage of at most `piece_bytes`, in the buffer of the one `RING_LENGTH` before it."""
@@ -99,7 +99,7 @@ class Ring:
         return buffer.view(dtype)[start : start + count].reshape(shape)
 
     def _new_buffer(self):
-        return empty(self._buffer_bytes, "uint8", pool=self._pool)
+        return empty(self.buffer_bytes, "uint8", pool=self._pool)
 
     def _place(self, nbytes, capacity):
         return 0
@@ -138,7 +138,7 @@ class DownloadRing(Ring):
     def _new_buffer(self):
         if self._moves:
             with contextlib.suppress(OutOfMemoryError):  # the room only buys speed
-                return empty(max(self._buffer_bytes, PIECE_BYTES), "uint8", pool=self._pool)
+                return empty(max(self.buffer_bytes, PIECE_BYTES), "uint8", pool=self._pool)
         return super()._new_buffer()
 
     def _place(self, nbytes, capacity):

@@ -27,6 +27,7 @@ class Noise:
     relative: RelativeErrors = RelativeErrors(0, 0, 0)  # noqa: RUF009 (it is immutable)
     typical_row: float = 0.0
     extremes: Extremes = Extremes()  # noqa: RUF009
+    is_logits: bool = False  # Only for those are the twins' extremes measured.
     peak_share: float = 0.0  # This is the largest element's share of the tensor's norm.
 
     def including(self, errors: Errors) -> "Noise":
@@ -50,6 +51,8 @@ class Noise:
         allowed = self.limits(eps, slack)
         allowed = allowed._replace(rel_l2=min(allowed.rel_l2, limits.MAX_LIMIT))
         extremes = limits.extremes_for_baseline(self.extremes, slack * FACTORS.rel_l2 / 2)
+        if not self.is_logits:  # Elsewhere a row's offset and its top mean nothing special.
+            extremes = extremes._replace(median_margin=allowed.worst_row, centred=allowed.worst_row)
         found = limits.judge(errors, allowed, extremes)
         limit = slack * TYPICAL_FACTOR * max(self.typical_row, FLOORS_IN_EPS.worst_row * eps)
         if found.problem is None and (error := typical_row(errors)) > limit:

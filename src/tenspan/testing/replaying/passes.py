@@ -73,15 +73,20 @@ class Passes:
         """Those of a twin's output. Extremes are costly, and only logits have them by right."""
         expected = self._spool.read(name)
         twin = self._comparable(name, with_our_masks(t.cpu(), expected), placed)
-        is_last = self.plans[name].products == self.products
         pair = operand(twin), operand(self._comparable(name, expected, placed))
-        return measure(*pair, needs_extremes=lambda _: is_last)
+        return measure(*pair, needs_extremes=lambda _: self._is_last(name))
+
+    def _is_last(self, name: str) -> bool:
+        return self.plans[name].products == self.products and self.plans[name].routing is None
 
     def judged(
         self, precision: Precision, slack: float, step: Callable[[], object]
     ) -> dict[str, TensorDiff]:
         """`step` is called once for each tensor in each of the `STAGES`, and maybe again."""
-        noise = {name: Noise(peak_share=self._peak_shares.get(name, 0)) for name in self.plans}
+        noise = {
+            name: Noise(is_logits=self._is_last(name), peak_share=self._peak_shares.get(name, 0))
+            for name in self.plans
+        }
         tensors: dict[str, TensorDiff] = {}
         routings = self._substitution.routings
 

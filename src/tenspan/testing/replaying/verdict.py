@@ -10,7 +10,8 @@ import torch
 from tenspan.testing.diffing import notes
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.findings import TensorDiff
-from tenspan.testing.diffing.names import Renaming, Selection
+from tenspan.testing.diffing.limits import percent
+from tenspan.testing.diffing.names import Renaming, Selection, listed
 from tenspan.testing.diffing.result import Diff
 from tenspan.testing.precisions import PRECISIONS, Precision
 from tenspan.testing.replaying import doubts, noise, stated
@@ -23,6 +24,7 @@ from tenspan.testing.replaying.spool import Spool
 Progress = Callable[[int, int, str], object]
 
 WIDESPREAD = 0.2  # If this share of the tensors fail, the cause may lie in no one layer.
+WIDE_LIMIT = 0.25  # The report says where a limit is wider than this.
 HALF_PRECISION_ERROR = 0.02  # 16 bits seldom leave a layer further off than this.
 
 
@@ -126,6 +128,7 @@ def _attempt(
         noise.describe(precision.description, options.slack),
         tuple(tensors.values()),
         (
+            *_about_wide_limits(tensors, precision),
             *notes.about_unread_files(dump),
             *notes.about_residuals([source.label for source in sources if source.residual]),
         ),
@@ -133,6 +136,16 @@ def _attempt(
         doubt and doubt.remedy,
         unmatched=tuple(n for n in dump.names if n not in used and options.selection.holds([n])),
     )
+
+
+def _about_wide_limits(tensors: Mapping[str, TensorDiff], precision: Precision) -> Iterator[str]:
+    limits = {name: t.limits.rel_l2 for name, t in tensors.items() if t.ok and t.limits}
+    if wide := [name for name, limit in limits.items() if limit > WIDE_LIMIT]:
+        yield (
+            f"{precision.description} rounds so coarsely in {listed(wide)} that an error of up to "
+            f"{percent(max(limits.values()))} would pass; more tensors in the dump, or a finer "
+            "precision in the port, would narrow that"
+        )
 
 
 def _too_noisy(tensors: Mapping[str, TensorDiff]) -> doubts.Doubt | None:
