@@ -55,8 +55,11 @@ def rows():
     yield featured(
         compare_race(
             "compare, float32", a, e, "np.allclose", lambda: np.allclose(*arrays, **TOLERANCE), 10
-        ),
-        "`compare`, float32, on the CPU",
+        )
+    )
+    fastest = "torch.allclose", lambda: torch.allclose(a, e, **TOLERANCE)
+    yield featured(
+        compare_race("compare, float32", a, e, *fastest, 10), "`compare`, float32, on the CPU"
     )
     logits = a.reshape(256, -1) * 3, e.reshape(256, -1) * 3
     for row in [

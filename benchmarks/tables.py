@@ -4,6 +4,7 @@ import re
 
 from benchmarks.results import Line, Machine, Result, first, side_by_side
 
+TIE = 0.9, 1.1  # Ratios move by this much between runs.
 EMPHASIS = re.compile(r"\*|\b_")  # Markdown would take these for emphasis.
 
 
@@ -33,7 +34,7 @@ def page(machines: dict[str, Machine]) -> str:
 def headlines(machines: dict[str, Machine]) -> str:
     lines = [line for lines in side_by_side(machines).values() for line in lines]
     rows = [
-        [first(line).headline, _peers(line), *(_ratio(line.get(name)) for name in machines)]
+        [first(line).headline, _peers(line), *(_verdict(line.get(name)) for name in machines)]
         for line in lines
         if first(line).headline
     ]
@@ -58,6 +59,11 @@ def _cell(result: Result | None) -> str:
         return ""
     text = result.value if result.ratio is None else f"{_ratio(result)} ({result.value})"
     return text if result.met else f"**{text}**"
+
+
+def _verdict(result: Result | None) -> str:
+    is_tie = result is not None and TIE[0] <= result.ratio <= TIE[1]
+    return f"a tie ({_ratio(result)})" if is_tie else _ratio(result)
 
 
 def _ratio(result: Result | None) -> str:

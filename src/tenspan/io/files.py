@@ -66,9 +66,9 @@ def load(
 
 def _require_use_of(dtype: DType, path: Path, found: Contents, allow_pickle: bool) -> None:
     """Integers beside weights of `dtype` are no sign that the caller expects a cast."""
-    stored = {entry().dtype for entry in found.entries.values()} - {None}
-    others = {each for each in stored - {dtype} if each and each._category == dtype._category}
-    if not (others := others if dtype in stored else stored):
+    stored = {each for entry in found.entries.values() if (each := entry().dtype) is not None}
+    alike = {each for each in stored - {dtype} if each._category == dtype._category}
+    if not (others := alike if dtype in stored else stored):
         return
     plain = cast("Contents", _open(path, None, None, allow_pickle))
     if all(each().dtype is found.entries[name]().dtype for name, each in plain.entries.items()):

@@ -94,11 +94,11 @@ class TensorFile(Mapping[str, Tensor]):
             element = source.view.dtype if dtype is None else dtype
             target = empty(source.view.shape, element, device=self._device, stream=stream)
         else:
-            target = targets.destination(name, out)
+            target = cast("Tensor", targets.destination(name, out))
             if dtype is not None and as_dtype(dtype) is not target.dtype:
                 raise ValueError(f"dtype={dtype} contradicts out, which is {target.dtype}; drop it")
         pipeline.run([targets.job(name, source, target)], stream)
-        return out if isinstance(out, Tensor) else cast("Tensor", target)
+        return out if isinstance(out, Tensor) else target
 
     def read_into(self, targets: Mapping[str, object], *, stream: object = None) -> None:
         """Reads each name of `targets` into its destination, and casts it to that one's dtype.

@@ -59,7 +59,7 @@ def run(jobs: Sequence[Job], stream: object) -> None:
     _straight(sorted(direct, key=_place))
     for source, destination in decoded:
         whole = read_tensor(as_device("cpu"), None, source.entry)
-        copy_into(destination, whole._select(source.index), False, stream)
+        copy_into(destination, whole._select(source.key), False, stream)
 
 
 def _place(job: Job) -> tuple[int, int]:
@@ -157,8 +157,10 @@ def _padded(nbytes: int) -> int:
 
 def _through_stages(jobs: list[Job], is_upload: bool, stream: object) -> None:
     nbytes = sum(_padded(job.source.view.nbytes) for job in jobs)
-    queue = stream_for(stream, jobs[0].destination) if is_upload else None
-    stages = _Stages(nbytes, queue and staging.UploadRing(nbytes, queue), stream)
+    ring = (
+        staging.UploadRing(nbytes, stream_for(stream, jobs[0].destination)) if is_upload else None
+    )
+    stages = _Stages(nbytes, ring, stream)
     most = stages.capacity
     for source, whole in jobs:
         view, destination = ascending(source.view, whole)

@@ -22,7 +22,7 @@ class Slice(NamedTuple):
     """
 
     entry: Entry
-    index: object
+    key: object
     view: Handle
     origin: int
 

@@ -64,7 +64,7 @@ cdef struct Calls:
     int (*CtxSynchronize)() noexcept nogil
     int (*MemGetInfo)(size_t* free, size_t* total) noexcept nogil
     int (*MemGetAllocationGranularity)(size_t* granule, Kind* kind, int which) noexcept nogil
-    int (*MemAddressReserve)(uintptr_t* p, size_t n, size_t to, uintptr_t at, uint64_t) noexcept nogil
+    int (*MemAddressReserve)(uintptr_t* p, size_t n, size_t to, uintptr_t, uint64_t) noexcept nogil
     int (*MemAddressFree)(uintptr_t p, size_t n) noexcept nogil
     int (*MemCreate)(uint64_t* pages, size_t n, Kind* kind, uint64_t flags) noexcept nogil
     int (*MemRelease)(uint64_t pages) noexcept nogil
@@ -449,7 +449,8 @@ cdef int reserve(Space* space, int gpu) except -1:
         space.gpu = gpu
         kind = kind_of(space)
         check(cu.CtxGetCurrent(&space.context), "cuCtxGetCurrent")
-        check(calls.MemGetAllocationGranularity(&granule, &kind, 0), "cuMemGetAllocationGranularity")
+        status = calls.MemGetAllocationGranularity(&granule, &kind, 0)
+        check(status, "cuMemGetAllocationGranularity")
         check(calls.MemGetInfo(&unused, &total), "cuMemGetInfo")
         space.granule = max(granule, space.granule)
         total = ADDRESSES_PER_BYTE * total // space.granule * space.granule

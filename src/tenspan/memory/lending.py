@@ -100,7 +100,7 @@ def to_torch(pool: BlockPool, arena: Arena) -> Iterator[None]:
         yield
     finally:
         _thread.loan = outer
-        borrow_from(outer and outer.lender)
+        borrow_from(None if outer is None else outer.lender)
         loan.route(False)
         for cache in loan.held:
             torch._C._cuda_releasePool(loan.gpu, cache)

@@ -38,8 +38,8 @@ def copy_runs(runs: np.ndarray, stream: StreamRef) -> None:
     """Its rows are destinations, sources and bytes, in any order. Call it inside `Queued`."""
     total = runs.shape[1]
     if total < MIN_COPIES or (batch := _batch_call()) is None or stream._capturing:
-        for run in runs.T.tolist():
-            copy_bytes(*run, stream.handle)
+        for dst, src, nbytes in runs.T.tolist():
+            copy_bytes(dst, src, nbytes, stream.handle)
         return
     lane = stream
     if stream.handle == _LEGACY_STREAM:
