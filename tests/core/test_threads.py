@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tenspan as ts
-from tenspan._core.thread_quota import cpu_quota
+from tenspan._core.control_groups import cpu_quota
 from tenspan.ops.cpu import kernels
 from tests.support.common import smallest_stack
 from tests.support.oracles import DTYPES, assert_same_bits, get, numpy_type
@@ -123,7 +123,7 @@ def test_blocks_files_and_diff_work_on_a_small_stack(tmp_path):
             assert np.array_equal(blocks.to_numpy(), values[::-1])
             for name in ("one.npz", "one.safetensors"):
                 ts.save(name, {"x": t.permute(1, 0)})
-                assert ts.compare(ts.load(name, dtype="float64")["x"], values.T, atol=0, rtol=0)
+                assert ts.compare(ts.load(name).read("x", dtype="float64"), values.T, atol=0, rtol=0)
             ts.save("one.npy", t)
             assert np.array_equal(ts.load("one.npy").to_numpy(), values)
             ts.save("other.safetensors", {"x": (t**2).astype("bfloat16").permute(1, 0)})

@@ -101,6 +101,14 @@ def test_any_encoding(tmp_path, device, save):
     assert_holds(found, array[1::2, 3:].astype(np.int8))
 
 
+@pytest.mark.parametrize(
+    "index", [np.s_[..., :2, :2], np.s_[::-1, 5:, ::2, ::-2], np.s_[..., 1, :]]
+)
+def test_gaps_on_several_short_axes(path, device, index):
+    array = numbers(700, 1000, 3, 3)
+    assert_holds(ts.load(written(path, w=array), device=device).read("w", index), array[index])
+
+
 def test_four_bit_elements(path):
     array = (numbers(4, 10) % 8).astype(ml_dtypes.float4_e2m1fn)
     ts.save(path, {"w": array})

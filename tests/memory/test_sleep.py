@@ -12,6 +12,7 @@ from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 
 import tenspan as ts
+from tenspan._core.control_groups import memory_headroom
 from tests.conftest import on_gpu
 from tests.support.common import needs, run_python
 from tests.support.memory import read, resident_bytes
@@ -390,4 +391,78 @@ def test_cupy_borrows_too(gpu_pool):
     assert np.array_equal(x.get(), np.arange(MIB))
     del x, imported
     gpu_pool.trim()
+    assert gpu_pool.stats()[:2] == (0, 0)
+
+
+def test_small_tensors_reuse_the_gaps_between_others(pool):
+    kept = []
+    for _ in range(50):
+        passing = ts.empty(MIB, ts.uint8, pool=pool)
+        kept.append(counting(pool, 256))
+        del passing
+        pool.trim()
+    assert pool.stats().reserved == 2 * MIB
+    assert all(map(is_counting, kept))
+
+
+def test_the_limit_bounds_what_is_mapped(pool):
+    limited, held = ts.Pool(pool.device, limit=16 * MIB, sleepable=True), []
+    with contextlib.suppress(ts.OutOfMemoryError):
+        while True:
+            held.append(ts.empty(2 * MIB + 1, ts.uint8, pool=limited))
+    assert limited.stats().reserved == 16 * MIB
+
+
+def test_an_export_that_is_imported_again_sleeps_too(pool, torch):
+    exported = counting(pool, 1024).to_torch()
+    others = [exported.numpy()] if exported.is_cpu else []
+    pool.sleep(keep=False)
+    for array in (exported, *others):
+        with pytest.raises(ts.DeviceError, match=r"wake\(\)"):
+            ts.asarray(array).fill(1)
+
+
+@pytest.mark.parametrize("is_unified", [True, False])
+def test_a_containers_limit_counts_against_the_hosts_memory(tmp_path, is_unified):
+    folder, total = (tmp_path, "") if is_unified else (tmp_path / "memory", "total_")
+    (folder / "job").mkdir(parents=True)
+    names = ("max", "current") if is_unified else ("limit_in_bytes", "usage_in_bytes")
+    for name, value in zip(names, (1000, 900), strict=True):
+        (folder / "job" / f"memory.{name}").write_text(f"{value}\n")
+    (folder / "job/memory.stat").write_text(f"{total}active_file 20\n{total}inactive_file 30\n")
+    (tmp_path / "groups").write_text("0::/job\n" if is_unified else "4:memory:/job\n")
+    assert memory_headroom(str(tmp_path), str(tmp_path / "groups")) == 150
+
+
+@gpu
+def test_a_captured_backward_pass_and_a_forked_stream_are_lent(gpu_pool, torch):
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with gpu_pool.lend("torch"):
+        with torch.cuda.stream(warm := torch.cuda.Stream()):
+            x = torch.full((16 * MIB,), 3.0, device="cuda", requires_grad=True)
+            torch.autograd.grad((x * x).sum(), x)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph, stream=warm):
+            (gradient,) = torch.autograd.grad((x * x).sum(), x)
+            with torch.cuda.stream(side):
+                side.wait_stream(warm)
+                more = gradient + 1
+            warm.wait_stream(side)
+            with pytest.raises(ts.DeviceError, match="before the capture"), gpu_pool.lend("torch"):
+                pass
+    gpu_pool.sleep()
+    with pytest.raises(ts.DeviceError, match=r"wake\(\)"):
+        ts.asarray(gradient).fill(0)
+    gpu_pool.wake()
+    graph.replay()
+    assert more.unique().tolist() == [7]
+
+
+@gpu
+def test_what_torch_drops_while_asleep_is_not_woken(gpu_pool, torch):
+    with gpu_pool.lend("torch"):
+        x = torch.ones(16 * MIB, device="cuda")
+    gpu_pool.sleep()
+    del x
+    gpu_pool.wake()
     assert gpu_pool.stats()[:2] == (0, 0)

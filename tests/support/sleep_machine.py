@@ -12,8 +12,8 @@ import tenspan as ts
 from tests.support.common import assert_refused
 
 picks = st.sampled_from(range(12))
-# Blocks under 1 MiB share their pages.
-counts = st.sampled_from([1, 300, 200_000, 262_143, 262_144, 600_000, 1_500_000])
+# Blocks under 2 MiB share their pages.
+counts = st.sampled_from([1, 300, 200_000, 524_224, 524_288, 600_000, 1_500_000])
 holding = precondition(lambda machine: machine.held)
 
 

@@ -66,6 +66,7 @@ cpdef int check(int status, str call) except -1
 cpdef int device_attribute(int gpu, int code) except? -1
 cpdef int current_gpu() except -1
 cpdef int require_gpu(int gpu) except -1
+cdef bint has_started(int gpu) noexcept
 cdef int gpu_of_context(void* context) except -1
 cdef int enter_gpu(int gpu, Scope* scope) except -1
 cdef void leave_gpu(Scope* scope) noexcept

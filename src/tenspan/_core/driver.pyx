@@ -172,6 +172,10 @@ cdef int gpu_of_context(void* context) except -1:
     return gpu
 
 
+cdef bint has_started(int gpu) noexcept:
+    return primary_contexts[gpu] != NULL
+
+
 cdef int enter_gpu(int gpu, Scope* scope) except -1:
     """Makes the GPU's primary context current, until `leave_gpu`."""
     cdef void* context = NULL

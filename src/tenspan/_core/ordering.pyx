@@ -64,8 +64,13 @@ def record_arrival(Handle t not None, StreamRef stream not None, Frameworks sour
     """Orders every use of a new import after what its producer's `stream` has queued."""
     cdef Storage storage = t.storage
     note_arrival(storage, stream, source)
-    if storage.start == NULL:
-        storage.start = storage.stop = t.data
+    note_import(t)
+
+
+def note_import(Handle t not None):
+    """Has a wrapped address checked as any import's is, in case its pool sleeps."""
+    if t.storage.start == NULL:
+        t.storage.start = t.storage.stop = t.data
 
 
 def forget_arrival(Handle t not None):

@@ -25,7 +25,7 @@ cdef class BlockPool:
     cdef readonly int64_t _held
     cdef int64_t limit
     cdef int64_t* lent  # torch holds so many bytes, and changes the count without the GIL.
-    cdef object lender  # It keeps `lent` valid.
+    cdef readonly object _lender  # It keeps `lent` valid.
     cdef readonly bint _can_sleep
     cdef bint is_asleep
     cdef readonly int64_t _cache_limit

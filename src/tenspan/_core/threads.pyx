@@ -6,7 +6,7 @@ from operator import index
 
 from libc.stdint cimport int64_t, uintptr_t
 
-from tenspan._core.thread_quota import cpu_quota
+from tenspan._core.control_groups import cpu_quota
 
 
 cdef extern from "thread_pool.h" nogil:

@@ -14,7 +14,7 @@ from tenspan._core.dtype import DType, as_dtype
 from tenspan._core.errors import DeviceError
 from tenspan._core.frameworks import CUPY, TORCH
 from tenspan._core.handle import Handle
-from tenspan._core.ordering import export_to_stream, host_access
+from tenspan._core.ordering import export_to_stream, host_access, note_import
 from tenspan._core.stream_choice import as_stream
 from tenspan.interop.host_array import refuse_mask
 from tenspan.ops.copy import converted
@@ -107,6 +107,7 @@ def _wrap(
         stream=interface.get("stream"),
     )
     if t.device.kind != "cpu":
+        note_import(t)
         return t
     # The driver knows neither a graph's own allocations nor an empty array's address, which could
     # be anything before version 2. from_blob takes those two on trust.

@@ -32,6 +32,7 @@ def to_jax(t: Handle, copy: bool, readonly_ok: bool, stream: object) -> "jax.Arr
         raise refusal("JAX", f"{obstacle}; pass copy=True for a copy")
     if obstacle := writable_obstacle(t, readonly_ok):  # it overwrites what is donated
         raise refusal("JAX", obstacle)
+    t._storage.validate()  # Its error is a RuntimeError too.
     try:
         with jax.enable_x64(bool(wide_ok)):
             return jax.dlpack.from_dlpack(Offer(t, device), copy=False)

@@ -77,6 +77,7 @@ cdef Handle from_ndarray(object source, bint may_copy):
         storage = new_storage(locate_host(start, stop), None, array)
     else:  # its attributes may hold the tensor
         storage = new_borrowed(locate_host(start, stop), array)
+    storage.start = start
     hold_page_lock(storage, g.data)
     return new_handle(storage, element, &g, not cnp.PyArray_ISWRITEABLE(array))
 

@@ -3,6 +3,7 @@
 The formats are imported on first use, since their libraries would slow `import tenspan`.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from typing import Any, cast
 
 from tenspan._core.device import as_device
 from tenspan._core.dtype import DType, as_dtype
+from tenspan._core.errors import FormatError
 from tenspan.interop.intake import operand
 from tenspan.io.atomic import replacing
 from tenspan.io.entry import Contents, Entry
@@ -66,17 +68,26 @@ def load(
 
 def _require_use_of(dtype: DType, path: Path, found: Contents, allow_pickle: bool) -> None:
     """Integers beside weights of `dtype` are no sign that the caller expects a cast."""
-    stored = {each for entry in found.entries.values() if (each := entry().dtype) is not None}
+    named = _dtypes_in(found)
+    stored = set(named.values())
     alike = {each for each in stored - {dtype} if each._category == dtype._category}
     if not (others := alike if dtype in stored else stored):
         return
     plain = cast("Contents", _open(path, None, None, allow_pickle))
-    if all(each().dtype is found.entries[name]().dtype for name, each in plain.entries.items()):
+    if _dtypes_in(plain) == named:
         raise bad_file(
             path,
             f"it holds {min(map(str, others))}, not {dtype}; dtype= only names untyped bytes, so "
             "load it without, and cast with read(name, dtype=...) or read_into()",
         )
+
+
+def _dtypes_in(found: Contents) -> dict[str, DType]:
+    dtypes = {}
+    for name, entry in found.entries.items():
+        with contextlib.suppress(FormatError):  # A bad member is an error only when it is used.
+            dtypes[name] = entry().required_dtype()
+    return dtypes
 
 
 def load_named(

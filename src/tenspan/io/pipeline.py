@@ -17,7 +17,7 @@ from tenspan._core.stream import refuse_capture
 from tenspan.io.gather import gather
 from tenspan.io.opened import OpenFile
 from tenspan.io.reading import HOST_KINDS, read_tensor
-from tenspan.io.slices import Range, Slice, ascending
+from tenspan.io.slices import Range, Slice, ascending, covering
 from tenspan.ops.copy import copy_into
 from tenspan.ops.pieces import pieces
 from tenspan.ops.transfer import staging
@@ -70,7 +70,8 @@ def _place(job: Job) -> tuple[int, int]:
 def _needs_no_stage(job: Job) -> bool:
     view, destination = job.source.view, job.destination
     is_forward = all(stride >= 0 for stride in view.strides)
-    return view.dtype is destination.dtype and destination.is_contiguous and is_forward
+    is_alike = view.dtype is destination.dtype and destination.is_contiguous
+    return is_alike and is_forward and not covering(view)[1]
 
 
 class _Reads:
@@ -123,7 +124,8 @@ class _Stages:
     def room(self) -> int:
         return self.capacity - self._used
 
-    def add(self, source: Slice, view: Handle, destination: Handle) -> None:
+    def add(self, source: Slice, view: Handle, destination: Handle, inner: tuple[int, ...]) -> None:
+        """`view` and `inner` are a piece of what `covering` gave."""
         if view.nbytes > self.room:
             self.flush()
         if self._stage is None:
@@ -132,7 +134,10 @@ class _Stages:
             self._stage = self._ring.next(shape, uint8) if self._ring else empty(shape, uint8)
         part = self._stage._select(slice(self._used, self._used + view.nbytes))
         self._reads.add(source, view, part.ptr)
-        self._copies.append((destination, part.view(view.dtype).reshape(view.shape)))
+        part = part.view(view.dtype).reshape(view.shape)
+        if inner:
+            part = part._restride(destination.shape, part.strides[:-1] + inner)
+        self._copies.append((destination, part))
         self._used += _padded(view.nbytes)
 
     def flush(self) -> None:
@@ -156,20 +161,21 @@ def _padded(nbytes: int) -> int:
 
 
 def _through_stages(jobs: list[Job], is_upload: bool, stream: object) -> None:
-    nbytes = sum(_padded(job.source.view.nbytes) for job in jobs)
+    turned = [(source, *ascending(source.view, whole)) for source, whole in jobs]
+    parts = [(source, *covering(view), destination) for source, view, destination in turned]
+    nbytes = sum(_padded(view.nbytes) for _, view, _, _ in parts)
     ring = (
         staging.UploadRing(nbytes, stream_for(stream, jobs[0].destination)) if is_upload else None
     )
     stages = _Stages(nbytes, ring, stream)
     most = stages.capacity
-    for source, whole in jobs:
-        view, destination = ascending(source.view, whole)
+    for source, view, inner, destination in parts:
         # Its first rows fill what is left of the stage.
         if view.nbytes > stages.room >= LEAST_PIECE and (
             rows := stages.room * len(view) // view.nbytes
         ):
-            stages.add(source, view._select(slice(rows)), destination._select(slice(rows)))
+            stages.add(source, view._select(slice(rows)), destination._select(slice(rows)), inner)
             view, destination = (t._select(slice(rows, None)) for t in (view, destination))
         for _, key in pieces(view.shape, most * 8 // view.dtype.bits):
-            stages.add(source, view._select(key), destination._select(key))
+            stages.add(source, view._select(key), destination._select(key), inner)
     stages.flush()

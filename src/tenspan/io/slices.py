@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from tenspan.io.entry import Entry, about
 
 # These are a descriptor, an offset, a run's bytes, the number of runs, their stride, an address.
 Range = tuple[int, int, int, int, int, int]
+MAX_COVERED_BYTES = 4 << 10
 
 
 class Slice(NamedTuple):
@@ -62,6 +64,24 @@ def sliced(entry: Entry, index: object) -> Slice:
 @functools.cache
 def _anchor(dtype: DType) -> Handle:
     return empty(1, dtype)
+
+
+def covering(view: Handle) -> tuple[Handle, tuple[int, ...]]:
+    """What to read for `view`, and the strides by which its last axes lie in the last one of that.
+
+    Where several short axes have gaps, reading through them is far quicker than reading each run.
+    """
+    axis, span, gaps = view.ndim, 1, 0
+    for length, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+        wider = span + (length - 1) * stride
+        if wider * view.dtype.bits > 8 * MAX_COVERED_BYTES:
+            break
+        axis, span, gaps = axis - 1, wider, gaps + (length > 1 and stride != span)
+    outer_rows = math.prod(view.shape[:axis])
+    if not gaps or outer_rows == 1:
+        return view, ()
+    cover = view._restride((*view.shape[:axis], span), (*view.strides[:axis], 1))
+    return cover, view.strides[axis:]
 
 
 def ascending(view: Handle, destination: Handle) -> tuple[Handle, Handle]:

@@ -15,9 +15,9 @@ def destination(name: str, given: object) -> Handle:
     try:
         t: Handle = asarray(given, copy=False)._snapshot()
     except (BufferError, TypeError, ValueError) as error:
-        raise type(error)(
-            about(name, f"it cannot be read into this destination: {error}")
-        ) from error
+        cause = str(error).partition(";")[0]  # The rest advises a copy, which would be lost.
+        words = f"its destination must be an array that tenspan can write in place ({cause})"
+        raise type(error)(about(name, words)) from error
     if t.readonly:
         raise ValueError(about(name, "its destination is read-only"))
     return t

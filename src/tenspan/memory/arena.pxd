@@ -42,11 +42,14 @@ cdef class Arena:
     cdef bint map_all(self, void* stream) except -1
     cdef void unmap_all(self) noexcept
     cdef int synchronize(self) except -1
+    cdef void set_asleep(self, bint is_asleep) noexcept
 
 
 cdef uintptr_t add_segment(Space* space, size_t size, size_t span, bint is_lent) noexcept nogil
 cdef void remove_segment(Space* space, uintptr_t address) noexcept nogil
 cdef Space* space_of(uintptr_t address) noexcept nogil
+cdef void wait_for_work(Space* space) noexcept nogil
+cdef bint is_asleep_at(uintptr_t address) noexcept nogil
 
 
 cdef extern from * nogil:

@@ -2,6 +2,8 @@ from typing import final
 
 from tenspan._core.device import Device
 
+def has_orphans() -> bool: ...
+
 @final
 class Arena:
     def __new__(cls, device: Device) -> Arena: ...

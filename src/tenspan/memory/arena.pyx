@@ -14,7 +14,9 @@ from posix.mman cimport (
 )
 
 from tenspan._core.device cimport CUDA, Device
-from tenspan._core.driver cimport OUT_OF_MEMORY, SUCCESS, Scope, check, cu, enter_gpu, leave_gpu
+from tenspan._core.driver cimport (
+    MAX_GPUS, OUT_OF_MEMORY, SUCCESS, Scope, check, cu, enter_gpu, has_started, leave_gpu,
+)
 from tenspan._core.source cimport new_pages, zeroed_pages
 from tenspan._core.threads cimport run_parallel
 
@@ -25,13 +27,20 @@ from tenspan._core.errors import DeviceError, OutOfMemoryError
 cdef extern from * nogil:
     """
     #include <pthread.h>
-    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    /* The first guards the list of arenas, and those on the host. The second is held across the
+       driver's calls, so it is taken first, and never by a thread that only looks. */
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER, gpu_mutex = PTHREAD_MUTEX_INITIALIZER;
     static void lock(void) { pthread_mutex_lock(&mutex); }
     static void unlock(void) { pthread_mutex_unlock(&mutex); }
-    static void hold_across_forks(void) { pthread_atfork(lock, unlock, unlock); }
+    static void lock_gpus(void) { pthread_mutex_lock(&gpu_mutex); }
+    static void unlock_gpus(void) { pthread_mutex_unlock(&gpu_mutex); }
+    static void in_child(void) { unlock(), pthread_mutex_init(&gpu_mutex, NULL); }
+    static void hold_across_forks(void) { pthread_atfork(lock, unlock, in_child); }
     """
     void lock()
     void unlock()
+    void lock_gpus()
+    void unlock_gpus()
     void hold_across_forks()
 
 cdef enum:
@@ -75,6 +84,7 @@ cdef struct Calls:
 
 cdef Calls calls
 cdef Space* spaces = NULL
+cdef int sleepers = 0
 
 hold_across_forks()
 
@@ -91,7 +101,10 @@ cdef int load_calls() except -1:
 
 
 cdef void enter(Space* space, Scope* scope) noexcept nogil:
-    lock()
+    if space.context == NULL:
+        lock()
+    else:
+        lock_gpus()
     scope.pushed = space.context != NULL and cu.CtxPushCurrent(space.context) == SUCCESS
     if scope.pushed:
         scope.capture_mode = RELAXED_CAPTURE
@@ -100,12 +113,18 @@ cdef void enter(Space* space, Scope* scope) noexcept nogil:
 
 cdef void leave(Space* space, Scope* scope) noexcept nogil:
     """It ends a space that has no owner and no segment."""
+    global sleepers
     cdef void* context
     cdef Space** link = &spaces
+    cdef bint is_gpu = space.context != NULL
     if not (space.has_owner or space.count):
+        if is_gpu:
+            lock()
         while link[0] != space:
             link = &link[0].next
-        link[0] = space.next
+        link[0], sleepers = space.next, sleepers - space.is_asleep
+        if is_gpu:
+            unlock()
         if space.base:
             calls.MemAddressFree(space.base, space.span)
         free(space.segments)
@@ -113,7 +132,10 @@ cdef void leave(Space* space, Scope* scope) noexcept nogil:
     if scope.pushed:
         cu.ThreadExchangeStreamCaptureMode(&scope.capture_mode)
         cu.CtxPopCurrent(&context)
-    unlock()
+    if is_gpu:
+        unlock_gpus()
+    else:
+        unlock()
 
 
 cdef Kind kind_of(Space* space) noexcept nogil:
@@ -249,14 +271,11 @@ cdef void sweep(Space* space) noexcept nogil:
 cdef void remove_segment(Space* space, uintptr_t address) noexcept nogil:
     cdef Scope scope
     cdef size_t number
-    cdef bint is_lent = False
     enter(space, &scope)
     for number in range(space.count):
         if space.segments[number].address == address:
-            space.segments[number].is_dead, is_lent = True, space.segments[number].is_lent
+            space.segments[number].is_dead = True
     if not space.is_frozen:
-        if is_lent and space.is_mapped:
-            calls.CtxSynchronize()  # torch counts on this, since cudaFree does it.
         sweep(space)
     leave(space, &scope)
 
@@ -269,6 +288,45 @@ cdef Space* space_of(uintptr_t address) noexcept nogil:
         space = space.next
     unlock()
     return space
+
+
+cdef bint is_asleep_at(uintptr_t address) noexcept nogil:
+    cdef bint found = False
+    cdef size_t number
+    if not sleepers:
+        return False
+    lock()
+    cdef Space* space = spaces
+    while space != NULL:
+        if space.is_asleep:
+            found |= address - space.base < space.span
+            for number in range(space.count if space.context == NULL else 0):
+                found |= address - space.segments[number].address < space.segments[number].span
+        space = space.next
+    unlock()
+    return found
+
+
+cdef void wait_for_work(Space* space) noexcept nogil:
+    cdef void* context
+    cdef int capture_mode = RELAXED_CAPTURE
+    if space.is_mapped and cu.CtxPushCurrent(space.context) == SUCCESS:
+        cu.ThreadExchangeStreamCaptureMode(&capture_mode)
+        calls.CtxSynchronize()
+        cu.ThreadExchangeStreamCaptureMode(&capture_mode)
+        cu.CtxPopCurrent(&context)
+
+
+def has_orphans():
+    """Whether a framework holds memory that a pool lent before it was dropped."""
+    cdef bint found = False
+    lock()
+    cdef Space* space = spaces
+    while space != NULL:
+        found |= space.lent > 0 and not space.has_owner
+        space = space.next
+    unlock()
+    return found
 
 
 cdef void discard_share(void* context, int64_t number) noexcept nogil:
@@ -297,9 +355,10 @@ cdef class Arena:
     def __dealloc__(self):
         cdef Scope scope
         if self.space != NULL:
-            enter(self.space, &scope)
-            self.space.has_owner = False
-            leave(self.space, &scope)
+            with nogil:
+                enter(self.space, &scope)
+                self.space.has_owner = False
+                leave(self.space, &scope)
 
     cdef bint grow(self, uintptr_t address, size_t size) noexcept:
         """Whether the segment at `address` now has at least `size` bytes."""
@@ -332,8 +391,17 @@ cdef class Arena:
             remove_segment(self.space, address)
 
     cdef void freeze(self) noexcept:
+        cdef Scope scope
+        with nogil:
+            enter(self.space, &scope)
+            self.space.is_frozen = True
+            leave(self.space, &scope)
+
+    cdef void set_asleep(self, bint is_asleep) noexcept:
+        global sleepers
         lock()
-        self.space.is_frozen = True
+        sleepers += is_asleep - self.space.is_asleep
+        self.space.is_asleep = is_asleep
         unlock()
 
     cdef void thaw(self) noexcept:
@@ -422,15 +490,17 @@ cdef class Arena:
             leave(self.space, &scope)
 
     cdef int synchronize(self) except -1:
+        """It waits for the other GPUs in use too, since a peer copy may be queued on one."""
         cdef Scope scope
-        cdef int status
-        if self.space.context == NULL:
-            return 0
-        enter_gpu(self.space.gpu, &scope)
-        with nogil:
-            status = calls.CtxSynchronize()
-        leave_gpu(&scope)
-        return check(status, "cuCtxSynchronize")
+        cdef int status, gpu
+        for gpu in range(MAX_GPUS if self.space.context != NULL else 0):
+            if has_started(gpu):
+                enter_gpu(gpu, &scope)
+                with nogil:
+                    status = calls.CtxSynchronize()
+                leave_gpu(&scope)
+                check(status, "cuCtxSynchronize")
+        return 0
 
 
 cdef int reserve(Space* space, int gpu) except -1:

@@ -4,15 +4,16 @@ import contextlib
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from tenspan._core.allocate import empty
+from tenspan._core.errors import DeviceError
 from tenspan._core.guard import Guard
 from tenspan._core.pool import BlockPool
-from tenspan.memory.arena import Arena
-from tenspan.memory.lent_segments import Lender, borrow_from, functions, keep_forever
+from tenspan.memory.lent_segments import keep_forever
 
 
 @contextlib.contextmanager
@@ -35,13 +36,14 @@ def to_cupy(pool: BlockPool) -> Iterator[None]:
 class _Loan:
     """One `lend` block. Its `cache` is one of torch's private pools, in front of ours."""
 
-    lender: Lender
+    pool: BlockPool
     gpu: int
     cache: tuple[int, int]
     # The caches for graphs, by the pool that the caller named for them.
     of_graphs: dict[object, tuple[int, int]] = field(default_factory=dict)
     held: list[tuple[int, int]] = field(default_factory=list)
     is_routed: bool = False
+    is_capturing: bool = False
 
     def route(self, is_routed: bool) -> None:
         """Sends this thread's allocations to the cache, or stops doing so."""
@@ -56,7 +58,7 @@ class _Loan:
     def new_cache(self) -> tuple[int, int]:
         torch = sys.modules["torch"]
         with torch.cuda.device(self.gpu):
-            made = torch.cuda.MemPool(_allocator())
+            made = torch.cuda.MemPool(_allocator(self.pool._lender.functions))
         # Its destructor aborts the process during a capture, so the loan releases it by hand.
         keep_forever(made)
         self.held.append(made.id)
@@ -73,35 +75,35 @@ _ours: set[tuple[int, int]] = set()
 
 
 @functools.cache
-def _allocator() -> Any:
+def _allocator(functions: tuple[int, int]) -> Any:
     torch = sys.modules["torch"]
-    keep_forever(made := torch._C._cuda_customAllocator(*functions()))
+    keep_forever(made := torch._C._cuda_customAllocator(*functions))
     return made
 
 
 @contextlib.contextmanager
-def to_torch(pool: BlockPool, arena: Arena) -> Iterator[None]:
+def to_torch(pool: BlockPool) -> Iterator[None]:
     import torch
 
     if not hasattr(torch._C, "_cuda_beginAllocateCurrentThreadToPool"):
         raise ValueError(f"lending needs torch 2.8 or later with CUDA, not {torch.__version__}")
     torch.cuda.init()
+    if torch.cuda.is_current_stream_capturing() or (_thread.loan and _thread.loan.is_capturing):
+        raise DeviceError("a graph has its memory already; enter lend() before the capture starts")
     with _guard.lock:
         _follow_streams_and_graphs()
-    outer, loan = _thread.loan, _Loan(Lender(pool, arena), pool.device.index, (0, 0))
+    outer, loan = _thread.loan, _Loan(pool, pool.device.index, (0, 0))
     try:
         if outer is not None:
             outer.route(False)
         loan.cache = loan.new_cache()
         _thread.loan = loan
-        borrow_from(loan.lender)
         _make_workspaces(loan)
         loan.route(True)
         yield
     finally:
-        _thread.loan = outer
-        borrow_from(None if outer is None else outer.lender)
         loan.route(False)
+        _thread.loan = outer
         for cache in loan.held:
             torch._C._cuda_releasePool(loan.gpu, cache)
         if outer is not None:
@@ -111,7 +113,7 @@ def to_torch(pool: BlockPool, arena: Arena) -> Iterator[None]:
 def _make_workspaces(loan: _Loan) -> None:
     """cuBLAS has one for each stream, which every model shares, so it must not sleep with one."""
     torch = sys.modules["torch"]
-    if torch.cuda.is_current_stream_capturing():
+    if loan.is_capturing:
         return
     was_routed = loan.is_routed
     loan.route(False)
@@ -153,7 +155,8 @@ def _begin_capture(
 ) -> None:
     """A graph needs its own cache, or later tensors would get the memory that it replays on."""
     _make_workspaces(loan)
-    if sys.modules["torch"].cuda.current_device() == loan.gpu and pool not in _ours:
+    is_on_our_gpu = sys.modules["torch"].cuda.current_device() == loan.gpu
+    if is_on_our_gpu and pool not in _ours and not _is_inductors():
         if pool in (None, (0, 0)):
             pool = loan.new_cache()
         else:
@@ -161,13 +164,20 @@ def _begin_capture(
     loan.route(False)
     try:
         original(graph, pool, *rest, **more)
-    except BaseException:
-        loan.route(True)
-        raise
+        loan.is_capturing = True
+    finally:
+        loan.route(not loan.is_capturing)
+
+
+def _is_inductors() -> bool:
+    """Its graphs must have the pool that it names, since it goes on to inspect that."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch._inductor.cudagraph_trees" in callers
 
 
 def _end_capture(loan: _Loan, original: Callable[..., Any], graph: Any) -> None:
     try:
         original(graph)
     finally:
+        loan.is_capturing = False
         loan.route(True)

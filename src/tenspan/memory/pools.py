@@ -52,9 +52,10 @@ class Pool(BlockPool):
         self._limit = _byte_count(limit, "limit")
         cache_limit = _byte_count(cache_limit, "cache_limit")
         kept = _DEFAULT_CACHE_LIMITS[where.kind] if cache_limit is None else cache_limit
-        source = _sleepable_source(where) if sleepable else _source_for(where, cache_limit)
+        source = (
+            _sleepable_source(where, self._limit) if sleepable else _source_for(where, cache_limit)
+        )
         super().__init__(where, source, self._limit, kept, sleepable)
-        self._arena = getattr(source, "arena", None)
         self._changing = threading.RLock()
         self._own_stream: object = None
         _pools[weakref.ref(self, _pools.pop)] = self._source
@@ -91,7 +92,10 @@ class Pool(BlockPool):
         """Gets memory at the same addresses, so that views, exports and graphs work again."""
         sleeping = self._sleeping()
         with self._changing:
-            if not self.asleep or sleeping.wake(self, self._stream()):
+            if not self.asleep:
+                return
+            self._free_lent_cache()
+            if sleeping.wake(self, self._stream()):
                 return
             trim(self.device)
             if not sleeping.wake(self, self._stream()):
@@ -113,15 +117,17 @@ class Pool(BlockPool):
         if self.device.kind != "cuda":
             raise ValueError(f"only a pool on a GPU can lend, and this one is on {self.device}")
         self._require_awake()
-        from tenspan.memory import arena, lending
+        from tenspan.memory import arena, lending, lent_segments
 
         if framework == "cupy":
             return lending.to_cupy(self)
         with self._changing:
-            self._arena = self._arena or arena.Arena(self.device)
+            if self._lender is None:
+                own = getattr(self._source, "arena", None)
+                lent_segments.Lender(self, own or arena.Arena(self.device))
         if self._limit is not None:
             self.trim()  # torch's requests cannot make room in the cache.
-        return lending.to_torch(self, self._arena)
+        return lending.to_torch(self)
 
     def _sleeping(self) -> Any:
         if not self._can_sleep:
@@ -191,12 +197,12 @@ class Pool(BlockPool):
         return SharedOrigin(self, dtype)
 
 
-def _sleepable_source(device: Device) -> Source:
+def _sleepable_source(device: Device, limit: int | None) -> Source:
     if device.kind not in ("cpu", "cuda"):
         raise ValueError(f"only a cpu or cuda pool can be sleepable, not a {device} one")
     from tenspan.memory.sleeping import SleepableSource  # off the start-up path
 
-    return SleepableSource(device)
+    return SleepableSource(device, limit)
 
 
 def _source_for(device: Device, cache_limit: int | None) -> Source:
@@ -226,6 +232,9 @@ def trim(device: object = None) -> None:
     """
     where: Device | None = None if device is None else as_device(device)
     collect(where or ...)
+    arena = sys.modules.get("tenspan.memory.arena")
+    if arena is not None and arena.has_orphans() and device_count():
+        sys.modules["torch"].cuda.empty_cache()
     for reference in _pools.copy():
         if (pool := reference()) is not None and where in (None, pool.device):
             pool._empty_cache()

@@ -1,5 +1,7 @@
 """Byte counts."""
 
+from tenspan._core.control_groups import memory_headroom
+
 
 def round_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
@@ -16,4 +18,4 @@ def in_units(nbytes: int) -> str:
 def available_host_memory() -> int:
     with open("/proc/meminfo") as report:
         kibibytes = dict(line.split()[:2] for line in report)
-    return int(kibibytes["MemAvailable:"]) * 1024
+    return min(int(kibibytes["MemAvailable:"]) * 1024, memory_headroom())

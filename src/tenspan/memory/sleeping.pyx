@@ -5,7 +5,7 @@ It is compiled so that Ctrl-C can land only where the pool is then put back as i
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport SIZE_MAX, uintptr_t
 
 from tenspan._core.device cimport CUDA, Device
 from tenspan._core.ordering cimport guarded_calls
@@ -15,8 +15,9 @@ from tenspan._core.source cimport Source
 from tenspan._core.storage cimport Storage, check_imports_by
 from tenspan._core.stream cimport StreamRef, refuse_capture
 from tenspan._core.stream_choice cimport as_stream
-from tenspan.memory.arena cimport Arena, Space, space_of
+from tenspan.memory.arena cimport Arena, is_asleep_at
 
+import bisect
 import time
 
 from tenspan._core.blob import from_blob
@@ -24,7 +25,7 @@ from tenspan._core.errors import OutOfMemoryError
 from tenspan.memory.sizes import available_host_memory, in_units
 
 cdef enum:
-    SMALL = 1 << 20  # Blocks under this size share segments.
+    CHECKED_BYTES = 1 << 30  # Other processes may take the host's memory while this one copies.
 
 
 cdef inline size_t round_up(size_t size, size_t unit) noexcept:
@@ -33,48 +34,59 @@ cdef inline size_t round_up(size_t size, size_t unit) noexcept:
 
 @cython.final
 cdef class SleepableSource(Source):
-    cdef readonly Arena arena
-    cdef dict sharers  # This counts the blocks in each shared segment.
-    cdef uintptr_t next_small
-    cdef size_t room  # So many bytes of a shared segment follow `next_small`.
-    cdef size_t given_out
+    """A block of a granule or more is a segment. Smaller ones share segments."""
 
-    def __cinit__(self, Device device not None):
-        self.arena, self.sharers = Arena(device), {}
+    cdef readonly Arena arena
+    cdef list holes  # These are the free (start, stop) ranges of shared segments, in order.
+    cdef size_t given_out
+    cdef size_t most  # The segments of a pool with a limit have at most so many bytes.
+
+    def __cinit__(self, Device device not None, limit):
+        self.arena, self.holes = Arena(device), []
         self.alignment = self.page = 256
+        cdef size_t granule = self.arena.space.granule
+        self.most = SIZE_MAX if limit is None else round_up(limit, granule) + granule
         if device.code != CUDA:
-            self.zeroed_from = SMALL
+            self.zeroed_from = granule
+
+    cdef uintptr_t new_segment(self, size_t size) noexcept:
+        return self.arena.add(size, size) if self.arena.space.size + size <= self.most else 0
 
     cpdef uintptr_t obtain(self, size_t size) except? 0:
         cdef size_t granule = self.arena.space.granule
-        cdef uintptr_t address
-        if size >= SMALL:
-            address = self.arena.add(round_up(size, granule), round_up(size, granule))
-        else:
-            if size > self.room:
-                address = self.arena.add(granule, granule)
-                if address == 0:
-                    return 0
-                self.next_small, self.room = address, granule
-            address = self.next_small
-            self.next_small, self.room = address + size, self.room - size
-            segment = address - address % granule
-            self.sharers[segment] = self.sharers.get(segment, 0) + 1
+        cdef uintptr_t address = self.take_hole(size) if size < granule else 0
+        if address == 0:
+            address = self.new_segment(round_up(size, granule))
+            if address and size < granule:
+                bisect.insort(self.holes, (address + size, address + granule))
         self.given_out += size if address else 0
         return address
 
+    cdef uintptr_t take_hole(self, size_t size) except? 0:
+        cdef uintptr_t start, stop
+        cdef Py_ssize_t number
+        for number, (start, stop) in enumerate(self.holes):
+            if stop - start >= size:
+                self.holes[number : number + 1] = [(start + size, stop)] * (start + size < stop)
+                return start
+        return 0
+
     cpdef int release(self, uintptr_t address, size_t size) except -1:
         cdef size_t granule = self.arena.space.granule
+        cdef uintptr_t start = address, stop = address + size
+        cdef Py_ssize_t first, last
         self.given_out -= size
-        if size < SMALL:
-            address -= address % granule
-            self.sharers[address] -= 1
-            if self.sharers[address]:
-                return 0
-            del self.sharers[address]
-            if self.next_small + self.room == address + granule:
-                self.room = 0
-        self.arena.remove(address)
+        if size < granule:
+            first = last = bisect.bisect(self.holes, (start, stop))
+            if start % granule and first and self.holes[first - 1][1] == start:
+                first -= 1
+                start = self.holes[first][0]
+            if stop % granule and last < len(self.holes) and self.holes[last][0] == stop:
+                stop = self.holes[last][1]
+                last += 1
+            self.holes[first:last] = [(start, stop)] * (stop - start < granule)
+        if stop - start >= granule:
+            self.arena.remove(start)
         return 0
 
     def spare(self):
@@ -115,11 +127,15 @@ cdef class SleepableRange(Resource):
 
 
 cdef int check_import(Storage storage) except -1:
-    """A framework's array may lie in memory that a pool lent."""
-    cdef Space* space = space_of(<uintptr_t>storage.start) if storage.device.code == CUDA else NULL
-    if space != NULL and space.is_asleep:
+    """Another library's array may lie in memory that a pool lent or exported."""
+    if is_asleep_at(<uintptr_t>storage.start):
         raise asleep_error("this array's memory is from a pool that")
     return 0
+
+
+cdef void set_asleep(BlockPool pool, Arena arena, bint is_asleep) noexcept:
+    pool.is_asleep = is_asleep
+    arena.set_asleep(is_asleep)
 
 
 def sleep(BlockPool pool not None, bint keep, stream):
@@ -128,8 +144,8 @@ def sleep(BlockPool pool not None, bint keep, stream):
     cdef bint is_done = False
     if pool.device.code == CUDA:
         refuse_capture(as_stream(None, pool.device.index), "sleep()", "call it after the capture")
-        check_imports_by(check_import)
-    pool.is_asleep = arena.space.is_asleep = True
+    check_imports_by(check_import)
+    set_asleep(pool, arena, True)
     try:
         while guarded_calls():
             time.sleep(1e-4)
@@ -137,22 +153,18 @@ def sleep(BlockPool pool not None, bint keep, stream):
         collect()
         pool._evict(0)
         arena.freeze()
-        if keep:
-            if arena.space.size > available_host_memory() or not arena.make_backups():
-                raise OutOfMemoryError(
-                    f"the host has no room for the {in_units(arena.space.size)} that sleep() must "
-                    "keep; free some memory, or pass keep=False"
-                )
-            for address, size, backup in arena.runs():
-                on_gpu = from_blob(address, (size,), "uint8", device=pool.device)
-                from_blob(backup, (size,), "uint8", device="cpu").copy_from(on_gpu, stream=stream)
+        if keep and not (arena.make_backups() and back_up(arena, pool.device, stream)):
+            raise OutOfMemoryError(
+                f"the host has no room for the {in_units(arena.space.size)} that sleep() must "
+                "keep; free some memory, or pass keep=False"
+            )
         PyErr_CheckSignals()
         arena.unmap_all()
         is_done = True
     finally:
         if not is_done:
             arena.drop_backups()
-            pool.is_asleep = arena.space.is_asleep = False
+            set_asleep(pool, arena, False)
         arena.thaw()
 
 
@@ -169,7 +181,7 @@ def wake(BlockPool pool not None, StreamRef stream):
             if pool.device.code == CUDA:
                 restore(arena, pool.device, stream)
             PyErr_CheckSignals()
-            pool.is_asleep = arena.space.is_asleep = False
+            set_asleep(pool, arena, False)
         finally:
             if pool.is_asleep:
                 arena.synchronize()
@@ -178,6 +190,20 @@ def wake(BlockPool pool not None, StreamRef stream):
         return True
     finally:
         arena.thaw()
+
+
+cdef bint back_up(Arena arena, Device device, object stream) except -1:
+    """False if the host runs out. Touching more than it has would get the process killed."""
+    left = arena.space.size
+    for address, size, backup in arena.runs():
+        for start in range(0, size, CHECKED_BYTES):
+            if left > available_host_memory():
+                return False
+            shape = (min(size - start, CHECKED_BYTES),)
+            on_gpu = from_blob(address + start, shape, "uint8", device=device)
+            from_blob(backup + start, shape, "uint8", device="cpu").copy_from(on_gpu, stream=stream)
+            left -= shape[0]
+    return True
 
 
 cdef int restore(Arena arena, Device device, object stream) except -1:

@@ -212,6 +212,38 @@ def test_smoothing_is_inconclusive_and_hides_no_other_fault(source, tmp_path):
     assert sorted(weights(source, saved(tmp_path / "a", as_fp8(unfolded))).bad) == [Q, V]
 
 
+def test_smoothing_excuses_no_wrong_scale(source, tmp_path):
+    tensors, factors = original(), np.random.default_rng(1).uniform(0.5, 2, WIDTH).astype("f4")
+    tensors |= {NORM: tensors[NORM] / factors, Q: tensors[Q] * factors}
+    assert weights(source, saved(tmp_path / "a", tensors)).verdict == "inconclusive"
+    converted = as_fp8(tensors, WIDTH)
+    converted[f"{UP}_scale_inv"] = 1 / converted[f"{UP}_scale_inv"]
+    converted[f"{V}_scale_inv"] = 2 * converted[f"{V}_scale_inv"]
+    assert weights(source, saved(tmp_path / "a", converted)).bad == [UP, V]
+
+
+def test_an_unknown_architecture_excuses_no_nan_and_no_absent_weight(source, tmp_path):
+    tensors = original() | {NORM: original()[NORM] * np.nan}
+    del tensors[UP]
+    found = weights(source, as_gguf(tmp_path / "a.gguf", tensors, architecture="nemotron"))
+    assert sorted(found.bad) == [NORM, UP]
+
+
+def test_buffers_and_other_tied_names(tmp_path):
+    shared, mask = original()[EMBEDDING], np.triu(np.full((4, 4), -np.inf, np.float32), 1)
+    once = {"shared.weight": shared, "flags": mask < 0, "mask": mask, "attn.q_scale": shared[0]}
+    first = saved(tmp_path / "a", once)
+    second = saved(tmp_path / "b", once | {"encoder.embed_tokens.weight": shared})
+    assert weights(first, second)
+    assert weights(second, first)
+    assert weights(first, saved(second, once | {"attn.q_scale": shared[1]})).bad == ["attn.q_scale"]
+
+
+def test_a_config_that_unties_a_missing_head_fails(source, tmp_path):
+    converted = saved(tmp_path / "a", original(), tie_word_embeddings=False)
+    assert weights(source, converted).bad == ["lm_head.weight"]
+
+
 def run(*arguments):
     return CliRunner().invoke(app, ["weights", *map(str, arguments)], catch_exceptions=False)
 

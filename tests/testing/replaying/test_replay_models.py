@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import tenspan as ts
 from examples.support.caches import with_cache
 from tenspan.cli.app import app
-from tenspan.testing import Trace, replay
+from tenspan.testing import Trace, diff, replay
 from tests.support import models
 from tests.support.browser import open_page
 from tests.support.common import needs
@@ -200,3 +200,57 @@ def test_the_page_opens_at_the_fault(saved, tmp_path):
     assert page.console == []
     assert "model.layers.1.mlp" in page.dom.find("h1").text
     assert "scaled by 1.05" in page.dom.find(id="first-bad").text
+
+
+@pytest.fixture(scope="module")
+def normed():
+    model = models.decoder(num_hidden_layers=4)
+    model.model.norm.weight.data.uniform_(0.5, 2)
+    return model
+
+
+def under_other_names(model, ids=IDS):
+    trace = traced(in_bfloat16(model), ids)
+    names = {f"l_out-{n}": f"model.layers.{n}" for n in range(4)} | {"result_norm": "model.norm"}
+    return {new: trace[old].copy().to_torch()[0] for new, old in names.items()}
+
+
+def test_a_wrong_last_tensor_never_passes(normed):
+    dump, weight = under_other_names(normed), normed.model.norm.weight.detach()
+    last = dump["result_norm"]
+    assert replay(normed, dump, inputs=IDS)
+    for wrong in (last.roll(3, -1), last * torch.nan):
+        assert replay(normed, dump | {"result_norm": wrong}, inputs=IDS).bad == ["model.norm"]
+    for change in ({"result_norm": last / weight}, {"result_output": torch.randn(48, 63)}):
+        assert not replay(normed, dump | change, inputs=IDS)
+
+
+def test_hidden_states_end_with_the_final_norm(normed):
+    states = normed(IDS, output_hidden_states=True).hidden_states
+    found = replay(normed, {f"hidden_states.{n}": t for n, t in enumerate(states)}, inputs=IDS)
+    assert found.ok
+    assert found.tensor("model.norm").actual_name == "hidden_states.4"
+
+
+def test_a_start_token_that_only_the_port_had_is_another_input(normed):
+    longer = torch.cat([torch.tensor([[1]]), IDS[:, :8]], 1)
+    found = replay(normed, under_other_names(normed, longer), inputs=IDS[:, :8])
+    assert (found.verdict, "another input" in found.doubt) == ("inconclusive", True)
+    found = diff(traced(normed, IDS[:, :8]), traced(normed, longer))
+    assert (found.verdict, "another input" in found.doubt) == ("inconclusive", True)
+
+
+def test_a_beam_search_is_refused(normed):
+    with Trace().watch(normed) as trace:
+        normed.generate(IDS[:, :9], max_new_tokens=4, num_beams=3)
+    with pytest.raises(ValueError, match="beam search"):
+        replay(normed, trace)
+
+
+def test_a_convolutional_model_with_batch_norm():
+    sizes = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}
+    model = models.seeded("ResNetModel", needs("transformers").ResNetConfig(**sizes))
+    for faults in [(), ("encoder.stages.1",)]:
+        port = in_bfloat16(model, *faults).bfloat16()
+        found = replay(model, traced(port, torch.randn(1, 3, 64, 64).bfloat16()))
+        assert (found.ok, found.bad) == (not faults, list(faults))

@@ -5,14 +5,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tenspan._core.dtype import bfloat16
 from tenspan.testing.conversion import judging
+from tenspan.testing.conversion.rounding import Cast
 from tenspan.testing.conversion.stored import Weight
 from tenspan.testing.diffing.findings import TensorDiff
 
 SAMPLE = 1024
 ALIKE = 0.3  # Samples that differ by less than this share of their size are of one weight.
 OPPOSED = -0.9  # A norm's factors and a matrix's undo each other if their logs correlate so.
+UNEVEN = 0.02
 FITS = 4
+_FIT = Cast("bfloat16", bfloat16)  # The fit is no more exact than this.
 MAX_KEPT = 4096
 
 
@@ -22,6 +26,7 @@ class _Failure:
     actual: np.ndarray
     expected: np.ndarray
     factors: np.ndarray | None  # If the weight was rescaled, these are its columns' factors.
+    mistakes: list[str]  # These hints are proven, and need no other cause.
 
 
 class Causes:
@@ -34,10 +39,12 @@ class Causes:
     def add(self, name: str, weight: Weight, expected: np.ndarray) -> None:
         if weight.values.shape != expected.shape or len(self._failures) >= MAX_KEPT:
             return
+        if not np.isfinite(weight.values).all():
+            return
         places = np.linspace(0, expected.size - 1, min(SAMPLE, expected.size)).astype(np.intp)
         factors = self._factors(weight, expected) if self._may_be_smoothed else None
         samples = weight.values.flat[places], expected.flat[places]
-        self._failures[name] = _Failure(expected.shape, *samples, factors)
+        self._failures[name] = _Failure(expected.shape, *samples, factors, [*weight.misreadings])
 
     def _factors(self, weight: Weight, expected: np.ndarray) -> np.ndarray | None:
         actual = weight.values
@@ -53,7 +60,12 @@ class Causes:
                 fit = np.nan_to_num(fit, nan=1)
                 fitted *= fit if kept == "j" else fit[:, None]
                 factors *= fit if kept == "j" else 1
-        return factors if judging.passes(actual, fitted, weight.rounding, self._slack) else None
+        # One factor for the whole weight is a wrong scale, and no smoothing.
+        sizes = np.log(np.linalg.norm(fitted, axis=1) / np.linalg.norm(expected, axis=1))
+        is_uneven = max(np.nanstd(sizes), np.nanstd(np.log(factors))) > UNEVEN
+        rounding = _FIT if isinstance(weight.rounding, Cast) else weight.rounding
+        fits = is_uneven and judging.passes(actual, fitted, rounding, self._slack)
+        return factors if fits else None
 
     def is_smoothed(self) -> bool:
         """AWQ and SmoothQuant divide a norm's weight by what they multiply the next columns by."""
@@ -70,7 +82,7 @@ class Causes:
         is_smoothed = self.is_smoothed()
         for tensor in tensors:
             failure = self._failures.get(tensor.name)
-            if failure is None:
+            if failure is None or tensor.hint in failure.mistakes:
                 yield tensor
             elif other := self._holding(failure):
                 yield replace(tensor, hint=f"it holds the values of {other}")

@@ -39,14 +39,21 @@ class HuggingFace(Checkpoint):
         is_compressed = method == "compressed-tensors"
         self._compressed = Compressed(self._dump, self._settings) if is_compressed else None
         self.is_rotated = bool(self._settings.get("transform_config"))
-        stored = (name for name in self._dump.names if not _PART.search(name))
+        is_quantised = bool(method) or any(map(self._is_codes, self._dump.names))
+        stored = (name for name in self._dump.names if not (is_quantised and _PART.search(name)))
         self.names = dict.fromkeys(name.removesuffix("_packed") for name in stored).keys()
+
+    def _is_codes(self, name: str) -> bool:
+        """A buffer of flags or small integers is as narrow, but has no scale."""
+        dtype = self._dump.describe(name)[1]
+        is_weight = dtype._category == "float" or name.endswith(("weight", "_packed"))
+        return is_weight and (dtype.bits <= 8 or name.endswith("_packed"))
 
     def is_float(self, name: str) -> bool:
         return name not in self._dump.names or self._dump.describe(name)[1]._category == "float"
 
     def read(self, name: str) -> Weight:
-        if self._compressed is not None and self._compressed.holds(name):
+        if self._compressed is not None and (name not in self._dump.names or self._is_codes(name)):
             return self._compressed.read(name)
         if name not in self._dump.names:
             raise ValueError(
@@ -54,7 +61,7 @@ class HuggingFace(Checkpoint):
                 "checkpoint's config.json beside it"
             )
         codes = self._dump.read(name)
-        if codes.dtype.bits > 8:
+        if not self._is_codes(name):
             return Weight(as_float32(codes), Cast(codes.dtype.name, codes.dtype))
         scale = next((name + end for end in _SCALES if name + end in self._dump.names), None)
         if scale is None:

@@ -28,11 +28,6 @@ class Compressed:
         self._dump = dump
         self._config = self._library.QuantizationConfig.model_validate(settings)
 
-    def holds(self, name: str) -> bool:
-        """Whether this weight is quantised."""
-        names = self._dump.names
-        return f"{name}_packed" in names or self._dump.describe(name)[1].bits <= 8
-
     def read(self, name: str) -> Weight:
         scheme = self._scheme(name.removesuffix(".weight"))
         torch = import_torch()

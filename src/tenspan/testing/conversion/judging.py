@@ -62,6 +62,8 @@ def _tiles(rounding: Rounding, *matrices: np.ndarray) -> Iterator[tuple[int, lis
 def excess(actual: np.ndarray, expected: np.ndarray, rounding: Rounding, slack: float) -> Excess:
     actual, expected = (t.reshape(-1, t.shape[-1] if t.ndim else 1) for t in (actual, expected))
     peak = max(-float(expected.min()), float(expected.max()))
+    if peak == math.inf:  # A mask's infinities that agree are no error.
+        actual, expected = (np.where(np.isinf(expected), 0, t) for t in (actual, expected))
     rows, columns = np.zeros((2, len(expected))), np.zeros((2, expected.shape[1]))
     size = product = 0.0
     outlier = None

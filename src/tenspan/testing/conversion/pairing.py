@@ -16,7 +16,11 @@ _NOT_WEIGHTS = re.compile(r"(inv_freq|\.(attn|attention)\.bias|masked_bias|posit
 _EMBEDDING = re.compile(
     r"(\A|\.)(embed_tokens|wte|embed_in|word_embeddings|shared|token_embd)\.weight\Z"
 )
-_HEAD = re.compile(r"(\A|\.)(lm_head|embed_out)\.weight\Z|\Aoutput\.weight\Z")
+_HEAD = re.compile(
+    r"(\A|\.)(lm_head|embed_out|(predictions|lm_head)\.decoder|vocab_projector|proj_out)\.weight\Z"
+    r"|\Aoutput\.weight\Z"
+)
+_USUAL_HEAD = "lm_head.weight"
 _LAYER = re.compile(r"(?:\A|\.)([0-9]{1,4})\.")
 
 
@@ -62,7 +66,7 @@ def paired(original: Checkpoint, converted: Checkpoint) -> Pairing:
     for name in converted.names:
         if name not in taken and not _NOT_WEIGHTS.search(name):
             (found.ignored if llama_cpp.DERIVED.fullmatch(name) else found.extra).append(name)
-    _pair_tied(found, converted)
+    _pair_tied(found, original, converted)
     return found
 
 
@@ -95,16 +99,29 @@ def _pair_with_gguf(found: Pairing, original: HuggingFace, file: Gguf, names: li
             (found.unnamed if target is None else found.missing).append(name)
 
 
-def _pair_tied(found: Pairing, converted: Checkpoint) -> None:
-    """A checkpoint without a head uses its embedding as one."""
-    embedding = next((pair for pair in found.pairs if _EMBEDDING.search(pair.name)), None)
-    if embedding is None:
-        return
-    for name in [name for name in found.missing if _HEAD.search(name)]:
-        found.missing.remove(name)
-        found.pairs.append(Pair(name, name, embedding.converted_name, embedding.read, is_tied=True))
-    for name in [name for name in found.extra if _HEAD.search(name)]:
-        found.extra.remove(name)
-        ours = "lm_head.weight" if embedding.name != llama_cpp.EMBEDDING else name
-        read = functools.partial(converted.read, name)
-        found.pairs.append(Pair(ours, embedding.source, name, read))
+def _pair_tied(found: Pairing, original: Checkpoint, converted: Checkpoint) -> None:
+    """A checkpoint may hold a weight once, which the other holds under each of its names."""
+    were_tied, are_tied = (
+        getattr(each, "config", {}).get("tie_word_embeddings") is not False
+        for each in (original, converted)
+    )
+    for name in [*found.missing]:
+        if (tied := _tied_to(name, found.pairs)) and (are_tied or not _HEAD.search(name)):
+            found.missing.remove(name)
+            found.pairs.append(Pair(name, name, tied.converted_name, tied.read, is_tied=True))
+    for name in [*found.extra]:
+        if tied := _tied_to(name, found.pairs):
+            found.extra.remove(name)
+            is_renamed = name == llama_cpp.HEAD and tied.name != llama_cpp.EMBEDDING
+            read = functools.partial(converted.read, name)
+            found.pairs.append(Pair(_USUAL_HEAD if is_renamed else name, tied.source, name, read))
+    has_head = any(map(_HEAD.search, [*original.names, *converted.names]))
+    if getattr(original, "config", None) and were_tied and not (are_tied or has_head):
+        found.missing.append(_USUAL_HEAD)  # Its config no longer says to use the embedding.
+
+
+def _tied_to(name: str, pairs: list[Pair]) -> Pair | None:
+    if _HEAD.search(name) or _EMBEDDING.search(name):
+        return next((pair for pair in pairs if _EMBEDDING.search(pair.name)), None)
+    own = name.replace(".decoder.bias", ".bias")  # BERT's head has its bias under two names.
+    return next((pair for pair in pairs if pair.name == own != name), None)

@@ -127,13 +127,17 @@ def _with_doubts(found: Diff, pairing: Pairing, converted: Checkpoint) -> Diff:
     doubt, excused = None, set()
     matrices = [t for t in found.tensors if len(t.expected_shape or ()) > 1]
     failing = {t.name for t in found.tensors if not t.ok}
+    changed = {t.name for t in found.tensors if t.expected_shape and not t.nonfinite_mismatches}
     if isinstance(converted, HuggingFace) and converted.is_rotated:
-        doubt, excused = "its config says that the weights were rotated", failing
+        doubt, excused = "its config says that the weights were rotated", failing & changed
     elif not pairing.is_known:
         kinds = collections.defaultdict(set)
         for tensor in found.tensors:
             kinds[_NUMBER.sub("", tensor.name)].add(tensor.name)
-        excused = {name for names in kinds.values() if names <= failing for name in names}
+        if pairing.missing and pairing.extra:  # The converter may have split or joined them.
+            changed.update(pairing.missing, pairing.extra)
+        excused = {name for names in kinds.values() if names <= failing & changed for name in names}
+        excused = excused if any(map(_NUMBER.search, excused)) else set()
         doubt = "tenspan does not know how llama.cpp rearranges the weights of this architecture"
     is_unexplained = all(not t.ok and t.hint is None for t in matrices) and len(matrices) > 2
     if is_unexplained and not excused:

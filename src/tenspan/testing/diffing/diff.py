@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from tenspan._core.dtype import float32
 from tenspan._core.handle import Handle
 from tenspan.ops.comparison.tolerances import choose_tolerance
@@ -10,6 +12,7 @@ from tenspan.testing.diffing import notes
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.growth import Growth, sharpest_jump
+from tenspan.testing.diffing.inputs import Inputs
 from tenspan.testing.diffing.judging import judge_pair
 from tenspan.testing.diffing.limits import as_precision, as_slack
 from tenspan.testing.diffing.names import Renaming, Selection
@@ -136,13 +139,25 @@ class _Walk:
         )
         return found if self._rule.is_decisive else self._with_doubts(found)
 
+    def _have_other_tokens(self) -> bool:
+        firsts = [
+            np.asarray(t).ravel()
+            for dump in (self._expected, self._actual)
+            for t in (dump.inputs() or Inputs()).tensors[:1]
+            if t.dtype._category == "int"
+        ]
+        return len(firsts) == 2 and not np.array_equal(firsts[0], firsts[1])
+
     def _with_doubts(self, found: Diff) -> Diff:
-        if self._growth.is_unrelated:
+        has_other_tokens = not found.ok and self._have_other_tokens()
+        if self._growth.is_unrelated or has_other_tokens:
             tensors = (t if t.ok else replace(t, is_doubtful=True) for t in found.tensors)
             return replace(
                 found,
                 tensors=tuple(tensors),
-                doubt="the dumps differ from their first tensor on, as those of another model or "
+                doubt="one dump is of another input than the other"
+                if has_other_tokens
+                else "the dumps differ from their first tensor on, as those of another model or "
                 "another input do",
                 remedy="record both dumps with the same weights and the same input",
             )

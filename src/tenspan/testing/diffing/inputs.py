@@ -29,15 +29,15 @@ class Inputs:
 
     calls: list[Any] = field(default_factory=list)
     tensors: list[Handle] = field(default_factory=list)
-    # The length at which the last call left its KV cache, with that cache's identity.
-    _cache_left: tuple[int, int] | None = None
+    # The identity of the KV cache that the last call returned, its length, and its keys' identity.
+    _cache_left: tuple[int, int, int] | None = None
 
     def add_call(self, arguments: tuple[object, ...], keywords: Mapping[str, object]) -> None:
         self.calls.append([self._described(tuple(arguments)), self._described(dict(keywords))])
 
     def add_output(self, output: object) -> None:
         cache = cache_in(output)
-        self._cache_left = None if cache is None else (id(cache), int(cache.get_seq_length()))
+        self._cache_left = None if cache is None else _state_of(cache)
 
     def _described(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -57,11 +57,15 @@ class Inputs:
         return {"other": type(value).__name__}
 
     def _described_cache(self, cache: Any) -> Any:
-        length = int(cache.get_seq_length())
+        _, length, _ = state = _state_of(cache)
+        if getattr(cache, "is_compileable", False):
+            return {"other": "static cache"}
         if not length:
             return None  # The model makes an empty one itself.
-        if self._cache_left == (id(cache), length):
+        if self._cache_left == state:
             return {"carried": None}
+        if self._cache_left is not None and self._cache_left[:2] == state[:2]:
+            return {"other": "cache that was reordered, as a beam search's is,"}
         layers = [
             (getattr(layer, "keys", None), getattr(layer, "values", None))
             for layer in getattr(cache, "layers", ())
@@ -95,6 +99,14 @@ class Inputs:
                 values = np.frombuffer(base64.b64decode(data), as_dtype(dtype)._numpy)
                 tensors.append(asarray(values.reshape(shape), copy=True))
         return cls([(arguments, keywords) for arguments, keywords in stored["calls"]], tensors)
+
+
+def _state_of(cache: Any) -> tuple[int, int, int]:
+    layers = getattr(cache, "layers", None) or getattr(
+        getattr(cache, "self_attention_cache", None), "layers", ()
+    )
+    keys = [getattr(layer, "keys", None) for layer in layers[:1]]
+    return id(cache), int(cache.get_seq_length()), sum(map(id, keys))
 
 
 def is_input(name: str) -> bool:

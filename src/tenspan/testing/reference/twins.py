@@ -5,6 +5,7 @@ Each weight is rounded when it is used, and products are accumulated in float32,
 This module imports torch, so import it only where a model runs.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -29,7 +30,7 @@ _LEAST_MATRIX = 32  # A narrower weight is a filter or a state's decay, and stay
 _LARGEST = {"int8": 127, "int4": 7, "e4m3": 448}
 
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "baddbmm", "addmm", "einsum", "conv1d", "conv2d"}
-_NORMS = {"layer_norm", "rms_norm", "group_norm"}
+_NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"}
 _SHAPE_QUERIES = {"size", "dim", "numel", "stride", "data_ptr", "is_floating_point", "__len__"}
 _HOOK_METHODS = ("pre_forward", "post_forward")
 _TRANSPOSES = {"t", "transpose", "T", "mT"}
@@ -253,9 +254,9 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
 
 def _tables(model: Any) -> list[Any]:
     """The layers that turn tokens into vectors and back. Only a language model says which."""
-    if getattr(model, "main_input_name", None) != "input_ids":
-        return [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-    return [model.get_input_embeddings(), model.get_output_embeddings()]
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        return [model.get_input_embeddings(), model.get_output_embeddings()]
+    return [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
 
 
 def _unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

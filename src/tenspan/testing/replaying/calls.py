@@ -84,7 +84,7 @@ def remembered(inputs: Inputs, label: str) -> list[Call]:
             case {"other": kind}:
                 raise ValueError(
                     f"{label} cannot remember the {kind} that the model was called with: "
-                    "pass the inputs yourself"
+                    "record plain decoding or a single call, or pass the inputs yourself"
                 )
         return value
 

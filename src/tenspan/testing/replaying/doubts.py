@@ -1,5 +1,6 @@
 """When a replay proves nothing: the dump is of another run, or ends too early."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,6 +31,11 @@ _OTHER_SHAPES = Doubt(
     "most of the dump's shapes are not the model's, so it is of another model or another input",
     "pass the weights and the input that the port ran",
 )
+_MORE_TOKENS = Doubt(
+    "the dump has more rows than the input has tokens, and they are not padding, so it is of "
+    "another input",
+    "pass the tokens that the port ran, with any that it adds at the start",
+)
 _OTHER_WEIGHTS = Doubt(
     "from the first on, nearly every layer with weights differs, so the dump is of another model",
     "pass the checkpoint that the port ran. If it is quantised, state its --precision, and check "
@@ -44,6 +50,8 @@ def of_another_run(
     if not tensors:
         return NOTHING_MATCHES
     first = next(iter(tensors.values()))
+    if _has_more_tokens(list(tensors.values())):
+        return _MORE_TOKENS
     if first.ok:
         return None
     misfits = [name for name, plan in passes.plans.items() if not plan.fits]
@@ -71,6 +79,15 @@ def of_another_run(
         "pass the tokens that the port ran, with any that it adds at the start. If those are the "
         "right ones, the fault is in that tensor",
     )
+
+
+def _has_more_tokens(tensors: list[TensorDiff]) -> bool:
+    """Rows of padding change nothing, but a token such as BOS changes every layer."""
+    bad = [n for n, tensor in enumerate(tensors) if not tensor.ok]
+    if not bad or bad[-1] - bad[0] < len(tensors) / 2:
+        return False
+    theirs, ours = tensors[bad[0]].actual_shape or (), tensors[bad[0]].expected_shape or ()
+    return theirs[-1:] == ours[-1:] and math.prod(theirs) > math.prod(ours)
 
 
 def _has_own_weights(reference: Reference, name: str) -> bool:
@@ -108,11 +125,17 @@ def _centred(rows: Any) -> Any:
     return rows - rows.median(0).values if len(rows) > 2 else rows
 
 
-def ends_early(tensors: Mapping[str, TensorDiff], passes: Passes) -> Doubt | None:
+def ends_early(tensors: Mapping[str, TensorDiff], passes: Passes, tail: list[str]) -> Doubt | None:
+    """`tail` has the dump's unmatched tensors that no matched one follows."""
     judged = [name for name, tensor in tensors.items() if tensor.count]
     if not judged:
         return Doubt("every tensor that matches is empty", "dump the outputs of the layers")
     later = passes.products - passes.plans[judged[-1]].products
+    if later and tail:
+        return Doubt(
+            f"the dump ends with {listed(tail)}, which matches none of the model's outputs",
+            "check its shape and values, pair it with --map, or leave it out with --exclude",
+        )
     if later <= min(MAX_LATER_PRODUCTS, MAX_LATER_SHARE * passes.products):
         return None
     return Doubt(

@@ -6,6 +6,7 @@ they agree again. So surveys alternate with pairing, and a guess is kept if it h
 
 import functools
 import itertools
+import math
 import re
 import statistics
 from collections.abc import Iterator
@@ -81,7 +82,9 @@ class _Search:
         pairs, survey = self._settled(self._named, survey)
         while self._surveyor.runs < MAX_RUNS and (guess := self._helpful(pairs, survey)):
             pairs, survey = self._settled(guess, self._surveyor.run(guess))
-        return self._with_output(self._without_lookalikes(pairs, survey), survey)
+        return self._with_last(
+            self._with_output(self._without_lookalikes(pairs, survey), survey), survey
+        )
 
     def _named_by_chance(self, survey: Survey) -> list[Point]:
         """Among names of the port's own, one such as "norm" may mean another tensor."""
@@ -274,11 +277,7 @@ class _Search:
             differs = survey.distance(output, source) > survey.distance(point, source) + 1e-6
             if is_logits and differs and self._order[source.name] == last:
                 return {p: s for p, s in pairs.items() if p != point} | {output: source}
-        others = {source.name for source in self._named.values()}
-        for members in self._families.values():
-            if len({*map(self._shapes.get, members.values())}) == 1 and len(members) > 2:
-                others.update(members.values())  # These are one for each layer.
-        strays = [n for n in self._strays(pairs, survey) if n in fitting and n not in others]
+        strays = [name for name in self._lone_strays(pairs, survey) if name in fitting]
         ours = survey.outputs[MODEL_OUTPUT]
         has_logits = any(source.name in fitting for source in pairs.values())
         lacks_logits = ours.shape[-1:] == (ours.batch.vocabulary,) and not has_logits
@@ -291,6 +290,29 @@ class _Search:
         if has_logits or not head or not self._is_output(pairs, head, tail[0]):
             return pairs | {output: Source(tail[-1])}
         return pairs | dict(zip([Point(head), output], map(Source, tail), strict=False))
+
+    def _lone_strays(self, pairs: Pairs, survey: Survey) -> list[str]:
+        others = {source.name for source in self._named.values()}
+        for members in self._families.values():
+            if len({*map(self._shapes.get, members.values())}) == 1 and len(members) > 2:
+                others.update(members.values())  # These are one for each layer.
+        return [name for name in self._strays(pairs, survey) if name not in others]
+
+    def _with_last(self, pairs: Pairs, survey: Survey) -> Pairs:
+        """A dump that stops before the logits may end with the output of the next module."""
+        ordered = self._in_order(pairs, survey)
+        if not ordered or not self._is_ordered:
+            return pairs
+        last = max(self._order[source.name] for _, source in ordered)
+        before = survey.outputs[ordered[-1][0].name]
+        later = (item for item in survey.outputs.items() if item[1].place > before.place)
+        following = next((item for item in later if item[1].origin != before.origin), None)
+        tail = [name for name in self._lone_strays(pairs, survey) if self._order[name] > last]
+        if following is None or len(tail) != 1:
+            return pairs
+        point, shape = Point(following[0]), self._shapes[tail[0]]
+        is_whole = math.prod(shape) == math.prod(following[1].shape)
+        return pairs | {point: Source(tail[0])} if is_whole and survey.fits(point, shape) else pairs
 
     def _is_output(self, pairs: Pairs, head: str, name: str) -> bool:
         """Whether the model returns what its `head` does."""

@@ -105,8 +105,17 @@ class Nearest:
             if 2 * sum(itertools.starmap(self._is_second_best, pairs)) > len(pairs):
                 continue
             for point, source in pairs:
-                if self._survey.fits(point, source.shape(self._shapes[source.name])):
+                fits = self._survey.fits(point, source.shape(self._shapes[source.name]))
+                if fits and not self._is_a_later_output(point, source):
                     self.add(point, source)
+
+    def _is_a_later_output(self, point: Point, source: Source) -> bool:
+        """The last of transformers' hidden states is not the last layer's, but the final norm's."""
+        best, outputs = self.best(source), self._survey.outputs
+        if not best or has_number(best[0].name) or self._survey.distance(best[0], source) >= SURE:
+            return False
+        is_far = self._survey.distance(point, source) > MIN_GAIN * self._survey.nearest(source)
+        return is_far and outputs[best[0].name].place > outputs[point.name].place
 
     def _rules(self, family: Family, members: Mapping[int, str]) -> Iterator[tuple[float, Rule]]:
         """Those that most of the evidence supports, each with its mean distance."""

@@ -134,11 +134,17 @@ class Reference:
                     own = buffer.to(dtype if is_rounded else buffer.dtype, copy=True)
                 part._buffers[name] = own
                 copies[part, name] = own, own._version
+        # Such a table rescales its own rows as they are looked up.
+        tables = [(part, part.weight.data) for part in modules if getattr(part, "max_norm", None)]
         try:
+            for table, weight in tables:
+                table.weight.data = weight.clone()
             yield
             # Only the first run needs to copy those that stay as they are.
             self._changing = [key for key, (t, version) in copies.items() if t._version != version]
         finally:
+            for table, weight in tables:
+                table.weight.data = weight
             for part, attributes, buffers in before:
                 # Other new attributes may describe hooks that were set up on first use.
                 for name in vars(part).keys() - attributes.keys():

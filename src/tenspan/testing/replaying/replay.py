@@ -61,6 +61,8 @@ def replay(
             "the model must be a torch module, or a Hugging Face name or folder, not a "
             f"{type(model).__name__}; to compare two dumps, use diff"
         )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("a scripted model hides its modules' outputs; pass the plain torch module")
     if not is_named and device is not None:
         raise ValueError("device is for a model that is loaded by name; move yours with .to()")
     dump = Dump(actual, "actual", dtype, shape, allow_pickle)

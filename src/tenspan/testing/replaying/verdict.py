@@ -1,6 +1,7 @@
 """From a model and a dump to a `Diff`, with a second look at what a correct port may have done."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,10 +12,11 @@ from tenspan.testing.diffing import notes
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.limits import percent
-from tenspan.testing.diffing.names import Renaming, Selection, listed
+from tenspan.testing.diffing.names import Renaming, Selection, first_output, listed
 from tenspan.testing.diffing.result import Diff
 from tenspan.testing.precisions import PRECISIONS, Precision
 from tenspan.testing.replaying import doubts, noise, stated
+from tenspan.testing.replaying.families import has_number
 from tenspan.testing.replaying.matching import match
 from tenspan.testing.replaying.passes import STAGES, Passes
 from tenspan.testing.replaying.reference import Reference
@@ -116,12 +118,15 @@ def _attempt(
         for _ in steps:
             pass
         doubt = doubts.of_another_run(tensors, passes, reference, is_own_input)
+    sources = [part.source for plan in passes.plans.values() for part in plan.parts]
+    used = {name for source in sources for name in source.names}
+    unmatched = [n for n in dump.names if n not in used and options.selection.holds([n])]
     if doubt is not None:
         tensors = {n: t if t.ok else replace(t, is_doubtful=True) for n, t in tensors.items()}
     elif not any(tensor.verdict == "fail" for tensor in tensors.values()):
-        doubt = doubts.ends_early(tensors, passes) or _too_noisy(tensors)
-    sources = [part.source for plan in passes.plans.values() for part in plan.parts]
-    used = {name for source in sources for name in source.names}
+        doubt = doubts.ends_early(tensors, passes, _tail(dump, used, unmatched)) or _too_noisy(
+            tensors
+        )
     return Diff(
         reference.label,
         dump.label,
@@ -134,8 +139,16 @@ def _attempt(
         ),
         doubt and doubt.reason,
         doubt and doubt.remedy,
-        unmatched=tuple(n for n in dump.names if n not in used and options.selection.holds([n])),
+        unmatched=tuple(unmatched),
     )
+
+
+def _tail(dump: Dump, used: set[str], unmatched: list[str]) -> list[str]:
+    """Without an order, it is what belongs to no layer."""
+    after = {*itertools.takewhile(lambda name: name not in used, reversed([*dump.names]))}
+    is_late = (lambda name: not has_number(name)) if dump.lost_its_order() else after.__contains__
+    alone = (name for name in unmatched if is_late(name) and first_output(name) not in used)
+    return [name for name in alone if dump.describe(name)[1]._category == "float"]
 
 
 def _about_wide_limits(tensors: Mapping[str, TensorDiff], precision: Precision) -> Iterator[str]:
