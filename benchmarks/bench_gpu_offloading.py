@@ -60,7 +60,7 @@ def slowdown(move, side):
         rounds = [[seconds(graph, move, each) for each in (None, side)] for _ in range(5)]
         alone, beside = np.median(rounds, 0)
         worst = max(worst, beside / alone)
-    return worst
+    return float(worst)
 
 
 def seconds(graph, move, side):

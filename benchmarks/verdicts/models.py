@@ -46,12 +46,12 @@ class Model:
 
     @property
     def has_soft_cap(self) -> bool:
-        return self.family == "gemma2"
+        return self.family in ("gemma2", "vaultgemma")
 
     @property
     def has_window(self) -> bool:
         """Whether it has one that the prompts outgrow."""
-        return self.family in ("gemma2", "qwen2")
+        return self.family in ("gemma2", "qwen2", "vaultgemma")
 
     @property
     def has_fused_attention(self) -> bool:
@@ -76,6 +76,7 @@ SETS = {
         Model("tiny-olmo2", "olmo2"),
         Model("tiny-starcoder2", "starcoder2"),
         Model("tiny-olmoe", "olmoe"),
+        Model("tiny-vaultgemma", "vaultgemma"),
         Model("pythia-31m", "gpt_neox", "EleutherAI/pythia-31m", repeats=5),
         Model("gpt-neo-125m", "gpt_neo", "EleutherAI/gpt-neo-125m", repeats=2),
         Model("smollm2-135m-base", "llama", "HuggingFaceTB/SmolLM2-135M", repeats=1),
@@ -103,6 +104,7 @@ TINY = {
 TINY_BY_FAMILY: dict[str, dict[str, Any]] = {
     "mixtral": {"num_local_experts": 4},
     "gemma2": {"sliding_window": 32, "query_pre_attn_scalar": 32},
+    "vaultgemma": {"sliding_window": 32, "query_pre_attn_scalar": 32},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "qwen2": {"use_sliding_window": True, "sliding_window": 32, "max_window_layers": 2},
     "olmoe": {"num_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64},

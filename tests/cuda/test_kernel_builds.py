@@ -71,10 +71,9 @@ def plan_copy(layout, source, target):
     convert._plan(0, src.shape, operand(ts.empty(src.shape, target)), operand(src), False)
 
 
-def plan_blocks(layout, dtype):
+def plan_blocks(layout, dtype, threads=gpu_plan.THREADS):
     t = LAYOUTS[layout](dtype)
-    for threads in (gpu_plan.THREADS, gpu_plan.UPLOAD[0]):
-        gpu_plan._kernel.__wrapped__(layers.walk_of(layers.Layer(t, t)), t.ptr % 16, threads, 0)
+    gpu_plan._kernel.__wrapped__(layers.walk_of(layers.Layer(t, t)), t.ptr % 16, threads, 0)
 
 
 PLANNERS = {
@@ -84,6 +83,7 @@ PLANNERS = {
     "fill": partial(plan, fill),
     "power": partial(plan, power),
     "blocks": plan_blocks,
+    "uploaded blocks": partial(plan_blocks, threads=gpu_plan.UPLOAD[0]),
     "finish": lambda: reduction.finisher.__wrapped__(0),
 }
 
@@ -136,6 +136,7 @@ CASES = {
     ("power", "dense", "complex64"): [],
     ("power", "small", "float32"): ["90"],
     ("blocks", "heads", "bfloat16"): ["90"],
+    ("uploaded blocks", "heads", "bfloat16"): ["75"],
     ("blocks", "rank 7", "uint8"): [],
     ("blocks", "strided", "uint8"): [],
     ("finish",): ["90"],

@@ -169,7 +169,7 @@ def test_the_name_need_not_be_usual(tmp_path, name, new_name):
     SAVERS[name](path := tmp_path / name, {"x": MATRIX})
     path = path.rename(tmp_path / new_name.format(SUFFIX=path.suffix.upper()))
     for spelling in (path, str(path), bytes(path)):
-        assert_same(ts.load(spelling, dtype="float16")["x"], MATRIX)
+        assert_same(ts.load(spelling, dtype=MATRIX.dtype)["x"], MATRIX)
 
 
 def test_every_type_that_torch_saves_loads(tmp_path, device):
