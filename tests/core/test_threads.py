@@ -123,7 +123,8 @@ def test_blocks_files_and_diff_work_on_a_small_stack(tmp_path):
             assert np.array_equal(blocks.to_numpy(), values[::-1])
             for name in ("one.npz", "one.safetensors"):
                 ts.save(name, {"x": t.permute(1, 0)})
-                assert ts.compare(ts.load(name).read("x", dtype="float64"), values.T, atol=0, rtol=0)
+                loaded = ts.load(name).read("x", dtype="float64")
+                assert ts.compare(loaded, values.T, atol=0, rtol=0)
             ts.save("one.npy", t)
             assert np.array_equal(ts.load("one.npy").to_numpy(), values)
             ts.save("other.safetensors", {"x": (t**2).astype("bfloat16").permute(1, 0)})

@@ -57,6 +57,40 @@ def test_record_names_the_extra_that_it_needs(installed):
     assert "tenspan[hf]" in line
 
 
+def test_replay_names_the_extra_that_it_needs(installed):
+    dump = ROOT / "tests/data/dumps/bfloat16.safetensors"
+    assert "tenspan[hf]" in installed.run(
+        "tenspan", "replay", "gpt2", dump, "--tokens", "1", code=2
+    )
+
+
+def test_weights_sleep_and_slices_need_no_extra(installed):
+    dump = ROOT / "tests/data/dumps/float32.safetensors"
+    assert installed.run("tenspan", "weights", dump, dump).startswith("PASS")
+    program = f"""if True:
+        import tenspan as ts
+        pool = ts.Pool("cpu", sleepable=True)
+        t = ts.load({str(dump)!r}).read("h.0", (0, 0), out=ts.empty(768, pool=pool))
+        print(any(t.tolist())), pool.sleep(keep=False), pool.wake(), print(any(t.tolist()))
+    """
+    assert installed.run("python", "-c", program).split() == ["True", "False"]
+
+
+@pytest.mark.heavy
+def test_the_gguf_extra_reads_a_file(wheel, empty_environment, tmp_path):
+    program = f"""if True:
+        import gguf, numpy, tenspan
+        writer = gguf.GGUFWriter(path := {str(tmp_path / "a.gguf")!r}, "llama")
+        writer.add_tensor("w", numpy.arange(3, dtype="f4"))
+        writer.write_header_to_file(), writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        print(tenspan.load(path)["w"].tolist())
+    """
+    printed = empty_environment.install(f"{wheel}[gguf]").run("python", "-c", program)
+    assert printed.strip() == "[0.0, 1.0, 2.0]"
+
+
 def test_a_type_checker_sees_the_types(from_wheel):
     mypy = sys.executable, "-m", "mypy", "--strict", "--python-executable", from_wheel.python
     assert "Success" in from_wheel.run(*mypy, HERE / "typed_program.py")

@@ -181,3 +181,32 @@ def test_rounding_that_is_as_large_as_the_temperature_is_no_fault(temperature, s
             tokens.append(int(pick(rounded(prompt + tokens))))
         run.add(request, tokens)
     tt.verify(tt.score(toy_model, run), run, "bf16").check()
+
+
+@pytest.mark.parametrize("cut", [{}, {"top_k": 20}, {"top_p": 0.98}])
+def test_a_default_cut_that_is_left_on_fails(cut):
+    def choose(request):
+        random = np.random.default_rng(request)
+
+        def pick(row):
+            order = np.argsort(-row)[: cut.get("top_k")]
+            probs = np.exp(log_softmax(row))[order]
+            probs[np.cumsum(probs) - probs >= cut.get("top_p", 2)] = 0
+            return random.choice(order, p=probs / probs.sum())
+
+        return pick
+
+    run = sampled_from(toy_model, choose, 48, steps=56)
+    report = tt.verify(tt.score(toy_model, run), run, "fp32")
+    assert report.ok == (not cut)
+    assert all("top_k or top_p" in failure.cause for failure in report.failures)
+
+
+def test_a_first_token_that_is_always_the_best_fails():
+    def choose(request):
+        random, steps = np.random.default_rng(request), iter(range(99))
+        return lambda row: np.argmax(row + random.gumbel(size=len(row)) * (next(steps) > 0))
+
+    run = sampled_from(toy_model, choose, 48)
+    (failure,) = tt.verify(tt.score(toy_model, run), run, "fp32").failures
+    assert "first token is chosen greedily" in failure.cause

@@ -218,3 +218,14 @@ def test_greedy_decoding_does_not_pass_as_the_best_beam(count):
     best = searched(lambda beams: beams[:1], noisy(0, 0.04), **options)
     tt.verify(golden, best, "bf16", sequences=1).check()
     tt.verify(tt.score(toy_model, best), best, "bf16", sequences=1).check()
+
+
+def test_best_beams_that_are_often_worse_than_the_goldens_do_not_pass():
+    options = {"prompts": [[2, n] for n in range(50)], "ends": ENDS, "stated": 1.0}
+    golden = searched(length_penalty=1.0, **options)
+    narrow = searched(lambda beams: beams[:1], length_penalty=0.0, **options)
+    report = tt.verify(golden, narrow, "fp32", sequences=1)
+    assert report.verdict == "inconclusive"
+    assert "length_penalty" in report.doubts[0]
+    best = searched(lambda beams: beams[:1], length_penalty=1.0, **options)
+    tt.verify(golden, best, "fp32", sequences=1).check()

@@ -9,7 +9,15 @@ import numpy as np
 
 from tenspan.testing.runs import NEW_ROWS, Key, Run
 from tenspan.testing.softmax import host_rows, log_softmax
-from tenspan.testing.verification.measurement import Count, Draws, Excluded, Match, Moments
+from tenspan.testing.verification.measurement import (
+    USUAL_TOP_K,
+    USUAL_TOP_P,
+    Count,
+    Draws,
+    Excluded,
+    Match,
+    Moments,
+)
 from tenspan.testing.verification.scope import Alignment, Scope
 from tenspan.testing.verification.seeds import SeedEvidence
 
@@ -38,7 +46,8 @@ def _draws(
     tokens = aligned.golden_tokens[: aligned.shared + aligned.drops_end]
     drawn, tails = np.zeros(len(tokens)), np.ones(len(tokens))
     stated, warm = np.zeros((2, len(Moments._fields)))
-    lesser, last = np.zeros((2, len(Count._fields)))
+    lesser, last, first = np.zeros((3, len(Count._fields)))
+    unlikely = np.zeros((len(USUAL_TOP_K + USUAL_TOP_P), len(Count._fields)))
     excluded, seeds, ends = [], SeedEvidence(), 0
     start = hash(tuple(aligned.prompt))
     contexts = list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=start))
@@ -62,6 +71,9 @@ def _draws(
             blurred.add(contexts[step])
         if is_new:
             lesser += chosen < kept.max(), probs @ (kept < kept.max())
+            if step == len(scope.forced_tokens):
+                first += lesser
+            unlikely += _unlikely(kept, probs, chosen)
             if least < kept.max() and len(ids) < np.isfinite(scaled).sum() and not is_rough:
                 last += chosen <= least, probs @ (kept == least)
         if chosen < least:
@@ -84,8 +96,18 @@ def _draws(
             knows_ids = not is_rough or np.sort(probs)[: -NEW_ROWS.entries].sum() < _SMALL_TAIL
             seeds.add(ids, probs, place, knows_ids)
     sums = Moments(*stated.tolist()), Moments(*warm.tolist())
-    counts = Count(*lesser.tolist()), Count(*last.tolist())
-    return Draws(drawn, tails, excluded, int(ends), *sums, *counts, seeds.log_ratios)
+    counts = Count(*lesser.tolist()), Count(*last.tolist()), Count(*first.tolist())
+    rare = tuple(itertools.starmap(Count, unlikely.tolist()))
+    return Draws(drawn, tails, excluded, int(ends), *sums, *counts, rare, seeds.log_ratios)
+
+
+def _unlikely(kept: np.ndarray, probs: np.ndarray, chosen: float) -> np.ndarray:
+    """For each usual cut, whether the draw lies beyond it, and the chance of that."""
+    ranked, masses = np.sort(kept), np.concatenate([[0], np.cumsum(np.sort(probs))])
+    by_rank = np.maximum(len(ranked) - np.array(USUAL_TOP_K), 0)
+    by_mass = np.searchsorted(masses[1:], 1 - np.array(USUAL_TOP_P), "right")
+    bounds = ranked[np.concatenate([by_rank, by_mass])]  # Each is the last token that a cut keeps.
+    return np.stack([chosen < bounds, masses[np.searchsorted(ranked, bounds)]], 1)
 
 
 def _moments(

@@ -171,6 +171,10 @@ class Moments(NamedTuple):
         return (self.total - self.mean) / math.sqrt(self.variance) if self.variance > 0 else 0.0
 
 
+# Engines apply these by default, and may leave one on.
+USUAL_TOP_K, USUAL_TOP_P = (10, 20, 40, 50), (0.9, 0.95, 0.98)
+
+
 class Count(NamedTuple):
     """How many draws were of some kind, and how many should have been."""
 
@@ -193,6 +197,8 @@ class Draws(NamedTuple):
     warm: Moments  # At the higher temperature that the engine's rounding may amount to.
     lesser: Count  # Of tokens other than the best.
     last: Count  # Of the last token that top_k and top_p keep, or of one beyond it.
+    first_lesser: Count  # As `lesser`, of the first draw alone.
+    unlikely: tuple[Count, ...]  # Of the tokens that each of the usual cuts would remove.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
 
 

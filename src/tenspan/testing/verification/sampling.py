@@ -13,6 +13,8 @@ import numpy as np
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import (
+    USUAL_TOP_K,
+    USUAL_TOP_P,
     Count,
     Draws,
     Match,
@@ -31,6 +33,7 @@ _MIXED = "the requests of a batch are sampled with each other's settings"
 _SEED = "the samples share a random seed or state"
 _RESEEDED = "the random generator is seeded anew at every step"
 _GREEDY = "tokens are chosen greedily, or at a lower temperature than the run states"
+_GREEDY_FIRST = "the first token is chosen greedily: check how the prompt's pass samples"
 _CUT = "top_k or top_p keeps one token too few"
 
 
@@ -45,7 +48,8 @@ def sampling_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
         list(_whole_run(measured, draws))
         or list(_rare_draws(draws))
         or list(_fixed_seeds(draws))
-        or _requests(draws)
+        or list(_requests(draws))
+        or _settings_left_on(draws)
     )
 
 
@@ -139,16 +143,28 @@ def _is_too_hot(warm: Moments) -> bool:
 
 def _rare_draws(draws: dict[Key, Draws]) -> Iterator[Failure]:
     """Where the best token is usually drawn anyway, the sum hides that the others never are."""
-    lesser = Count.summed(own.lesser for own in draws.values())
-    last = Count.summed(own.last for own in draws.values())
-    for (count, expected), share, what, cause in (
-        (lesser, 1.0, "are not the best token", _GREEDY),
-        (last, _LAST_SHARE, "are the last token that top_k and top_p keep", _CUT),
-    ):
-        if count < share * expected and _surprise(count, share * expected) > _MAX_SURPRISE:
-            message = f"{count:.0f} draws {what}, where the model predicts {expected:.0f}"
-            yield Failure("sampler", expected=expected, actual=count, cause=cause, message=message)
-            return
+    lesser, last = ([getattr(own, name) for own in draws.values()] for name in ("lesser", "last"))
+    yield from _too_few(lesser, 1.0, "are not the best token", _GREEDY) or _too_few(
+        last, _LAST_SHARE, "are the last token that top_k and top_p keep", _CUT
+    )
+
+
+def _settings_left_on(draws: dict[Key, Draws]) -> list[Failure]:
+    first = [own.first_lesser for own in draws.values()]
+    found = _too_few(first, 1.0, "of a first token are not the best one", _GREEDY_FIRST)
+    cuts = [*(f"top_k={k}" for k in USUAL_TOP_K), *(f"top_p={p}" for p in USUAL_TOP_P)]
+    for number, cut in enumerate(cuts):
+        beyond = [own.unlikely[number] for own in draws.values()]
+        found = found or _too_few(beyond, _LAST_SHARE, f"lie beyond {cut}", _COLD)
+    return found
+
+
+def _too_few(counts: list[Count], share: float, what: str, cause: str) -> list[Failure]:
+    count, expected = Count.summed(counts)
+    if count >= share * expected or _surprise(count, share * expected) <= _MAX_SURPRISE:
+        return []
+    message = f"{count:.0f} draws {what}, where the model predicts {expected:.0f}"
+    return [Failure("sampler", expected=expected, actual=count, cause=cause, message=message)]
 
 
 def passes_greedy(draws: dict[Key, Draws]) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,6 +20,7 @@ _COUNTS_END = np.repeat([True, False], 4)
 # An engine ranks by its own sums, so only the rounding of those can excuse their order.
 _SUM_RTOL, _SUM_ATOL = 2.0**-7, 1e-3
 _MOST_LOST_TO_GREEDY = 4  # A correct search may lose the best beam at a near tie, but seldom.
+_LOPSIDED = 0.02  # This is the chance of six losses without a win.
 
 
 def search_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
@@ -67,6 +69,29 @@ def search_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
             "greedy decoding would give these outputs too: give the run all the beams of each "
             "request, or check more requests"
         )
+    elif measured.scope.beams == 1 and (count := _lopsided_losses(measured, slack)):
+        yield (
+            f"the best beam scores worse than the golden's in {count} requests, and seldom better, "
+            "as under another beam_width or length_penalty: give the run all its beams"
+        )
+
+
+def _lopsided_losses(measured: Measurement, slack: Slack) -> int:
+    """A near tie leads a search to a better beam about as often as to a worse one."""
+    penalties = _penalties(measured)
+    losses, wins = np.zeros((2, len(penalties)), int)
+    for search in measured.searches:
+        for ours, theirs in zip(search.beams[:1], search.golden_beams, strict=False):
+            if ours.total is not None and theirs.total is not None:
+                match = search.matches[0]
+                allowed = _sum_slack(match, ours, slack)
+                losses += ~_may_outrank(ours, theirs, match, penalties, allowed)[0]
+                wins += ~_may_outrank(theirs, ours, match, penalties, allowed)[0]
+    # Lengths count as in the golden's search. If no penalty is stated, any one may explain it.
+    for lost, won in set(zip(losses.tolist(), wins.tolist(), strict=True)):
+        if sum(math.comb(lost + won, n) for n in range(won + 1)) / 2 ** (lost + won) > _LOPSIDED:
+            return 0
+    return int(losses.min())
 
 
 def _looks_greedy(measured: Measurement, slack: Slack) -> bool:
