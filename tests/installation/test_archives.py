@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.common import ROOT
 
-SHIPPED = {".py", ".pyi", ".typed", ".cu", ".cuh", ".html"}
+SHIPPED = {".py", ".pyi", ".typed", ".cu", ".cuh", ".html", ".txt"}
 NEEDED_TO_BUILD = ["src", "tools", "CMakeLists.txt", "pyproject.toml", "README.md", "LICENSE"]
 
 
