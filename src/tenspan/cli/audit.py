@@ -73,7 +73,7 @@ def audit(
     the check is inconclusive.
     """
     with bad_input_exits():
-        with html_file(html) as page:
+        with html_file(html) as write:
             with progress_bar() as progress:
                 report = testing.audit(
                     url,
@@ -91,7 +91,6 @@ def audit(
                     trust_remote_code=trust_remote_code,
                     progress=progress,
                 )
-            if page is not None:
-                page.write_text(report.to_html(), encoding="utf-8")
+            write(report.to_html)
         print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     exit_unless_passed(report)

@@ -43,7 +43,7 @@ def diff(
     Exits 0 on a pass, 1 on a failure, 2 on bad input, and 3 if it takes `replay` to tell.
     """
     with bad_input_exits():
-        with html_file(html, expected, actual, baseline) as page, progress_bar() as progress:
+        with html_file(html, expected, actual, baseline) as write, progress_bar() as progress:
             found = diff_dumps(
                 expected,
                 actual,
@@ -60,7 +60,6 @@ def diff(
                 allow_pickle=allow_pickle,
                 progress=progress,
             )
-            if page is not None:
-                page.write_text(found.to_html(), encoding="utf-8")
+            write(found.to_html)
         diff_report.print_diff(found, as_json=as_json, full=full)
     exit_unless_passed(found)

@@ -1,6 +1,7 @@
 """The file that `--html` names."""
 
 import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tenspan.io.atomic import replacing
@@ -10,14 +11,20 @@ from tenspan.io.formats import FORMATS
 _DATA_SUFFIXES = tuple(row.suffix for row in FORMATS)
 
 
+@contextlib.contextmanager
 def html_file(
     html: Path | None, *inputs: Path | None
-) -> contextlib.AbstractContextManager[Path | None]:
-    """Where to write the page. Enter it first, so that a wrong path wastes no long comparison."""
+) -> Iterator[Callable[[Callable[[], str]], object]]:
+    """Gives a function that renders and writes the page, if one was asked for.
+
+    Enter it first, so that a wrong path wastes no long comparison.
+    """
     if html is None:
-        return contextlib.nullcontext()
+        yield lambda render: None
+        return
     if html.exists() and (
         html.suffix.lower() in _DATA_SUFFIXES or any(map(html.samefile, filter(None, inputs)))
     ):
         raise ValueError(f"--html {html} would overwrite data; choose a name that ends in .html")
-    return replacing(html)
+    with replacing(html) as page:
+        yield lambda render: page.write_text(render(), encoding="utf-8")

@@ -49,7 +49,7 @@ def replay(
     """
     with bad_input_exits():
         ids = _token_ids(model, prompt, tokens, trust_remote_code)
-        with html_file(html, dump) as page, progress_bar() as progress:
+        with html_file(html, dump) as write, progress_bar() as progress:
             found = replay_dump(
                 model,
                 dump,
@@ -66,8 +66,7 @@ def replay(
                 trust_remote_code=trust_remote_code,
                 progress=progress,
             )
-            if page is not None:
-                page.write_text(found.to_html(), encoding="utf-8")
+            write(found.to_html)
         diff_report.print_diff(found, as_json=as_json, full=full)
     exit_unless_passed(found)
 

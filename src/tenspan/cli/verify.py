@@ -69,7 +69,7 @@ def verify(
             actual = expected  # The report then says so.
             if as_json:
                 print(f"note: {SELF_COMPARISON}", file=sys.stderr)
-        with html_file(html, golden, run, inputs) as page:
+        with html_file(html, golden, run, inputs) as write:
             report = testing.verify(
                 expected,
                 actual,
@@ -80,8 +80,7 @@ def verify(
                 vocab_size=vocab_size,
                 tokenizer=tokenizer,
             )
-            if page is not None:
-                page.write_text(report.to_html(), encoding="utf-8")
+            write(report.to_html)
         print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     exit_unless_passed(report)
 

@@ -28,7 +28,7 @@ def weights(
     Exits 0 on a pass, 1 on a failure, 2 on bad input, and 3 if it cannot tell.
     """
     with bad_input_exits():
-        with html_file(html, Path(original), Path(converted)) as page, progress_bar() as progress:
+        with html_file(html, Path(original), Path(converted)) as write, progress_bar() as progress:
             found = check_weights(
                 original,
                 converted,
@@ -38,7 +38,6 @@ def weights(
                 allow_pickle=allow_pickle,
                 progress=progress,
             )
-            if page is not None:
-                page.write_text(found.to_html(), encoding="utf-8")
+            write(found.to_html)
         diff_report.print_diff(found, as_json=as_json, full=full)
     exit_unless_passed(found)
