@@ -229,3 +229,22 @@ def test_best_beams_that_are_often_worse_than_the_goldens_do_not_pass():
     assert "length_penalty" in report.doubts[0]
     best = searched(lambda beams: beams[:1], length_penalty=1.0, **options)
     tt.verify(golden, best, "fp32", sequences=1).check()
+
+
+@pytest.mark.parametrize("fault", [{"width": 2}, {"width": 6}, {"penalty": 0.5}])
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_best_beams_that_change_more_than_rounding_explains_do_not_pass(fault, sequences):
+    options = {"prompts": [[2, n] for n in range(24)]}
+    golden = searched(**options)
+    run = searched(lambda beams: beams[:sequences], **fault, **options)
+    assert any(run[request, 0].tokens != golden[request, 0].tokens for request in run.prompts)
+    assert not tt.verify(golden, run, "fp32", sequences=sequences)
+
+
+@pytest.mark.parametrize(("policy", "size"), [("fp32", 1e-5), ("fp16", 0.005), ("bf16", 0.04)])
+@pytest.mark.parametrize("seed", range(3))
+def test_best_beams_that_rounding_changes_pass_with_a_note(policy, size, seed):
+    options = {"prompts": [[2, n] for n in range(24)]}
+    best = searched(lambda beams: beams[:1], noisy(seed, size), **options)
+    (report := tt.verify(searched(**options), best, policy, sequences=1)).check()
+    assert "check all the beams" in str(report)

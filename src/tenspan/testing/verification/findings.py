@@ -40,6 +40,7 @@ class Extent(NamedTuple):
     unjudged_choices: bool  # A scored golden without logits cannot say what the model prefers.
     is_self_comparison: bool
     has_beams: bool
+    lacks_beams: bool
     has_experts: bool
     passes_greedy: bool  # It was sampled, but too little for the draws to show that.
     unseen_from: int | None  # The golden has positions from here on, and none was compared.
@@ -139,6 +140,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         and not any(has_whole_rows(pair.golden_output) for pair in scope.pairs),
         is_self_comparison=scope.golden is scope.run,
         has_beams=scope.beams > 1,
+        lacks_beams=scope.lacks_beams,
         has_experts=bool(measured.noise and measured.noise.flip),
         passes_greedy=bool(measured.draws) and passes_greedy(measured.draws or {}),
         unseen_from=reached if reached < held_up_to else None,

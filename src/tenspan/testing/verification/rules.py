@@ -15,6 +15,7 @@ from tenspan.testing.canaries import CANARIES
 from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.runs import token_at
 from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS
+from tenspan.testing.verification.best_beams import best_beam_doubts, greedy_failures
 from tenspan.testing.verification.failure import INVALID_ROW, Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.invariants import invariant_failures
 from tenspan.testing.verification.lengths import length_failures
@@ -28,7 +29,7 @@ from tenspan.testing.verification.measurement import (
 )
 from tenspan.testing.verification.sampling import sampling_failures
 from tenspan.testing.verification.scope import Scope, has_whole_rows
-from tenspan.testing.verification.search import search_differences, search_doubts, search_failures
+from tenspan.testing.verification.search import search_differences, search_failures
 from tenspan.testing.verification.strength import (
     Strength,
     blindness_doubts,
@@ -190,7 +191,7 @@ class Tolerant(Rule):
                 yield _divergence(match, "it stops here, as if by an end token that it left out")
 
     def doubts(self, measured: Measurement) -> Iterator[str]:
-        yield from search_doubts(measured, self)
+        yield from best_beam_doubts(measured, self)
         yield from sparse_entry_doubts(measured)
 
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
@@ -409,9 +410,9 @@ class Preset(Tolerant):
             # A golden with canaries makes such a run inconclusive instead.
             if is_bare and not scope.precisions:
                 return False, "it leaves every golden beam, with no log_probs to judge it by"
-            # With no shared prefix there is nothing to judge, so a swap would go unnoticed.
-            is_unjudged = not aligned.shared and is_distinctive(aligned.tokens)
-            if is_unjudged and scope.golden_has(aligned.tokens):
+            # With no shared prefix and no row of values, a swap would go unnoticed.
+            is_unjudged = not (aligned.shared or len(match.logits.kl) or match.top)
+            if is_unjudged and is_distinctive(aligned.tokens) and scope.golden_has(aligned.tokens):
                 return False, "it is the golden's output for another request"
             return True, f"it leaves the golden's beam {aligned.golden_key[1]}, the nearest"
         if aligned.shared not in match.margins:
@@ -443,6 +444,7 @@ class Preset(Tolerant):
         # Wrong log-probs would explain any difference between two searches, and fail by themselves.
         if not self._may_exceed(measured.log_prob_errors, "max_log_prob"):
             yield from search_differences(measured, self)
+            yield from greedy_failures(measured, self)
         for match in measured.matches:
             yield from self._after_divergence(match)
         yield from self._mean("log_probs", "log_prob", "log-prob error", measured.log_prob_errors)

@@ -94,6 +94,11 @@ class Scope:
         return max(self.golden.beam_width, self.run.beam_width)
 
     @property
+    def lacks_beams(self) -> bool:
+        """Whether only the best few beams of a search are checked."""
+        return self.is_search and self.beams < self.beam_width
+
+    @property
     def length_penalty(self) -> float | None:
         stated = self.golden.length_penalty
         return self.run.length_penalty if stated is None else stated

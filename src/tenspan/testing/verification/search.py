@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,8 +18,6 @@ _PENALTIES = np.arange(-200, 401) * _PENALTY_STEP
 _COUNTS_END = np.repeat([True, False], 4)
 # An engine ranks by its own sums, so only the rounding of those can excuse their order.
 _SUM_RTOL, _SUM_ATOL = 2.0**-7, 1e-3
-_MOST_LOST_TO_GREEDY = 4  # A correct search may lose the best beam at a near tie, but seldom.
-_LOPSIDED = 0.02  # This is the chance of six losses without a win.
 
 
 def search_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
@@ -34,7 +31,7 @@ def search_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
         for search in searches:
             yield from _choices(search, search.beams, slack)
     if _golden_is_ranked(measured, slack):
-        yield from _ranks([(s, s.beams) for s in searches], _penalties(measured), slack)
+        yield from _ranks([(s, s.beams) for s in searches], possible_penalties(measured), slack)
 
 
 def search_differences(measured: Measurement, slack: Slack) -> Iterator[Failure]:
@@ -49,79 +46,17 @@ def search_differences(measured: Measurement, slack: Slack) -> Iterator[Failure]
             )
             yield Failure("coverage", matches[0].key[0], message=message)
         if is_ranked and len(matches) == measured.scope.beams:
-            yield from _lost_beams(search, _penalties(measured), slack)
-    if (count := _lost_to_greedy(measured, slack)) >= _MOST_LOST_TO_GREEDY:
-        message = (
-            f"no output ever leaves the best token, though the golden's best beam does in {count} "
-            "requests"
-        )
-        yield Failure("sampler", cause="the engine decodes greedily", message=message)
+            yield from _lost_beams(search, possible_penalties(measured), slack)
 
 
-def search_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
-    """One beam of each request shows that there was a search only if it is not the greedy one."""
-    if measured.scope.golden.scored:
-        is_unshown = _looks_greedy(measured, slack)
-    else:
-        is_unshown = _lost_to_greedy(measured, slack) > 0
-    if is_unshown:
-        yield (
-            "greedy decoding would give these outputs too: give the run all the beams of each "
-            "request, or check more requests"
-        )
-    elif measured.scope.beams == 1 and (count := _lopsided_losses(measured, slack)):
-        yield (
-            f"the best beam scores worse than the golden's in {count} requests, and seldom better, "
-            "as under another beam_width or length_penalty: give the run all its beams"
-        )
-
-
-def _lopsided_losses(measured: Measurement, slack: Slack) -> int:
-    """A near tie leads a search to a better beam about as often as to a worse one."""
-    penalties = _penalties(measured)
-    losses, wins = np.zeros((2, len(penalties)), int)
-    for search in measured.searches:
-        for ours, theirs in zip(search.beams[:1], search.golden_beams, strict=False):
-            if ours.total is not None and theirs.total is not None:
-                match = search.matches[0]
-                allowed = _sum_slack(match, ours, slack)
-                losses += ~_may_outrank(ours, theirs, match, penalties, allowed)[0]
-                wins += ~_may_outrank(theirs, ours, match, penalties, allowed)[0]
-    # Lengths count as in the golden's search. If no penalty is stated, any one may explain it.
-    for lost, won in set(zip(losses.tolist(), wins.tolist(), strict=True)):
-        if sum(math.comb(lost + won, n) for n in range(won + 1)) / 2 ** (lost + won) > _LOPSIDED:
-            return 0
-    return int(losses.min())
-
-
-def _looks_greedy(measured: Measurement, slack: Slack) -> bool:
-    searches = measured.searches if measured.scope.beams == 1 else []
-    return bool(searches) and not any(_has_detour(s, s.beams[0], slack) for s in searches)
-
-
-def _lost_to_greedy(measured: Measurement, slack: Slack) -> int:
-    """If the run looks greedy, in how many requests the golden's best beam is another."""
-    return sum(
-        _has_detour(search, best, slack) and best.tokens != search.beams[0].tokens
-        for search in (measured.searches if _looks_greedy(measured, slack) else ())
-        for best in search.golden_beams[:1]
-    )
-
-
-def _has_detour(search: Search, beam: Beam, slack: Slack) -> bool:
-    """Rounding seldom takes a greedy engine half as far from the best token as it is allowed."""
-    match = search.matches[0]
-    return any(2 * d.gap > slack.allowed_gap(match, d.step, d.best_logit) for d in beam.detours)
-
-
-def _penalties(measured: Measurement) -> np.ndarray:
+def possible_penalties(measured: Measurement) -> np.ndarray:
     stated = measured.scope.length_penalty
     return _PENALTIES if stated is None else np.array([stated])
 
 
 def _golden_is_ranked(measured: Measurement, slack: Slack) -> bool:
     requests = [(search, search.golden_beams) for search in measured.searches]
-    return not any(_ranks(requests, _penalties(measured), slack))
+    return not any(_ranks(requests, possible_penalties(measured), slack))
 
 
 def _choices(search: Search, beams: list[Beam], slack: Slack) -> Iterator[Failure]:
@@ -151,10 +86,10 @@ def _ranks(
     for search, beams in requests:
         narrowed = possible.copy()
         for match, first, second, failure in _orderings(search, beams, slack):
-            allowed = _sum_slack(match, first, slack)
+            allowed = sum_slack(match, first, slack)
             if first.has_own_total and second.has_own_total:
                 allowed = min(allowed, _SUM_ATOL + _SUM_RTOL * abs(first.total or 0))
-            narrowed &= _may_outrank(first, second, match, penalties, allowed)
+            narrowed &= may_outrank(first, second, match, penalties, allowed)
             if not narrowed.any():
                 message = (
                     f"{failure.message}, and scores {second.total:.4g} in {len(second.tokens)} "
@@ -189,7 +124,7 @@ def _orderings(
                 yield last_match, last, ending, failure_at("sampler", match.key, message, step)
 
 
-def _may_outrank(
+def may_outrank(
     first: Beam, second: Beam, match: Match, penalties: np.ndarray, allowed: float
 ) -> np.ndarray:
     """For each way of counting length and each penalty, whether `first` may be the better."""
@@ -229,8 +164,8 @@ def _may_lack(
         return True
     if kept[-1].total is None or any(each.tokens == beam.tokens for each in kept):
         return True
-    allowed = _sum_slack(match, beam, slack)
-    if _may_outrank(kept[-1], beam, match, penalties, allowed).any():
+    allowed = sum_slack(match, beam, slack)
+    if may_outrank(kept[-1], beam, match, penalties, allowed).any():
         return True
     worst = np.full(len(beam.scores), np.inf)  # Of the kept beams that are running at each length.
     for each, own in zip(kept, scores, strict=True):
@@ -247,9 +182,9 @@ def _gap_slack(
     allowed = slack.allowed_gap(match, step, best_logit)
     # The golden's scores for the steps before differ from those that the engine went by.
     is_own = all(beam.has_own_scores for beam in beams)
-    return allowed if is_own else allowed + _sum_slack(match, beams[-1], slack)
+    return allowed if is_own else allowed + sum_slack(match, beams[-1], slack)
 
 
-def _sum_slack(match: Match, beam: Beam, slack: Slack) -> float:
+def sum_slack(match: Match, beam: Beam, slack: Slack) -> float:
     """How much the difference between two beams' scores may be off."""
     return 2 * slack.allowed_sum_error(match, beam.total or 0.0)

@@ -100,6 +100,8 @@ class Text:
                 yield f"no position from {found.extent.unseen_from} on was compared"
             if found.extent.passes_greedy:
                 yield "greedy decoding could pass too: sample more, or at a higher temperature"
+            if found.extent.lacks_beams:
+                yield "a search with a few beams more or fewer could pass too: check all the beams"
             if found.extent.has_experts:
                 yield (
                     "a fault in some steps or in one request could pass as a change of experts; "
