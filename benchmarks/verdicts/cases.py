@@ -31,7 +31,7 @@ CORRECT = [
 
 
 def _other(name: str, generate: Generate, precision: str) -> Engine:
-    models = ("tiny-llama", "distilgpt2", "pythia-31m", "smollm2-135m-base")
+    models = ("tiny-llama", "distilgpt2", "pythia-14m", "smollm2-135m-base")
     return Engine(name, generate, precision, lambda model: model.name in models)
 
 

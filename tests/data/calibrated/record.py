@@ -4,15 +4,16 @@ from pathlib import Path
 
 from benchmarks.verdicts.engines import faults
 from benchmarks.verdicts.engines.decoder import Decoder
-from benchmarks.verdicts.models import MODELS, Checkpoint
+from benchmarks.verdicts.models import Checkpoint, Model
 from benchmarks.verdicts.prompts import NEW_TOKENS, prompt_set
 from tenspan import testing as tt
 
 FOLDER = Path(__file__).parent
+MODEL = Model("smollm2-135m", "llama", "HuggingFaceTB/SmolLM2-135M-Instruct")
 ENGINES = {"bf16": Decoder, "lost_slot": faults.LostSlot, "rope_base": faults.RopeBase}
 
 if __name__ == "__main__":
-    checkpoint = Checkpoint(MODELS["smollm2-135m"], FOLDER)
+    checkpoint = Checkpoint(MODEL, FOLDER)
     prompts = prompt_set(checkpoint, "sample")
     golden = tt.record(checkpoint.source, prompts, max_new_tokens=NEW_TOKENS, ignore_eos=True)
     golden.compact().save(FOLDER / "golden")

@@ -1,8 +1,11 @@
 """verify against the noise of twins, on engines that really decode in 16 bits."""
 
+import collections
 import copy
 import functools
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,6 +114,58 @@ def test_a_fault_fails_with_its_cause(words):
     report = verdicts(generate(model(), **options))
     assert words in cause(report)
     assert "small" not in cause(report)
+
+
+def listed_most(run):
+    """The token that is in the most top_log_probs."""
+    listed = (token for key in run for step in run[key].top_log_probs for token in step)
+    return collections.Counter(listed).most_common(1)[0][0]
+
+
+@pytest.mark.parametrize("field", ["top_log_probs", "logits"])
+@pytest.mark.parametrize("size", [0.6, 3.0, 20.0])
+def test_a_logit_bias_on_one_token_is_named(size, field):
+    token = listed_most(generate(narrow()))
+
+    def biased(row, seen):
+        row[token] += size
+        return row
+
+    found = cause(verdicts(generate(narrow(), [field], process=biased)))
+    named = re.match(rf"a logit bias of about (\S+) on token {token} is", found)
+    assert named, found
+    assert float(named[1]) == pytest.approx(size, rel=0.15)
+
+
+@pytest.mark.parametrize("keep", [["top_log_probs"], []])
+def test_rounding_may_choose_a_far_token_among_many_rivals(keep):
+    folder = Path(__file__).parents[2] / "data" / "heavy_tails"
+    golden, given = tt.Run.load(folder / "golden"), tt.Run.load(folder / "eager")
+    run = given.blank()
+    for request in given.prompts:
+        output = given[request]
+        run.add(request, output.tokens, **{name: getattr(output, name) for name in keep})
+    report = tt.verify(golden, run, "bf16")
+    assert report.stats["margin"] > 1
+    assert report.failures == []
+
+
+def test_the_second_best_token_fails_where_it_has_no_rivals():
+    """One such choice is enough, at 12 to 16 times the error of a real engine."""
+    run = generate(narrow(), ["logits"])
+    golden, wrong = tt.score(reference(), run), []
+    for request in run.prompts:
+        exact, rounded = (each[request].logits.to_numpy() for each in (golden, run))
+        best = np.argsort(-exact, 1)[:, :10]
+        gaps = exact.max(1, keepdims=True) - np.take_along_axis(exact, best, 1)
+        errors = np.take_along_axis(rounded - exact, best, 1).std(1)
+        gaps /= np.maximum(errors, np.median(errors))[:, None]
+        for step in np.flatnonzero((gaps[:, 1] > 12) & (gaps[:, 1] < 16) & (gaps[:, 2] > 24)):
+            tokens = [*run[request].tokens[:step], int(best[step, 1])]
+            wrong.append(tt.Run([run.prompts[request]], max_new_tokens=len(tokens)))
+            wrong[-1].add(0, tokens)
+    # At some step, a twin may happen to be twice as noisy as this engine.
+    assert sum(kinds(verdicts(each)) == {"token"} for each in wrong) > len(wrong) / 2
 
 
 def with_setting(name, value):

@@ -9,9 +9,11 @@ import numpy as np
 
 from tenspan.testing.canaries import CANARIES
 from tenspan.testing.precisions import PRECISIONS
+from tenspan.testing.verification.biases import biases
 from tenspan.testing.verification.detection import (
     TYPICAL_LIMIT,
     Anomaly,
+    allowed_difference,
     allowed_error,
     anomalies,
     blind_to,
@@ -67,8 +69,8 @@ class Calibrated(Preset):
     def allowed_margin(self, match: Match, step: int) -> float:
         if "margin" in self._given:
             return self._given["margin"]
-        # Other experts move the two logits of a margin independently.
-        return float(allowed_error(self._noise(match, step), 2 * match.flip)) / match.factor(step)
+        noise, rivals = self._noise(match, step), _at_step(match.rivals, match, step)
+        return allowed_difference(noise, match.flip, rivals) / match.factor(step)
 
     def allowed_sum_error(self, match: Match, total: float) -> float:
         noise = [self._noise(match, step) for step in range(len(match.aligned.tokens) or 1)]
@@ -104,9 +106,7 @@ class Calibrated(Preset):
         return Strength(self.precision, names, doubts, True, noise.ratio, limit)
 
     def _noise(self, match: Match, step: int) -> float:
-        """Past the golden's last step, the greatest stands for the others."""
-        is_known = step < min(len(match.noise), match.aligned.compared + 1)
-        return self.tolerance * float(match.noise[step] if is_known else match.noise.max(initial=0))
+        return self.tolerance * _at_step(match.noise, match, step)
 
     def _allowed_own_error(self, match: Match, step: int) -> float:
         rounding = self.precision.eps * abs(float(match.log_probs[step]))
@@ -114,15 +114,25 @@ class Calibrated(Preset):
 
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
         for noise in measured.noise.fields if measured.noise else ():
-            spikes = defaultdict(list)
-            for anomaly in anomalies(noise, noise.run, self.tolerance):
+            spikes, found = defaultdict(list), list(anomalies(noise, noise.run, self.tolerance))
+            for anomaly in found:
                 if anomaly.test == "spike":
                     spikes[noise.steps.owners[anomaly.row].item()].append(anomaly)
                 else:
                     yield self._failure(measured, noise, anomaly)
-            for found in spikes.values():
-                yield self._failure(measured, noise, found[0], and_later(len(found)))
+            for own in spikes.values():
+                yield self._failure(measured, noise, own[0], and_later(len(own)))
+            if not found:
+                yield from self._biases(noise)
         yield from super()._own_failures(measured)
+
+    def _biases(self, noise: FieldNoise) -> Iterator[Failure]:
+        for token, size, ratio, limit in biases(noise, self.tolerance):
+            message = (
+                f"token {token} is typically off by {size:+.2g}, which is "
+                f"{self.precision.times(ratio)}, where {limit:.2g} is allowed"
+            )
+            yield Failure(cast("Kind", noise.field), expected=limit, actual=ratio, message=message)
 
     def _failure(
         self, measured: Measurement, noise: FieldNoise, anomaly: Anomaly, suffix: str = ""
@@ -150,3 +160,9 @@ class Calibrated(Preset):
                 f"{value:.2g}, where rounding explains {limit:.2g}"
             )
         return Failure(kind, expected=limit, actual=value, message=message)
+
+
+def _at_step(values: np.ndarray, match: Match, step: int) -> float:
+    """Past the golden's last step, the greatest stands for the others."""
+    is_known = step < min(len(values), match.aligned.compared + 1)
+    return float(values[step] if is_known else values.max(initial=0))

@@ -9,6 +9,7 @@ import numpy as np
 from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.runs import FIELDS, Entries, Key, RequestId, describe
 from tenspan.testing.verification.batches import Job, compare_rows
+from tenspan.testing.verification.biases import bias_cause
 from tenspan.testing.verification.calibrated import Calibrated, preset_rule
 from tenspan.testing.verification.detection import anomalies
 from tenspan.testing.verification.distortions import distortion
@@ -125,7 +126,10 @@ def _prefers_new_tokens(measured: Measurement, blamed: list[Failure]) -> bool:
     for failure in blamed:
         match = matches[failure.request, failure.beam]  # type: ignore[index]
         seen = match.aligned.prompt + match.aligned.tokens[: failure.step]
-        if failure.expected not in seen or not (len(match.log_probs) or len(match.logits.kl)):
+        # Rows of values show whether the token was their best. Log-probs alone leave it open.
+        has_rows = len(match.logits.kl) or match.top is not None
+        may_be_lesser = match.lesser_choice is not None if has_rows else len(match.log_probs)
+        if failure.expected not in seen or not may_be_lesser:
             return False
     return measured.is_greedy
 
@@ -146,6 +150,8 @@ def _distortion(measured: Measurement, failed: list[Match], kinds: Set[str]) -> 
 
 
 def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -> str | None:
+    if cause := bias_cause(noise.fields[0], tolerance):
+        return cause
     judged = ((each, list(anomalies(each, each.run, tolerance))) for each in noise.fields)
     field, found = next((pair for pair in judged if pair[1]), (None, []))
     if field is None or field.steps is not noise.new:

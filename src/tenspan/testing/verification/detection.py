@@ -21,6 +21,7 @@ _SIGMAS = 4.5
 # many entries or only one, and from output to output.
 _STEP_SPREAD, _LONE_SPREAD, _OUTPUT_SPREAD = 0.45, 1.0, 0.1
 _SPIKE = 8.0
+_TAIL_POWER = 4  # The chance of a large rounding error falls with this power of its size.
 # Rounding may give a token other experts. These multiples of `Noise.flip` bound what that does to
 # its own step, and to the typical error of an output or of a few steps.
 _SPIKE_OF_FLIP, _GROUP_OF_FLIP = 4.0, 0.5
@@ -107,6 +108,15 @@ def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
 def allowed_error(noise: np.ndarray | float, flip: float) -> np.ndarray:
     """The greatest error that a correct engine has at a step with this noise."""
     return np.asarray(np.maximum(_SPIKE * noise, _SPIKE_OF_FLIP * flip))
+
+
+def allowed_difference(noise: float, flip: float, rivals: float) -> float:
+    """How far a correct engine may move one of a step's tokens against the best.
+
+    Each rival is one more chance of a large error, so the limit keeps their total chance the same.
+    Other experts move the two logits independently.
+    """
+    return float(allowed_error(noise * max(rivals, 1) ** (1 / _TAIL_POWER), 2 * flip))
 
 
 def signature_share(

@@ -135,8 +135,10 @@ def _with_noise(matches: list[Match], noise: Noise) -> list[Match]:
             )
             ratios[steps.owners[part][0]].append(own)
     return [
-        match._replace(noise=noise.scales[number], flip=noise.flip, noise_ratios=ratios[number])
-        for number, match in enumerate(matches)
+        match._replace(
+            noise=noise.scales[n], rivals=noise.rivals[n], flip=noise.flip, noise_ratios=ratios[n]
+        )
+        for n, match in enumerate(matches)
     ]
 
 

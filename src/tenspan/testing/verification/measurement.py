@@ -89,7 +89,8 @@ class Match(NamedTuple):
     odd_entry: OddEntry | None
     omissions: Sequence[Omission]
     noise: np.ndarray = NO_VALUES  # For each of the golden's steps, if the method has a precision.
-    flip: float = 0.0  # As in `Noise`.
+    rivals: np.ndarray = NO_VALUES  # This and the next are as in `Noise`.
+    flip: float = 0.0
     noise_ratios: Sequence[NoiseRatios] = ()
 
     @property

@@ -38,6 +38,7 @@ _DECIMALS = range(2, 6)
 _FAR_DOWN = -60  # Below this log-prob, a logit's own rounding may exceed the noise of the best.
 # The log-prob of a token that is nearly certain has almost no error, and its ratios mean nothing.
 _LONE_FLOOR = 0.1
+_WITHIN_REACH = 16  # A token that is this many times the noise below the best is its rival.
 
 Rounding = Callable[[np.ndarray], np.ndarray]
 
@@ -166,7 +167,9 @@ class Noise:
     # In a mixture of experts, about how much a step changes if rounding picks another expert.
     flip: float
     fields: list[FieldNoise]  # Only those that have a compared step, with the prompt's last.
-    scales: list[np.ndarray]  # For each output, at all of the golden's steps.
+    # These two are for each output, at all of the golden's steps.
+    scales: list[np.ndarray]
+    rivals: list[np.ndarray]  # How many tokens rounding might put in the place of the best.
 
     @property
     def ratio(self) -> float | None:
@@ -182,8 +185,9 @@ def measure_noise(
     if (new := new_steps(scope, alignments)) is None:
         return None
     fields, flip = [], _flip(scope, precision)
-    held = (scope.golden_top_rows(scope.golden[aligned.golden_key]) for aligned in alignments)
+    held = [scope.golden_top_rows(scope.golden[aligned.golden_key]) for aligned in alignments]
     whole = [NO_VALUES if rows is None else _noise_scales(rows, precision) for rows in held]
+    rivals = list(map(_rivals, held, whole))
     for steps in filter(None, (new, _prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
         scales = np.concatenate(
@@ -201,7 +205,15 @@ def measure_noise(
                 added = _sizes(steps.rows, _rounded_errors(expected, 0, rounding))
                 own = np.hypot(scales, np.maximum(added, np.median(added)))
             fields.append(FieldNoise(field, steps, twins, own, rounding, flip))
-    return Noise(precision, new, flip, [each for each in fields if each.is_compared.any()], whole)
+    fields = [each for each in fields if each.is_compared.any()]
+    return Noise(precision, new, flip, fields, whole, rivals)
+
+
+def _rivals(rows: TopRows | None, scales: np.ndarray) -> np.ndarray:
+    if rows is None:
+        return NO_VALUES
+    reach = rows.log_probs.max(1) - _WITHIN_REACH * scales
+    return np.asarray((rows.log_probs > reach[:, None]).sum(1) - 1)
 
 
 def _noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:

@@ -1,0 +1,72 @@
+"""Finding single tokens whose logit is off wherever they appear, as a logit bias makes it.
+
+Such an error is one entry among ten, and is in few steps, so the other tests dilute it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.testing.verification.detection import TYPICAL_LIMIT
+from tenspan.testing.verification.entries import Errors
+from tenspan.testing.verification.noise import BEST_ENTRIES, FieldNoise
+
+# Times the noise. The rounding of a token's own weights recurs too, and reaches half of this.
+_LIMIT = 6.0
+_LEAST_CONTEXTS, _LEAST_ENTRIES, _MOST_NAMED = 3, 3, 3
+
+
+class Bias(NamedTuple):
+    token: int
+    size: float  # Its median error, against the other entries of each step.
+    ratio: float  # That over the noise.
+    limit: float
+
+
+def biases(noise: FieldNoise, tolerance: float) -> list[Bias]:
+    """The greatest comes first."""
+    errors, tokens = _centred(noise)
+    rows, limit = np.nonzero(errors.is_compared)[0], tolerance * _LIMIT
+    values, tokens = errors.values[errors.is_compared], tokens[errors.is_compared]
+    ratios = values / noise.scales[rows]
+    _, numbers, counts = np.unique(tokens, return_inverse=True, return_counts=True)
+    suspects = np.flatnonzero(2 * np.bincount(numbers, abs(ratios) > limit) > counts)
+    found = []
+    for number in suspects[counts[suspects] >= _LEAST_CONTEXTS]:
+        is_own = numbers == number
+        ratio = abs(float(np.median(ratios[is_own])))
+        if ratio > limit and _contexts(noise, rows[is_own]) >= _LEAST_CONTEXTS:
+            size = float(np.median(values[is_own]))
+            found.append(Bias(int(tokens[is_own][0]), size, ratio, limit))
+    return sorted(found, key=lambda bias: -bias.ratio)
+
+
+def bias_cause(noise: FieldNoise, tolerance: float) -> str | None:
+    """The cause, if a few tokens are off and all the others are right."""
+    if not 0 < len(found := biases(noise, tolerance)) <= _MOST_NAMED:
+        return None
+    errors, tokens = _centred(noise)
+    is_other = errors.is_compared & ~np.isin(tokens, [bias.token for bias in found])
+    others = Errors(np.where(is_other, errors.values, 0), errors.columns, is_other)
+    if noise.ratio(noise.levels(others), others.counts > 0) > tolerance * TYPICAL_LIMIT:
+        return None
+    sizes = " and ".join(f"{bias.size:+.2g} on token {bias.token}" for bias in found)
+    return f"a logit bias of about {sizes} is left on, or the output layer is wrong there"
+
+
+def _centred(noise: FieldNoise) -> tuple[Errors, np.ndarray]:
+    """The run's errors less each step's median, which is that of the softmax, and their tokens."""
+    errors = noise.run.first(BEST_ENTRIES)
+    has_enough = (errors.counts >= _LEAST_ENTRIES)[:, None]
+    is_compared = errors.is_compared & has_enough
+    medians = np.nanmedian(np.where(has_enough & ~is_compared, np.nan, errors.values), 1)
+    centred = np.where(is_compared, errors.values - medians[:, None], 0)
+    tokens = noise.steps.entries[noise.field].tokens[:, :BEST_ENTRIES]
+    return Errors(centred, errors.columns, is_compared), tokens
+
+
+def _contexts(noise: FieldNoise, rows: np.ndarray) -> int:
+    """One rounding error recurs in a loop of one output, and in outputs that start alike."""
+    steps = noise.steps
+    requests = {steps.alignments[owner].key[0] for owner in steps.owners[rows].tolist()}
+    return min(len(requests), len(set(steps.positions[rows].tolist())))
