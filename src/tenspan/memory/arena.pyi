@@ -2,8 +2,6 @@ from typing import final
 
 from tenspan._core.device import Device
 
-def has_orphans() -> bool: ...
-
 @final
 class Arena:
     def __new__(cls, device: Device) -> Arena: ...

@@ -5,8 +5,9 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t, uintptr_t
 
 from tenspan._core.pool cimport BlockPool
-from tenspan.memory.arena cimport (
-    Arena, Space, add_lent, add_segment, remove_segment, space_of, wait_for_work,
+from tenspan.memory.arena cimport Arena
+from tenspan.memory.segments cimport (
+    Space, add_lent, add_segment, remove_segment, space_of, wait_for_work,
 )
 
 

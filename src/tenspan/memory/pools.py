@@ -232,8 +232,8 @@ def trim(device: object = None) -> None:
     """
     where: Device | None = None if device is None else as_device(device)
     collect(where or ...)
-    arena = sys.modules.get("tenspan.memory.arena")
-    if arena is not None and arena.has_orphans() and device_count():
+    segments = sys.modules.get("tenspan.memory.segments")
+    if segments is not None and segments.has_orphans() and device_count():
         sys.modules["torch"].cuda.empty_cache()
     for reference in _pools.copy():
         if (pool := reference()) is not None and where in (None, pool.device):

@@ -15,7 +15,8 @@ from tenspan._core.source cimport Source
 from tenspan._core.storage cimport Storage, check_imports_by
 from tenspan._core.stream cimport StreamRef, refuse_capture
 from tenspan._core.stream_choice cimport as_stream
-from tenspan.memory.arena cimport Arena, is_asleep_at
+from tenspan.memory.arena cimport Arena
+from tenspan.memory.segments cimport is_asleep_at
 
 import bisect
 import time
