@@ -20,9 +20,10 @@ from tenspan.testing.verification.detection import (
     group_limit,
 )
 from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
+from tenspan.testing.verification.fixed_limits import LIMITS, Preset
 from tenspan.testing.verification.measurement import Match, Measurement, Method
 from tenspan.testing.verification.noise import FieldNoise
-from tenspan.testing.verification.rules import LIMITS, Preset, StepError
+from tenspan.testing.verification.rules import StepError
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.strength import (
     Strength,

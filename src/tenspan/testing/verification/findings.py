@@ -11,9 +11,10 @@ from tenspan.ops.comparison.result import Verdict
 from tenspan.testing.runs import FIELDS
 from tenspan.testing.verification.causes import with_causes
 from tenspan.testing.verification.failure import KINDS, Failure
+from tenspan.testing.verification.fixed_limits import LIMITS
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import Match, Measurement
-from tenspan.testing.verification.rules import LIMITS, Rule
+from tenspan.testing.verification.rules import Rule
 from tenspan.testing.verification.sampling import passes_greedy
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.strength import Strength

@@ -9,7 +9,8 @@ from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.runs import Run
 from tenspan.testing.verification.calibrated import preset_rule
 from tenspan.testing.verification.findings import judge
-from tenspan.testing.verification.rules import LIMITS, Differs, Exact, Preset, Rule
+from tenspan.testing.verification.fixed_limits import LIMITS, Exact, Preset
+from tenspan.testing.verification.rules import Differs, Rule
 from tenspan.testing.verification.scope import Scope, scope_of
 from tenspan.testing.verification.text import Text
 

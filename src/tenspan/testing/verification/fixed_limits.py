@@ -1,0 +1,223 @@
+"""The rules whose limits are the same for every model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from tenspan.ops.comparison.tolerances import LOGITS_TOLERANCE, Tolerance
+from tenspan.testing.canaries import CANARIES
+from tenspan.testing.precisions import PRECISIONS
+from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS
+from tenspan.testing.verification.best_beams import greedy_failures
+from tenspan.testing.verification.failure import Failure, Kind, failure_at
+from tenspan.testing.verification.measurement import (
+    Match,
+    Measurement,
+    Method,
+    RowErrors,
+    Summary,
+    is_distinctive,
+)
+from tenspan.testing.verification.scope import Scope, has_whole_rows
+from tenspan.testing.verification.search import search_differences
+from tenspan.testing.verification.strength import (
+    Strength,
+    blindness_doubts,
+    missed_under_limits,
+)
+from tenspan.testing.verification.tolerant import Tolerant, shares_of, value_message
+from tenspan.testing.verification.top_errors import EXACT_LOG_PROBS
+
+LIMITS = ("margin", "max_log_prob", "mean_log_prob", "max_kl", "mean_kl", "scale")
+_PRESETS = {  # The strictest comes first.
+    "fp32": (1e-3, 1e-3, 1e-4, 1e-5, 1e-6, 1e-4),
+    "fp16": (0.08, 0.08, 0.012, 1.5e-3, 7e-5, 1e-3),
+    "bf16": (0.5, 0.5, 0.1, 0.1, 6e-3, 0.01),
+    "w8a16": (0.8, 0.8, 0.12, 0.25, 0.012, 0.015),
+    "w8a8": (1.5, 3.0, 0.4, 1.0, 0.12, 0.2),
+    "fp8": (4.0, 5.0, 0.8, 2.0, 0.2, 0.2),
+    "w4a16": (12.0, 12.0, 2.0, 6.0, 1.0, 0.3),
+}
+_TELLING = ("fp32", "fp16", "bf16")  # The other rows are so wide that gross faults pass them.
+_MARGIN_OVER_ROUNDING = 8
+_COVERAGE = {"min_coverage": 0.25}
+_EXACT_SUM = Tolerance(0.2, 5e-2)
+_RESCORE = "the golden scored another run's tokens: score this one"
+
+
+class Exact(Tolerant):
+    """The tokens must be equal, beam by beam, and each value within its `atol` and `rtol`."""
+
+    POLICIES: ClassVar = {"exact": LOGITS_TOLERANCE._asdict() | _COVERAGE}
+
+    @property
+    def _tolerance(self) -> Tolerance:
+        return Tolerance(self.limits["atol"], self.limits["rtol"])
+
+    def method(self, scope: Scope) -> Method:
+        _require_scored_samples(scope)
+        return Method(tolerance=self._tolerance)
+
+    def looser_policies(self, scope: Scope) -> list[str]:
+        return list(_TELLING)
+
+    def allowed_margin(self, match: Match, step: int) -> float:
+        return 0.0
+
+    def allowed_gap(self, match: Match, step: int, best_logit: float) -> float:
+        return 2 * float(_allowance(self._tolerance, best_logit))
+
+    def allowed_log_prob_errors(self, match: Match) -> np.ndarray:
+        expected = match.golden_log_probs
+        return np.asarray(_allowance(EXACT_LOG_PROBS, expected) / match.factors[: len(expected)])
+
+    def allowed_sum_error(self, match: Match, total: float) -> float:
+        return float(_allowance(_EXACT_SUM, total))
+
+    def _row_shares(self, errors: RowErrors) -> np.ndarray:
+        return np.where((errors.mismatches > 0) | ~np.isfinite(errors.kl), np.inf, 0)
+
+    def _row_finding(self, errors: RowErrors, row: int) -> tuple[str, float, float]:
+        assert errors.first_mismatch is not None
+        token, expected, actual = errors.first_mismatch
+        is_top = errors.field == "top_log_probs"
+        allowed = float(_allowance(EXACT_LOG_PROBS if is_top else self._tolerance, expected))
+        name = f"the log-prob of token {token}" if is_top else f"logit {token}"
+        return value_message(name, expected, actual, allowed), expected, actual
+
+    def _excuse(self, measured: Measurement, match: Match) -> tuple[bool, str]:
+        return False, _RESCORE if measured.scope.is_sampled else "exact allows no other token"
+
+
+class Preset(Tolerant):
+    """A token may differ at a near tie, and the errors must be within fixed limits."""
+
+    POLICIES: ClassVar = {
+        name: dict(zip(LIMITS, row, strict=True)) | _COVERAGE for name, row in _PRESETS.items()
+    }
+
+    def method(self, scope: Scope) -> Method:
+        _require_scored_samples(scope)
+        margin = self.limits["margin"] if math.isfinite(self.limits["margin"]) else 0.0
+        return Method(nearest_beam=scope.is_search, rounding=margin / _MARGIN_OVER_ROUNDING)
+
+    def looser_policies(self, scope: Scope) -> list[str]:
+        looser = list(_PRESETS)[list(_PRESETS).index(self.name) + 1 :]
+        return [name for name in looser if name in _TELLING or name in scope.precisions]
+
+    def strength(self, measured: Measurement) -> Strength | None:
+        if (missed := missed_under_limits(measured, self.limits)) is None:
+            return None
+        precision = PRECISIONS[self.name]
+        doubts = list(blindness_doubts(measured, precision, missed, False))
+        return Strength(precision, [CANARIES[name] for name in missed], doubts)
+
+    def allowed_margin(self, match: Match, step: int) -> float:
+        return self.limits["margin"]
+
+    def allowed_gap(self, match: Match, step: int, best_logit: float) -> float:
+        return self.allowed_margin(match, step) * match.factor(step)
+
+    def allowed_log_prob_errors(self, match: Match) -> np.ndarray:
+        return np.full(len(match.golden_log_probs), self.limits["max_log_prob"])
+
+    def allowed_sum_error(self, match: Match, total: float) -> float:
+        factor = float(match.factors.mean()) if len(match.factors) else FACTOR_WITHOUT_LOGITS
+        mean, largest = self.limits["mean_log_prob"], self.limits["max_log_prob"]
+        return (len(match.aligned.tokens) * mean + largest) * factor
+
+    def _row_shares(self, errors: RowErrors) -> np.ndarray:
+        return shares_of(errors.kl, self.limits["max_kl"])
+
+    def _row_finding(self, errors: RowErrors, row: int) -> tuple[str, float, float]:
+        limit, kl = self.limits["max_kl"], float(errors.kl[row])
+        return f"KL divergence {kl:.3g}, where {limit:.3g} is allowed", limit, kl
+
+    def _excuse(self, measured: Measurement, match: Match) -> tuple[bool, str]:
+        scope, aligned = measured.scope, match.aligned
+        if scope.is_sampled:
+            return False, _RESCORE
+        if scope.is_search:
+            outputs = scope.run[match.key], scope.golden[aligned.golden_key]
+            is_bare = any({"log_probs", "top_log_probs"}.isdisjoint(o.fields) for o in outputs)
+            # A golden with canaries makes such a run inconclusive instead.
+            if is_bare and not scope.precisions:
+                return False, "it leaves every golden beam, with no log_probs to judge it by"
+            # With no shared prefix and no row of values, a swap would go unnoticed.
+            is_unjudged = not (aligned.shared or len(match.logits.kl) or match.top)
+            if is_unjudged and is_distinctive(aligned.tokens) and scope.golden_has(aligned.tokens):
+                return False, "it is the golden's output for another request"
+            return True, f"it leaves the golden's beam {aligned.golden_key[1]}, the nearest"
+        if aligned.shared not in match.margins:
+            return False, "the golden has no logits to show a near tie"
+        return self._judge_margin(match, aligned.shared)
+
+    def _may_stop(self, measured: Measurement, match: Match) -> bool:
+        step = match.aligned.shared
+        if measured.scope.golden.scored:
+            return super()._may_stop(measured, match)
+        if measured.scope.is_search:
+            return measured.leaves_out_ends and len(match.log_probs) > 0
+        is_near_tie = step in match.margins and self._judge_margin(match, step)[0]
+        return is_near_tie and not measured.shows_ends
+
+    def _allowed_own_error(self, match: Match, step: int) -> float:
+        """How far a log-prob may be from the one that the run's own logits give."""
+        return 2 * self.limits["max_log_prob"] * match.factor(step)
+
+    def _after_divergence(self, match: Match) -> Iterator[Failure]:
+        if (implied := match.implied_log_prob) is not None:
+            step, given = len(match.log_probs) - 1, float(match.log_probs[-1])
+            if abs(given - implied) > (allowed := self._allowed_own_error(match, step)):
+                message = value_message("log-prob", implied, given, allowed, "its own logits'")
+                yield failure_at("log_probs", match.key, message, step, implied, given)
+
+    def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
+        yield from super()._own_failures(measured)
+        # Wrong log-probs would explain any difference between two searches, and fail by themselves.
+        if not self._may_exceed(measured.log_prob_errors, "max_log_prob"):
+            yield from search_differences(measured, self)
+            yield from greedy_failures(measured, self)
+        for match in measured.matches:
+            yield from self._after_divergence(match)
+        yield from self._mean("log_probs", "log_prob", "log-prob error", measured.log_prob_errors)
+        if not measured.kl.is_within(self.limits["mean_kl"]):
+            totals: dict[Kind, float] = defaultdict(float)
+            for errors in (errors for match in measured.matches for errors in match.row_errors):
+                totals[errors.field] += errors.kl.sum()
+            kind = max(totals, key=lambda field: (totals[field], field == "logits"))
+            yield from self._mean(kind, "kl", "KL divergence", measured.kl)
+        slope, limit = measured.slope, self.limits["scale"]
+        if slope is not None and abs(slope - 1) > limit:
+            message = f"the logits are {slope:.5g} times the golden's; 1 ± {limit:.3g} is allowed"
+            yield Failure("scale", expected=limit, actual=abs(slope - 1), message=message)
+
+    def _mean(self, kind: Kind, limit: str, noun: str, errors: Summary) -> Iterator[Failure]:
+        """The mean of n errors must be at most `mean_limit + max_limit / n`."""
+        # An error that is not finite has already failed at its own step.
+        if (mean := errors.mean) is not None and math.isfinite(mean):
+            allowed = self.limits[f"mean_{limit}"] + self.limits[f"max_{limit}"] / errors.size
+            if mean > allowed:
+                message = f"the mean {noun} is {mean:.3g}, where {allowed:.3g} is allowed"
+                yield Failure(kind, expected=allowed, actual=mean, message=message)
+
+
+def _require_scored_samples(scope: Scope) -> None:
+    golden = scope.golden
+    if scope.is_sampled and (
+        not golden.scored
+        or any(o.tokens and not has_whole_rows(o) for o in golden.outputs.values())
+    ):
+        raise ValueError(
+            f"a run sampled at temperature {scope.run.temperature:g} follows no golden: verify it "
+            "against score(model, run) (`tenspan record --score`), which holds the model's logits "
+            'for its own tokens, or use the policy "differs"'
+        )
+
+
+def _allowance(tolerance: Tolerance, expected: np.ndarray | float) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.asarray(tolerance.atol + tolerance.finite_rtol * np.abs(expected))
