@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import tenspan as ts
+from tenspan.io import pipeline, read_ahead
 from tests.support.common import needs
 from tests.support.memory import assert_holds, read
 
@@ -52,6 +53,39 @@ def test_only_the_slice_is_read(path, index):
     before = bytes_read()
     assert_holds(file.read("w", index), array[index])
     assert bytes_read() - before < 1.01 * array[index].nbytes
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    ("index", "reach"),
+    [
+        (np.s_[40:400], 1),
+        (np.s_[:, :1024], 1),
+        (np.s_[:, 10000:], 2),
+        (np.s_[::2, 1000:], 1),
+        (np.s_[::-1, 64:], 1.01),
+    ],
+)
+def test_a_disk_is_asked_ahead_for_the_slice_alone(path, monkeypatch, index, reach, dtype):
+    """`reach` is how much may be asked for, as a multiple of the slice, where gaps are short."""
+    array = numbers(480, 20000)
+    file = ts.load(written(path, w=array))
+    asked, header = np.zeros(path.stat().st_size, bool), path.stat().st_size - array.nbytes
+
+    def note(descriptor, offset, length, advice):
+        assert length and not asked[offset : offset + length].any()
+        asked[offset : offset + length] = True
+
+    monkeypatch.setattr(os, "posix_fadvise", note)
+    monkeypatch.setattr(read_ahead, "DISK_RATE", float("inf"))
+    monkeypatch.setattr(pipeline, "DIRECT_BYTES", 1 << 18)
+    monkeypatch.setattr(pipeline.staging, "PIECE_BYTES", 1 << 18)
+    out = np.empty(array[index].shape, dtype)
+    file.read("w", index, out=out)
+    assert (out == array[index]).all()
+    wanted = asked[header::4].reshape(array.shape)[index]
+    assert (~wanted).sum() * 4 < 2 << 18  # The first batch, of up to two pieces, gets no hint.
+    assert asked.sum() <= reach * array[index].nbytes
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,8 +4,7 @@ A stage holds pieces of as many tensors as fit. The threads fill it in one go, w
 one before it, and the copy out of it does any cast.
 """
 
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tenspan._core.allocate import empty
@@ -16,6 +15,7 @@ from tenspan._core.ordering import host_access, stream_for
 from tenspan._core.stream import refuse_capture
 from tenspan.io.gather import gather
 from tenspan.io.opened import OpenFile
+from tenspan.io.read_ahead import ReadAhead
 from tenspan.io.reading import HOST_KINDS, read_tensor
 from tenspan.io.slices import Range, Slice, ascending, covering
 from tenspan.ops.copy import copy_into
@@ -24,7 +24,6 @@ from tenspan.ops.transfer import staging
 
 ALIGNMENT = 256  # Each piece starts on such a boundary of its stage, for the kernels' sake.
 DIRECT_BYTES = 128 << 20  # So much is read between two looks for Ctrl-C.
-DISK_RATE = 8e9  # Fewer bytes a second than this did not come from the page cache.
 LEAST_PIECE = 1 << 20  # A tensor is not cut to fill less of a stage than this.
 
 
@@ -75,9 +74,10 @@ def _needs_no_stage(job: Job) -> bool:
 
 
 class _Reads:
-    """Ranges that are read together."""
+    """Batches of ranges that are read together. `views` are all that they will cover, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, views: Iterable[tuple[Slice, Handle]]) -> None:
+        self.ahead = ReadAhead(each for source, view in views for each in source.ranges(view, 0))
         self._ranges: list[Range] = []
         self._files: set[OpenFile] = set()
 
@@ -86,7 +86,8 @@ class _Reads:
         self._files.add(source.entry.file)
 
     def finish(self, uncached: bool = False) -> None:
-        is_complete = gather(self._ranges, uncached)
+        with self.ahead.reading(sum(each[2] * each[3] for each in self._ranges)):
+            is_complete = gather(self._ranges, uncached)
         for file in self._files:
             file.require_unchanged()
         if not is_complete:
@@ -99,7 +100,7 @@ class _Reads:
 
 
 def _straight(jobs: list[Job]) -> None:
-    reads, pending = _Reads(), 0
+    reads, pending = _Reads((source, source.view) for source, _ in jobs), 0
     for source, destination in jobs:
         host_access(destination, write=True)
         width = destination.dtype.bits // 8
@@ -113,11 +114,13 @@ def _straight(jobs: list[Job]) -> None:
 
 
 class _Stages:
-    def __init__(self, nbytes: int, ring: staging.UploadRing | None, stream: object) -> None:
+    def __init__(
+        self, nbytes: int, reads: _Reads, ring: staging.UploadRing | None, stream: object
+    ) -> None:
         self._left, self._ring, self._stream = nbytes, ring, stream
         self.capacity = ring.piece_bytes if ring else min(nbytes, staging.PIECE_BYTES)
         self._stage: Handle | None = None
-        self._used, self._reads = 0, _Reads()
+        self._used, self._reads = 0, reads
         self._copies: list[tuple[Handle, Handle]] = []
 
     @property
@@ -144,11 +147,10 @@ class _Stages:
         if self._stage is None:
             return
         host_access(self._stage, write=True)
-        start = time.perf_counter()
         self._reads.finish(self._ring is not None and self._ring.ends_soon(self._left))
         if self._ring is not None:
             # A disk needs many long reads at once, and the page cache a stage that stays cached.
-            is_disk = self._used < DISK_RATE * (time.perf_counter() - start)
+            is_disk = self._reads.ahead.is_disk
             self.capacity = self._ring.buffer_bytes if is_disk else self._ring.piece_bytes
         for destination, part in self._copies:
             copy_into(destination, part, False, self._stream)
@@ -167,7 +169,7 @@ def _through_stages(jobs: list[Job], is_upload: bool, stream: object) -> None:
     ring = (
         staging.UploadRing(nbytes, stream_for(stream, jobs[0].destination)) if is_upload else None
     )
-    stages = _Stages(nbytes, ring, stream)
+    stages = _Stages(nbytes, _Reads(part[:2] for part in parts), ring, stream)
     most = stages.capacity
     for source, view, inner, destination in parts:
         # Its first rows fill what is left of the stage.
