@@ -73,7 +73,8 @@ def test_a_disk_is_asked_ahead_for_the_slice_alone(path, monkeypatch, index, rea
     asked, header = np.zeros(path.stat().st_size, bool), path.stat().st_size - array.nbytes
 
     def note(descriptor, offset, length, advice):
-        assert length and not asked[offset : offset + length].any()
+        assert length
+        assert not asked[offset : offset + length].any()
         asked[offset : offset + length] = True
 
     monkeypatch.setattr(os, "posix_fadvise", note)

@@ -44,23 +44,30 @@ cdef inline bint read_bound(PyObject* bound, Py_ssize_t* value, int64_t extent) 
 
 cdef inline int take_slice(Geometry* old, int axis, object item, Geometry* new) except -1:
     cdef PySliceObject* bounds = <PySliceObject*>item
-    cdef Py_ssize_t start = 0, extent = old.shape[axis], stop = extent
+    cdef Py_ssize_t start = 0, extent = old.shape[axis], stop = extent, step = 1
     if not (
-        bounds.step == <PyObject*>None
+        (bounds.step == <PyObject*>None or (read_small_int(bounds.step, &step) and step > 0))
         and read_bound(bounds.start, &start, extent)
         and read_bound(bounds.stop, &stop, extent)
     ):
         return take_any_slice(old, axis, item, new)
-    if stop > start:
-        advance(new, start * old.strides[axis])
-    return add_axis(new, max(stop - start, 0), old.strides[axis])
+    cdef Py_ssize_t length = max(stop - start, 0)
+    if step > 1 and length:
+        length = (length - 1) // step + 1
+    return take_steps(old, axis, start, length, step, new)
 
 
 cdef int take_any_slice(Geometry* old, int axis, object item, Geometry* new) except -1:
     cdef Py_ssize_t start, stop, step
-    cdef int64_t stride, in_bytes
     PySlice_Unpack(item, &start, &stop, &step)
     cdef Py_ssize_t length = PySlice_AdjustIndices(old.shape[axis], &start, &stop, step)
+    return take_steps(old, axis, start, length, step, new)
+
+
+cdef inline int take_steps(
+    Geometry* old, int axis, int64_t start, int64_t length, int64_t step, Geometry* new
+) except -1:
+    cdef int64_t stride, in_bytes
     if length:
         advance(new, start * old.strides[axis])
     if (
