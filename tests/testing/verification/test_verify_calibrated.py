@@ -342,6 +342,42 @@ def test_other_experts_at_a_near_tie_are_no_fault(seed):
     assert verdicts(faulty, model=model).verdict == "fail"
 
 
+def with_other_experts(model, row):
+    """A bfloat16 engine that gives one token of a prompt another expert, as a near tie would."""
+
+    def reroute(module, inputs, output):
+        if row < len(experts := output[-1]):
+            experts[row, 1] = min({0, 1, 2} - set(experts[row].tolist()))
+
+    model = in_dtype(model, "bfloat16")
+    model.model.layers[0].mlp.gate.register_forward_hook(reroute)
+    return model
+
+
+@pytest.mark.parametrize(("shared", "verdict"), [(8, "inconclusive"), (0, "fail")])
+def test_other_experts_in_a_shared_system_prompt_are_one_event(shared, verdict):
+    model = reference("Mixtral", num_local_experts=4)
+    prompts = np.random.default_rng(0).integers(3, 300, (8, 40))
+    prompts[:, :shared] = prompts[0, :shared]
+    rerouted = with_other_experts(model, 5)
+    report = verdicts(generate(rerouted, prompts=prompts.tolist()), model=model)
+    assert report.verdict == verdict, report
+    assert ("many prompts start alike" in str(report)) == bool(shared)
+
+
+@pytest.mark.parametrize(("seed", "size"), [(1, 0.4), (0, 0.8)])
+def test_steps_that_are_off_as_a_whole_show_no_bias(seed, size):
+    model = reference("Mixtral", num_local_experts=4)
+    prompts = np.random.default_rng(seed).integers(3, 300, (24, 12)).tolist()
+    errors = np.random.default_rng(seed).normal(0, size, 300).astype("f4")
+
+    def process(row, seen):
+        return row + row.new_tensor(errors) * (len(seen) == 12 + seen[0] % 4)
+
+    run = generate(in_dtype(model, "bfloat16"), prompts=prompts, steps=4, process=process)
+    assert "bias" not in str(verdicts(run, model=model))
+
+
 def test_a_mixture_of_experts_excuses_only_a_few_steps():
     model = reference("Mixtral", num_local_experts=4)
     run = generate(in_dtype(model, "float16"), inputs=engine.window_of(36))

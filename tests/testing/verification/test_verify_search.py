@@ -248,3 +248,13 @@ def test_best_beams_that_rounding_changes_pass_with_a_note(policy, size, seed):
     best = searched(lambda beams: beams[:1], noisy(seed, size), **options)
     (report := tt.verify(searched(**options), best, policy, sequences=1)).check()
     assert "check all the beams" in str(report)
+
+
+def test_copies_of_one_request_lose_their_best_beam_only_once():
+    def verdict(prompts):
+        greedy = searched(prompts=prompts, width=1)
+        return tt.verify(searched(prompts=prompts), greedy, "fp32", sequences=1).verdict
+
+    lost = [prompt for n in range(12) if verdict([prompt := [2, n]]) == "inconclusive"]
+    assert verdict(lost[:4]) == "fail"
+    assert verdict(lost[:1] * 4) == "inconclusive"

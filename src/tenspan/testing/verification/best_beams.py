@@ -41,17 +41,23 @@ def best_beam_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
         )
     elif measured.scope.lacks_beams and (count := _unexplained_changes(measured, slack)):
         yield (
-            f"the best beam is not the golden's in {count} of {len(measured.searches)} requests, "
-            "which is more than near ties explain, as under another beam_width, length_penalty or "
-            f"repetition penalty: {_REMEDY}"
+            f"the best beam is not the golden's in {count} of {len(_distinct(measured))} requests, "
+            "which is more than near ties explain, as under another beam_width, length_penalty, "
+            f"repetition penalty or early stopping: {_REMEDY}"
         )
+
+
+def _distinct(measured: Measurement) -> list[Search]:
+    """Copies of one request meet the same near ties, so they count once."""
+    by_prompt = {tuple(each.matches[0].aligned.prompt): each for each in measured.searches}
+    return list(by_prompt.values())
 
 
 def _lopsided_losses(measured: Measurement, slack: Slack) -> int:
     """A near tie leads a search to a better beam about as often as to a worse one."""
     penalties = possible_penalties(measured)
     losses, wins = np.zeros((2, len(penalties)), int)
-    for search in measured.searches:
+    for search in _distinct(measured):
         for ours, theirs in zip(search.beams[:1], search.golden_beams, strict=False):
             if ours.total is not None and theirs.total is not None:
                 match = search.matches[0]
@@ -66,7 +72,7 @@ def _lopsided_losses(measured: Measurement, slack: Slack) -> int:
 
 def _unexplained_changes(measured: Measurement, slack: Slack) -> int:
     """How many best beams are not the golden's, if rounding would change far fewer."""
-    searches = [search for search in measured.searches if search.golden_beams]
+    searches = [search for search in _distinct(measured) if search.golden_beams]
     spacings = [each for search in searches for each in _spacing(search.golden_beams)]
     if not spacings or not (spacing := float(np.median(spacings))):
         return 0
@@ -107,7 +113,7 @@ def _lost_to_greedy(measured: Measurement, slack: Slack) -> int:
     """If the run looks greedy, in how many requests the golden's best beam is another."""
     return sum(
         _has_detour(search, best, slack) and best.tokens != search.beams[0].tokens
-        for search in (measured.searches if _looks_greedy(measured, slack) else ())
+        for search in (_distinct(measured) if _looks_greedy(measured, slack) else ())
         for best in search.golden_beams[:1]
     )
 

@@ -13,6 +13,7 @@ from tenspan.testing.verification.noise import BEST_ENTRIES, FieldNoise
 
 # Times the noise. The rounding of a token's own weights recurs too, and reaches half of this.
 _LIMIT = 6.0
+_SIGMA_OF_MEDIAN = 1.48  # A normal variable's standard deviation over its median size.
 _LEAST_CONTEXTS, _LEAST_ENTRIES, _MOST_NAMED = 3, 3, 3
 
 
@@ -28,14 +29,19 @@ def biases(noise: FieldNoise, tolerance: float) -> list[Bias]:
     errors, tokens = _centred(noise)
     rows, limit = np.nonzero(errors.is_compared)[0], tolerance * _LIMIT
     values, tokens = errors.values[errors.is_compared], tokens[errors.is_compared]
-    ratios = values / noise.scales[rows]
+    # A step that is off as a whole, as under other experts, says nothing of one token.
+    spreads = _SIGMA_OF_MEDIAN * _medians(abs(errors.values), errors.is_compared)
+    ratios = values / np.maximum(noise.scales, spreads)[rows]
     _, numbers, counts = np.unique(tokens, return_inverse=True, return_counts=True)
     suspects = np.flatnonzero(2 * np.bincount(numbers, abs(ratios) > limit) > counts)
     found = []
     for number in suspects[counts[suspects] >= _LEAST_CONTEXTS]:
         is_own = numbers == number
         ratio = abs(float(np.median(ratios[is_own])))
-        if ratio > limit and _contexts(noise, rows[is_own]) >= _LEAST_CONTEXTS:
+        if (
+            ratio > limit
+            and _contexts(noise, rows[is_own & (abs(ratios) > limit)]) >= _LEAST_CONTEXTS
+        ):
             size = float(np.median(values[is_own]))
             found.append(Bias(int(tokens[is_own][0]), size, ratio, limit))
     return sorted(found, key=lambda bias: -bias.ratio)
@@ -57,12 +63,16 @@ def bias_cause(noise: FieldNoise, tolerance: float) -> str | None:
 def _centred(noise: FieldNoise) -> tuple[Errors, np.ndarray]:
     """The run's errors less each step's median, which is that of the softmax, and their tokens."""
     errors = noise.run.first(BEST_ENTRIES)
-    has_enough = (errors.counts >= _LEAST_ENTRIES)[:, None]
-    is_compared = errors.is_compared & has_enough
-    medians = np.nanmedian(np.where(has_enough & ~is_compared, np.nan, errors.values), 1)
+    is_compared = errors.is_compared & (errors.counts >= _LEAST_ENTRIES)[:, None]
+    medians = _medians(errors.values, is_compared)
     centred = np.where(is_compared, errors.values - medians[:, None], 0)
     tokens = noise.steps.entries[noise.field].tokens[:, :BEST_ENTRIES]
     return Errors(centred, errors.columns, is_compared), tokens
+
+
+def _medians(values: np.ndarray, is_compared: np.ndarray) -> np.ndarray:
+    is_left_out = ~is_compared & is_compared.any(1, keepdims=True)
+    return np.asarray(np.nanmedian(np.where(is_left_out, np.nan, values), 1))
 
 
 def _contexts(noise: FieldNoise, rows: np.ndarray) -> int:

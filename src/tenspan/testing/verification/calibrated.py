@@ -10,6 +10,7 @@ import numpy as np
 from tenspan.testing.canaries import CANARIES
 from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.verification.biases import biases
+from tenspan.testing.verification.choices import choice_doubts, choice_failures
 from tenspan.testing.verification.detection import (
     TYPICAL_LIMIT,
     Anomaly,
@@ -36,6 +37,10 @@ from tenspan.testing.verification.strength import (
 # Some 4-bit formats have longer blocks than the twin's, which for 8 bits are the longest in use.
 _NOISE_RATIOS = {"fp32": 10.0, "w4a16": 2.0}
 _PRINTED = 1e-4  # A sum of log-probs may be printed with this few digits.
+_SHARED_START = (
+    "the errors are larger than a twin's, but many prompts start alike, and other experts for one "
+    "of those tokens would do that: give the prompts different starts, or check the engine in fp32"
+)
 
 
 def preset_rule(name: str, scope: Scope, given: Mapping[str, float] | None = None) -> Preset:
@@ -87,6 +92,14 @@ class Calibrated(Preset):
                     text = f"{field}: {ratios[row]:.2g} times the noise"
                     yield StepError(step, text, ratios[row] / limits[row])
 
+    def doubts(self, measured: Measurement) -> Iterator[str]:
+        yield from super().doubts(measured)
+        if "margin" not in self._given:
+            yield from choice_doubts(measured, self.tolerance)
+        fields = measured.noise.fields if measured.noise and measured.noise.flip else ()
+        if any(a.may_be_shared for f in fields for a in anomalies(f, f.run, self.tolerance)):
+            yield _SHARED_START
+
     def strength(self, measured: Measurement) -> Strength:
         if (noise := measured.noise) is None:
             return Strength(self.precision, [], [], is_calibrated=True)
@@ -113,10 +126,15 @@ class Calibrated(Preset):
         rounding = self.precision.eps * abs(float(match.log_probs[step]))
         return self.allowed_gap(match, step, 0) + rounding
 
+    def failures(self, measured: Measurement) -> Iterator[Failure]:
+        yield from (found := list(super().failures(measured)))
+        if not found and "margin" not in self._given:
+            yield from choice_failures(measured, self.tolerance)
+
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
         for noise in measured.noise.fields if measured.noise else ():
             spikes, found = defaultdict(list), list(anomalies(noise, noise.run, self.tolerance))
-            for anomaly in found:
+            for anomaly in (each for each in found if not each.may_be_shared):
                 if anomaly.test == "spike":
                     spikes[noise.steps.owners[anomaly.row].item()].append(anomaly)
                 else:
@@ -138,7 +156,7 @@ class Calibrated(Preset):
     def _failure(
         self, measured: Measurement, noise: FieldNoise, anomaly: Anomaly, suffix: str = ""
     ) -> Failure:
-        test, value, limit, row, subject = anomaly
+        test, value, limit, row, subject, _ = anomaly
         kind = cast("Kind", noise.field)
         size = self.precision.times(value)
         allowed = f"where {limit:.2g} is allowed{suffix}"

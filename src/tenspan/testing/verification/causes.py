@@ -127,8 +127,7 @@ def _prefers_new_tokens(measured: Measurement, blamed: list[Failure]) -> bool:
         match = matches[failure.request, failure.beam]  # type: ignore[index]
         seen = match.aligned.prompt + match.aligned.tokens[: failure.step]
         # Rows of values show whether the token was their best. Log-probs alone leave it open.
-        has_rows = len(match.logits.kl) or match.top is not None
-        may_be_lesser = match.lesser_choice is not None if has_rows else len(match.log_probs)
+        may_be_lesser = match.lesser_choice is not None if match.has_rows else len(match.log_probs)
         if failure.expected not in seen or not may_be_lesser:
             return False
     return measured.is_greedy

@@ -27,19 +27,23 @@ _TAIL_POWER = 4  # The chance of a large rounding error falls with this power of
 _SPIKE_OF_FLIP, _GROUP_OF_FLIP = 4.0, 0.5
 _LARGE, _FLIP_RATE = 4.0, 0.02  # Times the usual noise, and a share of the steps.
 _MANY_OUTPUTS, _MANY_STEPS = 4, 32  # Other experts do not move the median of this many.
+_MOVES_MEDIAN = 1 / 3  # Of the steps.
 _LEAST_SHARE = 0.5  # Of a signature, which a run must show to fail for it.
 _SIGNATURE_SPREAD = 1.5  # Rounding errors follow one more often than independent ones would.
 _SHARE_OVER_TWINS = 1.5
+
+Test = Literal["typical", "output", "steps", "spike", "experts", "signature"]
 
 
 class Anomaly(NamedTuple):
     """Errors that a correct engine would not have."""
 
-    test: Literal["typical", "output", "steps", "spike", "experts", "signature"]
+    test: Test
     value: float
     limit: float
     row: int | None = None  # For a spike its row, and for an output its first.
     subject: str = ""  # The steps, in words, or the name of the signature.
+    may_be_shared: bool = False  # Other experts for a token that many prompts share may explain it.
 
 
 class Fit(NamedTuple):
@@ -55,22 +59,23 @@ def anomalies(
     """`tolerance` multiplies the noise that is allowed."""
     levels, steps = noise.levels(errors), noise.steps
 
-    def judged(group: np.ndarray) -> Iterator[tuple[float, float]]:
+    def judged(
+        test: Test, group: np.ndarray, row: int | None = None, subject: str = ""
+    ) -> Iterator[Anomaly]:
         if len(group := group[noise.is_compared[group]]):
             ratio, limit = noise.ratio(levels, group), tolerance * group_limit(noise, group)
             if ratio > limit:
-                yield ratio, limit
+                is_shared = ratio <= tolerance * _shared_limit(noise, group)
+                yield Anomaly(test, ratio, limit, row, subject, is_shared)
 
     everything = np.arange(len(levels))
-    if whole := [Anomaly("typical", *found) for found in judged(everything)]:
+    if whole := list(judged("typical", everything)):
         yield from whole
     else:
         for part in steps.by_output:
-            yield from (Anomaly("output", *found, part.start) for found in judged(everything[part]))
+            yield from judged("output", everything[part], part.start)
         for subject, is_in in _step_groups(noise):
-            yield from (
-                Anomaly("steps", *found, None, subject) for found in judged(everything[is_in])
-            )
+            yield from judged("steps", everything[is_in], None, subject)
 
     ratios = noise.step_ratios(errors)
     limits = tolerance * allowed_error(noise.scales, noise.flip) / noise.scales
@@ -90,7 +95,10 @@ def anomalies(
     for name in (name for name in signatures if name in steps.signatures):
         share, limit = signature_share(noise, errors, name, tolerance)
         if abs(share) > limit:
-            yield Anomaly("signature", share, limit, None, name)
+            is_shared = SIGNATURES[name].is_in_model and (
+                noise.ratio(levels, everything) <= tolerance * _shared_limit(noise, everything)
+            )
+            yield Anomaly("signature", share, limit, None, name, is_shared)
 
 
 def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
@@ -100,9 +108,20 @@ def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
     variance = (spreads @ spreads) / len(group) ** 2 + _OUTPUT_SPREAD**2 * (shares @ shares)
     limit = math.exp(math.hypot(math.log(TYPICAL_LIMIT), _SIGMAS * math.sqrt(variance)))
     if len(shares) < _MANY_OUTPUTS or len(group) < _MANY_STEPS:
-        flipped = noise.flip * max(_GROUP_OF_FLIP, _SPIKE_OF_FLIP / math.sqrt(len(group)))
-        return max(limit, flipped / math.exp(np.median(noise.twin_levels[:, group], 1).max()))
+        return max(limit, _flipped_ratio(noise, group))
     return limit
+
+
+def _flipped_ratio(noise: FieldNoise, group: np.ndarray) -> float:
+    """The greatest noise ratio that other experts for one token give these rows."""
+    flipped = noise.flip * max(_GROUP_OF_FLIP, _SPIKE_OF_FLIP / math.sqrt(len(group)))
+    return flipped / math.exp(np.median(noise.twin_levels[:, group], 1).max())
+
+
+def _shared_limit(noise: FieldNoise, group: np.ndarray) -> float:
+    """Outputs whose prompts start alike inherit the same experts, as the steps of one output do."""
+    is_shared = np.bincount(noise.steps.starts[group]).max() > _MOVES_MEDIAN * len(group)
+    return _flipped_ratio(noise, group) if is_shared else 0.0
 
 
 def allowed_error(noise: np.ndarray | float, flip: float) -> np.ndarray:
@@ -116,7 +135,7 @@ def allowed_difference(noise: float, flip: float, rivals: float) -> float:
     Each rival is one more chance of a large error, so the limit keeps their total chance the same.
     Other experts move the two logits independently.
     """
-    return float(allowed_error(noise * max(rivals, 1) ** (1 / _TAIL_POWER), 2 * flip))
+    return float(allowed_error(noise, 2 * flip) * max(rivals, 1) ** (1 / _TAIL_POWER))
 
 
 def signature_share(

@@ -147,7 +147,7 @@ class Preset(Tolerant):
             if is_bare and not scope.precisions:
                 return False, "it leaves every golden beam, with no log_probs to judge it by"
             # With no shared prefix and no row of values, a swap would go unnoticed.
-            is_unjudged = not (aligned.shared or len(match.logits.kl) or match.top)
+            is_unjudged = not (aligned.shared or match.has_rows)
             if is_unjudged and is_distinctive(aligned.tokens) and scope.golden_has(aligned.tokens):
                 return False, "it is the golden's output for another request"
             return True, f"it leaves the golden's beam {aligned.golden_key[1]}, the nearest"

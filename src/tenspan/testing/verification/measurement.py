@@ -104,6 +104,11 @@ class Match(NamedTuple):
         return float(self.factors[min(step, len(self.factors) - 1)])
 
     @property
+    def has_rows(self) -> bool:
+        """Whether logits or `top_log_probs` of its new tokens were compared."""
+        return self.top is not None or len(self.logits.kl) > 0
+
+    @property
     def row_errors(self) -> list[RowErrors]:
         return [*self.context, self.logits, *filter(None, [self.top])]
 

@@ -39,6 +39,7 @@ _FAR_DOWN = -60  # Below this log-prob, a logit's own rounding may exceed the no
 # The log-prob of a token that is nearly certain has almost no error, and its ratios mean nothing.
 _LONE_FLOOR = 0.1
 _WITHIN_REACH = 16  # A token that is this many times the noise below the best is its rival.
+_SHARED_TOKENS = 4  # Among fewer, rounding too seldom changes the experts of one.
 
 Rounding = Callable[[np.ndarray], np.ndarray]
 
@@ -91,6 +92,13 @@ class Steps:
             np.diff(self.owners, prepend=-1) | (np.diff(self.steps, prepend=0) < 0)
         )
         return list(map(slice, starts, [*starts[1:], len(self.steps)]))
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """For each row, a number that it shares with those whose prompts start alike."""
+        numbers: dict[tuple[int, ...], int] = {}
+        starts = (tuple(aligned.prompt[:_SHARED_TOKENS]) for aligned in self.alignments)
+        return np.take([numbers.setdefault(start, len(numbers)) for start in starts], self.owners)
 
     @functools.cached_property
     def errors(self) -> dict[str, Errors]:

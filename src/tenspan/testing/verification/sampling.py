@@ -24,7 +24,7 @@ from tenspan.testing.verification.measurement import (
 )
 
 _MAX_SIGMAS = 4
-_MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
+MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
 _LAST_SHARE = 0.5  # Rounding may put another token in the last place, or move the cut.
 
 _COLD = "a lower temperature, top_k or top_p than the run states"
@@ -57,7 +57,7 @@ def _impossible_draws(
     measured: Measurement, draws: dict[Key, Draws], slack: Slack
 ) -> Iterator[Failure]:
     run = measured.scope.run
-    least_tail = math.exp(-_MAX_SURPRISE) / max(sum(len(d.tails) for d in draws.values()), 1)
+    least_tail = math.exp(-MAX_SURPRISE) / max(sum(len(d.tails) for d in draws.values()), 1)
     for match in measured.matches:
         own, found = draws[match.key], []
         for step, gap, best_logit in own.excluded:
@@ -79,7 +79,7 @@ def _ends(draws: dict[Key, Draws]) -> Iterator[Failure]:
     count = sum(own.ends for own in draws.values())
     expected = sum(own.stated.expected_ends for own in draws.values())
     warm = sum(own.warm.expected_ends for own in draws.values())
-    if _surprise(count, sorted([expected, count, warm])[1]) > _MAX_SURPRISE:
+    if count_surprise(count, sorted([expected, count, warm])[1]) > MAX_SURPRISE:
         message = f"{count} outputs stop at an end token, where the model predicts {expected:.3g}"
         yield Failure("length", expected=expected, actual=count, message=message)
 
@@ -98,9 +98,9 @@ def _repeated_samples(measured: Measurement, draws: dict[Key, Draws]) -> Iterato
             repeats.append((max(surprise, 0), first.key, second.key, shared))
     count, total = len(repeats), sum(repeat[0] for repeat in repeats)
     # For a correct sampler each surprise is at most exponential, which bounds their sum.
-    all_fail = total > count and total - count - count * math.log(total / count) > _MAX_SURPRISE
+    all_fail = total > count and total - count - count * math.log(total / count) > MAX_SURPRISE
     for surprise, other, key, shared in repeats:
-        if surprise > (1 if all_fail else _MAX_SURPRISE + math.log(count)):
+        if surprise > (1 if all_fail else MAX_SURPRISE + math.log(count)):
             message = f"its first {shared} tokens repeat {describe(*other)}, beyond all chance"
             yield Failure("sampler", *key, cause=_SEED, message=message)
 
@@ -109,11 +109,11 @@ def _fixed_seeds(draws: dict[Key, Draws]) -> Iterator[Failure]:
     """A sampler that is seeded anew at each step draws from the same place again and again."""
     evidence = np.array([own.seed_evidence for own in draws.values()])
     message = "each step seems to use the same random numbers as the one before"
-    if evidence.sum(0).max() > _MAX_SURPRISE + math.log(evidence.shape[1]):
+    if evidence.sum(0).max() > MAX_SURPRISE + math.log(evidence.shape[1]):
         yield Failure("sampler", cause=_RESEEDED, message=message)
         return
     for key, own in zip(draws, evidence.max(1), strict=True):
-        if own > _MAX_SURPRISE + math.log(evidence.size):
+        if own > MAX_SURPRISE + math.log(evidence.size):
             yield Failure("sampler", *key, cause=_RESEEDED, message=message)
 
 
@@ -161,7 +161,7 @@ def _settings_left_on(draws: dict[Key, Draws]) -> list[Failure]:
 
 def _too_few(counts: list[Count], share: float, what: str, cause: str) -> list[Failure]:
     count, expected = Count.summed(counts)
-    if count >= share * expected or _surprise(count, share * expected) <= _MAX_SURPRISE:
+    if count >= share * expected or count_surprise(count, share * expected) <= MAX_SURPRISE:
         return []
     message = f"{count:.0f} draws {what}, where the model predicts {expected:.0f}"
     return [Failure("sampler", expected=expected, actual=count, cause=cause, message=message)]
@@ -169,7 +169,7 @@ def _too_few(counts: list[Count], share: float, what: str, cause: str) -> list[F
 
 def passes_greedy(draws: dict[Key, Draws]) -> bool:
     """Whether the draws are so few or so certain that taking the best each time could pass."""
-    return Count.summed(own.lesser for own in draws.values()).expected <= _MAX_SURPRISE
+    return Count.summed(own.lesser for own in draws.values()).expected <= MAX_SURPRISE
 
 
 def _requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
@@ -181,7 +181,7 @@ def _requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
     sums = {request: pair for request, pair in found.items() if pair[1] > 0}
     for request, (coldness, variance) in sums.items():
         sigmas = coldness / math.sqrt(variance)
-        if sigmas**2 / 2 > _MAX_SURPRISE + math.log(len(sums)):
+        if sigmas**2 / 2 > MAX_SURPRISE + math.log(len(sums)):
             message = f"its draws are {abs(sigmas):.1f}σ too {'' if sigmas > 0 else 'un'}likely"
             yield Failure("sampler", request, cause=_COLD if sigmas > 0 else _HOT, message=message)
     if len(sums) > 1:
@@ -206,7 +206,7 @@ def _coldness(draws: list[Draws]) -> tuple[float, float]:
     return min(warm.coldness, 0), warm.coldness_variance
 
 
-def _surprise(count: float, expected: float) -> float:
+def count_surprise(count: float, expected: float) -> float:
     """Chernoff's bound for a count of rare events, as the negative logarithm of its chance."""
     expected = max(expected, 1e-300)
     return (count * math.log(count / expected) if count else 0) - count + expected

@@ -80,7 +80,7 @@ def blindness_doubts(
         "check more tokens, with longer prompts that make the model copy, or run the engine at a "
         "finer precision"
     )
-    if not any(match.top or len(match.logits.kl) for match in measured.matches):
+    if not any(match.has_rows for match in measured.matches):
         remedy = NO_VALUES_REMEDY
     elif not is_calibrated:
         remedy = f"record the golden with --precision {precision.name}, and give no fixed limits"

@@ -100,6 +100,8 @@ class Text:
                 yield f"no position from {found.extent.unseen_from} on was compared"
             if found.extent.passes_greedy:
                 yield "greedy decoding could pass too: sample more, or at a higher temperature"
+            if found.extent.lacks_rows and found.strength and found.strength.is_calibrated:
+                yield "a very cold sampler or a mild penalty could pass too: give top_log_probs"
             if found.extent.lacks_beams:
                 yield "a search with a few beams more or fewer could pass too: check all the beams"
             if found.extent.has_experts:

@@ -125,7 +125,7 @@ class Tolerant(Rule):
         held = scope.golden[aligned.golden_key]
         has_scores = not scope.is_search or "log_probs" in held.fields
         can_judge_choices = has_whole_rows(held) and has_scores
-        has_values = len(match.golden_log_probs) or len(match.logits.kl) or match.top
+        has_values = len(match.golden_log_probs) or match.has_rows
         has_values = has_values or match.golden_cum_log_prob is not None
         if aligned.shared and not has_values and not can_judge_choices:
             message = "against this scored golden only log_probs can judge the tokens"

@@ -1,0 +1,73 @@
+"""Counting the greedy tokens that lie well below the best, in outputs that hold no rows.
+
+A cold sampler or a mild penalty picks many such tokens, and rounding could explain any one of them.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tenspan.testing.verification.failure import Failure
+from tenspan.testing.verification.measurement import Count, Measurement
+from tenspan.testing.verification.sampling import MAX_SURPRISE, count_surprise
+from tenspan.testing.verification.strength import NO_VALUES_REMEDY
+
+_FAR = 3.0  # Times the step's noise.
+_OUT_OF_REACH = 1e3
+_CAUSE = "tokens are not chosen greedily: a sampler, a penalty or a bias is left on"
+
+
+def choice_failures(measured: Measurement, tolerance: float) -> Iterator[Failure]:
+    if _surprise(count := _far_choices(measured, tolerance)) > MAX_SURPRISE:
+        # Without values, wrong logits would choose such tokens too.
+        cause = _CAUSE if measured.log_prob_errors.size else None
+        yield Failure(
+            "sampler",
+            expected=count.expected,
+            actual=count.actual,
+            cause=cause,
+            message=_say(count),
+        )
+
+
+def choice_doubts(measured: Measurement, tolerance: float) -> Iterator[str]:
+    if _surprise(count := _far_choices(measured, tolerance)) > MAX_SURPRISE / 2:
+        yield f"{_say(count)}, as if a sampler or a penalty were left on: {NO_VALUES_REMEDY}"
+
+
+def _say(count: Count) -> str:
+    return (
+        f"{count.actual:.0f} tokens lie well below the model's best, where rounding explains "
+        f"{count.expected:.1f}"
+    )
+
+
+def _surprise(count: Count) -> float:
+    return count_surprise(*count) if count.actual > count.expected else 0.0
+
+
+def _far_choices(measured: Measurement, tolerance: float) -> Count:
+    """An output's own rows would show whether each token was their best."""
+    if measured.noise is None or not measured.is_greedy:
+        return Count(0, 0)
+    steps, chosen, expected = measured.noise.new, set(), 0.0
+    for part in steps.by_output:
+        match, log_probs = measured.matches[steps.owners[part.start]], steps.rows.log_probs[part]
+        if match.has_rows:
+            continue
+        scales = tolerance * np.maximum(match.noise[: len(log_probs)], match.flip)
+        gaps = (log_probs.max(1, keepdims=True) - log_probs) / scales[:, None]
+        expected += _chance_of_error(gaps[(gaps > _FAR) & (gaps < _OUT_OF_REACH)]).sum()
+        # Copies of one request make the same choices.
+        chosen |= {
+            (*match.aligned.prompt, *match.aligned.tokens[: step + 1])
+            for step, (_, gap) in match.margins.items()
+            if step < len(scales) and gap > _FAR * scales[step]
+        }
+    return Count(len(chosen), float(expected))
+
+
+def _chance_of_error(sizes: np.ndarray) -> np.ndarray:
+    """The tail of Student's t with 4 degrees of freedom, which is above that of real engines."""
+    share = sizes / np.sqrt(4 + sizes**2)
+    return np.asarray((1 - share) ** 2 * (2 + share) / 4)
