@@ -9,7 +9,9 @@ from examples.support.caches import with_cache
 from tenspan import testing as tt
 from tests.support import models
 from tests.support.common import needs
+from tests.support.runs import kinds
 
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 VOCABULARY, STEPS = 300, 16
 PROMPTS = [
     np.random.default_rng(n).integers(3, VOCABULARY, n).tolist() for n in (6, 11, 19, 24, 27, 30)
@@ -66,6 +68,21 @@ def generate(model, fields=("top_log_probs",), *, prompts=PROMPTS, steps=STEPS, 
             }
             run.add(request, token, **{name: values[name] for name in fields})
     return run
+
+
+def verdicts(run, policy="bf16", model=None, **options):
+    """The report against a scored golden, which its compact form must agree with."""
+    name = getattr(policy, "name", policy)
+    golden = tt.score(model or reference(), run, precisions=[name])
+    full, compact = (tt.verify(each, run, policy, **options) for each in (golden, golden.compact()))
+    assert full.calibrated
+    assert (full.verdict, kinds(full), full.blind_to) == (
+        compact.verdict,
+        kinds(compact),
+        compact.blind_to,
+    )
+    assert full.noise_ratio == compact.noise_ratio
+    return compact
 
 
 def next_position(prompt, position):

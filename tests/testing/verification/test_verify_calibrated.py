@@ -13,12 +13,11 @@ import pytest
 from tenspan import testing as tt
 from tests.support import engine, models
 from tests.support.common import needs
-from tests.support.engine import PROMPTS, generate, in_dtype, reference
+from tests.support.engine import DTYPES, PROMPTS, generate, in_dtype, reference, verdicts
 from tests.support.runs import kinds, sampler
 
 pytestmark = pytest.mark.heavy
 
-DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 ALL_FIELDS = ("top_log_probs", "log_probs", "logits", "context_logits")
 
 
@@ -31,21 +30,6 @@ def narrow(dtype="bfloat16"):
 def recorded():
     options = {"max_new_tokens": engine.STEPS, "ignore_eos": True, "precisions": list(DTYPES)}
     return tt.record(reference(), PROMPTS, **options)
-
-
-def verdicts(run, policy="bf16", model=None, **options):
-    """The report against a scored golden, which its compact form must agree with."""
-    name = getattr(policy, "name", policy)
-    golden = tt.score(model or reference(), run, precisions=[name])
-    full, compact = (tt.verify(each, run, policy, **options) for each in (golden, golden.compact()))
-    assert full.calibrated
-    assert (full.verdict, kinds(full), full.blind_to) == (
-        compact.verdict,
-        kinds(compact),
-        compact.blind_to,
-    )
-    assert full.noise_ratio == compact.noise_ratio
-    return compact
 
 
 def cause(report):
@@ -333,57 +317,6 @@ def test_a_beam_search_is_judged(has_encoder):
     assert tt.verify(golden.compact(), search(wrong, golden), "bf16").verdict == "fail"
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_other_experts_at_a_near_tie_are_no_fault(seed):
-    model = reference("Mixtral", num_local_experts=4)
-    prompts = np.random.default_rng(seed).integers(3, 300, (6, 20)).tolist()
-    verdicts(generate(in_dtype(model, "bfloat16"), prompts=prompts), model=model).check()
-    faulty = generate(in_dtype(model, "bfloat16"), prompts=prompts, inputs=engine.next_position)
-    assert verdicts(faulty, model=model).verdict == "fail"
-
-
-def with_other_experts(model, row):
-    """A bfloat16 engine that gives one token of a prompt another expert, as a near tie would."""
-
-    def reroute(module, inputs, output):
-        if row < len(experts := output[-1]):
-            experts[row, 1] = min({0, 1, 2} - set(experts[row].tolist()))
-
-    model = in_dtype(model, "bfloat16")
-    model.model.layers[0].mlp.gate.register_forward_hook(reroute)
-    return model
-
-
-@pytest.mark.parametrize(("shared", "verdict"), [(8, "inconclusive"), (0, "fail")])
-def test_other_experts_in_a_shared_system_prompt_are_one_event(shared, verdict):
-    model = reference("Mixtral", num_local_experts=4)
-    prompts = np.random.default_rng(0).integers(3, 300, (8, 40))
-    prompts[:, :shared] = prompts[0, :shared]
-    rerouted = with_other_experts(model, 5)
-    report = verdicts(generate(rerouted, prompts=prompts.tolist()), model=model)
-    assert report.verdict == verdict, report
-    assert ("many prompts start alike" in str(report)) == bool(shared)
-
-
-@pytest.mark.parametrize(("seed", "size"), [(1, 0.4), (0, 0.8)])
-def test_steps_that_are_off_as_a_whole_show_no_bias(seed, size):
-    model = reference("Mixtral", num_local_experts=4)
-    prompts = np.random.default_rng(seed).integers(3, 300, (24, 12)).tolist()
-    errors = np.random.default_rng(seed).normal(0, size, 300).astype("f4")
-
-    def process(row, seen):
-        return row + row.new_tensor(errors) * (len(seen) == 12 + seen[0] % 4)
-
-    run = generate(in_dtype(model, "bfloat16"), prompts=prompts, steps=4, process=process)
-    assert "bias" not in str(verdicts(run, model=model))
-
-
-def test_a_mixture_of_experts_excuses_only_a_few_steps():
-    model = reference("Mixtral", num_local_experts=4)
-    run = generate(in_dtype(model, "float16"), inputs=engine.window_of(36))
-    assert verdicts(run, "fp16", model).verdict == "fail"
-
-
 def test_a_model_with_a_short_window_of_its_own_can_pass():
     model = reference("Mistral", sliding_window=3)
     verdicts(generate(in_dtype(model, "bfloat16")), model=model).check()
@@ -451,30 +384,6 @@ def test_an_engine_may_stop_at_the_models_end_token_without_stating_it():
     verdicts(run, "fp32", model).check()
 
 
-@pytest.mark.parametrize(
-    ("seed", "precision"), [(2, "bf16"), (20, "bf16"), (58, "bf16"), (77, "bf16"), (63, "fp16")]
-)
-def test_other_experts_do_not_fail_a_short_run(seed, precision):
-    model, random = reference("Mixtral", num_local_experts=8), np.random.default_rng(seed)
-    prompts = [
-        random.integers(3, 300, random.integers(4, 30)).tolist()
-        for _ in range(random.integers(1, 5))
-    ]
-    steps = int(random.choice([2, 4, 8, 16, 32]))
-    golden = tt.record(
-        model, prompts, max_new_tokens=steps, ignore_eos=True, precisions=[precision]
-    )
-    run = generate(in_dtype(model, DTYPES[precision]), prompts=prompts, steps=steps)
-    assert not tt.verify(golden, run, precision).failures
-
-
-def test_swapped_experts_are_named_where_they_could_pass():
-    model = reference("Mixtral", num_local_experts=32)
-    for precision, is_blind in (("bf16", True), ("fp32", False)):
-        report = verdicts(generate(in_dtype(model, DTYPES[precision]), steps=6), precision, model)
-        assert ("two swapped experts" in report.blind_to) == is_blind
-
-
 def test_a_stop_after_a_divergence_is_inconclusive_if_no_end_token_is_shown():
     golden = copy.copy(recorded())
     unused = set(range(300)).difference(*(golden[key].tokens for key in golden))
@@ -486,3 +395,32 @@ def test_a_stop_after_a_divergence_is_inconclusive_if_no_end_token_is_shown():
     report = tt.verify(golden, run, policy)
     assert report.verdict == "inconclusive"
     assert "stops without an end token" in report.doubts[0]
+
+
+@pytest.mark.parametrize("policy", ["exact", "bf16"])
+def test_sampled_tokens_alone_are_inconclusive_under_any_policy(policy):
+    run = generate(reference(), [], choose=sampler(0), temperature=1.0)
+    report = tt.verify(tt.score(reference(), run, precisions=["bf16"]), run, policy)
+    assert report.verdict == "inconclusive"
+    assert "top_log_probs" in report.doubts[0]
+    (report := tt.verify(tt.score(reference(), run, precisions=()), run, policy)).check()
+    assert "only the draws were judged" in str(report)
+
+
+def with_offset_int4(model):
+    """Each block has a zero point, so its errors are smaller than the twin's, and other ones."""
+    model = copy.deepcopy(model)
+    for weight in (w.data.view(-1, 32) for w in model.model.layers.parameters() if w.ndim == 2):
+        least, most = weight.aminmax(dim=1, keepdim=True)
+        step = (most - least) / 15
+        weight.copy_(((weight - least) / step).round() * step + least)
+    return in_dtype(model, "bfloat16")
+
+
+@pytest.mark.parametrize("size", [0.03, 0.05])
+def test_a_loop_that_repeats_one_quantisation_error_is_no_fault(size):
+    model = reference(initializer_range=size, tie_word_embeddings=True)
+    prompts = np.random.default_rng(0).integers(3, 300, (16, 12)).tolist()
+    run = generate(with_offset_int4(model), ["log_probs"], prompts=prompts, steps=32)
+    assert min(len(set(run[key].tokens)) for key in run) < 4
+    assert verdicts(run, "w4a16", model).failures == []

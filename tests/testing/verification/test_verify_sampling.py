@@ -210,3 +210,20 @@ def test_a_first_token_that_is_always_the_best_fails():
     run = sampled_from(toy_model, choose, 48)
     (failure,) = tt.verify(tt.score(toy_model, run), run, "fp32").failures
     assert "first token is chosen greedily" in failure.cause
+
+
+@pytest.mark.parametrize("counts_prompt", [False, True])
+@pytest.mark.parametrize("penalty", [0, 1.5])
+def test_a_penalty_in_the_sampler_alone_fails(penalty, counts_prompt):
+    def choose(request, beam):
+        draw, seen = sampler(request), [*range(20)] * counts_prompt
+
+        def pick(row):
+            seen.append(draw(row - penalty * np.isin(range(len(row)), seen)))
+            return seen[-1]
+
+        return pick
+
+    report = scored(sampled(choose, [[*range(20), n] for n in range(16)]))
+    assert report.ok == (not penalty)
+    assert all("penalty is left on" in failure.cause for failure in report.failures)

@@ -15,7 +15,6 @@ from tenspan.testing.verification.detection import (
     TYPICAL_LIMIT,
     Anomaly,
     allowed_difference,
-    allowed_error,
     anomalies,
     blind_to,
     group_limit,
@@ -23,7 +22,7 @@ from tenspan.testing.verification.detection import (
 from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.fixed_limits import LIMITS, Preset
 from tenspan.testing.verification.measurement import Match, Measurement, Method
-from tenspan.testing.verification.noise import FieldNoise
+from tenspan.testing.verification.noise import FieldNoise, allowed_error
 from tenspan.testing.verification.rules import StepError
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.strength import (
@@ -85,12 +84,11 @@ class Calibrated(Preset):
 
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         yield from super().step_errors(match, steps)
-        for field, first_step, ratios, scales in match.noise_ratios:
-            limits = self.tolerance * allowed_error(scales, match.flip) / scales
+        for field, first_step, ratios, limits in match.noise_ratios:
             for step in steps:
                 if 0 <= (row := step - first_step) < len(ratios):
                     text = f"{field}: {ratios[row]:.2g} times the noise"
-                    yield StepError(step, text, ratios[row] / limits[row])
+                    yield StepError(step, text, ratios[row] / (self.tolerance * limits[row]))
 
     def doubts(self, measured: Measurement) -> Iterator[str]:
         yield from super().doubts(measured)

@@ -10,7 +10,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tenspan.testing.verification.entries import Errors
-from tenspan.testing.verification.noise import BEST_ENTRIES, BLOCK, FieldNoise, Noise
+from tenspan.testing.verification.noise import (
+    BEST_ENTRIES,
+    BLOCK,
+    SPIKE_OF_FLIP,
+    FieldNoise,
+    Noise,
+    allowed_error,
+)
 from tenspan.testing.verification.signatures import SIGNATURES
 from tenspan.testing.verification.strength import is_wrong_choice
 
@@ -20,11 +27,11 @@ _SIGMAS = 4.5
 # The logarithm of a correct engine's noise ratio varies this much from step to step, if it gives
 # many entries or only one, and from output to output.
 _STEP_SPREAD, _LONE_SPREAD, _OUTPUT_SPREAD = 0.45, 1.0, 0.1
-_SPIKE = 8.0
 _TAIL_POWER = 4  # The chance of a large rounding error falls with this power of its size.
-# Rounding may give a token other experts. These multiples of `Noise.flip` bound what that does to
-# its own step, and to the typical error of an output or of a few steps.
-_SPIKE_OF_FLIP, _GROUP_OF_FLIP = 4.0, 0.5
+# Rounding may give a token other experts. This multiple of `Noise.flip` bounds what that does to
+# the typical error of an output or of a few steps.
+_GROUP_OF_FLIP = 0.5
+_MEDIAN_VARIANCE = math.pi / 2  # Over that of a mean.
 _LARGE, _FLIP_RATE = 4.0, 0.02  # Times the usual noise, and a share of the steps.
 _MANY_OUTPUTS, _MANY_STEPS = 4, 32  # Other experts do not move the median of this many.
 _MOVES_MEDIAN = 1 / 3  # Of the steps.
@@ -78,7 +85,7 @@ def anomalies(
             yield from judged("steps", everything[is_in], None, subject)
 
     ratios = noise.step_ratios(errors)
-    limits = tolerance * allowed_error(noise.scales, noise.flip) / noise.scales
+    limits = tolerance * noise.spike_limits
     for row in np.flatnonzero(ratios > limits).tolist():
         yield Anomaly("spike", float(ratios[row]), float(limits[row]), row)
 
@@ -105,7 +112,9 @@ def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
     """The greatest noise ratio that a correct engine has in these rows."""
     spreads = np.where(noise.run.counts[group] > 2, _STEP_SPREAD, _LONE_SPREAD)
     shares = np.unique(noise.steps.owners[group], return_counts=True)[1] / len(group)
-    variance = (spreads @ spreads) / len(group) ** 2 + _OUTPUT_SPREAD**2 * (shares @ shares)
+    variance = _variance_of_sum(spreads, noise.clusters[group]) / len(group) ** 2
+    variance *= _MEDIAN_VARIANCE if noise.flip else 1
+    variance += _OUTPUT_SPREAD**2 * float(shares @ shares)
     limit = math.exp(math.hypot(math.log(TYPICAL_LIMIT), _SIGMAS * math.sqrt(variance)))
     if len(shares) < _MANY_OUTPUTS or len(group) < _MANY_STEPS:
         return max(limit, _flipped_ratio(noise, group))
@@ -114,7 +123,7 @@ def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
 
 def _flipped_ratio(noise: FieldNoise, group: np.ndarray) -> float:
     """The greatest noise ratio that other experts for one token give these rows."""
-    flipped = noise.flip * max(_GROUP_OF_FLIP, _SPIKE_OF_FLIP / math.sqrt(len(group)))
+    flipped = noise.flip * max(_GROUP_OF_FLIP, SPIKE_OF_FLIP / math.sqrt(len(group)))
     return flipped / math.exp(np.median(noise.twin_levels[:, group], 1).max())
 
 
@@ -122,11 +131,6 @@ def _shared_limit(noise: FieldNoise, group: np.ndarray) -> float:
     """Outputs whose prompts start alike inherit the same experts, as the steps of one output do."""
     is_shared = np.bincount(noise.steps.starts[group]).max() > _MOVES_MEDIAN * len(group)
     return _flipped_ratio(noise, group) if is_shared else 0.0
-
-
-def allowed_error(noise: np.ndarray | float, flip: float) -> np.ndarray:
-    """The greatest error that a correct engine has at a step with this noise."""
-    return np.asarray(np.maximum(_SPIKE * noise, _SPIKE_OF_FLIP * flip))
 
 
 def allowed_difference(noise: float, flip: float, rivals: float) -> float:
@@ -175,6 +179,11 @@ def blind_to(noise: Noise, tolerance: float, margins: np.ndarray | None) -> list
     return missed
 
 
+def _variance_of_sum(spreads: np.ndarray, clusters: np.ndarray) -> float:
+    totals = np.bincount(clusters, spreads)
+    return float(totals @ totals)
+
+
 def _step_groups(noise: FieldNoise) -> Iterator[tuple[str, np.ndarray]]:
     """Faults that hit only these steps would be diluted in the whole run."""
     steps, positions = noise.steps.steps, noise.steps.positions
@@ -209,6 +218,7 @@ def _fit(noise: FieldNoise, errors: Errors, name: str) -> Fit:
     share = products.sum() / total
     residuals = products - share * power
     by_output = np.bincount(noise.steps.owners, residuals)
-    predicted = _SIGNATURE_SPREAD**2 * (weights * noise.scales**2 * power).sum()
+    spreads = _SIGNATURE_SPREAD * noise.scales * np.sqrt(weights * np.maximum(power, 0))
+    predicted = _variance_of_sum(spreads, noise.clusters)
     variance = max(predicted, residuals @ residuals, by_output @ by_output)
     return Fit(float(share), math.sqrt(variance) / total)

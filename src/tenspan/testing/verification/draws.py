@@ -27,6 +27,8 @@ _TINY = 1e-12
 _TAIL_ERROR = 0.2
 _SMALL_TAIL = 0.03  # A compact golden does not know which tokens hold the rest of the probability.
 _NOISE_ALLOWANCE, _RARE_OVER_ALLOWED = 2.0, 4.0
+_NOISE_OF_FLIP = 0.5  # Other experts move a few steps far, which this much noise would do too.
+_PENALTIES = np.array([0.5, 1, 2, 4, 8])  # Each is taken from a logit after the temperature.
 _GUMBEL_DEVIATION = math.pi / math.sqrt(6)
 _MOST_WARMING = 1.1  # Beyond this, rounding that repeats in a loop would look like a fixed seed.
 
@@ -49,6 +51,7 @@ def _draws(
     lesser, last, first = np.zeros((3, len(Count._fields)))
     unlikely = np.zeros((len(USUAL_TOP_K + USUAL_TOP_P), len(Count._fields)))
     excluded, seeds, ends = [], SeedEvidence(), 0
+    penalty_evidence = np.zeros((2, len(_PENALTIES)))
     start = hash(tuple(aligned.prompt))
     contexts = list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=start))
     is_compact = "logits" not in scope.golden[aligned.golden_key].fields
@@ -62,6 +65,7 @@ def _draws(
         # A compact golden knows the logits of its tail, and so of the cut, only roughly.
         is_rough = is_compact and len(ids) >= NEW_ROWS.entries
         noise = match.noise[step] if step < len(match.noise) else rounding * match.factor(step)
+        noise = max(noise, _NOISE_OF_FLIP * match.flip)
         blur = _NOISE_ALLOWANCE * noise / run.temperature
         # Noise that is added to the logits acts on the draws as a higher temperature does.
         warming = math.hypot(1, blur / _GUMBEL_DEVIATION)
@@ -83,11 +87,16 @@ def _draws(
 
         place, point = int(np.searchsorted(ids, tokens[step])), random.random()
         is_end = np.isin(ids, scope.end_ids)
-        moments, tails[step] = _moments(log_softmax(kept / warming), place, point, is_end)
+        warm_log_probs = log_softmax(kept / warming)
+        moments, tails[step] = _moments(warm_log_probs, place, point, is_end)
         if is_new:
             stated += _moments(log_probs, place, point, is_end)[0]
             warm += moments
             ends += is_end[place]
+            penalty_evidence += [
+                _penalty_evidence(ids, log_probs, warm_log_probs, place, seen)
+                for seen in (tokens[:step], aligned.prompt + tokens[:step])
+            ]
         with np.errstate(divide="ignore"):
             # Near a temperature of 0, even a rare error decides every sample in the same way.
             others = np.log1p(-probs[place]) - blur * min(warming, _RARE_OVER_ALLOWED)
@@ -98,7 +107,19 @@ def _draws(
     sums = Moments(*stated.tolist()), Moments(*warm.tolist())
     counts = Count(*lesser.tolist()), Count(*last.tolist()), Count(*first.tolist())
     rare = tuple(itertools.starmap(Count, unlikely.tolist()))
-    return Draws(drawn, tails, excluded, int(ends), *sums, *counts, rare, seeds.log_ratios)
+    evidence = seeds.log_ratios, penalty_evidence.ravel()
+    return Draws(drawn, tails, excluded, int(ends), *sums, *counts, rare, *evidence)
+
+
+def _penalty_evidence(
+    ids: np.ndarray, log_probs: np.ndarray, warm: np.ndarray, place: int, seen: list[int]
+) -> np.ndarray:
+    """The log of how much likelier each penalty on the `seen` tokens makes this draw."""
+    # A compact golden knows the ids of its best tokens alone.
+    best = np.argpartition(log_probs, -min(NEW_ROWS.entries, len(ids)))[-NEW_ROWS.entries :]
+    repeats = best[np.isin(ids[best], seen)]
+    chance = min(np.exp(log_probs[repeats]).sum(), np.exp(warm[repeats]).sum(), 1)
+    return np.asarray(-_PENALTIES * (place in repeats) - np.log1p(chance * np.expm1(-_PENALTIES)))
 
 
 def _unlikely(kept: np.ndarray, probs: np.ndarray, chosen: float) -> np.ndarray:

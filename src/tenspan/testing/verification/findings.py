@@ -44,6 +44,7 @@ class Extent(NamedTuple):
     lacks_beams: bool
     lacks_rows: bool  # It is greedy, and only the golden shows which tokens were the best.
     has_experts: bool
+    is_bare_sample: bool
     passes_greedy: bool  # It was sampled, but too little for the draws to show that.
     unseen_from: int | None  # The golden has positions from here on, and none was compared.
     precisions: list[str]  # Those whose noise the golden holds.
@@ -144,6 +145,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         has_beams=scope.beams > 1,
         lacks_beams=scope.lacks_beams,
         lacks_rows=measured.is_greedy and not any(match.has_rows for match in measured.matches),
+        is_bare_sample=measured.is_bare_sample,
         has_experts=bool(measured.noise and measured.noise.flip),
         passes_greedy=bool(measured.draws) and passes_greedy(measured.draws or {}),
         unseen_from=reached if reached < held_up_to else None,

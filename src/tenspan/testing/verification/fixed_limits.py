@@ -24,6 +24,7 @@ from tenspan.testing.verification.measurement import (
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.search import search_differences
 from tenspan.testing.verification.strength import (
+    NO_VALUES_REMEDY,
     Strength,
     blindness_doubts,
     missed_under_limits,
@@ -63,6 +64,12 @@ class Exact(Tolerant):
 
     def looser_policies(self, scope: Scope) -> list[str]:
         return list(_TELLING)
+
+    def doubts(self, measured: Measurement) -> Iterator[str]:
+        yield from super().doubts(measured)
+        # The canaries of such a golden say the same under the other policies.
+        if measured.is_bare_sample and measured.scope.precisions:
+            yield f"sampled tokens alone say little of the model that gave them: {NO_VALUES_REMEDY}"
 
     def allowed_margin(self, match: Match, step: int) -> float:
         return 0.0

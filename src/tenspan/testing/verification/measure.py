@@ -131,7 +131,7 @@ def _with_noise(matches: list[Match], noise: Noise) -> list[Match]:
         steps, found = field.steps, field.step_ratios(field.run)
         for part in steps.by_output:
             own = NoiseRatios(
-                field.field, int(steps.steps[part][0]), found[part], field.scales[part]
+                field.field, int(steps.steps[part][0]), found[part], field.spike_limits[part]
             )
             ratios[steps.owners[part][0]].append(own)
     return [

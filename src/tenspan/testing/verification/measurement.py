@@ -62,7 +62,7 @@ class NoiseRatios(NamedTuple):
     field: str
     first_step: int
     ratios: np.ndarray
-    scales: np.ndarray
+    limits: np.ndarray  # Of those ratios, under the default tolerance.
 
 
 class Match(NamedTuple):
@@ -206,6 +206,7 @@ class Draws(NamedTuple):
     first_lesser: Count  # As `lesser`, of the first draw alone.
     unlikely: tuple[Count, ...]  # Of the tokens that each of the usual cuts would remove.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
+    penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.
 
 
 class Shortfall(NamedTuple):
@@ -277,6 +278,12 @@ class Measurement:
     def is_greedy(self) -> bool:
         """Whether each token is to be judged as the best of its row."""
         return self.scope.is_greedy and self.method.compares_values
+
+    @functools.cached_property
+    def is_bare_sample(self) -> bool:
+        """Whether the draws of a sampled run are all that can be judged."""
+        has_values = self.log_prob_errors.size or self.kl.size
+        return self.draws is not None and not has_values
 
     @functools.cached_property
     def shows_ends(self) -> bool:

@@ -1,7 +1,7 @@
 """Measuring a run's errors beside those of the golden's twins, step by step."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,9 @@ from tenspan.testing.verification.signatures import SIGNATURES
 
 BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers are judged alike.
 BLOCK = 16  # The smallest block of a KV cache that is in common use.
+SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many times `Noise.flip`.
 
+_SPIKE = 8.0
 _FIELDS = ("logits", "top_log_probs", "log_probs")  # The one that shows most comes first.
 _ALL_ENTRIES = NEW_ROWS._replace(entries=32, probes=0, quantiles=1)
 _FLOAT32_STEP = 2.0**-23
@@ -96,9 +98,16 @@ class Steps:
     @functools.cached_property
     def starts(self) -> np.ndarray:
         """For each row, a number that it shares with those whose prompts start alike."""
-        numbers: dict[tuple[int, ...], int] = {}
         starts = (tuple(aligned.prompt[:_SHARED_TOKENS]) for aligned in self.alignments)
-        return np.take([numbers.setdefault(start, len(numbers)) for start in starts], self.owners)
+        return np.take(_numbered(starts), self.owners)
+
+    @functools.cached_property
+    def contexts(self) -> np.ndarray:
+        """For each row, a number that it shares with those that follow the same two tokens."""
+        tokens = [aligned.prompt + aligned.tokens for aligned in self.alignments]
+        places = zip(self.owners.tolist(), self.steps.tolist(), strict=True)
+        ends = ((n, len(self.alignments[n].prompt) + step + (step < 0)) for n, step in places)
+        return _numbered(tuple(tokens[n][max(end - 2, 0) : end]) for n, end in ends)
 
     @functools.cached_property
     def errors(self) -> dict[str, Errors]:
@@ -115,6 +124,7 @@ class FieldNoise:
     scales: np.ndarray  # As `_noise_scales` gives them.
     rounding: Rounding | None  # What the run did to its values after it had computed them.
     flip: float  # As in `Noise`.
+    clusters: np.ndarray  # Rows that have the same number may have the same error.
 
     @property
     def run(self) -> Errors:
@@ -150,6 +160,13 @@ class FieldNoise:
         errors = errors.first(BEST_ENTRIES)
         floors = np.where(errors.counts > 1, 0, _LONE_FLOOR * self.scales)
         return np.asarray(np.log(np.hypot(errors.sizes, floors + _resolution(self.steps.rows))))
+
+    @functools.cached_property
+    def spike_limits(self) -> np.ndarray:
+        """The greatest of `step_ratios` that a correct engine has."""
+        # A lone entry is the chosen token, which other experts may have lifted most.
+        flips = self.flip * np.where(self.run.counts > 2, 1, 2)
+        return np.asarray(allowed_error(self.scales, flips) / self.scales)
 
     def step_ratios(self, errors: Errors) -> np.ndarray:
         """Each step's error over its noise."""
@@ -187,6 +204,11 @@ class Noise:
         return None
 
 
+def allowed_error(noise: np.ndarray | float, flip: np.ndarray | float) -> np.ndarray:
+    """The greatest error that a correct engine has at a step with this noise."""
+    return np.asarray(np.maximum(_SPIKE * noise, SPIKE_OF_FLIP * flip))
+
+
 def measure_noise(
     scope: Scope, alignments: Sequence[Alignment], precision: Precision
 ) -> Noise | None:
@@ -198,6 +220,8 @@ def measure_noise(
     rivals = list(map(_rivals, held, whole))
     for steps in filter(None, (new, _prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
+        # An engine quantises otherwise than the twin, and a loop repeats that difference.
+        clusters = steps.contexts if precision.weights else np.arange(len(twins))
         scales = np.concatenate(
             [
                 whole[steps.owners[part.start]][: part.stop - part.start]
@@ -212,9 +236,14 @@ def measure_noise(
                 expected = steps.rows.log_probs[:, :BEST_ENTRIES].astype(np.float64)
                 added = _sizes(steps.rows, _rounded_errors(expected, 0, rounding))
                 own = np.hypot(scales, np.maximum(added, np.median(added)))
-            fields.append(FieldNoise(field, steps, twins, own, rounding, flip))
+            fields.append(FieldNoise(field, steps, twins, own, rounding, flip, clusters))
     fields = [each for each in fields if each.is_compared.any()]
     return Noise(precision, new, flip, fields, whole, rivals)
+
+
+def _numbered(keys: Iterable[Hashable]) -> np.ndarray:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
 
 def _rivals(rows: TopRows | None, scales: np.ndarray) -> np.ndarray:

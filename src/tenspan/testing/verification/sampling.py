@@ -34,6 +34,7 @@ _SEED = "the samples share a random seed or state"
 _RESEEDED = "the random generator is seeded anew at every step"
 _GREEDY = "tokens are chosen greedily, or at a lower temperature than the run states"
 _GREEDY_FIRST = "the first token is chosen greedily: check how the prompt's pass samples"
+_PENALTY = "a repetition, presence or frequency penalty is left on in the sampler"
 _CUT = "top_k or top_p keeps one token too few"
 
 
@@ -45,7 +46,8 @@ def sampling_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
     yield from _repeated_samples(measured, draws)
     # Each of these faults would also trip the tests after it, and one failure says enough.
     yield from (
-        list(_whole_run(measured, draws))
+        list(_penalties(draws))
+        or list(_whole_run(measured, draws))
         or list(_rare_draws(draws))
         or list(_fixed_seeds(draws))
         or list(_requests(draws))
@@ -103,6 +105,16 @@ def _repeated_samples(measured: Measurement, draws: dict[Key, Draws]) -> Iterato
         if surprise > (1 if all_fail else MAX_SURPRISE + math.log(count)):
             message = f"its first {shared} tokens repeat {describe(*other)}, beyond all chance"
             yield Failure("sampler", *key, cause=_SEED, message=message)
+
+
+def _penalties(draws: dict[Key, Draws]) -> Iterator[Failure]:
+    """An engine may report the model's own values, and draw from penalised ones."""
+    evidence = np.sum([own.penalty_evidence for own in draws.values()], 0)
+    # Another temperature changes the number of repeats too, but shows more in the sum.
+    of_temperature = Moments.summed(own.stated for own in draws.values()).sigmas ** 2 / 2
+    if evidence.max() > max(MAX_SURPRISE + math.log(len(evidence)), of_temperature):
+        message = "earlier tokens are drawn again far less often than the model predicts"
+        yield Failure("sampler", cause=_PENALTY, message=message)
 
 
 def _fixed_seeds(draws: dict[Key, Draws]) -> Iterator[Failure]:

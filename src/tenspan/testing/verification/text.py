@@ -102,6 +102,8 @@ class Text:
                 yield "greedy decoding could pass too: sample more, or at a higher temperature"
             if found.extent.lacks_rows and found.strength and found.strength.is_calibrated:
                 yield "a very cold sampler or a mild penalty could pass too: give top_log_probs"
+            if found.extent.is_bare_sample:
+                yield "only the draws were judged, so a faulty model could pass too: give log-probs"
             if found.extent.lacks_beams:
                 yield "a search with a few beams more or fewer could pass too: check all the beams"
             if found.extent.has_experts:
