@@ -407,20 +407,29 @@ def test_sampled_tokens_alone_are_inconclusive_under_any_policy(policy):
     assert "only the draws were judged" in str(report)
 
 
-def with_offset_int4(model):
-    """Each block has a zero point, so its errors are smaller than the twin's, and other ones."""
+def with_zero_points(model, bits):
+    """With 4 bits, its errors are smaller than the twin's, and other ones."""
     model = copy.deepcopy(model)
     for weight in (w.data.view(-1, 32) for w in model.model.layers.parameters() if w.ndim == 2):
         least, most = weight.aminmax(dim=1, keepdim=True)
-        step = (most - least) / 15
+        step = (most - least) / (2**bits - 1)
         weight.copy_(((weight - least) / step).round() * step + least)
     return in_dtype(model, "bfloat16")
 
 
 @pytest.mark.parametrize("size", [0.03, 0.05])
-def test_a_loop_that_repeats_one_quantisation_error_is_no_fault(size):
+def test_a_loop_neither_makes_nor_hides_a_fault_of_quantisation(size):
     model = reference(initializer_range=size, tie_word_embeddings=True)
     prompts = np.random.default_rng(0).integers(3, 300, (16, 12)).tolist()
-    run = generate(with_offset_int4(model), ["log_probs"], prompts=prompts, steps=32)
+    run = generate(with_zero_points(model, 4), ["log_probs"], prompts=prompts, steps=32)
     assert min(len(set(run[key].tokens)) for key in run) < 4
     assert verdicts(run, "w4a16", model).failures == []
+    run = generate(with_zero_points(model, 2), prompts=prompts[:8], steps=32)
+    assert any("the typical error is" in f.message for f in verdicts(run, "w4a16", model).failures)
+
+
+@pytest.mark.parametrize(("policy", "is_blurred"), [("bf16", False), ("w4a16", True)])
+def test_a_pass_says_where_rounding_rivals_the_temperature(policy, is_blurred):
+    report = verdicts(generate(narrow(), choose=sampler(0, 0.7), temperature=0.7), policy)
+    report.check()
+    assert ("seeded at every step" in str(report)) == is_blurred

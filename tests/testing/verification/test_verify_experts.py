@@ -111,3 +111,11 @@ def test_a_cold_sampler_may_draw_the_token_that_other_experts_lifted():
     model = reference("Mixtral", num_local_experts=4)
     options = {"choose": sampler(0, 0.05), "temperature": 0.05}
     assert with_one_lifted_token(model, 6, ["top_log_probs"], **options).failures == []
+
+
+def test_other_experts_do_not_excuse_a_hotter_sampler():
+    model = reference("Mixtral", num_local_experts=4)
+    prompts = np.random.default_rng(0).integers(3, 300, (24, 8)).tolist()
+    options = {"prompts": prompts, "choose": sampler(0, 1.0), "temperature": 0.7}
+    report = verdicts(generate(in_dtype(model, "bfloat16"), **options), model=model)
+    assert "a higher temperature" in report.failures[0].cause

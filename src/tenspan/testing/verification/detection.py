@@ -110,9 +110,9 @@ def anomalies(
 
 def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
     """The greatest noise ratio that a correct engine has in these rows."""
-    spreads = np.where(noise.run.counts[group] > 2, _STEP_SPREAD, _LONE_SPREAD)
+    spreads = noise.cluster_means(np.where(noise.run.counts > 2, _STEP_SPREAD, _LONE_SPREAD), group)
     shares = np.unique(noise.steps.owners[group], return_counts=True)[1] / len(group)
-    variance = _variance_of_sum(spreads, noise.clusters[group]) / len(group) ** 2
+    variance = float(spreads @ spreads) / len(spreads) ** 2
     variance *= _MEDIAN_VARIANCE if noise.flip else 1
     variance += _OUTPUT_SPREAD**2 * float(shares @ shares)
     limit = math.exp(math.hypot(math.log(TYPICAL_LIMIT), _SIGMAS * math.sqrt(variance)))
@@ -179,11 +179,6 @@ def blind_to(noise: Noise, tolerance: float, margins: np.ndarray | None) -> list
     return missed
 
 
-def _variance_of_sum(spreads: np.ndarray, clusters: np.ndarray) -> float:
-    totals = np.bincount(clusters, spreads)
-    return float(totals @ totals)
-
-
 def _step_groups(noise: FieldNoise) -> Iterator[tuple[str, np.ndarray]]:
     """Faults that hit only these steps would be diluted in the whole run."""
     steps, positions = noise.steps.steps, noise.steps.positions
@@ -206,6 +201,7 @@ def _fit(noise: FieldNoise, errors: Errors, name: str) -> Fit:
     if (power > 0).any():
         most = np.quantile(power[power > 0], 0.9)
         weights *= most / np.maximum(power, most)
+    weights /= np.bincount(noise.clusters)[noise.clusters]
     overlaps = pattern.dot(errors.values[:, : pattern.values.shape[1]])
     if noise.flip and SIGNATURES[name].is_in_model:
         # A canary and rounding may tip the same near tie of experts, and so agree on one output.
@@ -219,6 +215,6 @@ def _fit(noise: FieldNoise, errors: Errors, name: str) -> Fit:
     residuals = products - share * power
     by_output = np.bincount(noise.steps.owners, residuals)
     spreads = _SIGNATURE_SPREAD * noise.scales * np.sqrt(weights * np.maximum(power, 0))
-    predicted = _variance_of_sum(spreads, noise.clusters)
+    predicted = np.square(np.bincount(noise.clusters, spreads)).sum()
     variance = max(predicted, residuals @ residuals, by_output @ by_output)
     return Fit(float(share), math.sqrt(variance) / total)

@@ -18,6 +18,7 @@ from tenspan.testing.verification.measurement import (
     Match,
     Moments,
 )
+from tenspan.testing.verification.noise import allowed_error
 from tenspan.testing.verification.scope import Alignment, Scope
 from tenspan.testing.verification.seeds import SeedEvidence
 
@@ -27,7 +28,8 @@ _TINY = 1e-12
 _TAIL_ERROR = 0.2
 _SMALL_TAIL = 0.03  # A compact golden does not know which tokens hold the rest of the probability.
 _NOISE_ALLOWANCE, _RARE_OVER_ALLOWED = 2.0, 4.0
-_NOISE_OF_FLIP = 0.5  # Other experts move a few steps far, which this much noise would do too.
+# Other experts may explain a draw with less than this chance, at this share of the steps.
+_UNLIKELY, _FLIPPED_SHARE = 1e-3, 0.1
 _PENALTIES = np.array([0.5, 1, 2, 4, 8])  # Each is taken from a logit after the temperature.
 _GUMBEL_DEVIATION = math.pi / math.sqrt(6)
 _MOST_WARMING = 1.1  # Beyond this, rounding that repeats in a loop would look like a fixed seed.
@@ -52,6 +54,7 @@ def _draws(
     unlikely = np.zeros((len(USUAL_TOP_K + USUAL_TOP_P), len(Count._fields)))
     excluded, seeds, ends = [], SeedEvidence(), 0
     penalty_evidence = np.zeros((2, len(_PENALTIES)))
+    flips_left, blurred_steps = math.ceil(_FLIPPED_SHARE * len(tokens)), 0
     start = hash(tuple(aligned.prompt))
     contexts = list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=start))
     is_compact = "logits" not in scope.golden[aligned.golden_key].fields
@@ -65,7 +68,6 @@ def _draws(
         # A compact golden knows the logits of its tail, and so of the cut, only roughly.
         is_rough = is_compact and len(ids) >= NEW_ROWS.entries
         noise = match.noise[step] if step < len(match.noise) else rounding * match.factor(step)
-        noise = max(noise, _NOISE_OF_FLIP * match.flip)
         blur = _NOISE_ALLOWANCE * noise / run.temperature
         # Noise that is added to the logits acts on the draws as a higher temperature does.
         warming = math.hypot(1, blur / _GUMBEL_DEVIATION)
@@ -73,6 +75,7 @@ def _draws(
         is_new = warming < _MOST_WARMING or contexts[step] not in blurred
         if warming >= _MOST_WARMING:
             blurred.add(contexts[step])
+            blurred_steps += 1
         if is_new:
             lesser += chosen < kept.max(), probs @ (kept < kept.max())
             if step == len(scope.forced_tokens):
@@ -91,6 +94,11 @@ def _draws(
         moments, tails[step] = _moments(warm_log_probs, place, point, is_end)
         if is_new:
             stated += _moments(log_probs, place, point, is_end)[0]
+        is_within_flip = row.max() - row[tokens[step]] < allowed_error(0, 2 * match.flip)
+        if tails[step] < _UNLIKELY and is_within_flip and flips_left:
+            tails[step], flips_left = 1, flips_left - 1
+            continue
+        if is_new:
             warm += moments
             ends += is_end[place]
             penalty_evidence += [
@@ -108,7 +116,7 @@ def _draws(
     counts = Count(*lesser.tolist()), Count(*last.tolist()), Count(*first.tolist())
     rare = tuple(itertools.starmap(Count, unlikely.tolist()))
     evidence = seeds.log_ratios, penalty_evidence.ravel()
-    return Draws(drawn, tails, excluded, int(ends), *sums, *counts, rare, *evidence)
+    return Draws(drawn, tails, excluded, int(ends), *sums, *counts, rare, *evidence, blurred_steps)
 
 
 def _penalty_evidence(

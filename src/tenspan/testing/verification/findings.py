@@ -15,7 +15,7 @@ from tenspan.testing.verification.fixed_limits import LIMITS
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import Match, Measurement
 from tenspan.testing.verification.rules import Rule
-from tenspan.testing.verification.sampling import passes_greedy
+from tenspan.testing.verification.sampling import is_blurred, passes_greedy
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.strength import Strength
 
@@ -44,6 +44,8 @@ class Extent(NamedTuple):
     lacks_beams: bool
     lacks_rows: bool  # It is greedy, and only the golden shows which tokens were the best.
     has_experts: bool
+    has_draws: bool
+    has_blurred_draws: bool
     is_bare_sample: bool
     passes_greedy: bool  # It was sampled, but too little for the draws to show that.
     unseen_from: int | None  # The golden has positions from here on, and none was compared.
@@ -145,6 +147,8 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         has_beams=scope.beams > 1,
         lacks_beams=scope.lacks_beams,
         lacks_rows=measured.is_greedy and not any(match.has_rows for match in measured.matches),
+        has_draws=bool(measured.draws),
+        has_blurred_draws=is_blurred(measured.draws or {}),
         is_bare_sample=measured.is_bare_sample,
         has_experts=bool(measured.noise and measured.noise.flip),
         passes_greedy=bool(measured.draws) and passes_greedy(measured.draws or {}),

@@ -207,6 +207,7 @@ class Draws(NamedTuple):
     unlikely: tuple[Count, ...]  # Of the tokens that each of the usual cuts would remove.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
     penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.
+    blurred_steps: int  # At so many, rounding acts as a clearly higher temperature.
 
 
 class Shortfall(NamedTuple):

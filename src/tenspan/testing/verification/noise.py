@@ -176,7 +176,15 @@ class FieldNoise:
         """The geometric mean of the errors of a group of steps, over that of the noisier twin."""
         # Another expert changes some steps, or one whole output, by far more than any rounding.
         centre: Any = np.median if self.flip else np.mean
-        return float(np.exp(centre(levels[group]) - centre(self.twin_levels[:, group], 1).max()))
+        ours, *twins = (
+            centre(self.cluster_means(each, group)) for each in (levels, *self.twin_levels)
+        )
+        return float(np.exp(ours - max(twins)))
+
+    def cluster_means(self, values: np.ndarray, group: np.ndarray) -> np.ndarray:
+        """Of each cluster's rows in the group."""
+        counts = np.bincount(clusters := self.clusters[group])
+        return np.asarray(np.bincount(clusters, values[group])[counts > 0] / counts[counts > 0])
 
     @functools.cached_property
     def is_compared(self) -> np.ndarray:

@@ -184,6 +184,11 @@ def passes_greedy(draws: dict[Key, Draws]) -> bool:
     return Count.summed(own.lesser for own in draws.values()).expected <= MAX_SURPRISE
 
 
+def is_blurred(draws: dict[Key, Draws]) -> bool:
+    """Whether rounding rivals the temperature at most steps, which weakens every test."""
+    return sum(2 * own.blurred_steps - len(own.tails) for own in draws.values()) > 0
+
+
 def _requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
     """Requests that are too cold and too hot cancel in the whole run's sum, but not in squares."""
     by_request: dict[RequestId, list[Draws]] = defaultdict(list)

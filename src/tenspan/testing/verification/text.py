@@ -96,21 +96,7 @@ class Text:
                     f"a fixed table; record it with --precision {name}"
                 )
         if found.verdict == "pass" and found.rule.follows_golden:
-            if found.extent.unseen_from is not None:
-                yield f"no position from {found.extent.unseen_from} on was compared"
-            if found.extent.passes_greedy:
-                yield "greedy decoding could pass too: sample more, or at a higher temperature"
-            if found.extent.lacks_rows and found.strength and found.strength.is_calibrated:
-                yield "a very cold sampler or a mild penalty could pass too: give top_log_probs"
-            if found.extent.is_bare_sample:
-                yield "only the draws were judged, so a faulty model could pass too: give log-probs"
-            if found.extent.lacks_beams:
-                yield "a search with a few beams more or fewer could pass too: check all the beams"
-            if found.extent.has_experts:
-                yield (
-                    "a fault in some steps or in one request could pass as a change of experts; "
-                    "a check of the engine in fp32 allows none"
-                )
+            yield from _limits_of_pass(found)
         if self.findings.extent.is_self_comparison:
             yield SELF_COMPARISON
         if self.findings.extent.unjudged_choices:
@@ -165,3 +151,30 @@ def counted(count: int, noun: str) -> str:
 
 def _more(count: int) -> list[str]:
     return [f"  and {count:,} more"] if count else []
+
+
+def _limits_of_pass(found: Findings) -> Iterator[str]:
+    """What could pass too, beside the canaries."""
+    extent = found.extent
+    if extent.unseen_from is not None:
+        yield f"no position from {extent.unseen_from} on was compared"
+    if extent.passes_greedy:
+        yield "greedy decoding could pass too: sample more, or at a higher temperature"
+    if extent.lacks_rows and found.strength and found.strength.is_calibrated:
+        yield "a very cold sampler or a mild penalty could pass too: give top_log_probs"
+    if extent.has_blurred_draws:
+        yield (
+            "the rounding rivals the temperature, so a hotter sampler, or one that is seeded at "
+            "every step, could pass too: check the sampler at a higher temperature or precision"
+        )
+    if extent.has_draws:
+        yield "a mild penalty or ban in the sampler alone could pass too: more draws show more"
+    if extent.is_bare_sample:
+        yield "only the draws were judged, so a faulty model could pass too: give log-probs"
+    if extent.lacks_beams:
+        yield "a search with a few beams more or fewer could pass too: check all the beams"
+    if extent.has_experts:
+        yield (
+            "a fault in some steps or in one request could pass as a change of experts; "
+            "a check of the engine in fp32 allows none"
+        )
