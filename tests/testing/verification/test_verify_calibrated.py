@@ -433,3 +433,11 @@ def test_a_pass_says_where_rounding_rivals_the_temperature(policy, is_blurred):
     report = verdicts(generate(narrow(), choose=sampler(0, 0.7), temperature=0.7), policy)
     report.check()
     assert ("seeded at every step" in str(report)) == is_blurred
+
+
+@pytest.mark.parametrize("field", ["top_log_probs", "logits"])
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.6}])
+def test_coarse_rounding_excuses_no_draw_beyond_the_runs_own_cut(cut, field):
+    for applied, failing in ((cut, set()), ({"top_k": 6}, {"sampler"})):
+        run = generate(narrow(), [field], choose=sampler(0, **applied), temperature=1.0, **cut)
+        assert kinds(verdicts(run, "w4a16")) == failing

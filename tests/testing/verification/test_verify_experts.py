@@ -119,3 +119,11 @@ def test_other_experts_do_not_excuse_a_hotter_sampler():
     options = {"prompts": prompts, "choose": sampler(0, 1.0), "temperature": 0.7}
     report = verdicts(generate(in_dtype(model, "bfloat16"), **options), model=model)
     assert "a higher temperature" in report.failures[0].cause
+
+
+def test_samples_of_one_prompt_inherit_one_change_of_experts():
+    model = reference("Mixtral", num_local_experts=4)
+    prompts = np.random.default_rng(0).integers(3, 300, (4, 40)).repeat(4, 0).tolist()
+    options = {"prompts": prompts, "choose": sampler(0), "temperature": 1.0, "steps": 8}
+    report = verdicts(generate(with_other_experts(model, 5), **options), model=model)
+    assert report.verdict == "inconclusive", report

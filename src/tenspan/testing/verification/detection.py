@@ -34,7 +34,8 @@ _GROUP_OF_FLIP = 0.5
 _MEDIAN_VARIANCE = math.pi / 2  # Over that of a mean.
 _LARGE, _FLIP_RATE = 4.0, 0.02  # Times the usual noise, and a share of the steps.
 _MANY_OUTPUTS, _MANY_STEPS = 4, 32  # Other experts do not move the median of this many.
-_MOVES_MEDIAN = 1 / 3  # Of the steps.
+# These shares of the steps are too many to follow one start, and one whole prompt.
+_MOVES_MEDIAN, _COPIED = 1 / 3, 1 / 8
 _LEAST_SHARE = 0.5  # Of a signature, which a run must show to fail for it.
 _SIGNATURE_SPREAD = 1.5  # Rounding errors follow one more often than independent ones would.
 _SHARE_OVER_TWINS = 1.5
@@ -95,9 +96,11 @@ def anomalies(
             np.maximum(_GROUP_OF_FLIP * noise.flip, _LARGE * np.median(noise.scales)) * tolerance
         )
         usual = 1 + max(np.count_nonzero(twin.sizes > large) for twin in noise.twin_errors)
-        count = np.count_nonzero(errors.first(BEST_ENTRIES).sizes > large)
+        count = np.count_nonzero(is_large := errors.first(BEST_ENTRIES).sizes > large)
+        is_copied = 2 * np.count_nonzero(is_large & (steps.prompts >= 0)) > count
+        is_copied &= noise.ratio(levels, everything) <= tolerance * _shared_limit(noise, everything)
         if count > (most := 2 * usual + 3 * math.sqrt(usual) + _FLIP_RATE * len(levels)):
-            yield Anomaly("experts", float(count), math.floor(most))
+            yield Anomaly("experts", float(count), math.floor(most), may_be_shared=bool(is_copied))
 
     for name in (name for name in signatures if name in steps.signatures):
         share, limit = signature_share(noise, errors, name, tolerance)
@@ -130,7 +133,8 @@ def _flipped_ratio(noise: FieldNoise, group: np.ndarray) -> float:
 def _shared_limit(noise: FieldNoise, group: np.ndarray) -> float:
     """Outputs whose prompts start alike inherit the same experts, as the steps of one output do."""
     is_shared = np.bincount(noise.steps.starts[group]).max() > _MOVES_MEDIAN * len(group)
-    return _flipped_ratio(noise, group) if is_shared else 0.0
+    copies = np.bincount(noise.steps.prompts[group] + 1)[1:].max(initial=0)
+    return _flipped_ratio(noise, group) if is_shared or copies >= _COPIED * len(group) else 0.0
 
 
 def allowed_difference(noise: float, flip: float, rivals: float) -> float:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.testing.runs import NEW_ROWS, Key, Run
+from tenspan.interop.values import on_host
+from tenspan.testing.runs import NEW_ROWS, NO_TOKEN, Key, Run, top_entries
 from tenspan.testing.softmax import host_rows, log_softmax
 from tenspan.testing.verification.measurement import (
     USUAL_TOP_K,
@@ -26,6 +27,8 @@ _NORMAL = statistics.NormalDist()
 _SEED = 0x7E45_9A11  # It must not be a seed that the engine under test is likely to use.
 _TINY = 1e-12
 _TAIL_ERROR = 0.2
+# A sampler may work in bfloat16, and its values may be reported in it.
+_OWN_ERROR, _UNLISTED = 2.0**-5, 0.01
 _SMALL_TAIL = 0.03  # A compact golden does not know which tokens hold the rest of the probability.
 _NOISE_ALLOWANCE, _RARE_OVER_ALLOWED = 2.0, 4.0
 # Other experts may explain a draw with less than this chance, at this share of the steps.
@@ -85,7 +88,9 @@ def _draws(
                 last += chosen <= least, probs @ (kept == least)
         if chosen < least:
             gap = _gap_to_cut(scaled, tokens[step], run) * run.temperature
-            excluded.append(Excluded(step, gap - _TAIL_ERROR * is_rough, float(row.max())))
+            is_sure = _is_beyond_own_cut(scope, aligned, step, tokens[step])
+            gap = math.inf if is_sure else gap - _TAIL_ERROR * is_rough
+            excluded.append(Excluded(step, gap, float(row.max())))
             continue
 
         place, point = int(np.searchsorted(ids, tokens[step])), random.random()
@@ -117,6 +122,31 @@ def _draws(
     rare = tuple(itertools.starmap(Count, unlikely.tolist()))
     evidence = seeds.log_ratios, penalty_evidence.ravel()
     return Draws(drawn, tails, excluded, int(ends), *sums, *counts, rare, *evidence, blurred_steps)
+
+
+def _is_beyond_own_cut(scope: Scope, aligned: Alignment, step: int, token: int) -> bool:
+    """The run's own values share the sampler's rounding, which therefore excuses nothing there."""
+    run, output = scope.run, scope.run[aligned.key]
+    logits, entries = scope.logits(output), top_entries(output)
+    if logits is not None and step < len(logits) and token < logits.shape[1]:
+        row = on_host(logits[step]).astype(np.float64)
+    elif entries is not None and step < len(entries) and (run.top_k or run.temperature <= 1):
+        tokens, log_probs = (array[step] for array in entries.best(NEW_ROWS.entries))
+        is_listed = (tokens != NO_TOKEN) & np.isfinite(log_probs)
+        others = log_probs[is_listed & (tokens != token)].astype(np.float64)
+        if not len(others):
+            return False
+        # The unlisted tokens weigh most, and keep the cut widest, if all tie with the last entry.
+        last, left = others.min(), max(1 - np.exp(log_probs[is_listed]).sum(), 0) + _UNLISTED
+        count = run.top_k or math.ceil(min(left / max(math.exp(min(last, 0)), _TINY), 1e5))
+        own = log_probs[is_listed & (tokens == token)].max(initial=last)
+        row, token = np.concatenate([[own], others, np.full(min(count, 10**5), last)]), 0
+    else:
+        return False
+    if not np.isfinite(row.max()):
+        return False
+    slack = _OWN_ERROR * (1 + abs(row[token]))
+    return bool(_gap_to_cut(row / run.temperature, token, run) * run.temperature > slack)
 
 
 def _penalty_evidence(

@@ -102,6 +102,12 @@ class Steps:
         return np.take(_numbered(starts), self.owners)
 
     @functools.cached_property
+    def prompts(self) -> np.ndarray:
+        """For each row, the number of its prompt if another output has that too, and else -1."""
+        numbers = _numbered(tuple(aligned.prompt) for aligned in self.alignments)
+        return np.take(np.where(np.bincount(numbers)[numbers] > 1, numbers, -1), self.owners)
+
+    @functools.cached_property
     def contexts(self) -> np.ndarray:
         """For each row, a number that it shares with those that follow the same two tokens."""
         tokens = [aligned.prompt + aligned.tokens for aligned in self.alignments]
