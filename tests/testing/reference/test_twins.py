@@ -51,7 +51,8 @@ def test_a_quantised_twin_is_about_as_noisy_as_a_real_format(format, precision):
         if weight.ndim == 2:
             values = gguf.dequantize(gguf.quantize(weight.detach().numpy(), stored), stored)
             weight.data = needs("torch").from_numpy(values)
-    run = generate(in_dtype(model, "bfloat16"))
+    # A shorter run barely shows a lost window beside 4-bit rounding, and may be inconclusive.
+    run = generate(in_dtype(model, "bfloat16"), steps=32)
     golden = tt.score(reference(), run, precisions=["fp16", precision])
     (report := tt.verify(golden, run, precision)).check()
     assert 0.6 < report.noise_ratio < 1.2
