@@ -27,8 +27,8 @@ _NORMAL = statistics.NormalDist()
 _SEED = 0x7E45_9A11  # It must not be a seed that the engine under test is likely to use.
 _TINY = 1e-12
 _TAIL_ERROR = 0.2
-# A sampler may work in bfloat16, and its values may be reported in it.
-_OWN_ERROR, _UNLISTED = 2.0**-5, 0.01
+_OWN_ERROR = 0.5  # A sampler may round again, and this is bfloat16's step for logits up to 128.
+_UNLISTED = 0.01  # Rounded entries may seem to leave this much less for the other tokens.
 _SMALL_TAIL = 0.03  # A compact golden does not know which tokens hold the rest of the probability.
 _NOISE_ALLOWANCE, _RARE_OVER_ALLOWED = 2.0, 4.0
 # Other experts may explain a draw with less than this chance, at this share of the steps.
@@ -125,7 +125,7 @@ def _draws(
 
 
 def _is_beyond_own_cut(scope: Scope, aligned: Alignment, step: int, token: int) -> bool:
-    """The run's own values share the sampler's rounding, which therefore excuses nothing there."""
+    """The run's own values already hold the model's rounding, which excuses nothing there."""
     run, output = scope.run, scope.run[aligned.key]
     logits, entries = scope.logits(output), top_entries(output)
     if logits is not None and step < len(logits) and token < logits.shape[1]:
@@ -145,8 +145,7 @@ def _is_beyond_own_cut(scope: Scope, aligned: Alignment, step: int, token: int) 
         return False
     if not np.isfinite(row.max()):
         return False
-    slack = _OWN_ERROR * (1 + abs(row[token]))
-    return bool(_gap_to_cut(row / run.temperature, token, run) * run.temperature > slack)
+    return bool(_gap_to_cut(row / run.temperature, token, run) * run.temperature > _OWN_ERROR)
 
 
 def _penalty_evidence(
