@@ -67,14 +67,16 @@ def anomalies(
     """`tolerance` multiplies the noise that is allowed."""
     levels, steps = noise.levels(errors), noise.steps
 
+    def may_be_shared(group: np.ndarray) -> bool:
+        return noise.ratio(levels, group) <= tolerance * _shared_limit(noise, group)
+
     def judged(
         test: Test, group: np.ndarray, row: int | None = None, subject: str = ""
     ) -> Iterator[Anomaly]:
         if len(group := group[noise.is_compared[group]]):
             ratio, limit = noise.ratio(levels, group), tolerance * group_limit(noise, group)
             if ratio > limit:
-                is_shared = ratio <= tolerance * _shared_limit(noise, group)
-                yield Anomaly(test, ratio, limit, row, subject, is_shared)
+                yield Anomaly(test, ratio, limit, row, subject, may_be_shared(group))
 
     everything = np.arange(len(levels))
     if whole := list(judged("typical", everything)):
@@ -97,17 +99,15 @@ def anomalies(
         )
         usual = 1 + max(np.count_nonzero(twin.sizes > large) for twin in noise.twin_errors)
         count = np.count_nonzero(is_large := errors.first(BEST_ENTRIES).sizes > large)
-        is_copied = 2 * np.count_nonzero(is_large & (steps.prompts >= 0)) > count
-        is_copied &= noise.ratio(levels, everything) <= tolerance * _shared_limit(noise, everything)
         if count > (most := 2 * usual + 3 * math.sqrt(usual) + _FLIP_RATE * len(levels)):
-            yield Anomaly("experts", float(count), math.floor(most), may_be_shared=bool(is_copied))
+            is_copied = 2 * np.count_nonzero(is_large & (steps.prompts >= 0)) > count
+            is_shared = bool(is_copied) and may_be_shared(everything)
+            yield Anomaly("experts", float(count), math.floor(most), may_be_shared=is_shared)
 
     for name in (name for name in signatures if name in steps.signatures):
         share, limit = signature_share(noise, errors, name, tolerance)
         if abs(share) > limit:
-            is_shared = SIGNATURES[name].is_in_model and (
-                noise.ratio(levels, everything) <= tolerance * _shared_limit(noise, everything)
-            )
+            is_shared = SIGNATURES[name].is_in_model and may_be_shared(everything)
             yield Anomaly("signature", share, limit, None, name, is_shared)
 
 
