@@ -130,6 +130,10 @@ def test_the_field_can_be_named(name, text, read):
         ("p.csv", "prompt,id\nThe river\nfroze,1\n", "line 2 has 1 cells"),
         ("p.csv", "id,prompt\n1,a\n2,\n", "line 3 has no 'prompt'"),
         ("p.csv", 'id,prompt\n1,"a\n2,b\n', "not valid CSV"),
+        ("p.jsonl", '{"prompt": "a", "suffix": "b"}', "'suffix', which would"),
+        ("p.jsonl", '{"prompt": "a", "chat_template_kwargs": {"x": 1}}', "kwargs', which would"),
+        ("p.json", '{"question": "Why?", "answer": "So."}', "with --prompt-field"),
+        ("p.txt", "464, 7850, 37617\n40 423\n", "looks like token ids"),
         ("p.csv", "system,prompt\nBe brief,a\n", "'system', which would"),
     ],
 )

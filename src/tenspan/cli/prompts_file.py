@@ -16,12 +16,21 @@ _TEXT_FIELDS = ("prompt", "prompts", "text")
 _LIST_FIELDS = ("messages", "input_ids", "prompt_token_ids")
 _FIELDS = _TEXT_FIELDS + _LIST_FIELDS
 # These would be part of the prompt, so ignoring them would record another one.
-_UNSUPPORTED_FIELDS = ("system", "system_prompt", "tools")
+_UNSUPPORTED_FIELDS = (
+    *("system", "system_prompt", "tools", "documents", "suffix"),
+    *("chat_template", "chat_template_kwargs", "continue_final_message"),
+)
+# An object with several of these is one example of a data set, and does not map ids to prompts.
+_EXAMPLE_FIELDS = {
+    *("question", "instruction", "input", "context", "query"),
+    *("answer", "output", "response", "completion", "target"),
+}
 # Text and lists that a request body or a tokenizer's output has beside its prompt.
 _COMPANION_FIELDS = ("id", "model", "stop", "attention_mask", "token_type_ids")
 _DELIMITERS = ",;\t"
 # Token ids or chat messages, as JSON or as pandas prints them into a cell.
 _LIST_IN_CELL = re.compile(r"""\s*\[\s*(\d[\d,\s]*|\{\s*['"](role|content)['"].*)\]\s*""", re.S)
+_IDS_IN_LINE = re.compile(r"\s*\d+([,\s]+\d+)+")
 _FENCED = re.compile(r"\s*```\w*\s*\n.*\n```\s*", re.S)
 
 
@@ -68,6 +77,8 @@ def _from_lines(text: str) -> list[str]:
     lines = [line.rstrip() for line in text.split("\n") if line.strip()]
     if _is_json(text) or all(map(_is_json, lines)):
         kind, suffix = "JSON", ".json or .jsonl"
+    elif all(map(_IDS_IN_LINE.fullmatch, lines)):
+        kind, suffix = "token ids", ".jsonl and put each line in square brackets, with commas"
     elif _is_header(lines[0]):
         kind, suffix = "a table with a header", ".csv"
     else:
@@ -101,7 +112,8 @@ def _from_json(text: str, fields: tuple[str, ...]) -> list[Any] | dict[str, Any]
     if not isinstance(document, dict):
         raise ValueError("it is a single JSON value, not a list of prompts")
     names = {_plain(name): value for name, value in document.items()}
-    if fields == _FIELDS and not names.keys() & {*fields, "model", "role"}:
+    is_example = len(names.keys() & _EXAMPLE_FIELDS) > 1
+    if fields == _FIELDS and not is_example and not names.keys() & {*fields, "model", "role"}:
         return {name: _prompt(item, quoted(name), fields) for name, item in document.items()}
 
     # This is one request body, or a tokenizer's output. Either may hold a batch.
