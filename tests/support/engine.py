@@ -40,6 +40,16 @@ def in_dtype(model, dtype, device="cpu"):
     return model
 
 
+def with_zero_points(model, bits):
+    """With 4 bits, its errors are smaller than the twin's, and other ones."""
+    model = copy.deepcopy(model)
+    for weight in (w.data.view(-1, 32) for w in model.model.layers.parameters() if w.ndim == 2):
+        least, most = weight.aminmax(dim=1, keepdim=True)
+        step = (most - least) / (2**bits - 1)
+        weight.copy_(((weight - least) / step).round() * step + least)
+    return in_dtype(model, "bfloat16")
+
+
 def generate(model, fields=("top_log_probs",), *, prompts=PROMPTS, steps=STEPS, **options):
     """`inputs(prompt, position)` changes a decode step's call, and `process` each row."""
     inputs = options.pop("inputs", lambda prompt, position: {})

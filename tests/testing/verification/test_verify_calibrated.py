@@ -407,37 +407,54 @@ def test_sampled_tokens_alone_are_inconclusive_under_any_policy(policy):
     assert "only the draws were judged" in str(report)
 
 
-def with_zero_points(model, bits):
-    """With 4 bits, its errors are smaller than the twin's, and other ones."""
-    model = copy.deepcopy(model)
-    for weight in (w.data.view(-1, 32) for w in model.model.layers.parameters() if w.ndim == 2):
-        least, most = weight.aminmax(dim=1, keepdim=True)
-        step = (most - least) / (2**bits - 1)
-        weight.copy_(((weight - least) / step).round() * step + least)
-    return in_dtype(model, "bfloat16")
-
-
 @pytest.mark.parametrize("size", [0.03, 0.05])
 def test_a_loop_neither_makes_nor_hides_a_fault_of_quantisation(size):
     model = reference(initializer_range=size, tie_word_embeddings=True)
     prompts = np.random.default_rng(0).integers(3, 300, (16, 12)).tolist()
-    run = generate(with_zero_points(model, 4), ["log_probs"], prompts=prompts, steps=32)
+    run = generate(engine.with_zero_points(model, 4), ["log_probs"], prompts=prompts, steps=32)
     assert min(len(set(run[key].tokens)) for key in run) < 4
     assert verdicts(run, "w4a16", model).failures == []
-    run = generate(with_zero_points(model, 2), prompts=prompts[:8], steps=32)
+    run = generate(engine.with_zero_points(model, 2), prompts=prompts[:8], steps=32)
     assert any("the typical error is" in f.message for f in verdicts(run, "w4a16", model).failures)
 
 
-@pytest.mark.parametrize(("policy", "is_blurred"), [("bf16", False), ("w4a16", True)])
-def test_a_pass_says_where_rounding_rivals_the_temperature(policy, is_blurred):
-    report = verdicts(generate(narrow(), choose=sampler(0, 0.7), temperature=0.7), policy)
-    report.check()
-    assert ("seeded at every step" in str(report)) == is_blurred
+def test_copies_of_a_greedy_request_are_no_further_evidence():
+    def limit(prompts):
+        report = verdicts(generate(narrow(), prompts=prompts))
+        return re.search(r"noise_ratio +\S+ +limit (\S+)", str(report))[1]
+
+    assert limit(PROMPTS[:1] * 6) == limit(PROMPTS[:1]) != limit(PROMPTS)
 
 
-@pytest.mark.parametrize("field", ["top_log_probs", "logits"])
-@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.6}])
-def test_coarse_rounding_excuses_no_draw_beyond_the_runs_own_cut(cut, field):
-    for applied, failing in ((cut, set()), ({"top_k": 6}, {"sampler"})):
-        run = generate(narrow(), [field], choose=sampler(0, **applied), temperature=1.0, **cut)
-        assert kinds(verdicts(run, "w4a16")) == failing
+@pytest.mark.parametrize(
+    ("total", "fails"),
+    [
+        (sum, False),
+        (lambda values: needs("torch").tensor(values).bfloat16().cumsum(0)[-1].item(), False),
+        (lambda values: sum(values[:-1]), True),
+        (lambda values: sum(values) + values[0], True),
+    ],
+    ids=["right", "in bfloat16", "without the last", "the first twice"],
+)
+def test_a_sum_must_be_that_of_the_runs_own_log_probs_however_coarse_the_engine(total, fails):
+    given = generate(narrow(), ["log_probs"])
+    run = given.blank()
+    for request in run.prompts:
+        values = given[request].log_probs.tolist()
+        run.add(request, given[request].tokens, log_probs=values, cum_log_prob=total(values))
+    assert ("its own log_probs" in str(verdicts(run, "w4a16"))) == fails
+
+
+def test_log_probs_must_fit_the_runs_own_entries_after_a_divergence():
+    folder = Path(__file__).parents[2] / "data" / "calibrated"
+    golden, given = tt.Run.load(folder / "golden"), tt.Run.load(folder / "bf16")
+    diverging = {each.request for each in tt.verify(golden, given, "bf16").divergences}
+    for wrong, failing in ((0.0, set()), (-3.0, {"log_probs"})):
+        run = golden.blank()
+        for request in run.prompts:
+            tokens, entries = given[request].tokens, given[request].top_log_probs
+            values = [each[token] for token, each in zip(tokens, entries, strict=True)]
+            if request in diverging:
+                values[-1] += wrong
+            run.add(request, tokens, log_probs=values, top_log_probs=entries)
+        assert kinds(tt.verify(golden, run, "bf16")) == failing

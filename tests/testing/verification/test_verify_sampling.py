@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tenspan import testing as tt
+from tenspan.testing.verification.cuts import Cut
 from tests.support.runs import decode, edited, emit, kinds, log_softmax, sampler, toy_model, toy_run
 
 
@@ -227,3 +228,32 @@ def test_a_penalty_in_the_sampler_alone_fails(penalty, counts_prompt):
     report = scored(sampled(choose, [[*range(20), n] for n in range(16)]))
     assert report.ok == (not penalty)
     assert all("penalty is left on" in failure.cause for failure in report.failures)
+
+
+@pytest.mark.parametrize(
+    ("errors", "settings"), [([0.15, 0, 0, 0, 0], {}), ([0, 0, -0.03, 0.03, 0], {"top_k": 3})]
+)
+def test_many_samples_of_one_context_share_one_rounding_error(errors, settings):
+    row, settings = np.array([1, 0.2, -0.5, -0.52, -2]), {"temperature": 0.7} | settings
+
+    def failures(**changes):
+        run = tt.Run([[0, 1]] * 3000, max_new_tokens=1, **settings)
+        draw = sampler(0, **settings | changes)
+        for request in run.prompts:
+            run.add(request, [int(draw(row + errors))])
+        return kinds(tt.verify(tt.score(lambda _: np.stack([row, row]), run), run, "bf16"))
+
+    assert failures() == set()
+    assert failures(temperature=3) == {"sampler"}
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.8), (5, 1.0), (12, 0.6), (3, 0.0)])
+def test_the_gap_to_a_cut_is_the_least_error_that_lets_a_token_in(top_k, top_p):
+    row = np.sort(np.random.default_rng(0).normal(0, 2, 30))[::-1]
+    ranked, cut = row[: top_k or None], Cut(row, top_k, top_p)
+    ahead = np.cumsum(np.exp(log_softmax(ranked)))[:-1]
+    with np.errstate(divide="ignore"):
+        odds = np.log(ahead / (1 - ahead)) - np.log(top_p) + np.log(1 - top_p)
+    expected = np.maximum(ranked - row[:, None], [-np.inf, *odds]).min(1)
+    np.testing.assert_allclose(cut.gaps(row), expected, atol=1e-9)
+    assert cut.least == ranked[(ahead < top_p).sum()]

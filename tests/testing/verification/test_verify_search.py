@@ -1,5 +1,7 @@
 """Beam searches, correct and faulty, against a recorded and against a scored golden."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -19,15 +21,18 @@ from tests.support.runs import (
 WIDTH, STEPS, ENDS = 4, 10, (7, 20, 36)
 
 
-def search(
-    prompt, model=toy_model, *, ends=(), length_penalty=0.0, penalty=0.0, width=WIDTH, finishes=True
-):
+def search(prompt, model=toy_model, *, ends=(), length_penalty=0.0, width=WIDTH, **faults):
+    penalty, finishes = faults.get("penalty", 0.0), faults.get("finishes", True)
     running, finished = [(0.0, [])], []
     for _ in range(STEPS):
         candidates = []
         for score, tokens in running:
             row = log_softmax(model(prompt + tokens)[-1])
             row[tokens] -= penalty
+            if len(tokens) < faults.get("least", 0):
+                row[list(ends)] = -np.inf
+            if faults.get("bans_pairs"):
+                row[[b for a, b in itertools.pairwise(tokens) if a == tokens[-1]]] = -np.inf
             candidates += [(score + value, [*tokens, token]) for token, value in enumerate(row)]
         candidates.sort(reverse=True)
         finished += [each for each in candidates[:width] if finishes and each[1][-1] in ends]
@@ -45,9 +50,9 @@ def searched(change=list, model=toy_model, *, prompts=PROMPTS, stated=None, **op
     return run
 
 
-def noisy(seed, size):
+def noisy(seed, size, model=toy_model):
     errors = np.random.default_rng(seed).normal(0, size, (2, 64, 50)).astype("f4")
-    return lambda tokens: toy_model(tokens) + errors[0, tokens] + errors[1, : len(tokens)]
+    return lambda tokens: model(tokens) + errors[0, tokens] + errors[1, : len(tokens)]
 
 
 @pytest.fixture(params=["recorded", "scored"])
@@ -258,3 +263,45 @@ def test_copies_of_one_request_lose_their_best_beam_only_once():
     lost = [prompt for n in range(12) if verdict([prompt := [2, n]]) == "inconclusive"]
     assert verdict(lost[:4]) == "fail"
     assert verdict(lost[:1] * 4) == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("fault", "trait"),
+    [
+        ({"ends": ENDS, "finishes": False}, "a minimum length"),
+        ({"ends": ENDS, "least": 6}, "a minimum length"),
+        ({"bans_pairs": True}, "a ban on repeats"),
+    ],
+)
+def test_a_search_that_never_does_what_the_goldens_often_does_cannot_pass(fault, trait):
+    """The coarse policy's slack lets every single lost beam be a near tie."""
+    model = looping if "bans_pairs" in fault else toy_model
+    options = {"prompts": [[2, n] for n in range(16)], "ends": fault.get("ends", ())}
+    golden = searched(model=model, **options)
+    report = tt.verify(golden, searched(model=model, **options | fault), "w4a16")
+    assert report.verdict == "inconclusive"
+    assert trait in report.doubts[-1]
+    tt.verify(golden, searched(model=noisy(0, 0.3, model), **options), "w4a16").check()
+
+
+def looping(tokens):
+    return toy_model(tokens) + 4 * np.eye(50, dtype="f4")[[tokens[0], *tokens[:-1]]]
+
+
+def test_all_the_beams_show_no_less_than_the_best_one():
+    options = {"prompts": [[2, n] for n in range(24)]}
+    golden, run = searched(**options), searched(width=6, change=lambda b: b[:WIDTH], **options)
+    assert not tt.verify(golden, run, "fp32")
+
+
+def test_two_beams_may_differ_only_in_the_end_tokens_that_they_leave_out(verify):
+    def cut(beams):
+        return [tokens[: len(tokens) - (tokens[-1] in ends)] for tokens in beams]
+
+    ends = tuple(range(0, 48, 2))
+    options = {"ends": ends, "prompts": [[2, n] for n in range(24)], "length_penalty": 0.7}
+    run = searched(cut, **options)
+    assert any(len({tuple(run[n, b].tokens) for b in range(WIDTH)}) < WIDTH for n in run.prompts)
+    verify(run, **options).check()
+    twice = searched(lambda beams: [beams[0], *beams[:3]], **options)
+    assert "never gives a sequence twice" in str(verify(twice, **options))

@@ -1,20 +1,23 @@
-"""Judging a search that returns only its best beams, which say little of what it dropped."""
+"""Judging a search by its best beams over all requests, since near ties excuse any one of them."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.measurement import Beam, Measurement, Search, Slack
-from tenspan.testing.verification.search import may_outrank, possible_penalties, sum_slack
+from tenspan.testing.verification.search import may_outrank, possible_penalties
 
 _MOST_LOST_TO_GREEDY = 4  # A correct search may lose the best beam at a near tie, but seldom.
 _UNLIKELY = 0.02  # This is the chance of six losses without a win.
 # The chance that a step's near tie changes the best beam, for each spacing of the beams that the
 # step's allowed gap spans. Real searches in 16 bits have under half of this.
 _CHANGE_RATE = 0.1
+_LONGEST_BAN = 5  # Of the runs of tokens that a search may not repeat.
 _REMEDY = "give the run all the beams of each request"
+_SETTINGS = "check those settings of the search, or run it in fp32"
 
 
 def greedy_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
@@ -28,23 +31,73 @@ def greedy_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
 
 def best_beam_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
     """One beam of each request shows that there was a search only if it is not the greedy one."""
+    remedy = _REMEDY if measured.scope.lacks_beams else _SETTINGS
     if measured.scope.golden.scored:
         is_unshown = _looks_greedy(measured, slack)
     else:
         is_unshown = _lost_to_greedy(measured, slack) > 0
     if is_unshown:
         yield f"greedy decoding would give these outputs too: {_REMEDY}, or check more requests"
-    elif measured.scope.beams == 1 and (count := _lopsided_losses(measured, slack)):
+    elif count := _lopsided_losses(measured, slack):
         yield (
             f"the best beam scores worse than the golden's in {count} requests, and seldom better, "
-            f"as under another beam_width or length_penalty: {_REMEDY}"
+            f"as under another beam_width, length_penalty or repetition penalty: {remedy}"
         )
-    elif measured.scope.lacks_beams and (count := _unexplained_changes(measured, slack)):
+    elif count := _unexplained_changes(measured, slack):
         yield (
             f"the best beam is not the golden's in {count} of {len(_distinct(measured))} requests, "
             "which is more than near ties explain, as under another beam_width, length_penalty, "
-            f"repetition penalty or early stopping: {_REMEDY}"
+            f"repetition penalty or early stopping: {remedy}"
         )
+    for doubt in itertools.islice(_missing_traits(measured), 1):
+        yield f"{doubt}: {_SETTINGS}"
+
+
+def missed_searches(measured: Measurement) -> list[str]:
+    """The final beams show too few candidates for these, unless they are a recorded search's."""
+    is_scored = measured.scope.golden.scored
+    if any(is_scored or _is_changed(search) for search in measured.searches):
+        return ["a penalty, a ban on repeats or a minimum length in the search"]
+    return []
+
+
+def _is_changed(search: Search) -> bool:
+    return any(search.beams[0].tokens != best.tokens for best in search.golden_beams[:1])
+
+
+def _missing_traits(measured: Measurement) -> Iterator[str]:
+    """What several best beams of the golden do, and no beam of the run does."""
+    searches = [search for search in _distinct(measured) if search.golden_beams]
+    for text, degree in _TRAITS.items():
+        most = max((degree(s, beam) for s in searches for beam in s.beams), default=0)
+        others = [s for s in searches if degree(s, s.golden_beams[0]) <= most]
+        # Rounding changes so many best beams, and is as likely to add a trait as to remove it.
+        changes = (sum(map(_is_changed, others)) + 1) / (len(others) + 2)
+        if (count := len(searches) - len(others)) > 2 and (changes / 2) ** count <= _UNLIKELY:
+            yield f"in {count} requests the golden's best beam {text}"
+
+
+def _longest_repeat(before: list[int], tokens: list[int]) -> int:
+    """The most tokens in a row that end among `tokens`, and have appeared earlier."""
+    whole = before + tokens
+    for size in range(_LONGEST_BAN, 0, -1):
+        runs = list(zip(*(whole[n:] for n in range(size)), strict=False))
+        old = max(len(runs) - len(tokens), 0)
+        if len(set(runs)) - len(set(runs[:old])) < len(runs) - old:
+            return size
+    return 0
+
+
+_BAN = "than any beam of the run, as under a ban on repeats"
+_TRAITS: dict[str, Callable[[Search, Beam], int]] = {
+    f"repeats more of itself {_BAN}": lambda _, beam: _longest_repeat([], beam.tokens),
+    f"repeats more of its prompt {_BAN}": lambda search, beam: _longest_repeat(
+        search.matches[0].aligned.prompt, beam.tokens
+    ),
+    "ends sooner than any beam of the run, as under a minimum length": lambda _, beam: (
+        beam.is_ended - len(beam.tokens)
+    ),
+}
 
 
 def _distinct(measured: Measurement) -> list[Search]:
@@ -61,7 +114,7 @@ def _lopsided_losses(measured: Measurement, slack: Slack) -> int:
         for ours, theirs in zip(search.beams[:1], search.golden_beams, strict=False):
             if ours.total is not None and theirs.total is not None:
                 match = search.matches[0]
-                allowed = sum_slack(match, ours, slack)
+                allowed = slack.allowed_sum_error(match, ours.total)
                 losses += ~may_outrank(ours, theirs, match, penalties, allowed)[0]
                 wins += ~may_outrank(theirs, ours, match, penalties, allowed)[0]
     # Lengths count as in the golden's search. If no penalty is stated, any one may explain it.
@@ -73,6 +126,12 @@ def _lopsided_losses(measured: Measurement, slack: Slack) -> int:
 def _unexplained_changes(measured: Measurement, slack: Slack) -> int:
     """How many best beams are not the golden's, if rounding would change far fewer."""
     searches = [search for search in _distinct(measured) if search.golden_beams]
+    if not measured.scope.lacks_beams:
+        # Correct searches differ in how they treat a beam that ends, and all the beams show that.
+        most = measured.scope.stopping.max_new_tokens
+        searches = [
+            s for s in searches if all(len(b.tokens) == most for b in s.beams + s.golden_beams)
+        ]
     spacings = [each for search in searches for each in _spacing(search.golden_beams)]
     if not spacings or not (spacing := float(np.median(spacings))):
         return 0
@@ -81,7 +140,7 @@ def _unexplained_changes(measured: Measurement, slack: Slack) -> int:
         for search in searches
         for step in range(len(search.golden_beams[0].tokens))
     )
-    count = sum(search.beams[0].tokens != search.golden_beams[0].tokens for search in searches)
+    count = sum(map(_is_changed, searches))
     chance = _CHANGE_RATE * gaps / spacing / len(searches)
     return count if _is_unlikely(count, len(searches), chance) else 0
 

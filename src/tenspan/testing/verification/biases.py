@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.verification.detection import TYPICAL_LIMIT
 from tenspan.testing.verification.entries import Errors
-from tenspan.testing.verification.noise import BEST_ENTRIES, FieldNoise
+from tenspan.testing.verification.noise import BEST_ENTRIES, TYPICAL_LIMIT, FieldNoise
 
 # Times the noise. The rounding of a token's own weights recurs too, and reaches half of this.
 _LIMIT = 6.0
@@ -77,6 +76,4 @@ def _medians(values: np.ndarray, is_compared: np.ndarray) -> np.ndarray:
 
 def _contexts(noise: FieldNoise, rows: np.ndarray) -> int:
     """One rounding error recurs in a loop of one output, and in outputs that start alike."""
-    steps = noise.steps
-    requests = {steps.alignments[owner].key[0] for owner in steps.owners[rows].tolist()}
-    return min(len(requests), len(set(steps.positions[rows].tolist())))
+    return min(len(np.unique(each[rows])) for each in (noise.steps.prompts, noise.steps.positions))

@@ -9,10 +9,10 @@ import numpy as np
 
 from tenspan.testing.canaries import CANARIES
 from tenspan.testing.precisions import PRECISIONS
+from tenspan.testing.verification.best_beams import missed_searches
 from tenspan.testing.verification.biases import biases
 from tenspan.testing.verification.choices import choice_doubts, choice_failures
 from tenspan.testing.verification.detection import (
-    TYPICAL_LIMIT,
     Anomaly,
     allowed_difference,
     anomalies,
@@ -22,8 +22,10 @@ from tenspan.testing.verification.detection import (
 from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.fixed_limits import LIMITS, Preset
 from tenspan.testing.verification.measurement import Match, Measurement, Method
-from tenspan.testing.verification.noise import FieldNoise, allowed_error
+from tenspan.testing.verification.noise import TYPICAL_LIMIT, FieldNoise, allowed_error
 from tenspan.testing.verification.rules import StepError
+from tenspan.testing.verification.sampler_canaries import missed_samplers
+from tenspan.testing.verification.sampling import blur_doubts
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.strength import (
     Strength,
@@ -31,11 +33,14 @@ from tenspan.testing.verification.strength import (
     coverage_doubts,
     stop_doubts,
 )
+from tenspan.testing.verification.tolerant import OWN_SUM, own_sum, value_message
 
 # The order of a sum changes float32's rounding severalfold, and any fault is far larger than that.
 # Some 4-bit formats have longer blocks than the twin's, which for 8 bits are the longest in use.
 _NOISE_RATIOS = {"fp32": 10.0, "w4a16": 2.0}
 _PRINTED = 1e-4  # A sum of log-probs may be printed with this few digits.
+# Each step may round a running sum to bfloat16, and its own log-prob to two decimals.
+_SUM_STEP, _PRINTED_STEP = 0.75 * PRECISIONS["bf16"].eps, 0.02
 _SHARED_START = (
     "the errors are larger than a twin's, but many prompts start alike, and other experts for one "
     "of those tokens would do that: give the prompts different starts, or check the engine in fp32"
@@ -66,7 +71,7 @@ class Calibrated(Preset):
         self.tolerance = self.limits["noise_ratio"] / TYPICAL_LIMIT
 
     def method(self, scope: Scope) -> Method:
-        return super().method(scope)._replace(precision=self.precision)
+        return super().method(scope)._replace(precision=self.precision, leeway=self.tolerance)
 
     def looser_policies(self, scope: Scope) -> list[str]:
         return [name for name in super().looser_policies(scope) if name in scope.precisions]
@@ -114,7 +119,9 @@ class Calibrated(Preset):
             doubts += coverage_doubts(measured, Preset.POLICIES[self.name]["min_coverage"])
         doubts += stop_doubts(measured)
         doubts = doubts or list(blindness_doubts(measured, self.precision, missed, True))
-        names = [CANARIES[name] for name in missed]
+        doubts = doubts or list(blur_doubts(measured))
+        names = [*(CANARIES[name] for name in missed), *missed_samplers(measured)]
+        names += missed_searches(measured)
         return Strength(self.precision, names, doubts, True, noise.ratio, limit)
 
     def _noise(self, match: Match, step: int) -> float:
@@ -142,6 +149,16 @@ class Calibrated(Preset):
             if not found:
                 yield from self._biases(noise)
         yield from super()._own_failures(measured)
+
+    def _sum(self, scope: Scope, match: Match) -> Iterator[Failure]:
+        yield from (found := list(super()._sum(scope, match)))
+        if not found and (total := own_sum(scope, match)) is not None:
+            # The model's rounding is in both, so only that of the sum itself can part them.
+            count, given = len(match.log_probs), cast("float", match.cum_log_prob)
+            allowed = math.sqrt(count) * (_SUM_STEP * abs(total) + _PRINTED_STEP)
+            if abs(given - total) > allowed and not scope.forced_tokens:
+                message = value_message("cum_log_prob", total, given, allowed, OWN_SUM)
+                yield failure_at("log_probs", match.key, message, None, total, given)
 
     def _biases(self, noise: FieldNoise) -> Iterator[Failure]:
         for token, size, ratio, limit in biases(noise, self.tolerance):

@@ -9,10 +9,10 @@ import numpy as np
 
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.measurement import Count, Measurement
+from tenspan.testing.verification.noise import FAR, chance_of_error
 from tenspan.testing.verification.sampling import MAX_SURPRISE, count_surprise
 from tenspan.testing.verification.strength import NO_VALUES_REMEDY
 
-_FAR = 3.0  # Times the step's noise.
 _OUT_OF_REACH = 1e3
 _CAUSE = "tokens are not chosen greedily: a sampler, a penalty or a bias is left on"
 
@@ -50,24 +50,21 @@ def _far_choices(measured: Measurement, tolerance: float) -> Count:
     """An output's own rows would show whether each token was their best."""
     if measured.noise is None or not measured.is_greedy:
         return Count(0, 0)
-    steps, chosen, expected = measured.noise.new, set(), 0.0
+    steps, chosen = measured.noise.new, set()
+    expected: dict[int, float] = {}
     for part in steps.by_output:
         match, log_probs = measured.matches[steps.owners[part.start]], steps.rows.log_probs[part]
         if match.has_rows:
             continue
         scales = tolerance * np.maximum(match.noise[: len(log_probs)], match.flip)
         gaps = (log_probs.max(1, keepdims=True) - log_probs) / scales[:, None]
-        expected += _chance_of_error(gaps[(gaps > _FAR) & (gaps < _OUT_OF_REACH)]).sum()
-        # Copies of one request make the same choices.
+        is_far = (gaps > FAR) & (gaps < _OUT_OF_REACH)
+        chances = (chance_of_error(np.where(is_far, gaps, 0)) * is_far).sum(1)
+        contexts = steps.contexts[part].tolist()
+        expected |= dict(zip(contexts, chances.tolist(), strict=True))
         chosen |= {
-            (*match.aligned.prompt, *match.aligned.tokens[: step + 1])
+            contexts[step]
             for step, (_, gap) in match.margins.items()
-            if step < len(scales) and gap > _FAR * scales[step]
+            if step < len(scales) and gap > FAR * scales[step]
         }
-    return Count(len(chosen), float(expected))
-
-
-def _chance_of_error(sizes: np.ndarray) -> np.ndarray:
-    """The tail of Student's t with 4 degrees of freedom, which is above that of real engines."""
-    share = sizes / np.sqrt(4 + sizes**2)
-    return np.asarray((1 - share) ** 2 * (2 + share) / 4)
+    return Count(len(chosen), sum(expected.values()))

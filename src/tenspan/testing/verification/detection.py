@@ -14,14 +14,13 @@ from tenspan.testing.verification.noise import (
     BEST_ENTRIES,
     BLOCK,
     SPIKE_OF_FLIP,
+    TYPICAL_LIMIT,
     FieldNoise,
     Noise,
     allowed_error,
 )
 from tenspan.testing.verification.signatures import SIGNATURES
 from tenspan.testing.verification.strength import is_wrong_choice
-
-TYPICAL_LIMIT = 1.5  # Of the noise ratio of a long run. A shorter one gets more room.
 
 _SIGMAS = 4.5
 # The logarithm of a correct engine's noise ratio varies this much from step to step, if it gives
@@ -100,7 +99,7 @@ def anomalies(
         usual = 1 + max(np.count_nonzero(twin.sizes > large) for twin in noise.twin_errors)
         count = np.count_nonzero(is_large := errors.first(BEST_ENTRIES).sizes > large)
         if count > (most := 2 * usual + 3 * math.sqrt(usual) + _FLIP_RATE * len(levels)):
-            is_copied = 2 * np.count_nonzero(is_large & (steps.prompts >= 0)) > count
+            is_copied = 2 * np.count_nonzero(is_large & steps.is_copy) > count
             is_shared = bool(is_copied) and may_be_shared(everything)
             yield Anomaly("experts", float(count), math.floor(most), may_be_shared=is_shared)
 
@@ -114,12 +113,12 @@ def anomalies(
 def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
     """The greatest noise ratio that a correct engine has in these rows."""
     spreads = noise.cluster_means(np.where(noise.run.counts > 2, _STEP_SPREAD, _LONE_SPREAD), group)
-    shares = np.unique(noise.steps.owners[group], return_counts=True)[1] / len(group)
+    shares = np.unique(noise.steps.prompts[group], return_counts=True)[1] / len(group)
     variance = float(spreads @ spreads) / len(spreads) ** 2
     variance *= _MEDIAN_VARIANCE if noise.flip else 1
     variance += _OUTPUT_SPREAD**2 * float(shares @ shares)
     limit = math.exp(math.hypot(math.log(TYPICAL_LIMIT), _SIGMAS * math.sqrt(variance)))
-    if len(shares) < _MANY_OUTPUTS or len(group) < _MANY_STEPS:
+    if len(np.unique(noise.steps.owners[group])) < _MANY_OUTPUTS or len(group) < _MANY_STEPS:
         return max(limit, _flipped_ratio(noise, group))
     return limit
 
@@ -133,7 +132,7 @@ def _flipped_ratio(noise: FieldNoise, group: np.ndarray) -> float:
 def _shared_limit(noise: FieldNoise, group: np.ndarray) -> float:
     """Outputs whose prompts start alike inherit the same experts, as the steps of one output do."""
     is_shared = np.bincount(noise.steps.starts[group]).max() > _MOVES_MEDIAN * len(group)
-    copies = np.bincount(noise.steps.prompts[group] + 1)[1:].max(initial=0)
+    copies = np.bincount(noise.steps.prompts[group], noise.steps.is_copy[group]).max()
     return _flipped_ratio(noise, group) if is_shared or copies >= _COPIED * len(group) else 0.0
 
 

@@ -138,7 +138,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         measured.coverage,
         fields=[name for name in FIELDS if counts[name] and (name in held or is_implied)],
         uncompared_fields=[name for name in FIELDS if name in held and not counts[name]],
-        flaky_outputs=len(scope.pairs) - len(measured.matches),
+        flaky_outputs=sum(pair.key in scope.flaky for pair in scope.pairs),
         unjudged_beams=sum(d.step == 0 for d in divergences) * measured.method.nearest_beam,
         unjudged_choices=scope.golden.scored
         and measured.method.compares_values
@@ -148,7 +148,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         lacks_beams=scope.lacks_beams,
         lacks_rows=measured.is_greedy and not any(match.has_rows for match in measured.matches),
         has_draws=bool(measured.draws),
-        has_blurred_draws=is_blurred(measured.draws or {}),
+        has_blurred_draws=is_blurred(measured.draws or {}, measured.own_draws),
         is_bare_sample=measured.is_bare_sample,
         has_experts=bool(measured.noise and measured.noise.flip),
         passes_greedy=bool(measured.draws) and passes_greedy(measured.draws or {}),

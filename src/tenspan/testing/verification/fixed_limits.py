@@ -172,14 +172,14 @@ class Preset(Tolerant):
         return is_near_tie and not measured.shows_ends
 
     def _allowed_own_error(self, match: Match, step: int) -> float:
-        """How far a log-prob may be from the one that the run's own logits give."""
+        """How far a log-prob may be from the one that the run's own row gives."""
         return 2 * self.limits["max_log_prob"] * match.factor(step)
 
     def _after_divergence(self, match: Match) -> Iterator[Failure]:
         if (implied := match.implied_log_prob) is not None:
             step, given = len(match.log_probs) - 1, float(match.log_probs[-1])
             if abs(given - implied) > (allowed := self._allowed_own_error(match, step)):
-                message = value_message("log-prob", implied, given, allowed, "its own logits'")
+                message = value_message("log-prob", implied, given, allowed, "its own row's")
                 yield failure_at("log_probs", match.key, message, step, implied, given)
 
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:

@@ -31,7 +31,7 @@ from tenspan.testing.verification.batches import (
 )
 from tenspan.testing.verification.beams import measure_searches
 from tenspan.testing.verification.compact_rows import stand_in_row
-from tenspan.testing.verification.draws import measure_draws
+from tenspan.testing.verification.draws import measure_draws, measure_own_draws
 from tenspan.testing.verification.entries import chosen_log_probs
 from tenspan.testing.verification.measurement import (
     LEADING_TOKENS,
@@ -71,6 +71,7 @@ class _Field(NamedTuple):
 
 def measure(scope: Scope, method: Method) -> Measurement:
     pairs = [pair for pair in scope.pairs if pair.key not in scope.flaky]
+    pairs = [pair for pair in pairs if pair.key not in scope.other_endings]
     if scope.is_search and method.nearest_beam:
         pairs = [_with_nearest_beam(scope, pair) for pair in pairs]
     alignments = [_align(scope, pair) for pair in pairs]
@@ -119,7 +120,8 @@ def measure(scope: Scope, method: Method) -> Measurement:
         context_fit=context_fit,
         log_prob_range=(least, greatest),
         golden_is_greedy=not needs_golden_check or _golden_is_greedy(scope),
-        draws=measure_draws(scope, matches, method.rounding) if has_draws else None,
+        draws=measure_draws(scope, matches, method) if has_draws else None,
+        own_draws=measure_own_draws(scope, matches, method) if has_draws else {},
         searches=measure_searches(scope, matches) if scope.is_search and has_searches else [],
         noise=noise,
     )
@@ -291,6 +293,8 @@ def _match(
         elif aligned.diverges and actual is not None and len(log_probs):
             # The host computes this, so one row stands for all those after the divergence.
             implied = next(iter(_implied_log_probs(actual[-1:], aligned.tokens[-1:])), None)
+        elif aligned.diverges and len(log_probs):
+            implied = next(iter(top.log_probs[-1:]), None)
     compared = aligned.shared if method.compares_values and len(log_probs) else 0
     widths = [side.shape[1] for side in (actual, expected) if side is not None and side.shape[1]]
     return Match(

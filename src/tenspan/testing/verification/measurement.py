@@ -32,6 +32,7 @@ class Method(NamedTuple):
     tolerance: Tolerance | None = None  # Count the logits that lie outside this.
     precision: Precision | None = None  # Measure the errors beside those of its twins.
     rounding: float = 0.0  # The typical error of a logit, before the factor, if there is no twin.
+    leeway: float = 1.0  # An engine may be so many times noisier than the usual limit allows.
 
 
 class Margin(NamedTuple):
@@ -83,7 +84,7 @@ class Match(NamedTuple):
     # The first step of a greedy run whose token is not the best of the run's own logits.
     lesser_choice: tuple[int, Margin] | None
     leading_tops: Sequence[int]  # The best tokens of the run's first rows, unless it chose those.
-    # After a divergence, the last token's log-prob according to the run's own logits.
+    # After a divergence, the last token's log-prob according to the run's own row.
     implied_log_prob: float | None
     top: RowErrors | None  # Of `top_log_probs`, whose KL leaves out the other tokens.
     odd_entry: OddEntry | None
@@ -177,6 +178,8 @@ class Moments(NamedTuple):
         return (self.total - self.mean) / math.sqrt(self.variance) if self.variance > 0 else 0.0
 
 
+# Beyond this factor on the temperature, rounding that repeats in a loop looks like a fixed seed.
+MOST_WARMING = 1.1
 # Engines apply these by default, and may leave one on.
 USUAL_TOP_K, USUAL_TOP_P = (10, 20, 40, 50), (0.9, 0.95, 0.98)
 
@@ -192,11 +195,24 @@ class Count(NamedTuple):
         return Count(*np.sum([(0.0, 0.0), *parts], 0).tolist())
 
 
+NO_RANK = 2**31  # No token has it.
+
+
+class Sight(NamedTuple):
+    """What the tests can see at one step. The best token has rank 0."""
+
+    warming: float  # The factor on the temperature that rounding may amount to.
+    summed: int  # The draw is in the moments, as one of so many tokens, unless this is 0.
+    stray_rank: int  # A correct sampler seldom draws from this rank on.
+    fatal_rank: int  # And from this one on it never does.
+
+
 class Draws(NamedTuple):
     """One sampled output, under the run's temperature, top_k and top_p."""
 
     log_probs: np.ndarray  # The greatest that rounding could give each drawn token.
     tails: np.ndarray  # The chance of drawing a token that is no likelier than the drawn one.
+    sights: dict[int, Sight]  # By step.
     excluded: list[Excluded]
     ends: int  # How many of the draws in the moments are end tokens.
     stated: Moments
@@ -204,10 +220,10 @@ class Draws(NamedTuple):
     lesser: Count  # Of tokens other than the best.
     last: Count  # Of the last token that top_k and top_p keep, or of one beyond it.
     first_lesser: Count  # As `lesser`, of the first draw alone.
+    strays: Count  # Of the draws that `Sight.stray_rank` describes. It expects the most possible.
     unlikely: tuple[Count, ...]  # Of the tokens that each of the usual cuts would remove.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
     penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.
-    blurred_steps: int  # At so many, rounding acts as a clearly higher temperature.
 
 
 class Shortfall(NamedTuple):
@@ -272,6 +288,7 @@ class Measurement:
     # It is false if the golden's own tokens show that a token need not be the best of its row.
     golden_is_greedy: bool
     draws: dict[Key, Draws] | None  # It is None unless a sampled run's tokens were scored.
+    own_draws: dict[Key, Draws]  # By the run's own values, where those may show more.
     searches: list[Search]
     noise: Noise | None
 

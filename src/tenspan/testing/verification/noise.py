@@ -1,7 +1,7 @@
 """Measuring a run's errors beside those of the golden's twins, step by step."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,8 @@ from tenspan.testing.verification.signatures import SIGNATURES
 
 BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers are judged alike.
 BLOCK = 16  # The smallest block of a KV cache that is in common use.
+TYPICAL_LIMIT = 1.5  # Of the noise ratio of a long run. A shorter one gets more room.
+FAR = 3.0  # Times the noise. Rounding explains one error of this size, but not many.
 SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many times `Noise.flip`.
 
 _SPIKE = 8.0
@@ -103,17 +105,31 @@ class Steps:
 
     @functools.cached_property
     def prompts(self) -> np.ndarray:
-        """For each row, the number of its prompt if another output has that too, and else -1."""
-        numbers = _numbered(tuple(aligned.prompt) for aligned in self.alignments)
-        return np.take(np.where(np.bincount(numbers)[numbers] > 1, numbers, -1), self.owners)
+        """For each row, a number that it shares with those that have the same prompt."""
+        return np.take(_numbered(tuple(aligned.prompt) for aligned in self.alignments), self.owners)
+
+    @functools.cached_property
+    def is_copy(self) -> np.ndarray:
+        """For each row, whether another output has its prompt too."""
+        firsts = np.unique(self.owners, return_index=True)[1]
+        return np.asarray(np.bincount(self.prompts[firsts])[self.prompts] > 1)
 
     @functools.cached_property
     def contexts(self) -> np.ndarray:
-        """For each row, a number that it shares with those that follow the same two tokens."""
+        """For each row, a number that it shares with those that follow the same tokens."""
+        contexts = [aligned.contexts() for aligned in self.alignments]
+        return _numbered(contexts[owner][length] for owner, length in self._lengths())
+
+    @functools.cached_property
+    def bigrams(self) -> np.ndarray:
+        """For each row, a number that it shares with those whose last two tokens are the same."""
         tokens = [aligned.prompt + aligned.tokens for aligned in self.alignments]
-        places = zip(self.owners.tolist(), self.steps.tolist(), strict=True)
-        ends = ((n, len(self.alignments[n].prompt) + step + (step < 0)) for n, step in places)
-        return _numbered(tuple(tokens[n][max(end - 2, 0) : end]) for n, end in ends)
+        return _numbered(tuple(tokens[n][max(end - 2, 0) : end]) for n, end in self._lengths())
+
+    def _lengths(self) -> Iterator[tuple[int, int]]:
+        """Each row's output, and the number of tokens that it follows."""
+        for owner, step in zip(self.owners.tolist(), self.steps.tolist(), strict=True):
+            yield owner, len(self.alignments[owner].prompt) + step + (step < 0)
 
     @functools.cached_property
     def errors(self) -> dict[str, Errors]:
@@ -223,6 +239,15 @@ def allowed_error(noise: np.ndarray | float, flip: np.ndarray | float) -> np.nda
     return np.asarray(np.maximum(_SPIKE * noise, SPIKE_OF_FLIP * flip))
 
 
+def chance_of_error(sizes: np.ndarray) -> np.ndarray:
+    """That a logit gains at least so many times the noise on another.
+
+    It is the tail of Student's t with 4 degrees of freedom, which is above that of real engines.
+    """
+    share = sizes / np.sqrt(4 + sizes**2)
+    return np.asarray((1 - share) ** 2 * (2 + share) / 4)
+
+
 def measure_noise(
     scope: Scope, alignments: Sequence[Alignment], precision: Precision
 ) -> Noise | None:
@@ -235,7 +260,7 @@ def measure_noise(
     for steps in filter(None, (new, _prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
         # An engine quantises otherwise than the twin, and a loop repeats that difference.
-        clusters = steps.contexts if precision.weights else np.arange(len(twins))
+        clusters = steps.bigrams if precision.weights else steps.contexts
         scales = np.concatenate(
             [
                 whole[steps.owners[part.start]][: part.stop - part.start]

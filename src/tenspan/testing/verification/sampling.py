@@ -13,6 +13,8 @@ import numpy as np
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import (
+    MOST_WARMING,
+    NO_RANK,
     USUAL_TOP_K,
     USUAL_TOP_P,
     Count,
@@ -23,12 +25,14 @@ from tenspan.testing.verification.measurement import (
     Slack,
 )
 
-_MAX_SIGMAS = 4
+MAX_SIGMAS = 4
 MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
 _LAST_SHARE = 0.5  # Rounding may put another token in the last place, or move the cut.
+_HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
 
 _COLD = "a lower temperature, top_k or top_p than the run states"
 _HOT = "a higher temperature than the run states, or tokens not drawn from these logits"
+_WIDE = "a higher temperature, top_k or top_p than the run states"
 _MIXED = "the requests of a batch are sampled with each other's settings"
 _SEED = "the samples share a random seed or state"
 _RESEEDED = "the random generator is seeded anew at every step"
@@ -38,8 +42,10 @@ _PENALTY = "a repetition, presence or frequency penalty is left on in the sample
 _CUT = "top_k or top_p keeps one token too few"
 
 
-def sampling_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
-    if not (draws := measured.draws):
+def sampling_failures(
+    measured: Measurement, draws: dict[Key, Draws] | None, slack: Slack
+) -> Iterator[Failure]:
+    if not draws:
         return
     yield from _impossible_draws(measured, draws, slack)
     yield from _ends(draws)
@@ -51,6 +57,7 @@ def sampling_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
         or list(_rare_draws(draws))
         or list(_fixed_seeds(draws))
         or list(_requests(draws))
+        or list(_strays(measured, draws))
         or _settings_left_on(draws)
     )
 
@@ -130,27 +137,51 @@ def _fixed_seeds(draws: dict[Key, Draws]) -> Iterator[Failure]:
 
 
 def _whole_run(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
-    run = measured.scope.run
     stated = Moments.summed(own.stated for own in draws.values())
     warm = Moments.summed(own.warm for own in draws.values())
-    if stated.sigmas <= _MAX_SIGMAS and not _is_too_hot(warm):
+    if stated.sigmas <= MAX_SIGMAS and not _is_too_hot(warm):
         return
-    is_cold = stated.sigmas > _MAX_SIGMAS
+    is_cold = stated.sigmas > MAX_SIGMAS
     message = (
         f"the draws' summed log-prob, {stated.total:.1f}, is {abs(stated.sigmas):.1f}σ "
-        f"{'above' if is_cold else 'below'} the {stated.mean:.1f} expected at temperature "
-        f"{run.temperature:g}, top_k={run.top_k}, top_p={run.top_p:g}"
+        f"{'above' if is_cold else 'below'} the {stated.mean:.1f} expected at {_settings(measured)}"
     )
     cause = _COLD if is_cold else _HOT
     yield Failure("sampler", None, None, None, stated.mean, stated.total, None, cause, message)
 
 
+def _settings(measured: Measurement) -> str:
+    run = measured.scope.run
+    return f"temperature {run.temperature:g}, top_k={run.top_k}, top_p={run.top_p:g}"
+
+
+def _strays(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
+    """Chance or rounding explains any one of these draws, but not their number."""
+    count, most = Count.summed(own.strays for own in draws.values())
+    if stray_surprise(count, draws) > MAX_SURPRISE:
+        message = (
+            f"{count:.0f} draws lie far below the best tokens, where at most {most:.1f} are "
+            f"expected at {_settings(measured)}"
+        )
+        yield Failure("sampler", expected=most, actual=count, cause=_WIDE, message=message)
+
+
+def stray_surprise(count: float, draws: dict[Key, Draws]) -> float:
+    """Chernoff's bound for the steps that could give a stray, each of which gives one at most."""
+    most = Count.summed(own.strays for own in draws.values()).expected
+    sights = (sight for own in draws.values() for sight in own.sights.values())
+    steps = sum(sight.stray_rank != NO_RANK for sight in sights)
+    if count <= most:
+        return 0.0
+    return count_surprise(count, most) + count_surprise(max(steps - count, 0), steps - most)
+
+
 def _is_too_hot(warm: Moments) -> bool:
-    if warm.sigmas >= -_MAX_SIGMAS:
+    if warm.sigmas >= -MAX_SIGMAS:
         return False
     # A few unlikely draws give the sum a long lower tail. Cornish and Fisher's term allows for it.
     skewness = warm.third_moment / warm.variance / math.sqrt(warm.variance)
-    return warm.sigmas < -_MAX_SIGMAS + skewness * (_MAX_SIGMAS**2 - 1) / 6
+    return warm.sigmas < -MAX_SIGMAS + skewness * (MAX_SIGMAS**2 - 1) / 6
 
 
 def _rare_draws(draws: dict[Key, Draws]) -> Iterator[Failure]:
@@ -184,9 +215,32 @@ def passes_greedy(draws: dict[Key, Draws]) -> bool:
     return Count.summed(own.lesser for own in draws.values()).expected <= MAX_SURPRISE
 
 
-def is_blurred(draws: dict[Key, Draws]) -> bool:
+def is_blurred(draws: dict[Key, Draws], own_draws: dict[Key, Draws]) -> bool:
     """Whether rounding rivals the temperature at most steps, which weakens every test."""
-    return sum(2 * own.blurred_steps - len(own.tails) for own in draws.values()) > 0
+    return _typical_warming(draws, own_draws) >= MOST_WARMING
+
+
+def blur_doubts(measured: Measurement) -> Iterator[str]:
+    """Two temperatures that are near 0 differ little, however large their ratio is."""
+    stated = measured.scope.run.temperature
+    warming = _typical_warming(measured.draws or {}, measured.own_draws)
+    if warming >= MOST_WARMING and stated * warming > stated + _HIDDEN:
+        yield (
+            f"the rounding is so coarse that a sampler at temperature {stated * warming:.2g}, or "
+            "one that is seeded at every step, would pass too: give the run the engine's logits, "
+            "or at least 5 top_log_probs"
+        )
+
+
+def _typical_warming(draws: dict[Key, Draws], own_draws: dict[Key, Draws]) -> float:
+    """Each step counts with the values that show it best."""
+    found = []
+    for key, each in draws.items():
+        own = own_draws.get(key, each).sights
+        found += [
+            min(sight.warming, own.get(step, sight).warming) for step, sight in each.sights.items()
+        ]
+    return float(np.median(found)) if found else 1.0
 
 
 def _requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
@@ -206,7 +260,7 @@ def _requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
         ratio = float(coldness @ coldness / variance.sum())
         # The ratio is close to a scaled chi-square, whose cube root is close to normal.
         spread = 2 / 9 * float(np.square(variance / variance.sum()).sum())
-        if (ratio ** (1 / 3) - 1 + spread) / math.sqrt(spread) > _MAX_SIGMAS:
+        if (ratio ** (1 / 3) - 1 + spread) / math.sqrt(spread) > MAX_SIGMAS:
             message = (
                 "some requests draw too likely tokens and others too unlikely ones: "
                 f"they vary {ratio:.1f} times as much as chance explains"

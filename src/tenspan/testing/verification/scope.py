@@ -1,6 +1,8 @@
 """What `verify` was asked to compare: its checked arguments, and the outputs that they pair up."""
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,6 +68,19 @@ class Alignment(NamedTuple):
     def is_whole(self) -> bool:
         """Whether the output is the golden's, with or without its final end token."""
         return self.drops_end or self.shared == len(self.tokens) == len(self.golden_tokens)
+
+    @property
+    def drawn_tokens(self) -> list[int]:
+        """Those that the golden has a row for, with an end token that the output left out."""
+        return self.golden_tokens[: self.shared + self.drops_end]
+
+    def contexts(self) -> list[int]:
+        """A hash of the prompt and the output up to each length, from 0 on.
+
+        Rows that follow the same tokens have the same rounding errors, which are evidence once.
+        """
+        tokens = self.prompt + self.tokens
+        return list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=0))
 
 
 @dataclass(frozen=True)
@@ -148,6 +163,19 @@ class Scope:
             for key, golden_key in self.expected_keys()
             if key in outputs and golden_key in golden_outputs
         ]
+
+    @functools.cached_property
+    def other_endings(self) -> set[Key]:
+        """Beams that may differ from an earlier one in an end token that both leave out.
+
+        Which end token each one had is not known, so the first is compared for them all.
+        """
+        found, copies = set(), Counter[tuple[object, ...]]()
+        for key, output, _, _ in self.pairs if self.is_search else ():
+            copies[same := (key[0], *output.tokens)] += 1
+            if 1 < copies[same] <= len(self.end_ids) and not self.is_finished(output.tokens):
+                found.add(key)
+        return found
 
     @functools.cached_property
     def golden_tokens(self) -> int:

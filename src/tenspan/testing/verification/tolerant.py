@@ -22,6 +22,8 @@ from tenspan.testing.verification.strength import (
     sparse_entry_doubts,
 )
 
+OWN_SUM = "the sum of its own log_probs"
+
 
 class Tolerant(Rule):
     """The run must agree with the golden. A subclass says how much error each value may have."""
@@ -57,6 +59,11 @@ class Tolerant(Rule):
     def _may_exceed(self, errors: Summary, limit: str) -> bool:
         """A look at the whole run's largest error can spare a look at each output."""
         return limit not in self.limits or not errors.is_within(self.limits[limit])
+
+    def failures(self, measured: Measurement) -> Iterator[Failure]:
+        yield from (found := list(super().failures(measured)))
+        if not found:  # Values that are wrong say nothing of what the sampler should have drawn.
+            yield from sampling_failures(measured, measured.own_draws, self)
 
     def divergences(self, measured: Measurement) -> Iterator[Failure]:
         for match in measured.matches:
@@ -98,7 +105,7 @@ class Tolerant(Rule):
         return aligned.drops_end and has_margin and self._judge_margin(match, aligned.shared)[0]
 
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
-        yield from sampling_failures(measured, self)
+        yield from sampling_failures(measured, measured.draws, self)
         yield from search_failures(measured, self)
         checks_log_probs = self._may_exceed(measured.log_prob_errors, "max_log_prob")
         checks_rows = self._may_exceed(measured.kl, "max_kl")
@@ -164,10 +171,8 @@ class Tolerant(Rule):
         if actual is None or actual == expected:
             return
         if expected is None:
-            expected, owner = float(match.log_probs.sum()), "the sum of its own log_probs"
-            # A lower sum may count an end token that the output leaves out.
-            may_count_end = actual < expected and not scope.is_finished(match.aligned.tokens)
-            if not len(match.log_probs) or not math.isfinite(expected + actual) or may_count_end:
+            expected, owner = own_sum(scope, match), OWN_SUM
+            if expected is None:
                 return
         allowed = self.allowed_sum_error(match, expected)
         if not (math.isfinite(error := abs(actual - expected)) and error <= allowed):
@@ -186,6 +191,15 @@ class Tolerant(Rule):
                 message, expected, actual = self._row_finding(errors, row)
             message, step = message + and_later(len(bad)), errors.first_step + row
             yield failure_at(errors.field, match.key, message, step, expected, actual)
+
+
+def own_sum(scope: Scope, match: Match) -> float | None:
+    """The sum of an output's log-probs, if it has a `cum_log_prob` that must equal that."""
+    total, given = float(match.log_probs.sum()), match.cum_log_prob
+    if given is None or not len(match.log_probs) or not math.isfinite(total + given):
+        return None
+    # A lower sum may count an end token that the output leaves out.
+    return None if given < total and not scope.is_finished(match.aligned.tokens) else total
 
 
 def shares_of(errors: np.ndarray | np.float64, allowed: np.ndarray | float) -> np.ndarray:

@@ -1,0 +1,82 @@
+"""Whether the tests of a sampled run's draws would catch the usual faults of a sampler."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.testing.runs import Key
+from tenspan.testing.softmax import log_softmax
+from tenspan.testing.verification.cuts import Cut
+from tenspan.testing.verification.distributions import golden_rows
+from tenspan.testing.verification.measurement import Draws, Measurement, Moments, Sight
+from tenspan.testing.verification.sampling import (
+    MAX_SIGMAS,
+    MAX_SURPRISE,
+    is_blurred,
+    stray_surprise,
+)
+
+_HOTTER = 1.4
+_MARGIN = 1.25  # A fault's mean must lie this far beyond a limit, so that it seldom passes by luck.
+_FATAL = 3.0  # A fault that gives this many impossible draws on average seldom gives none.
+
+
+class _Traces(NamedTuple):
+    """What the two faults would give, on average."""
+
+    hot_shift: float  # Of the summed log-prob.
+    hot_strays: float
+    uncut_strays: float
+    uncut_fatal: float
+
+
+def missed_samplers(measured: Measurement) -> Iterator[str]:
+    """Their names."""
+    if not measured.draws:
+        return
+    run, sees_hot, sees_uncut = measured.scope.run, False, False
+    views = [measured.draws, measured.own_draws]
+    for draws, traces in zip(views, _traces(measured, views), strict=True):
+        deviation = math.sqrt(Moments.summed(own.warm for own in draws.values()).variance)
+        sees_hot |= -traces.hot_shift > _MARGIN * MAX_SIGMAS * deviation
+        sees_hot |= _are_too_many(traces.hot_strays, draws)
+        sees_uncut |= traces.uncut_fatal > _FATAL or _are_too_many(traces.uncut_strays, draws)
+    if not sees_hot and run.top_k != 1:
+        yield f"a sampler at temperature {_HOTTER * run.temperature:.2g}"
+    if not sees_uncut and (run.top_k or run.top_p < 1):
+        yield "an ignored top_k or top_p"
+    # Most of the evidence of a fixed seed lies in draws from far down a row.
+    whole = {key: own for key, own in measured.own_draws.items() if "logits" in run[key].fields}
+    if is_blurred(measured.draws, whole) and run.top_k != 1:
+        yield "a sampler that is seeded at every step"
+
+
+def _are_too_many(count: float, draws: dict[Key, Draws]) -> bool:
+    return stray_surprise(count, draws) > _MARGIN**2 * MAX_SURPRISE
+
+
+def _traces(measured: Measurement, views: list[dict[Key, Draws]]) -> list[_Traces]:
+    """The golden's sorted rows stand for the engine's, whose shape rounding hardly changes."""
+    run, sums = measured.scope.run, np.zeros((len(views), len(_Traces._fields)))
+    for match in measured.matches:
+        for step, row in golden_rows(measured.scope, match):
+            scaled = np.sort(row[row > -np.inf])[::-1] / np.float64(run.temperature)
+            hot = scaled / _HOTTER
+            hot = np.exp(log_softmax(hot[hot >= Cut(hot, run.top_k, run.top_p).least]))
+            uncut = np.exp(log_softmax(scaled))
+            for total, draws in zip(sums, views, strict=True):
+                if match.key in draws and (sight := draws[match.key].sights.get(step)):
+                    total += _step_traces(sight, scaled, hot, uncut)
+    return [_Traces(*total) for total in sums.tolist()]
+
+
+def _step_traces(sight: Sight, scaled: np.ndarray, hot: np.ndarray, uncut: np.ndarray) -> _Traces:
+    """`hot` and `uncut` are the probabilities by rank under the two faults."""
+    shift = 0.0
+    if count := min(sight.summed, len(hot)):
+        warm = log_softmax(scaled[:count] / sight.warming)
+        shift = (hot[:count] / hot[:count].sum() - np.exp(warm)) @ warm
+    stray, fatal = sight.stray_rank, sight.fatal_rank
+    return _Traces(shift, hot[stray:].sum(), uncut[stray:].sum(), uncut[fatal:].sum())

@@ -1,0 +1,89 @@
+"""Sampled runs of engines whose rounding would hide a faulty sampler from the golden."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from tests.support.engine import generate, in_dtype, reference, verdicts, with_zero_points
+from tests.support.runs import kinds, log_softmax, sampler
+
+pytestmark = pytest.mark.heavy
+
+PROMPTS = np.random.default_rng(0).integers(3, 300, (12, 12)).tolist()
+HOT, CUT, SEED = "a sampler at temperature", "an ignored top_k", "seeded at every step"
+
+
+@functools.cache
+def quantised():
+    return with_zero_points(reference(), 4)
+
+
+def sampled(field, choose, **stated):
+    run = generate(quantised(), [field], prompts=PROMPTS, steps=32, choose=choose, **stated)
+    return verdicts(run, "w4a16")
+
+
+def is_blind(report, fault):
+    return any(fault in name for name in report.blind_to)
+
+
+@pytest.mark.parametrize("field", ["top_log_probs", "logits"])
+@pytest.mark.parametrize(("stated", "used"), [(0.7, 1.0), (1.0, 1.4)])
+def test_the_runs_own_values_show_a_hotter_sampler(field, stated, used):
+    (report := sampled(field, sampler(0, stated), temperature=stated)).check()
+    assert not is_blind(report, HOT)
+    (failure,) = sampled(field, sampler(0, used), temperature=stated).failures
+    assert "a higher temperature" in failure.cause
+
+
+@pytest.mark.parametrize(
+    ("field", "failing"),
+    [("top_log_probs", {"sampler"}), ("logits", {"sampler"}), ("log_probs", set())],
+)
+def test_only_the_runs_own_rows_show_a_fixed_seed(field, failing):
+    points = iter(np.random.default_rng(0).random(len(PROMPTS)).repeat(32))
+
+    def choose(row):
+        return np.searchsorted(np.exp(log_softmax(row / 0.7)).cumsum(), next(points))
+
+    assert kinds(sampled(field, choose, temperature=0.7)) == failing
+
+
+@pytest.mark.parametrize("field", ["top_log_probs", "logits"])
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.6}])
+def test_coarse_rounding_excuses_no_draw_beyond_the_runs_own_cut(cut, field):
+    narrow = in_dtype(reference(), "bfloat16")
+    for applied, failing in ((cut, set()), ({"top_k": 6}, {"sampler"})):
+        run = generate(narrow, [field], choose=sampler(0, **applied), temperature=1.0, **cut)
+        assert kinds(verdicts(run, "w4a16")) == failing
+
+
+def test_a_cut_beyond_the_listed_tokens_is_seen_or_named():
+    stated = {"temperature": 1.0, "top_k": 50}
+    assert kinds(sampled("logits", sampler(0), **stated)) == {"sampler"}
+    report = sampled("top_log_probs", sampler(0), **stated)
+    assert is_blind(report, CUT)
+    assert is_blind(report, SEED)
+    (report := sampled("logits", sampler(0, top_k=50), **stated)).check()
+    assert not is_blind(report, CUT)
+    assert not is_blind(report, SEED)
+
+
+def test_log_probs_alone_cannot_vouch_for_a_coarse_engines_sampler():
+    report = sampled("log_probs", sampler(0), temperature=1.0)
+    assert report.verdict == "inconclusive"
+    assert "at least 5 top_log_probs" in report.doubts[0]
+
+
+@pytest.mark.parametrize("top_k", [3, 0])
+def test_many_draws_just_past_a_cut_fail_though_rounding_explains_each(top_k):
+    def choose(row):
+        """The wrong sampler strays no further than one rounding error might."""
+        cut = np.sort(row)[-3] - (0 if top_k else 0.3)
+        return draw(np.where(row >= cut, row, -np.inf))
+
+    draw, narrow = sampler(0), in_dtype(reference(), "bfloat16")
+    options = {"prompts": PROMPTS, "steps": 48, "temperature": 1.0, "top_k": 3}
+    report = verdicts(generate(narrow, ["log_probs"], choose=choose, **options))
+    assert ["lie far below" in f.message for f in report.failures] == [True] * (not top_k)
