@@ -19,8 +19,9 @@ from tenspan.ops.gpu.layout import Axis, Layout, ceil_div
 
 THREADS, UNROLL, LANES = 256, 8, 32
 # The threads and the thread blocks that just fill PCIe. More would only queue their stores in the
-# memory system, where the model's own loads then wait behind them.
-UPLOAD, DOWNLOAD = (1024, 1), (THREADS, 2)
+# memory system, where the model's own loads then wait behind them. A second block would take a
+# second multiprocessor from the model.
+UPLOAD, DOWNLOAD = (1024, 1), (512, 1)
 # From this average size on, the copy engine keeps PCIe full, and takes no multiprocessor.
 LONG_RUN_BYTES = 32 << 10
 LONG_LONE_RUN_BYTES = 1 << 20  # It needs longer runs where each is a call of its own.
