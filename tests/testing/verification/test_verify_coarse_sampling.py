@@ -87,3 +87,11 @@ def test_many_draws_just_past_a_cut_fail_though_rounding_explains_each(top_k):
     options = {"prompts": PROMPTS, "steps": 48, "temperature": 1.0, "top_k": 3}
     report = verdicts(generate(narrow, ["log_probs"], choose=choose, **options))
     assert ["lie far below" in f.message for f in report.failures] == [True] * (not top_k)
+
+
+@pytest.mark.parametrize("temperature", [0.8, 1.0])
+def test_a_cut_that_is_left_on_leaves_too_few_draws_outside_the_list(temperature):
+    report = sampled("top_log_probs", sampler(0, temperature, top_k=10), temperature=temperature)
+    (failure,) = report.failures
+    assert "top_k or top_p" in failure.cause
+    assert is_blind(report, "that is left on")

@@ -145,6 +145,22 @@ def test_a_generator_that_is_seeded_at_every_step_fails(choose):
     assert "seeded anew" in str(report)
 
 
+def with_one_seed(seed, temperature=1.0):
+    """`sampler` takes one number a step and sorts the tokens, as llama.cpp does."""
+    return scored(sampled_from(toy_model, lambda _: sampler(seed, temperature), 32, 12))
+
+
+def test_one_seed_for_all_the_prompts_is_no_fault():
+    reports = [with_one_seed(seed) for seed in range(8)]
+    assert {report.verdict for report in reports} == {"pass", "inconclusive"}
+    assert all(report or "its own seed" in report.doubts[0] for report in reports)
+
+
+def test_one_seed_for_all_the_prompts_lets_no_gross_fault_pass():
+    assert {with_one_seed(seed, 0.001).verdict for seed in range(4)} == {"fail"}
+    assert not any(with_one_seed(seed, 3.0) for seed in range(4))
+
+
 def without_the_crossing_token(seed, top_p):
     random = np.random.default_rng(seed)
 

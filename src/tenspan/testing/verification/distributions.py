@@ -27,6 +27,7 @@ class Strays(NamedTuple):
     drawn: Count = Count(0, 0)
     rank: int = NO_RANK
     fatal_rank: int = NO_RANK
+    unlisted: Count = Count(0, 0)  # As in `Draws`.
 
 
 class Distribution(NamedTuple):
@@ -94,8 +95,8 @@ def _far_beyond(cut: Cut, kept: np.ndarray, beyond: np.ndarray, gap: float, size
     # An error that lets a token in lifts it a little further.
     lifted = np.minimum(beyond[is_far] + gaps[is_far] + size - log_sum_exp(kept), 0)
     chance = float(chance_of_error(gaps[is_far] / size) @ np.exp(lifted))
-    ranks = (len(kept) + int((gaps <= limit).sum()) for limit in (least, most))
-    return Strays(Count(least < gap < most, min(chance, 1)), *ranks)
+    rank, fatal_rank = (len(kept) + int((gaps <= limit).sum()) for limit in (least, most))
+    return Strays(Count(least < gap < most, min(chance, 1)), rank, fatal_rank)
 
 
 def _tail_share(kept: np.ndarray) -> float:

@@ -77,6 +77,7 @@ class _Tally:
         self._sights: dict[int, Sight] = {}
         self._stated, self._warm = np.zeros((2, len(Moments._fields)))
         self._lesser, self._last, self._first, self._strays = np.zeros((4, len(Count._fields)))
+        self._unlisted, self._coldnesses = np.zeros(2), np.zeros((len(self._tokens), 2))
         self._unlikely = np.zeros((len(USUAL_TOP_K + USUAL_TOP_P), len(Count._fields)))
         self._penalties = np.zeros((2, len(_PENALTIES)))
         self._excluded: list[Excluded] = []
@@ -87,6 +88,7 @@ class _Tally:
         return Draws(
             self._log_probs,
             self._tails,
+            self._coldnesses,
             self._sights,
             self._excluded,
             self._ends,
@@ -96,6 +98,7 @@ class _Tally:
             Count(*self._last.tolist()),
             Count(*self._first.tolist()),
             Count(*self._strays.tolist()),
+            Count(*self._unlisted.tolist()),
             tuple(itertools.starmap(Count, self._unlikely.tolist())),
             self._seeds.log_ratios,
             self._penalties.ravel(),
@@ -108,6 +111,7 @@ class _Tally:
             found = found.sure_part()
         else:
             self._strays += found.strays.drawn
+            self._unlisted += found.strays.unlisted
         # Noise that is added to the logits acts on the draws as a higher temperature does.
         warming = math.hypot(1, found.blur / _GUMBEL_DEVIATION)
         places = np.flatnonzero(found.ids == self._tokens[found.step]).tolist()
@@ -145,7 +149,8 @@ class _Tally:
         shared = (copies or 0) * found.blur**2 / 2
         moments, tail = _moments(warm, place, point, is_end, shared)
         if copies is not None:
-            self._stated += _moments(log_probs, place, point, is_end, shared)[0]
+            self._stated += (stated := _moments(log_probs, place, point, is_end, shared)[0])
+            self._coldnesses[found.step] = stated.coldness, stated.coldness_variance
         if tail < _UNLIKELY and self._excuses_as_flip(found, place):
             return
         self._tails[found.step] = tail

@@ -212,6 +212,7 @@ class Draws(NamedTuple):
 
     log_probs: np.ndarray  # The greatest that rounding could give each drawn token.
     tails: np.ndarray  # The chance of drawing a token that is no likelier than the drawn one.
+    coldnesses: np.ndarray  # Each step's `Moments.coldness` and its variance, or two zeros.
     sights: dict[int, Sight]  # By step.
     excluded: list[Excluded]
     ends: int  # How many of the draws in the moments are end tokens.
@@ -221,6 +222,7 @@ class Draws(NamedTuple):
     last: Count  # Of the last token that top_k and top_p keep, or of one beyond it.
     first_lesser: Count  # As `lesser`, of the first draw alone.
     strays: Count  # Of the draws that `Sight.stray_rank` describes. It expects the most possible.
+    unlisted: Count  # Of draws below a step's `top_log_probs`. It expects the fewest possible.
     unlikely: tuple[Count, ...]  # Of the tokens that each of the usual cuts would remove.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
     penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.

@@ -47,10 +47,11 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
         yield f"a sampler at temperature {_HOTTER * run.temperature:.2g}"
     if not sees_uncut and (run.top_k or run.top_p < 1):
         yield "an ignored top_k or top_p"
-    # Most of the evidence of a fixed seed lies in draws from far down a row.
+    # Most of the evidence of these lies in draws from far down a row.
     whole = {key: own for key, own in measured.own_draws.items() if "logits" in run[key].fields}
     if is_blurred(measured.draws, whole) and run.top_k != 1:
         yield "a sampler that is seeded at every step"
+        yield "a mild top_k, top_p or min_p that is left on"
 
 
 def _are_too_many(count: float, draws: dict[Key, Draws]) -> bool:

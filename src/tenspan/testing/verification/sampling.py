@@ -24,6 +24,7 @@ from tenspan.testing.verification.measurement import (
     Moments,
     Slack,
 )
+from tenspan.testing.verification.seeds import share_numbers, sigmas_of_mean_square
 
 MAX_SIGMAS = 4
 MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
@@ -36,6 +37,7 @@ _WIDE = "a higher temperature, top_k or top_p than the run states"
 _MIXED = "the requests of a batch are sampled with each other's settings"
 _SEED = "the samples share a random seed or state"
 _RESEEDED = "the random generator is seeded anew at every step"
+_SAME_NUMBERS = "each step seems to use the same random numbers as the one before"
 _GREEDY = "tokens are chosen greedily, or at a lower temperature than the run states"
 _GREEDY_FIRST = "the first token is chosen greedily: check how the prompt's pass samples"
 _PENALTY = "a repetition, presence or frequency penalty is left on in the sampler"
@@ -48,8 +50,30 @@ def sampling_failures(
     if not draws:
         return
     yield from _impossible_draws(measured, draws, slack)
-    yield from _ends(draws)
     yield from _repeated_samples(measured, draws)
+    if _shares_seed(measured):  # Then the draws are independent only within a request.
+        alone = itertools.chain(_fixed_seeds_of_requests(draws), _requests(draws))
+        yield from (failure for failure in alone if failure.request is not None)
+    else:
+        yield from _pooled(measured, draws)
+
+
+def seed_doubts(measured: Measurement) -> Iterator[str]:
+    views = filter(None, (measured.draws, measured.own_draws)) if _shares_seed(measured) else ()
+    for failure in [each for draws in views for each in _pooled(measured, draws)][:1]:
+        yield (
+            f"{failure.message}, but the requests seem to share their random numbers, which may "
+            "explain that: give each request its own seed"
+        )
+
+
+def _shares_seed(measured: Measurement) -> bool:
+    views = filter(None, (measured.draws, measured.own_draws))
+    return any(share_numbers([own.coldnesses for own in draws.values()]) for draws in views)
+
+
+def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
+    yield from _ends(draws)
     # Each of these faults would also trip the tests after it, and one failure says enough.
     yield from (
         list(_penalties(draws))
@@ -126,14 +150,17 @@ def _penalties(draws: dict[Key, Draws]) -> Iterator[Failure]:
 
 def _fixed_seeds(draws: dict[Key, Draws]) -> Iterator[Failure]:
     """A sampler that is seeded anew at each step draws from the same place again and again."""
-    evidence = np.array([own.seed_evidence for own in draws.values()])
-    message = "each step seems to use the same random numbers as the one before"
-    if evidence.sum(0).max() > MAX_SURPRISE + math.log(evidence.shape[1]):
-        yield Failure("sampler", cause=_RESEEDED, message=message)
-        return
-    for key, own in zip(draws, evidence.max(1), strict=True):
-        if own > MAX_SURPRISE + math.log(evidence.size):
-            yield Failure("sampler", *key, cause=_RESEEDED, message=message)
+    evidence = np.sum([own.seed_evidence for own in draws.values()], 0)
+    if evidence.max() > MAX_SURPRISE + math.log(len(evidence)):
+        yield Failure("sampler", cause=_RESEEDED, message=_SAME_NUMBERS)
+    else:
+        yield from _fixed_seeds_of_requests(draws)
+
+
+def _fixed_seeds_of_requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
+    for key, own in draws.items():
+        if own.seed_evidence.max() > MAX_SURPRISE + math.log(len(draws) * len(own.seed_evidence)):
+            yield Failure("sampler", *key, cause=_RESEEDED, message=_SAME_NUMBERS)
 
 
 def _whole_run(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
@@ -199,7 +226,8 @@ def _settings_left_on(draws: dict[Key, Draws]) -> list[Failure]:
     for number, cut in enumerate(cuts):
         beyond = [own.unlikely[number] for own in draws.values()]
         found = found or _too_few(beyond, _LAST_SHARE, f"lie beyond {cut}", _COLD)
-    return found
+    unlisted = [own.unlisted for own in draws.values()]
+    return found or _too_few(unlisted, 1.0, "are not among the best of top_log_probs", _COLD)
 
 
 def _too_few(counts: list[Count], share: float, what: str, cause: str) -> list[Failure]:
@@ -224,7 +252,8 @@ def blur_doubts(measured: Measurement) -> Iterator[str]:
     """Two temperatures that are near 0 differ little, however large their ratio is."""
     stated = measured.scope.run.temperature
     warming = _typical_warming(measured.draws or {}, measured.own_draws)
-    if warming >= MOST_WARMING and stated * warming > stated + _HIDDEN:
+    is_hidden = warming >= MOST_WARMING and stated * warming > stated + _HIDDEN
+    if is_hidden and measured.scope.run.top_k != 1:
         yield (
             f"the rounding is so coarse that a sampler at temperature {stated * warming:.2g}, or "
             "one that is seeded at every step, would pass too: give the run the engine's logits, "
@@ -258,9 +287,8 @@ def _requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
     if len(sums) > 1:
         coldness, variance = np.transpose(list(sums.values()))
         ratio = float(coldness @ coldness / variance.sum())
-        # The ratio is close to a scaled chi-square, whose cube root is close to normal.
-        spread = 2 / 9 * float(np.square(variance / variance.sum()).sum())
-        if (ratio ** (1 / 3) - 1 + spread) / math.sqrt(spread) > MAX_SIGMAS:
+        freedom = 1 / float(np.square(variance / variance.sum()).sum())
+        if sigmas_of_mean_square(ratio, freedom) > MAX_SIGMAS:
             message = (
                 "some requests draw too likely tokens and others too unlikely ones: "
                 f"they vary {ratio:.1f} times as much as chance explains"

@@ -1,7 +1,6 @@
-"""Measuring the evidence that a sampler uses the same random numbers at every step.
+"""Measuring the evidence that a sampler uses the same random numbers at every step or request.
 
 Each draw of such a sampler is as likely as it should be, so only their sequence shows the fault.
-The evidence is a log likelihood ratio, which exceeds x with a chance of at most exp(−x).
 """
 
 import math
@@ -13,10 +12,14 @@ from tenspan.testing.softmax import log_sum_exp
 _POINTS = np.linspace(0, 1, 201)  # The values that the repeated uniform number may have.
 _WINDOW = 0.03  # Rounding moves a token's share of the unit interval by about this much.
 _STRAY, _UNBOOSTED = 0.2, 0.5  # These shares of the steps may be drawn as if nothing were wrong.
+_SHARING_SIGMAS, _ONE_WAY_SIGMAS = 2.5, 3.5
 
 
 class SeedEvidence:
-    """Takes the steps of one output in order."""
+    """Takes the steps of one output in order.
+
+    The evidence is a log likelihood ratio, which exceeds x with a chance of at most exp(−x).
+    """
 
     def __init__(self) -> None:
         self._by_rank, self._by_id = np.zeros((2, len(_POINTS)))
@@ -55,3 +58,31 @@ def _uniform_evidence(start: float, share: float) -> np.ndarray:
     overlap = np.minimum(start + share, _POINTS + _WINDOW) - np.maximum(start, _POINTS - _WINDOW)
     chance = np.maximum(overlap, 0) / (2 * _WINDOW)
     return np.asarray(np.log(_STRAY + (1 - _STRAY) * chance / max(share, 1e-12)))
+
+
+def share_numbers(outputs: list[np.ndarray]) -> bool:
+    """Whether outputs draw alike at each step, as with one seed for all. It is a test of variance.
+
+    An output has each step's coldness and its variance. The first step is left out, since a fault
+    may hit that alone.
+    """
+    steps = np.concatenate([np.arange(1, len(each)) for each in outputs])
+    coldness, variance = np.concatenate([each[1:] for each in outputs]).T
+    totals, weights = np.bincount(steps, variance), np.sqrt(variance)
+    if (freedom := int(np.count_nonzero(totals)) - 1) < 1:
+        return False
+    mean = weights @ coldness / variance.sum()
+    centred = coldness - weights * mean
+    between = np.square(np.bincount(steps, centred))[totals > 0] / totals[totals > 0]
+    ratio = between.sum() / freedom * variance.sum() / max(centred @ centred, 1e-300)
+    # Shared numbers make some steps cold and others hot, and a wrong temperature moves all one way.
+    sums = np.bincount(steps, weights * centred)
+    limit = _ONE_WAY_SIGMAS * (1 + 3 / freedom + 20 / freedom**3)  # It is near Student's t.
+    is_one_way = abs(weights @ coldness) > limit * math.sqrt(sums @ sums)
+    return not is_one_way and sigmas_of_mean_square(ratio, freedom) > _SHARING_SIGMAS
+
+
+def sigmas_of_mean_square(ratio: float, freedom: float) -> float:
+    """`ratio` is near a chi-square over its degrees of freedom, whose cube root is near normal."""
+    spread = 2 / 9 / freedom
+    return float((ratio ** (1 / 3) - 1 + spread) / math.sqrt(spread))

@@ -1,0 +1,47 @@
+"""How much the tokens that a step's `top_log_probs` leave out may weigh, after the temperature."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.testing.softmax import log_sum_exp
+
+_ROUNDED = 0.01  # Rounded entries may seem to leave this much more or less for the other tokens.
+# The golden's tail gives the shape of the engine's. On average its weight is right to within this
+# factor, and to within less where the temperature is nearer to 1 than the second number.
+_OTHER_SHAPE, _COOL = 2.0, 0.7
+
+
+class Tail(NamedTuple):
+    """Logarithms of the summed weight of those tokens that `top_k` keeps."""
+
+    greatest: float  # No tail weighs more.
+    high: float  # These two bound the average of many steps.
+    low: float
+
+
+NO_TAIL = Tail(-math.inf, -math.inf, -math.inf)
+
+
+def tail_of(listed: np.ndarray, golden: np.ndarray, temperature: float, top_k: int) -> Tail:
+    """`listed` has the engine's best log-probs in order, and `golden` is a whole row of logits."""
+    left, ceiling, power = 1 - np.exp(listed).sum(), listed[-1], 1 / temperature
+    most = math.log(max(left, 0) + _ROUNDED)
+    least = math.log(left - _ROUNDED) if left > _ROUNDED else -math.inf
+    # Ties may keep more than top_k tokens.
+    count = math.log(max(2 * top_k - len(listed), top_k) if top_k else len(golden))
+    # A high temperature favours a flat tail, and a low one a tail of few likely tokens.
+    level = min(ceiling, most - count) if temperature > 1 else ceiling
+    greatest = min(most - level, count) + level * power
+
+    ranked = np.sort(golden[golden > -np.inf])[::-1].astype(np.float64)
+    if not len(others := ranked[len(listed) :] - ranked[: len(listed)][-1]):
+        return Tail(greatest, greatest, -math.inf)
+    scale = ceiling * (power - 1) - log_sum_exp(others)
+    doubt = math.log(_OTHER_SHAPE) * min(abs(power - 1) / (1 / _COOL - 1), 1)
+    high = min(greatest, most + scale + log_sum_exp(others * power) + doubt)
+    if top_k:
+        others, doubt = others[: max(top_k - len(listed), 0)], math.log(_OTHER_SHAPE)
+    low = least + scale + log_sum_exp(others * power) - doubt if len(others) else -math.inf
+    return Tail(greatest, high, min(low, high))
