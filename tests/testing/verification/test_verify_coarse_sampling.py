@@ -95,3 +95,11 @@ def test_a_cut_that_is_left_on_leaves_too_few_draws_outside_the_list(temperature
     (failure,) = report.failures
     assert "top_k or top_p" in failure.cause
     assert is_blind(report, "that is left on")
+
+
+def test_the_draw_of_a_token_that_rounding_lifted_is_no_sign_of_a_temperature():
+    model = reference(initializer_range=0.3)
+    prompts = np.random.default_rng(0).integers(3, 300, (24, 10)).tolist()
+    options = {"prompts": prompts, "steps": 24, "choose": sampler(0), "temperature": 1.0}
+    run = generate(with_zero_points(model, 4), ["log_probs"], **options)
+    assert verdicts(run, "w4a16", model).failures == []

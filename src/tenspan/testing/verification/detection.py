@@ -152,6 +152,8 @@ def signature_share(
     fit = _fit(noise, errors, name)
     # Coarse rounding has a signature of its own: it flattens the logits, as a temperature does.
     of_twins = max(abs(_fit(noise, twin, name).share) for twin in noise.twin_errors)
+    if noise.temperature:
+        of_twins += abs(_fit(noise, noise.selection(), name).share)
     limit = max(_LEAST_SHARE, _SHARE_OVER_TWINS * of_twins + _SIGMAS * fit.error)
     return fit.share, tolerance * limit
 

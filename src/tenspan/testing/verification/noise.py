@@ -43,6 +43,7 @@ _FAR_DOWN = -60  # Below this log-prob, a logit's own rounding may exceed the no
 # The log-prob of a token that is nearly certain has almost no error, and its ratios mean nothing.
 _LONE_FLOOR = 0.1
 _WITHIN_REACH = 16  # A token that is this many times the noise below the best is its rival.
+_MOST_LIFT = 2.0  # Times the noise, which is about the greatest error among a few rivals.
 _SHARED_TOKENS = 4  # Among fewer, rounding too seldom changes the experts of one.
 
 Rounding = Callable[[np.ndarray], np.ndarray]
@@ -147,6 +148,7 @@ class FieldNoise:
     rounding: Rounding | None  # What the run did to its values after it had computed them.
     flip: float  # As in `Noise`.
     clusters: np.ndarray  # Rows that have the same number may have the same error.
+    temperature: float  # At which the rows' tokens were drawn, or 0 if they were not.
 
     @property
     def run(self) -> Errors:
@@ -176,6 +178,12 @@ class FieldNoise:
         return Errors(run.values, columns, np.where(is_few, run.is_compared, is_given)).along(
             errors
         )
+
+    def selection(self) -> Errors:
+        """The mean errors of lone entries, as a token that rounding lifts is drawn more often."""
+        lifts = self.scales**2 / np.hypot(self.temperature, self.scales / _MOST_LIFT)
+        lifts *= -np.expm1(self.steps.rows.log_probs[:, 0]) * (self.run.counts <= 2)
+        return self.run.first(BEST_ENTRIES).along(lifts[:, None] * (self.temperature > 0))
 
     def levels(self, errors: Errors) -> np.ndarray:
         """The logarithm of each step's error, which the rounding of float32 keeps above 0."""
@@ -275,7 +283,10 @@ def measure_noise(
                 expected = steps.rows.log_probs[:, :BEST_ENTRIES].astype(np.float64)
                 added = _sizes(steps.rows, _rounded_errors(expected, 0, rounding))
                 own = np.hypot(scales, np.maximum(added, np.median(added)))
-            fields.append(FieldNoise(field, steps, twins, own, rounding, flip, clusters))
+            temperature = scope.run.temperature if steps is new else 0.0
+            fields.append(
+                FieldNoise(field, steps, twins, own, rounding, flip, clusters, temperature)
+            )
     fields = [each for each in fields if each.is_compared.any()]
     return Noise(precision, new, flip, fields, whole, rivals)
 
