@@ -103,3 +103,10 @@ def test_the_draw_of_a_token_that_rounding_lifted_is_no_sign_of_a_temperature():
     options = {"prompts": prompts, "steps": 24, "choose": sampler(0), "temperature": 1.0}
     run = generate(with_zero_points(model, 4), ["log_probs"], **options)
     assert verdicts(run, "w4a16", model).failures == []
+
+
+@pytest.mark.parametrize(("steps", "is_named"), [(16, True), (128, False)])
+def test_a_cut_that_is_left_on_is_named_if_too_few_draws_are_due_beyond_it(steps, is_named):
+    options = {"prompts": PROMPTS, "steps": steps, "choose": sampler(0), "temperature": 1.0}
+    (report := verdicts(generate(reference(), **options), "fp16")).check()
+    assert is_blind(report, "that is left on") == is_named

@@ -156,6 +156,11 @@ def test_one_seed_for_all_the_prompts_is_no_fault():
     assert all(report or "its own seed" in report.doubts[0] for report in reports)
 
 
+def test_one_seed_is_named_where_outputs_are_too_short_to_show_it():
+    report = scored(sampled_from(toy_model, lambda _: sampler(5), 48, 1))
+    assert "were given one seed" in report.failures[0].cause
+
+
 def test_one_seed_for_all_the_prompts_lets_no_gross_fault_pass():
     assert {with_one_seed(seed, 0.001).verdict for seed in range(4)} == {"fail"}
     assert not any(with_one_seed(seed, 3.0) for seed in range(4))
@@ -217,6 +222,25 @@ def test_a_default_cut_that_is_left_on_fails(cut):
     report = tt.verify(tt.score(toy_model, run), run, "fp32")
     assert report.ok == (not cut)
     assert all("top_k or top_p" in failure.cause for failure in report.failures)
+
+
+@pytest.mark.parametrize("min_p", [0, 0.05])
+def test_a_min_p_that_is_left_on_fails(min_p):
+    def choose(request):
+        draw = sampler(request, 0.7)
+        return lambda row: draw(np.where(np.exp((row - row.max()) / 0.7) < min_p, -np.inf, row))
+
+    report = scored(sampled_from(toy_model, choose, 8, temperature=0.7))
+    assert kinds(report) == ({"sampler"} if min_p else set())
+
+
+def test_rounding_at_a_tight_cut_makes_no_sampler_too_cold():
+    def rounded(tokens):
+        return toy_model(tokens) / 2 + np.random.default_rng(tokens).normal(0, 0.15, 50)
+
+    run = sampled_from(rounded, lambda n: sampler(n, top_p=0.3), 50, 60, top_p=0.3)
+    report = tt.verify(tt.score(lambda tokens: toy_model(tokens) / 2, run), run, "w8a8")
+    assert (report.stats["sampling_sigmas"] > 4, report.failures) == (True, [])
 
 
 def test_a_first_token_that_is_always_the_best_fails():

@@ -9,11 +9,10 @@ import numpy as np
 
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.measurement import Count, Measurement
-from tenspan.testing.verification.noise import FAR, chance_of_error
+from tenspan.testing.verification.noise import FAR, OUT_OF_REACH, chance_of_error
 from tenspan.testing.verification.sampling import MAX_SURPRISE, count_surprise
 from tenspan.testing.verification.strength import NO_VALUES_REMEDY
 
-_OUT_OF_REACH = 1e3
 _CAUSE = "tokens are not chosen greedily: a sampler, a penalty or a bias is left on"
 
 
@@ -58,7 +57,7 @@ def _far_choices(measured: Measurement, tolerance: float) -> Count:
             continue
         scales = tolerance * np.maximum(match.noise[: len(log_probs)], match.flip)
         gaps = (log_probs.max(1, keepdims=True) - log_probs) / scales[:, None]
-        is_far = (gaps > FAR) & (gaps < _OUT_OF_REACH)
+        is_far = (gaps > FAR) & (gaps < OUT_OF_REACH)
         chances = (chance_of_error(np.where(is_far, gaps, 0)) * is_far).sum(1)
         contexts = steps.contexts[part].tolist()
         expected |= dict(zip(contexts, chances.tolist(), strict=True))

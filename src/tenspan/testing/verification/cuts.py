@@ -41,6 +41,12 @@ class Cut:
             rises = np.where(logits > -np.inf, self._ranked[ranks - 1] - logits, np.inf)
         return np.asarray(np.minimum(rises, np.append(self._odds, np.inf)[ranks]))
 
+    def margins(self, logits: np.ndarray) -> np.ndarray:
+        """The least such error that shuts out each of these, which must be kept."""
+        first_out = self._sorted[self._sorted < self.least].max(initial=-np.inf)
+        odds = self._odds[np.searchsorted(-self._ranked, -logits)]
+        return np.asarray(np.minimum(logits - first_out, -odds))
+
     def sure_above(self, error: float) -> float:
         """Every logit above this is kept, whatever the others weigh, and despite such an error."""
         weights = self._weights[: len(self._sorted)]

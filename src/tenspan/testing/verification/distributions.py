@@ -11,7 +11,13 @@ from tenspan.testing.runs import NEW_ROWS, TopRows
 from tenspan.testing.softmax import host_rows, log_sum_exp
 from tenspan.testing.verification.cuts import Cut
 from tenspan.testing.verification.measurement import NO_RANK, Count, Excluded, Match, Method
-from tenspan.testing.verification.noise import FAR, TYPICAL_LIMIT, allowed_error, chance_of_error
+from tenspan.testing.verification.noise import (
+    FAR,
+    OUT_OF_REACH,
+    TYPICAL_LIMIT,
+    allowed_error,
+    chance_of_error,
+)
 from tenspan.testing.verification.scope import Scope
 
 NOISE_ALLOWANCE = 2.0
@@ -42,13 +48,16 @@ class Distribution(NamedTuple):
     flip: float = 0.0  # How far other experts may move one of them.
     is_cut: bool = False  # The least of `scaled` is the last that top_k and top_p keep.
     sure_above: float = -math.inf  # Rounding may put the others beyond the cut.
+    drops: np.ndarray | float = 0.0  # The chance of that, for each token.
     knows_ids: bool = True
 
     def sure_part(self) -> "Distribution":
         is_sure = self.scaled > self.sure_above
         if is_sure.all():
             return self
-        return self._replace(ids=self.ids[is_sure], scaled=self.scaled[is_sure], is_cut=False)
+        return self._replace(
+            ids=self.ids[is_sure], scaled=self.scaled[is_sure], is_cut=False, drops=0.0
+        )
 
 
 def golden_rows(scope: Scope, match: Match) -> Iterator[tuple[int, np.ndarray]]:
@@ -84,6 +93,7 @@ def golden_distributions(scope: Scope, match: Match, method: Method) -> Iterator
             flip=float(allowed_error(0, 2 * match.flip)) / temperature,
             is_cut=len(beyond) > 0 and kept.min() < kept.max() and not is_rough,
             sure_above=cut.sure_above(float(allowed_error(size, 0))),
+            drops=_drops(cut, kept, size) if len(beyond) and size else 0.0,
             knows_ids=not is_rough or _tail_share(kept) < _SMALL_TAIL,
         )
 
@@ -97,6 +107,10 @@ def _far_beyond(cut: Cut, kept: np.ndarray, beyond: np.ndarray, gap: float, size
     chance = float(chance_of_error(gaps[is_far] / size) @ np.exp(lifted))
     rank, fatal_rank = (len(kept) + int((gaps <= limit).sum()) for limit in (least, most))
     return Strays(Count(least < gap < most, min(chance, 1)), rank, fatal_rank)
+
+
+def _drops(cut: Cut, kept: np.ndarray, size: float) -> np.ndarray:
+    return chance_of_error(np.minimum(cut.margins(kept) / size, OUT_OF_REACH))
 
 
 def _tail_share(kept: np.ndarray) -> float:

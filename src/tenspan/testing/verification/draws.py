@@ -14,6 +14,8 @@ from tenspan.testing.verification.distributions import Distribution, golden_dist
 from tenspan.testing.verification.measurement import (
     MOST_WARMING,
     NO_RANK,
+    USUAL_CUTS,
+    USUAL_MIN_P,
     USUAL_TOP_K,
     USUAL_TOP_P,
     Count,
@@ -35,6 +37,9 @@ _RARE_OVER_ALLOWED = 4.0
 # Other experts may explain a draw with less than this chance, at this share of the steps.
 _UNLIKELY, _FLIPPED_SHARE = 1e-3, 0.1
 _PENALTIES = np.array([0.5, 1, 2, 4, 8])  # Each is taken from a logit after the temperature.
+# Rounding, and the rough tail of a compact golden, leave at least such a share of a tail's chance.
+_TAIL_SHARES = 0.5, 0.9
+_TAIL_SIGMAS = 2.0  # About the coldness that a token at the end of a cut lacks.
 _GUMBEL_DEVIATION = math.pi / math.sqrt(6)
 
 
@@ -78,7 +83,7 @@ class _Tally:
         self._stated, self._warm = np.zeros((2, len(Moments._fields)))
         self._lesser, self._last, self._first, self._strays = np.zeros((4, len(Count._fields)))
         self._unlisted, self._coldnesses = np.zeros(2), np.zeros((len(self._tokens), 2))
-        self._unlikely = np.zeros((len(USUAL_TOP_K + USUAL_TOP_P), len(Count._fields)))
+        self._unlikely = np.zeros((len(USUAL_CUTS), len(Count._fields)))
         self._penalties = np.zeros((2, len(_PENALTIES)))
         self._excluded: list[Excluded] = []
         self._seeds, self._ends = SeedEvidence(), 0
@@ -136,7 +141,9 @@ class _Tally:
         self._lesser += lesser
         if found.step == len(self._scope.forced_tokens):
             self._first += lesser
-        self._unlikely += _unlikely(scaled, probs, drawn)
+        share *= np.clip(math.exp(-found.blur / 2), *_TAIL_SHARES)
+        bounds, chances = _usual_bounds(scaled, probs), share * probs * (1 - found.drops)
+        self._unlikely += [(drawn < bound, chances @ (scaled < bound)) for bound in bounds]
         if found.is_cut:
             self._last += drawn <= scaled.min(), probs @ (scaled == scaled.min())
 
@@ -147,9 +154,10 @@ class _Tally:
         log_probs, warm = log_softmax(found.scaled), log_softmax(found.scaled / warming)
         is_end = np.isin(found.ids, self._scope.end_ids)
         shared = (copies or 0) * found.blur**2 / 2
-        moments, tail = _moments(warm, place, point, is_end, shared)
+        moments, tail = _moments(warm, place, point, is_end, shared, 0.0)
         if copies is not None:
-            self._stated += (stated := _moments(log_probs, place, point, is_end, shared)[0])
+            stated, _ = _moments(log_probs, place, point, is_end, shared, found.drops)
+            self._stated += stated
             self._coldnesses[found.step] = stated.coldness, stated.coldness_variance
         if tail < _UNLIKELY and self._excuses_as_flip(found, place):
             return
@@ -187,21 +195,26 @@ def _greatest_log_prob(log_prob: float, blur: float, warming: float) -> float:
     return float(log_prob - np.logaddexp(log_prob, others))
 
 
-def _unlikely(scaled: np.ndarray, probs: np.ndarray, drawn: float) -> np.ndarray:
-    """For each usual cut, whether the draw lies beyond it, and the chance of that."""
-    ranked, masses = np.sort(scaled), np.concatenate([[0], np.cumsum(np.sort(probs))])
+def _usual_bounds(scaled: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """The least logit that each usual cut keeps."""
+    ranked, masses = np.sort(scaled), np.cumsum(np.sort(probs))
     by_rank = np.maximum(len(ranked) - np.array(USUAL_TOP_K), 0)
-    by_mass = np.searchsorted(masses[1:], 1 - np.array(USUAL_TOP_P), "right")
-    bounds = ranked[np.concatenate([by_rank, by_mass])]  # Each is the last token that a cut keeps.
-    return np.stack([drawn < bounds, masses[np.searchsorted(ranked, bounds)]], 1)
+    by_mass = np.searchsorted(masses, 1 - np.array(USUAL_TOP_P), "right")
+    return np.concatenate([ranked[by_rank], ranked[by_mass], ranked[-1] + np.log(USUAL_MIN_P)])
 
 
 def _moments(
-    log_probs: np.ndarray, place: int, point: float, is_end: np.ndarray, shared: float
+    log_probs: np.ndarray,
+    place: int,
+    point: float,
+    is_end: np.ndarray,
+    shared: float,
+    drops: np.ndarray | float,
 ) -> tuple[Moments, float]:
     """One draw's part of the sums, and the chance of a token that is no likelier.
 
     `shared` is the variance of a logit's error, twice for each earlier draw with the same errors.
+    `drops` is as in `Distribution`.
     """
     probs, own = np.exp(log_probs), log_probs[place]
     mean = probs @ log_probs
@@ -211,7 +224,8 @@ def _moments(
     # A random point within the token's share makes the quantile of a correct draw uniform.
     quantile = min(max(below + tied * point, _TINY), 1 - _TINY)
     weight = 1 - probs.max()  # A row with only one likely token says nothing.
-    coldness = weight * _NORMAL.inv_cdf(quantile)
+    lost = drops * np.where(centred < 0, probs / (1 - np.minimum(probs, 0.5)), 0)
+    coldness = weight * (_NORMAL.inv_cdf(quantile) - _TAIL_SIGMAS * lost.sum())
     variance, spread = squares.sum() + shared * (squares @ probs), 1 + shared * probs.max()
     found = own, mean, variance, squares @ centred, coldness, spread * weight**2, probs @ is_end
-    return Moments(*found), below + tied
+    return Moments(*found, -lost @ centred), below + tied

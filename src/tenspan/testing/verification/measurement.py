@@ -167,6 +167,8 @@ class Moments(NamedTuple):
     coldness: float
     coldness_variance: float
     expected_ends: float
+    # Rounding that shuts unlikely tokens out of the cut may add this much to the total.
+    cut_bias: float
 
     @staticmethod
     def summed(parts: Iterable["Moments"]) -> "Moments":
@@ -181,7 +183,12 @@ class Moments(NamedTuple):
 # Beyond this factor on the temperature, rounding that repeats in a loop looks like a fixed seed.
 MOST_WARMING = 1.1
 # Engines apply these by default, and may leave one on.
-USUAL_TOP_K, USUAL_TOP_P = (10, 20, 40, 50), (0.9, 0.95, 0.98)
+USUAL_TOP_K, USUAL_TOP_P, USUAL_MIN_P = (10, 20, 40, 50), (0.9, 0.95, 0.98), (0.02, 0.05, 0.1)
+USUAL_CUTS = (
+    *(f"top_k={k}" for k in USUAL_TOP_K),
+    *(f"top_p={p}" for p in USUAL_TOP_P),
+    *(f"min_p={p}" for p in USUAL_MIN_P),
+)
 
 
 class Count(NamedTuple):
@@ -223,7 +230,7 @@ class Draws(NamedTuple):
     first_lesser: Count  # As `lesser`, of the first draw alone.
     strays: Count  # Of the draws that `Sight.stray_rank` describes. It expects the most possible.
     unlisted: Count  # Of draws below a step's `top_log_probs`. It expects the fewest possible.
-    unlikely: tuple[Count, ...]  # Of the tokens that each of the usual cuts would remove.
+    unlikely: tuple[Count, ...]  # Of the tokens that each usual cut would remove, at the fewest.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
     penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.
 

@@ -32,6 +32,7 @@ BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers
 BLOCK = 16  # The smallest block of a KV cache that is in common use.
 TYPICAL_LIMIT = 1.5  # Of the noise ratio of a long run. A shorter one gets more room.
 FAR = 3.0  # Times the noise. Rounding explains one error of this size, but not many.
+OUT_OF_REACH = 1e3  # Times the noise. Such an error has no chance at all.
 SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many times `Noise.flip`.
 
 _SPIKE = 8.0

@@ -10,7 +10,15 @@ from tenspan.testing.runs import Key
 from tenspan.testing.softmax import log_softmax
 from tenspan.testing.verification.cuts import Cut
 from tenspan.testing.verification.distributions import golden_rows
-from tenspan.testing.verification.measurement import Draws, Measurement, Moments, Sight
+from tenspan.testing.verification.measurement import (
+    USUAL_CUTS,
+    USUAL_TOP_P,
+    Count,
+    Draws,
+    Measurement,
+    Moments,
+    Sight,
+)
 from tenspan.testing.verification.sampling import (
     MAX_SIGMAS,
     MAX_SURPRISE,
@@ -49,9 +57,17 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
         yield "an ignored top_k or top_p"
     # Most of the evidence of these lies in draws from far down a row.
     whole = {key: own for key, own in measured.own_draws.items() if "logits" in run[key].fields}
-    if is_blurred(measured.draws, whole) and run.top_k != 1:
+    if (is_hidden := is_blurred(measured.draws, whole)) and run.top_k != 1:
         yield "a sampler that is seeded at every step"
+    if (is_hidden or not any(map(_shows_mild_cut, (measured.draws, whole)))) and run.top_k != 1:
         yield "a mild top_k, top_p or min_p that is left on"
+
+
+def _shows_mild_cut(draws: dict[Key, Draws]) -> bool:
+    """Whether so many draws are due beyond the mildest usual top_p that their lack would fail."""
+    number = USUAL_CUTS.index(f"top_p={max(USUAL_TOP_P)}")
+    due = Count.summed(own.unlikely[number] for own in draws.values()).expected
+    return due > _MARGIN**2 * MAX_SURPRISE
 
 
 def _are_too_many(count: float, draws: dict[Key, Draws]) -> bool:

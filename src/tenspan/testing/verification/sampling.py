@@ -3,6 +3,7 @@
 Each test here fails a correct sampler at most a few times in 100,000 runs, whatever their size.
 """
 
+import dataclasses
 import itertools
 import math
 from collections import defaultdict
@@ -15,8 +16,7 @@ from tenspan.testing.verification.failure import Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import (
     MOST_WARMING,
     NO_RANK,
-    USUAL_TOP_K,
-    USUAL_TOP_P,
+    USUAL_CUTS,
     Count,
     Draws,
     Match,
@@ -29,13 +29,15 @@ from tenspan.testing.verification.seeds import share_numbers, sigmas_of_mean_squ
 MAX_SIGMAS = 4
 MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
 _LAST_SHARE = 0.5  # Rounding may put another token in the last place, or move the cut.
+_FEW_STEPS = 6  # In shorter outputs, one seed for all requests can look like any other fault.
 _HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
 
-_COLD = "a lower temperature, top_k or top_p than the run states"
+_COLD = "a lower temperature, top_k or top_p than the run states, or a min_p"
 _HOT = "a higher temperature than the run states, or tokens not drawn from these logits"
 _WIDE = "a higher temperature, top_k or top_p than the run states"
 _MIXED = "the requests of a batch are sampled with each other's settings"
 _SEED = "the samples share a random seed or state"
+_ONE_SEED = "all the requests were given one seed"
 _RESEEDED = "the random generator is seeded anew at every step"
 _SAME_NUMBERS = "each step seems to use the same random numbers as the one before"
 _GREEDY = "tokens are chosen greedily, or at a lower temperature than the run states"
@@ -54,8 +56,13 @@ def sampling_failures(
     if _shares_seed(measured):  # Then the draws are independent only within a request.
         alone = itertools.chain(_fixed_seeds_of_requests(draws), _requests(draws))
         yield from (failure for failure in alone if failure.request is not None)
-    else:
-        yield from _pooled(measured, draws)
+        return
+    is_short = max(len(own.tails) for own in draws.values()) < _FEW_STEPS
+    for failure in _pooled(measured, draws):
+        if is_short and failure.request is None and failure.cause:
+            yield dataclasses.replace(failure, cause=f"{failure.cause}, or {_ONE_SEED}")
+        else:
+            yield failure
 
 
 def seed_doubts(measured: Measurement) -> Iterator[str]:
@@ -63,7 +70,7 @@ def seed_doubts(measured: Measurement) -> Iterator[str]:
     for failure in [each for draws in views for each in _pooled(measured, draws)][:1]:
         yield (
             f"{failure.message}, but the requests seem to share their random numbers, which may "
-            "explain that: give each request its own seed"
+            "explain that: give each request its own seed. If each has one, the sampler is wrong"
         )
 
 
@@ -166,9 +173,9 @@ def _fixed_seeds_of_requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
 def _whole_run(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
     stated = Moments.summed(own.stated for own in draws.values())
     warm = Moments.summed(own.warm for own in draws.values())
-    if stated.sigmas <= MAX_SIGMAS and not _is_too_hot(warm):
+    is_cold = stated._replace(total=stated.total - stated.cut_bias).sigmas > MAX_SIGMAS
+    if not is_cold and not _is_too_hot(warm):
         return
-    is_cold = stated.sigmas > MAX_SIGMAS
     message = (
         f"the draws' summed log-prob, {stated.total:.1f}, is {abs(stated.sigmas):.1f}σ "
         f"{'above' if is_cold else 'below'} the {stated.mean:.1f} expected at {_settings(measured)}"
@@ -222,10 +229,9 @@ def _rare_draws(draws: dict[Key, Draws]) -> Iterator[Failure]:
 def _settings_left_on(draws: dict[Key, Draws]) -> list[Failure]:
     first = [own.first_lesser for own in draws.values()]
     found = _too_few(first, 1.0, "of a first token are not the best one", _GREEDY_FIRST)
-    cuts = [*(f"top_k={k}" for k in USUAL_TOP_K), *(f"top_p={p}" for p in USUAL_TOP_P)]
-    for number, cut in enumerate(cuts):
+    for number, cut in enumerate(USUAL_CUTS):
         beyond = [own.unlikely[number] for own in draws.values()]
-        found = found or _too_few(beyond, _LAST_SHARE, f"lie beyond {cut}", _COLD)
+        found = found or _too_few(beyond, 1.0, f"lie beyond {cut}", _COLD)
     unlisted = [own.unlisted for own in draws.values()]
     return found or _too_few(unlisted, 1.0, "are not among the best of top_log_probs", _COLD)
 
