@@ -22,11 +22,12 @@ from tenspan.testing.verification.measurement import (
     Measurement,
     is_distinctive,
 )
-from tenspan.testing.verification.noise import Noise, new_steps
+from tenspan.testing.verification.noise import Noise
 from tenspan.testing.verification.patterns import DECODE, EVERY_STEP, PADDING, step_pattern
 from tenspan.testing.verification.rules import Rule
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.signatures import SIGNATURES, TEMPERATURE_CAUSE, UNNORMALISED
+from tenspan.testing.verification.steps import new_steps
 
 PASSES_UNDER = "it passes under"
 

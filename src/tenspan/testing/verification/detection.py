@@ -12,7 +12,6 @@ import numpy as np
 from tenspan.testing.verification.entries import Errors
 from tenspan.testing.verification.noise import (
     BEST_ENTRIES,
-    BLOCK,
     SPIKE_OF_FLIP,
     TYPICAL_LIMIT,
     FieldNoise,
@@ -20,6 +19,7 @@ from tenspan.testing.verification.noise import (
     allowed_error,
 )
 from tenspan.testing.verification.signatures import SIGNATURES
+from tenspan.testing.verification.steps import BLOCK
 from tenspan.testing.verification.strength import is_wrong_choice
 
 _SIGMAS = 4.5

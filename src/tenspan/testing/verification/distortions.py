@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tenspan.testing.verification.entries import Errors
-from tenspan.testing.verification.noise import BEST_ENTRIES, Steps
+from tenspan.testing.verification.noise import BEST_ENTRIES
 from tenspan.testing.verification.signatures import (
     REPETITION_CAUSE,
     TEMPERATURE_CAUSE,
     UNNORMALISED,
     penalised,
 )
+from tenspan.testing.verification.steps import Steps
 
 # A change must leave no more of the squared errors than this, or than twice what rounding gives.
 _LEFT_OVER = 0.1

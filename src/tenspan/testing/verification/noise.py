@@ -1,141 +1,37 @@
 """Measuring a run's errors beside those of the golden's twins, step by step."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from tenspan.tensor import Tensor
-from tenspan.testing.canaries import CANARIES
 from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.precisions import Precision
 from tenspan.testing.runs import (
-    NEW_ROWS,
-    NO_TOKEN,
-    Entries,
-    Output,
     TopRows,
-    context_logits_of,
-    context_top_rows_of,
-    top_entries,
-    top_rows_of,
 )
-from tenspan.testing.softmax import host_rows
-from tenspan.testing.verification.entries import Errors, errors_of
-from tenspan.testing.verification.scope import NO_VALUES, Alignment, Scope, log_probs_in
-from tenspan.testing.verification.signatures import SIGNATURES
+from tenspan.testing.verification.entries import Errors
+from tenspan.testing.verification.scope import NO_VALUES, Alignment, Scope
+from tenspan.testing.verification.steps import Steps, new_steps, prompt_steps
 
 BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers are judged alike.
-BLOCK = 16  # The smallest block of a KV cache that is in common use.
 TYPICAL_LIMIT = 1.5  # Of the noise ratio of a long run. A shorter one gets more room.
 FAR = 3.0  # Times the noise. Rounding explains one error of this size, but not many.
 OUT_OF_REACH = 1e3  # Times the noise. Such an error has no chance at all.
 SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many times `Noise.flip`.
 
 _SPIKE = 8.0
-_FIELDS = ("logits", "top_log_probs", "log_probs")  # The one that shows most comes first.
-_ALL_ENTRIES = NEW_ROWS._replace(entries=32, probes=0, quantiles=1)
 _FLOAT32_STEP = 2.0**-23
 _DECIMALS = range(2, 6)
-_FAR_DOWN = -60  # Below this log-prob, a logit's own rounding may exceed the noise of the best.
 # The log-prob of a token that is nearly certain has almost no error, and its ratios mean nothing.
 _LONE_FLOOR = 0.1
 _WITHIN_REACH = 16  # A token that is this many times the noise below the best is its rival.
 _MOST_LIFT = 2.0  # Times the noise, which is about the greatest error among a few rivals.
-_SHARED_TOKENS = 4  # Among fewer, rounding too seldom changes the experts of one.
 
 Rounding = Callable[[np.ndarray], np.ndarray]
-
-
-@dataclass(frozen=True)
-class Steps:
-    """The compared rows of several outputs, joined end to end."""
-
-    rows: TopRows
-    owners: np.ndarray  # The number of each row's output.
-    steps: np.ndarray
-    positions: np.ndarray  # Of the token that was fed to give each row.
-    entries: dict[str, Entries]  # The run's, by field.
-    alignments: Sequence[Alignment]  # By the number of the output.
-
-    @functools.cached_property
-    def occurrences(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each kept token, whether it is in the prompt, and how often in the output so far."""
-        in_prompt, in_output = np.zeros((2, *self.rows.tokens.shape), int)
-        for part in self.by_output if self.steps[0] >= 0 else ():
-            aligned, tokens = self.alignments[self.owners[part.start]], self.rows.tokens[part]
-            in_prompt[part] = np.isin(tokens, aligned.prompt)
-            for step, token in enumerate(aligned.tokens[: len(tokens) - 1], 1):
-                in_output[part][step:] += tokens[step:] == token
-        return in_prompt, in_output
-
-    @functools.cached_property
-    def signatures(self) -> dict[str, np.ndarray]:
-        is_seen = np.add(*self.occurrences) > 0
-        found = {name: each.errors(self.rows, is_seen) for name, each in SIGNATURES.items()}
-        return {name: a.astype(np.float64) for name, a in found.items() if a is not None}
-
-    @functools.cached_property
-    def canaries(self) -> dict[str, np.ndarray]:
-        """The errors of each one that these steps could have, in the order of `CANARIES`."""
-        found = {name: errors.astype(np.float64) for name, errors in self.rows.canaries.items()}
-        for errors in list(found.values())[:1]:
-            found = {name: a[:, : errors.shape[1]] for name, a in self.signatures.items()} | found
-        if "slot" in found:
-            found["blocks"] = found["slot"] * (self.positions % BLOCK == 0)[:, None]
-        if "window" in found and len(parts := self.by_output) > 1:
-            owner = self.owners[parts[len(parts) // 2].start]
-            found["request"] = found["window"] * (self.owners == owner)[:, None]
-        return {name: found[name] for name in CANARIES if name in found}
-
-    @functools.cached_property
-    def by_output(self) -> list[slice]:
-        """The rows of each output. A request whose beams disagree on its prompt has several."""
-        starts = np.flatnonzero(
-            np.diff(self.owners, prepend=-1) | (np.diff(self.steps, prepend=0) < 0)
-        )
-        return list(map(slice, starts, [*starts[1:], len(self.steps)]))
-
-    @functools.cached_property
-    def starts(self) -> np.ndarray:
-        """For each row, a number that it shares with those whose prompts start alike."""
-        starts = (tuple(aligned.prompt[:_SHARED_TOKENS]) for aligned in self.alignments)
-        return np.take(_numbered(starts), self.owners)
-
-    @functools.cached_property
-    def prompts(self) -> np.ndarray:
-        """For each row, a number that it shares with those that have the same prompt."""
-        return np.take(_numbered(tuple(aligned.prompt) for aligned in self.alignments), self.owners)
-
-    @functools.cached_property
-    def is_copy(self) -> np.ndarray:
-        """For each row, whether another output has its prompt too."""
-        firsts = np.unique(self.owners, return_index=True)[1]
-        return np.asarray(np.bincount(self.prompts[firsts])[self.prompts] > 1)
-
-    @functools.cached_property
-    def contexts(self) -> np.ndarray:
-        """For each row, a number that it shares with those that follow the same tokens."""
-        contexts = [aligned.contexts() for aligned in self.alignments]
-        return _numbered(contexts[owner][length] for owner, length in self._lengths())
-
-    @functools.cached_property
-    def bigrams(self) -> np.ndarray:
-        """For each row, a number that it shares with those whose last two tokens are the same."""
-        tokens = [aligned.prompt + aligned.tokens for aligned in self.alignments]
-        return _numbered(tuple(tokens[n][max(end - 2, 0) : end]) for n, end in self._lengths())
-
-    def _lengths(self) -> Iterator[tuple[int, int]]:
-        """Each row's output, and the number of tokens that it follows."""
-        for owner, step in zip(self.owners.tolist(), self.steps.tolist(), strict=True):
-            yield owner, len(self.alignments[owner].prompt) + step + (step < 0)
-
-    @functools.cached_property
-    def errors(self) -> dict[str, Errors]:
-        return {field: errors_of(entries, self.rows) for field, entries in self.entries.items()}
 
 
 @dataclass(frozen=True)
@@ -266,7 +162,7 @@ def measure_noise(
     held = [scope.golden_top_rows(scope.golden[aligned.golden_key]) for aligned in alignments]
     whole = [NO_VALUES if rows is None else _noise_scales(rows, precision) for rows in held]
     rivals = list(map(_rivals, held, whole))
-    for steps in filter(None, (new, _prompt_steps(scope, alignments))):
+    for steps in filter(None, (new, prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
         # An engine quantises otherwise than the twin, and a loop repeats that difference.
         clusters = steps.bigrams if precision.weights else steps.contexts
@@ -292,11 +188,6 @@ def measure_noise(
     return Noise(precision, new, flip, fields, whole, rivals)
 
 
-def _numbered(keys: Iterable[Hashable]) -> np.ndarray:
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-
-
 def _rivals(rows: TopRows | None, scales: np.ndarray) -> np.ndarray:
     if rows is None:
         return NO_VALUES
@@ -316,82 +207,6 @@ def _noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:
     least = precision.eps * best / 8
     noise = np.hypot(np.maximum(np.max(sizes, 0), least), _resolution(rows))
     return np.asarray(np.maximum(noise, np.median(noise) if len(noise) else 0))
-
-
-def new_steps(
-    scope: Scope, alignments: Sequence[Alignment], most: int | None = None
-) -> Steps | None:
-    """Up to `most` compared steps of each output, if the golden has rows for any."""
-    parts = []
-    for owner, aligned in enumerate(alignments):
-        rows = scope.golden_top_rows(scope.golden[aligned.golden_key])
-        if rows is not None and (count := min(aligned.compared, most or aligned.compared)):
-            output = scope.run[aligned.key]
-            found = {field: _entries(scope, output, field, rows[:count]) for field in _FIELDS}
-            parts.append((owner, 0, scope.first_position(aligned), rows[:count], found))
-    return _joined(alignments, parts)
-
-
-def _prompt_steps(scope: Scope, alignments: Sequence[Alignment]) -> Steps | None:
-    parts, requests = [], set()
-    for owner, aligned in enumerate(alignments):
-        request, count = aligned.key[0], len(aligned.prompt)
-        held = [] if request in requests else context_logits_of(scope.run, request)
-        requests.add(request)
-        rows = scope.cut(context_top_rows_of(scope.golden, request))
-        for _, given in held:
-            if rows is not None and rows.twins and (logits := scope.rows(given, count)) is not None:
-                found: dict[str, Entries | None] = {"context_logits": _logit_entries(logits, rows)}
-                parts.append((owner, -count, 0, rows, found))
-    return _joined(alignments, parts)
-
-
-def _logit_entries(logits: Tensor, rows: TopRows) -> Entries:
-    """The run's best entries, then its values for the golden's worst, which sample the tail."""
-    best = top_rows_of(logits, _ALL_ENTRIES._replace(entries=max(rows.tokens.shape[1] // 2, 10)))
-    tail = slice(best.tokens.shape[1], None)
-    is_used = (rows.log_probs[:, tail] > _FAR_DOWN) & (rows.tokens[:, tail] < logits.shape[1])
-    tokens = np.where(is_used, rows.tokens[:, tail], NO_TOKEN)
-    values = np.concatenate([np.take_along_axis(r, tokens[p], 1) for p, r in host_rows(logits)])
-    with np.errstate(invalid="ignore"):  # A finite mask counts as an error here.
-        log_probs = np.maximum(values - best.normalizers[:, None], 2 * _FAR_DOWN)
-    return Entries(np.hstack([best.tokens, tokens]), np.hstack([best.log_probs, log_probs]))
-
-
-def _entries(scope: Scope, output: Output, field: str, rows: TopRows) -> Entries | None:
-    count = len(rows)
-    if field == "logits" and (logits := scope.logits(output)) is not None:
-        return _logit_entries(logits[:count], rows)
-    held = top_entries(output)
-    if field == "top_log_probs" and held is not None and len(held) == len(output.tokens):
-        return Entries(*(array[:count] for array in held.best(_ALL_ENTRIES.entries)))
-    if field == "log_probs" and len(log_probs := log_probs_in(output)):
-        tokens = [token if 0 <= token < 2**31 else NO_TOKEN for token in output.tokens[:count]]
-        return Entries(np.array(tokens)[:, None], log_probs[:count, None])
-    return None
-
-
-def _joined(
-    alignments: Sequence[Alignment],
-    parts: list[tuple[int, int, int, TopRows, dict[str, Entries | None]]],
-) -> Steps | None:
-    """Each part has an output's number, its first step and position, its rows and its entries."""
-    if not parts:
-        return None
-    owners, first_steps, first_positions, rows, found = zip(*parts, strict=True)
-    counts = [len(each) for each in rows]
-    within = np.concatenate([np.arange(count) for count in counts])
-    entries = {
-        field: Entries.joined([each[field] for each in found], counts)
-        for field in found[0]
-        if any(each[field] is not None for each in found)
-    }
-    steps, positions = (
-        np.repeat(first, counts) + within for first in (first_steps, first_positions)
-    )
-    return Steps(
-        TopRows.joined(rows), np.repeat(owners, counts), steps, positions, entries, alignments
-    )
 
 
 def _sizes(rows: TopRows, errors: np.ndarray) -> np.ndarray:

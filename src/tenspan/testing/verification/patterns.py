@@ -8,9 +8,10 @@ import numpy as np
 
 from tenspan.testing.runs import describe
 from tenspan.testing.verification.detection import signature_share
-from tenspan.testing.verification.noise import BLOCK, FieldNoise
+from tenspan.testing.verification.noise import FieldNoise
 from tenspan.testing.verification.scope import Alignment
 from tenspan.testing.verification.signatures import SIGNATURES
+from tenspan.testing.verification.steps import BLOCK
 
 DECODE = "decode steps only, while the prompt's pass is right: check positions and the KV cache"
 PADDING = "short prompts only, while the longest is right: check padding and the attention mask"

@@ -29,7 +29,7 @@ from tenspan.testing.verification.seeds import share_numbers, sigmas_of_mean_squ
 MAX_SIGMAS = 4
 MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
 _LAST_SHARE = 0.5  # Rounding may put another token in the last place, or move the cut.
-_FEW_STEPS = 6  # In shorter outputs, one seed for all requests can look like any other fault.
+_FEW_STEPS = 8  # In shorter outputs, one seed for all requests can look like any other fault.
 _HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
 
 _COLD = "a lower temperature, top_k or top_p than the run states, or a min_p"
@@ -75,6 +75,8 @@ def seed_doubts(measured: Measurement) -> Iterator[str]:
 
 
 def _shares_seed(measured: Measurement) -> bool:
+    if len({tuple(match.aligned.prompt) for match in measured.matches}) < 2:
+        return False  # Samples of one prompt would then be equal, which has its own test.
     views = filter(None, (measured.draws, measured.own_draws))
     return any(share_numbers([own.coldnesses for own in draws.values()]) for draws in views)
 

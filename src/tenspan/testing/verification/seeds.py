@@ -63,11 +63,13 @@ def _uniform_evidence(start: float, share: float) -> np.ndarray:
 def share_numbers(outputs: list[np.ndarray]) -> bool:
     """Whether outputs draw alike at each step, as with one seed for all. It is a test of variance.
 
-    An output has each step's coldness and its variance. The first step is left out, since a fault
-    may hit that alone.
+    An output has each step's coldness and its variance. The first step and the oddest are left
+    out, since a fault may hit one alone.
     """
     steps = np.concatenate([np.arange(1, len(each)) for each in outputs])
     coldness, variance = np.concatenate([each[1:] for each in outputs]).T
+    oddness = np.bincount(steps, coldness, 1) ** 2 / np.maximum(np.bincount(steps, variance, 1), 1)
+    steps, coldness, variance = (a[steps != oddness.argmax()] for a in (steps, coldness, variance))
     totals, weights = np.bincount(steps, variance), np.sqrt(variance)
     if (freedom := int(np.count_nonzero(totals)) - 1) < 1:
         return False

@@ -10,7 +10,7 @@ from tenspan.testing.precisions import Precision
 from tenspan.testing.runs import TopRows, describe, top_entries
 from tenspan.testing.verification.compact_rows import divergence_terms
 from tenspan.testing.verification.measurement import Measurement, joined
-from tenspan.testing.verification.noise import new_steps
+from tenspan.testing.verification.steps import new_steps
 
 NO_VALUES_REMEDY = "give the run the engine's top_log_probs or logits"
 
