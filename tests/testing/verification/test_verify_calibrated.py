@@ -458,3 +458,14 @@ def test_log_probs_must_fit_the_runs_own_entries_after_a_divergence():
                 values[-1] += wrong
             run.add(request, tokens, log_probs=values, top_log_probs=entries)
         assert kinds(tt.verify(golden, run, "bf16")) == failing
+
+
+def test_a_long_run_finds_no_signature_in_correctly_quantised_weights():
+    torch, model = needs("torch"), engine.with_zero_points(reference(), 4)
+    tokens = torch.tensor(np.random.default_rng(0).integers(3, 300, (64, 12)))
+    run = tt.Run(tokens.tolist(), max_new_tokens=64, ignore_eos=True)
+    options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    found = model.generate(tokens, attention_mask=tokens > 0, max_new_tokens=64, **options)
+    for request, rows in enumerate(torch.stack(found.logits, 1)):
+        run.add(request, found.sequences[request, 12:].tolist(), logits=rows)
+    tt.verify(tt.score(reference(), run, precisions=["w4a16"]), run, "w4a16").check()

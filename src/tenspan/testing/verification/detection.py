@@ -38,6 +38,7 @@ _MOVES_MEDIAN, _COPIED = 1 / 3, 1 / 8
 _LEAST_SHARE = 0.5  # Of a signature, which a run must show to fail for it.
 _SIGNATURE_SPREAD = 1.5  # Rounding errors follow one more often than independent ones would.
 _SHARE_OVER_TWINS = 1.5
+_MOST_STEPS = 256
 
 Test = Literal["typical", "output", "steps", "spike", "experts", "signature"]
 
@@ -154,7 +155,12 @@ def signature_share(
     of_twins = max(abs(_fit(noise, twin, name).share) for twin in noise.twin_errors)
     if noise.temperature:
         of_twins += abs(_fit(noise, noise.selection(), name).share)
-    limit = max(_LEAST_SHARE, _SHARE_OVER_TWINS * of_twins + _SIGMAS * fit.error)
+    error = fit.error
+    # One set of quantised weights has a steady part of any signature, as has the lone entry of a
+    # token that rounding lifted. More steps do not average those away.
+    if noise.is_quantised or np.median(noise.run.counts) <= 2:
+        error *= math.sqrt(max(len(np.unique(noise.clusters)) / _MOST_STEPS, 1))
+    limit = max(_LEAST_SHARE, _SHARE_OVER_TWINS * of_twins + _SIGMAS * error)
     return fit.share, tolerance * limit
 
 

@@ -45,6 +45,7 @@ class FieldNoise:
     rounding: Rounding | None  # What the run did to its values after it had computed them.
     flip: float  # As in `Noise`.
     clusters: np.ndarray  # Rows that have the same number may have the same error.
+    is_quantised: bool
     temperature: float  # At which the rows' tokens were drawn, or 0 if they were not.
 
     @property
@@ -161,11 +162,11 @@ def measure_noise(
     fields, flip = [], _flip(scope, precision)
     held = [scope.golden_top_rows(scope.golden[aligned.golden_key]) for aligned in alignments]
     whole = [NO_VALUES if rows is None else _noise_scales(rows, precision) for rows in held]
-    rivals = list(map(_rivals, held, whole))
+    rivals, is_quantised = list(map(_rivals, held, whole)), precision.weights is not None
     for steps in filter(None, (new, prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
         # An engine quantises otherwise than the twin, and a loop repeats that difference.
-        clusters = steps.bigrams if precision.weights else steps.contexts
+        clusters = steps.bigrams if is_quantised else steps.contexts
         scales = np.concatenate(
             [
                 whole[steps.owners[part.start]][: part.stop - part.start]
@@ -182,7 +183,9 @@ def measure_noise(
                 own = np.hypot(scales, np.maximum(added, np.median(added)))
             temperature = scope.run.temperature if steps is new else 0.0
             fields.append(
-                FieldNoise(field, steps, twins, own, rounding, flip, clusters, temperature)
+                FieldNoise(
+                    field, steps, twins, own, rounding, flip, clusters, is_quantised, temperature
+                )
             )
     fields = [each for each in fields if each.is_compared.any()]
     return Noise(precision, new, flip, fields, whole, rivals)

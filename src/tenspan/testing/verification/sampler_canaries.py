@@ -60,14 +60,14 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
     if (is_hidden := is_blurred(measured.draws, whole)) and run.top_k != 1:
         yield "a sampler that is seeded at every step"
     if (is_hidden or not any(map(_shows_mild_cut, (measured.draws, whole)))) and run.top_k != 1:
-        yield "a mild top_k, top_p or min_p that is left on"
+        yield "a top_k, top_p or min_p that is left on"
 
 
 def _shows_mild_cut(draws: dict[Key, Draws]) -> bool:
     """Whether so many draws are due beyond the mildest usual top_p that their lack would fail."""
     number = USUAL_CUTS.index(f"top_p={max(USUAL_TOP_P)}")
     due = Count.summed(own.unlikely[number] for own in draws.values()).expected
-    return due > _MARGIN**2 * MAX_SURPRISE
+    return due > 2 * MAX_SURPRISE  # Rounding lets a few draws past any cut.
 
 
 def _are_too_many(count: float, draws: dict[Key, Draws]) -> bool:
