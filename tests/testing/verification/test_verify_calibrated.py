@@ -469,3 +469,16 @@ def test_a_long_run_finds_no_signature_in_correctly_quantised_weights():
     for request, rows in enumerate(torch.stack(found.logits, 1)):
         run.add(request, found.sequences[request, 12:].tolist(), logits=rows)
     tt.verify(tt.score(reference(), run, precisions=["w4a16"]), run, "w4a16").check()
+
+
+def test_a_penalty_in_some_requests_fails_or_is_named():
+    prompts = np.random.default_rng(0).integers(3, 300, (16, 12)).tolist()
+
+    def process(row, seen):
+        return engine.penalised(row, seen) if seen[:12] in prompts[::4] else row
+
+    run = generate(narrow(), prompts=prompts, process=process)
+    for policy, is_missed in (("bf16", False), ("w4a16", True)):
+        report = verdicts(run, policy)
+        is_named = any("a quarter of the requests" in name for name in report.blind_to)
+        assert (not report.failures, is_named) == (is_missed, is_missed)

@@ -155,12 +155,7 @@ def signature_share(
     of_twins = max(abs(_fit(noise, twin, name).share) for twin in noise.twin_errors)
     if noise.temperature:
         of_twins += abs(_fit(noise, noise.selection(), name).share)
-    error = fit.error
-    # One set of quantised weights has a steady part of any signature, as has the lone entry of a
-    # token that rounding lifted. More steps do not average those away.
-    if noise.is_quantised or np.median(noise.run.counts) <= 2:
-        error *= math.sqrt(max(len(np.unique(noise.clusters)) / _MOST_STEPS, 1))
-    limit = max(_LEAST_SHARE, _SHARE_OVER_TWINS * of_twins + _SIGMAS * error)
+    limit = max(_LEAST_SHARE, _SHARE_OVER_TWINS * of_twins + _SIGMAS * fit.error)
     return fit.share, tolerance * limit
 
 
@@ -227,5 +222,10 @@ def _fit(noise: FieldNoise, errors: Errors, name: str) -> Fit:
     by_output = np.bincount(noise.steps.owners, residuals)
     spreads = _SIGNATURE_SPREAD * noise.scales * np.sqrt(weights * np.maximum(power, 0))
     predicted = np.square(np.bincount(noise.clusters, spreads)).sum()
-    variance = max(predicted, residuals @ residuals, by_output @ by_output)
+    variance = max(predicted, residuals @ residuals)
+    # One set of quantised weights has a steady part of any signature, as has the lone entry of a
+    # token that rounding lifted. More steps do not average those away.
+    if noise.is_quantised or np.median(noise.run.counts) <= 2:
+        variance = max(variance, predicted * len(np.unique(noise.clusters)) / _MOST_STEPS)
+    variance = max(variance, by_output @ by_output)
     return Fit(float(share), math.sqrt(variance) / total)

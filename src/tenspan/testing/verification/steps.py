@@ -1,13 +1,14 @@
 """The compared steps of all outputs, with the run's entries beside the golden's rows."""
 
 import functools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tenspan.tensor import Tensor
-from tenspan.testing.canaries import CANARIES
+from tenspan.testing.canaries import CANARIES, LEAKED_PENALTY, PENALTY
 from tenspan.testing.runs import (
     NEW_ROWS,
     NO_TOKEN,
@@ -71,6 +72,10 @@ class Steps:
         if "window" in found and len(parts := self.by_output) > 1:
             owner = self.owners[parts[len(parts) // 2].start]
             found["request"] = found["window"] * (self.owners == owner)[:, None]
+        if "repetition" in found and len(self.by_output) >= 4:
+            # A penalty's errors grow about as its logarithm does.
+            size = math.log(LEAKED_PENALTY) / math.log(PENALTY)
+            found["leak"] = size * found["repetition"] * (self.owners % 4 == 0)[:, None]
         return {name: found[name] for name in CANARIES if name in found}
 
     @functools.cached_property
