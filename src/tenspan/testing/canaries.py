@@ -3,7 +3,7 @@
 from tenspan.testing.precisions import INT4_BLOCKS, Precision
 
 TEMPERATURE = PENALTY = LAYER_SCALE = ATTENTION_SCALE = 1.05
-LEAKED_PENALTY = 1.2
+LEAKED = 1.1  # A penalty or a temperature that one request leaves behind for some others.
 EPSILON = 1e-4  # It is added to the model's own.
 ROPE_BASE = 0.8  # Times the model's own.
 TOP_K = 40  # Of the filters that servers apply by default, this cuts least.
@@ -24,7 +24,8 @@ CANARIES = {
     "blocks": "a lost slot at block boundaries only",
     "request": "a wrong cache in one request",
     "repetition": f"a repetition penalty of {PENALTY}",
-    "leak": f"a repetition penalty of {LEAKED_PENALTY} in a quarter of the requests",
+    "leaked repetition": f"a repetition penalty of {LEAKED} in a quarter of the requests",
+    "leaked temperature": f"a temperature of {LEAKED} in a quarter of the requests",
     "truncation": f"a softmax of the best {TOP_K} tokens alone",
 }
 

@@ -480,5 +480,5 @@ def test_a_penalty_in_some_requests_fails_or_is_named():
     run = generate(narrow(), prompts=prompts, process=process)
     for policy, is_missed in (("bf16", False), ("w4a16", True)):
         report = verdicts(run, policy)
-        is_named = any("a quarter of the requests" in name for name in report.blind_to)
+        is_named = any("penalty of 1.1 in a quarter" in name for name in report.blind_to)
         assert (not report.failures, is_named) == (is_missed, is_missed)

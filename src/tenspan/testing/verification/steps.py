@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tenspan.tensor import Tensor
-from tenspan.testing.canaries import CANARIES, LEAKED_PENALTY, PENALTY
+from tenspan.testing.canaries import CANARIES, LEAKED, PENALTY, TEMPERATURE
 from tenspan.testing.runs import (
     NEW_ROWS,
     NO_TOKEN,
@@ -72,10 +72,11 @@ class Steps:
         if "window" in found and len(parts := self.by_output) > 1:
             owner = self.owners[parts[len(parts) // 2].start]
             found["request"] = found["window"] * (self.owners == owner)[:, None]
-        if "repetition" in found and len(self.by_output) >= 4:
-            # A penalty's errors grow about as its logarithm does.
-            size = math.log(LEAKED_PENALTY) / math.log(PENALTY)
-            found["leak"] = size * found["repetition"] * (self.owners % 4 == 0)[:, None]
+        for name, size in (("repetition", PENALTY), ("temperature", TEMPERATURE)):
+            if name in found and len(self.by_output) > 1:
+                # The errors of such a setting grow about as its logarithm does.
+                sizes = math.log(LEAKED, size) * (self.owners % 4 == self.owners[0] % 4)
+                found[f"leaked {name}"] = sizes[:, None] * found[name]
         return {name: found[name] for name in CANARIES if name in found}
 
     @functools.cached_property
