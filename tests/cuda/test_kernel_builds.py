@@ -84,6 +84,7 @@ PLANNERS = {
     "power": partial(plan, power),
     "blocks": plan_blocks,
     "uploaded blocks": partial(plan_blocks, threads=gpu_plan.UPLOAD[0]),
+    "downloaded blocks": partial(plan_blocks, threads=gpu_plan.DOWNLOAD[0]),
     "finish": lambda: reduction.finisher.__wrapped__(0),
 }
 
@@ -137,6 +138,7 @@ CASES = {
     ("power", "small", "float32"): ["90"],
     ("blocks", "heads", "bfloat16"): ["90"],
     ("uploaded blocks", "heads", "bfloat16"): ["75"],
+    ("downloaded blocks", "heads", "bfloat16"): ["90"],
     ("blocks", "rank 7", "uint8"): [],
     ("blocks", "strided", "uint8"): [],
     ("finish",): ["90"],

@@ -100,6 +100,8 @@ def golden_distributions(scope: Scope, match: Match, method: Method) -> Iterator
 
 def _far_beyond(cut: Cut, kept: np.ndarray, beyond: np.ndarray, gap: float, size: float) -> Strays:
     """The draws that only an error of several times `size` lets past the cut."""
+    if not len(beyond):
+        return Strays(rank=len(kept), fatal_rank=len(kept))
     least, most, gaps = FAR * size, _RIVALRY * float(allowed_error(size, 0)), cut.gaps(beyond)
     is_far = (least < gaps) & (gaps < most)  # A larger gap fails by itself.
     # An error that lets a token in lifts it a little further.

@@ -145,9 +145,8 @@ def _responses(scope: Scope) -> Iterator[Failure]:
 
 
 def _equal_beams(scope: Scope) -> Iterator[Failure]:
-    skipped = scope.flaky | scope.other_endings
-    judged = (pair for pair in scope.pairs if pair.key not in skipped)
-    for _, beams in itertools.groupby(judged if scope.is_search else (), lambda pair: pair.key[0]):
+    judged = scope.judged_pairs if scope.is_search else []
+    for _, beams in itertools.groupby(judged, lambda pair: pair.key[0]):
         first_with: dict[tuple[int, ...], int] = {}
         for key, output, _, _ in beams:
             if (first := first_with.setdefault(tuple(output.tokens), key[1])) != key[1]:

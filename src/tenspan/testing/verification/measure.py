@@ -70,8 +70,7 @@ class _Field(NamedTuple):
 
 
 def measure(scope: Scope, method: Method) -> Measurement:
-    pairs = [pair for pair in scope.pairs if pair.key not in scope.flaky]
-    pairs = [pair for pair in pairs if pair.key not in scope.other_endings]
+    pairs = scope.judged_pairs
     if scope.is_search and method.nearest_beam:
         pairs = [_with_nearest_beam(scope, pair) for pair in pairs]
     alignments = [_align(scope, pair) for pair in pairs]

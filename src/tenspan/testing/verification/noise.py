@@ -81,7 +81,7 @@ class FieldNoise:
         """The mean errors of lone entries, as a token that rounding lifts is drawn more often."""
         lifts = self.scales**2 / np.hypot(self.temperature, self.scales / _MOST_LIFT)
         lifts *= -np.expm1(self.steps.rows.log_probs[:, 0]) * (self.run.counts <= 2)
-        return self.run.first(BEST_ENTRIES).along(lifts[:, None] * (self.temperature > 0))
+        return self.run.first(BEST_ENTRIES).along(lifts[:, None])
 
     def levels(self, errors: Errors) -> np.ndarray:
         """The logarithm of each step's error, which the rounding of float32 keeps above 0."""

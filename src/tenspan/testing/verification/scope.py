@@ -165,17 +165,18 @@ class Scope:
         ]
 
     @functools.cached_property
-    def other_endings(self) -> set[Key]:
-        """Beams that may differ from an earlier one in an end token that both leave out.
+    def judged_pairs(self) -> list[Pair]:
+        """Those that are not flaky.
 
-        Which end token each one had is not known, so the first is compared for them all.
+        Beams may differ only in an end token that they leave out. Which one each had is not known,
+        so the first is compared for them all.
         """
-        found, copies = set(), Counter[tuple[object, ...]]()
+        skipped, copies = set(self.flaky), Counter[tuple[object, ...]]()
         for key, output, _, _ in self.pairs if self.is_search else ():
             copies[same := (key[0], *output.tokens)] += 1
             if 1 < copies[same] <= len(self.end_ids) and not self.is_finished(output.tokens):
-                found.add(key)
-        return found
+                skipped.add(key)
+        return [pair for pair in self.pairs if pair.key not in skipped]
 
     @functools.cached_property
     def golden_tokens(self) -> int:
