@@ -138,8 +138,11 @@ static void move_workers(const cpu_set_t *cpus) {
     for (int i = 0; i < workers; i++) pthread_setaffinity_np(worker_threads[i], sizeof *cpus, cpus);
 }
 
-static void share_job(ts_task task, void *context, int64_t first, int64_t count, int threads) {
-    const int helpers = threads - 1;
+static bool start_job(ts_task task, void *context, int64_t first, int64_t count, int most,
+                      const cpu_set_t *allowed) {
+    const int threads = smaller(count - first, most), helpers = threads - 1;
+    if (helpers < 1 || atomic_exchange(&taken, true)) return false;
+    move_workers(allowed);
     if (workers < helpers) start_workers(helpers);
     job.task = task;
     job.context = context;
@@ -148,14 +151,18 @@ static void share_job(ts_task task, void *context, int64_t first, int64_t count,
         atomic_init(&job.shares[i].next, first + (count - first) * i / threads);
         job.shares[i].end = first + (count - first) * (i + 1) / threads;
     }
-    const uint64_t withdrawn = offer + MAX_THREADS;
-    offer = withdrawn + helpers;
+    offer += MAX_THREADS + helpers;
     /* A short job cannot repay a system call for each sleeper. A long one would lose more by
        waiting for them to wake one another. */
     wake_workers(0, count - first >= LONG_JOB * threads ? helpers : smaller(2, helpers));
+    return true;
+}
+
+void ts_finish_parallel(void) {
     run_tasks(0);
-    offer = withdrawn;
+    offer -= offer % MAX_THREADS;
     wait_until(is_empty, NULL, &owner_wait);
+    taken = false;
 }
 
 /* Leaves `allowed` empty on a machine with more CPUs than it can hold. */
@@ -171,15 +178,17 @@ void ts_run_parallel(ts_task task, void *context, int64_t count) {
     const int most = count > 1 ? count_threads(&allowed) : 1;
     /* A caller that finds the pool taken never blocks: it works alone until the pool is free. */
     for (int64_t index = 0; index < count; index++) {
-        int threads = smaller(count - index, most);
-        if (threads > 1 && !atomic_exchange(&taken, true)) {
-            move_workers(&allowed);
-            share_job(task, context, index, count, threads);
-            taken = false;
+        if (start_job(task, context, index, count, most, &allowed)) {
+            ts_finish_parallel();
             return;
         }
         task(context, index);
     }
+}
+
+bool ts_start_parallel(ts_task task, void *context, int64_t count) {
+    cpu_set_t allowed;
+    return count > 1 && start_job(task, context, 0, count, count_threads(&allowed), &allowed);
 }
 
 int ts_thread_count(void) { return count_threads(&(cpu_set_t){0}); }

@@ -11,6 +11,8 @@ from tenspan._core.control_groups import cpu_quota
 
 cdef extern from "thread_pool.h" nogil:
     void ts_run_parallel(Task task, void* context, int64_t count)
+    bint ts_start_parallel(Task task, void* context, int64_t count)
+    void ts_finish_parallel()
     int ts_thread_count()
     void ts_limit_threads(int limit)
 
@@ -30,6 +32,20 @@ cdef struct AddressRange:
 cdef void run_parallel(Task task, void* context, int64_t count) noexcept nogil:
     """Call `task(context, i)` for each i below `count`, on several threads, and wait for all."""
     ts_run_parallel(task, context, count)
+
+
+cdef int run_parallel_beside(Task task, void* context, int64_t count, object other_work) except -1:
+    """The same, but the caller joins the workers only after `other_work()`, even if that raises."""
+    cdef bint has_started = ts_start_parallel(task, context, count)
+    try:
+        other_work()
+    finally:
+        with nogil:
+            if has_started:
+                ts_finish_parallel()
+            else:
+                ts_run_parallel(task, context, count)
+    return 0
 
 
 def get_num_threads():

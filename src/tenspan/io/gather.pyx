@@ -6,7 +6,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 from posix.unistd cimport pread
 
-from tenspan._core.threads cimport run_parallel
+from tenspan._core.threads cimport run_parallel_beside
 from tenspan.ops.cpu.kernels cimport copy_uncached
 
 import os
@@ -99,16 +99,18 @@ cdef void read_share(void* context, int64_t number) noexcept nogil:
     free(relay)
 
 
-def gather(list ranges not None, bint uncached):
-    """Each is (descriptor, offset, run, count, stride, address). False if a file ends first."""
-    cdef Job job = Job(NULL, len(ranges), LARGEST_SHARE, uncached, 0)
+def gather(list ranges not None, bint uncached, other_work):
+    """Each is (descriptor, offset, run, count, stride, address). False if a file ends first.
+
+    The caller does `other_work()` while the workers begin.
+    """
     cdef int64_t total = 0, shares = SHARES_A_THREAD * get_num_threads()
-    cdef Range* each
-    if not ranges:
-        return True
-    job.ranges = each = <Range*>malloc(job.count * sizeof(Range))
-    if each == NULL:
+    # Python ends a daemon thread at exit, and the workers must not be left with its stack.
+    cdef Job* job = <Job*>malloc(sizeof(Job) + len(ranges) * sizeof(Range))
+    if job == NULL:
         raise MemoryError
+    cdef Range* each = <Range*>(job + 1)
+    job[0] = Job(each, len(ranges), LARGEST_SHARE, uncached, 0)
     try:
         for fields in ranges:
             each.descriptor, each.offset, each.run, each.count, each.stride, each.address = fields
@@ -117,10 +119,9 @@ def gather(list ranges not None, bint uncached):
             each += 1
         while job.share > SMALLEST_SHARE and job.share * shares > total:
             job.share //= 2
-        with nogil:
-            run_parallel(read_share, &job, (total + job.share - 1) // job.share)
+        run_parallel_beside(read_share, job, (total + job.share - 1) // job.share, other_work)
+        if job.failure > 0:
+            raise OSError(job.failure, os.strerror(job.failure))
+        return job.failure == 0
     finally:
-        free(job.ranges)
-    if job.failure > 0:
-        raise OSError(job.failure, os.strerror(job.failure))
-    return job.failure == 0
+        free(job)

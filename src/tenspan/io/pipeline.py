@@ -4,7 +4,8 @@ A stage holds pieces of as many tensors as fit. The threads fill it in one go, w
 one before it, and the copy out of it does any cast.
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tenspan._core.allocate import empty
@@ -73,21 +74,23 @@ def _needs_no_stage(job: Job) -> bool:
     return is_alike and is_forward and not covering(view)[1]
 
 
-class _Reads:
-    """Batches of ranges that are read together. `views` are all that they will cover, in order."""
+class _Batch:
+    """Ranges that are read together."""
 
-    def __init__(self, views: Iterable[tuple[Slice, Handle]]) -> None:
-        self.ahead = ReadAhead(each for source, view in views for each in source.ranges(view, 0))
+    def __init__(self, ahead: ReadAhead) -> None:
+        self._ahead = ahead
         self._ranges: list[Range] = []
         self._files: set[OpenFile] = set()
+        self.nbytes = 0
 
     def add(self, source: Slice, view: Handle, address: int) -> None:
         self._ranges += source.ranges(view, address)
         self._files.add(source.entry.file)
+        self.nbytes += view.nbytes
 
-    def finish(self, uncached: bool = False) -> None:
-        with self.ahead.reading(sum(each[2] * each[3] for each in self._ranges)):
-            is_complete = gather(self._ranges, uncached)
+    def read(self, uncached: bool = False, other_work: Callable[[], None] = lambda: None) -> None:
+        with self._ahead.reading(self.nbytes):
+            is_complete = gather(self._ranges, uncached, lambda: self._ahead.untimed(other_work))
         for file in self._files:
             file.require_unchanged()
         if not is_complete:
@@ -96,66 +99,66 @@ class _Reads:
                 if (end := max(end for fd, end in ends if fd == file.descriptor)) > file.size:
                     raise file._truncated(end)
             raise next(iter(self._files))._overwritten()
-        self._ranges, self._files = [], set()
+
+
+def _read_ahead(views: Iterable[tuple[Slice, Handle]]) -> ReadAhead:
+    return ReadAhead(each for source, view in views for each in source.ranges(view, 0))
 
 
 def _straight(jobs: list[Job]) -> None:
-    reads, pending = _Reads((source, source.view) for source, _ in jobs), 0
+    batch = _Batch(ahead := _read_ahead((source, source.view) for source, _ in jobs))
     for source, destination in jobs:
         host_access(destination, write=True)
         width = destination.dtype.bits // 8
         for start, key in pieces(destination.shape, DIRECT_BYTES // width):
-            view = source.view._select(key)
-            reads.add(source, view, destination.ptr + start * width)
-            if (pending := pending + view.nbytes) >= DIRECT_BYTES:
-                reads.finish()
-                pending = 0
-    reads.finish()
+            batch.add(source, source.view._select(key), destination.ptr + start * width)
+            if batch.nbytes >= DIRECT_BYTES:
+                batch.read()
+                batch = _Batch(ahead)
+    batch.read()
 
 
-class _Stages:
-    def __init__(
-        self, nbytes: int, reads: _Reads, ring: staging.UploadRing | None, stream: object
-    ) -> None:
-        self._left, self._ring, self._stream = nbytes, ring, stream
-        self.capacity = ring.piece_bytes if ring else min(nbytes, staging.PIECE_BYTES)
-        self._stage: Handle | None = None
-        self._used, self._reads = 0, reads
+class _Part(NamedTuple):
+    """`view` and `inner` are what `covering` gave for the rows of `destination`."""
+
+    source: Slice
+    view: Handle
+    inner: tuple[int, ...]
+    destination: Handle
+
+    def cut(self, key: object) -> "_Part":
+        return _Part(self.source, self.view._select(key), self.inner, self.destination._select(key))
+
+
+class _Stage:
+    """The memory in which a batch stops, and the copies that take it on from there."""
+
+    def __init__(self, memory: Handle, ahead: ReadAhead, uncached: bool = False) -> None:
+        host_access(memory, write=True)
+        self._memory, self._batch, self._uncached = memory, _Batch(ahead), uncached
         self._copies: list[tuple[Handle, Handle]] = []
+        self.used = 0
 
     @property
     def room(self) -> int:
-        return self.capacity - self._used
+        return self._memory.size - self.used
 
-    def add(self, source: Slice, view: Handle, destination: Handle, inner: tuple[int, ...]) -> None:
-        """`view` and `inner` are a piece of what `covering` gave."""
-        if view.nbytes > self.room:
-            self.flush()
-        if self._stage is None:
-            self.capacity = max(self.capacity, view.nbytes)
-            shape = (self.capacity,)
-            self._stage = self._ring.next(shape, uint8) if self._ring else empty(shape, uint8)
-        part = self._stage._select(slice(self._used, self._used + view.nbytes))
-        self._reads.add(source, view, part.ptr)
-        part = part.view(view.dtype).reshape(view.shape)
+    def add(self, part: _Part) -> None:
+        source, view, inner, destination = part
+        place = self._memory._select(slice(self.used, self.used + view.nbytes))
+        self._batch.add(source, view, place.ptr)
+        place = place.view(view.dtype).reshape(view.shape)
         if inner:
-            part = part._restride(destination.shape, part.strides[:-1] + inner)
-        self._copies.append((destination, part))
-        self._used += _padded(view.nbytes)
+            place = place._restride(destination.shape, place.strides[:-1] + inner)
+        self._copies.append((destination, place))
+        self.used += _padded(view.nbytes)
 
-    def flush(self) -> None:
-        if self._stage is None:
-            return
-        host_access(self._stage, write=True)
-        self._reads.finish(self._ring is not None and self._ring.ends_soon(self._left))
-        if self._ring is not None:
-            # A disk needs many long reads at once, and the page cache a stage that stays cached.
-            is_disk = self._reads.ahead.is_disk
-            self.capacity = self._ring.buffer_bytes if is_disk else self._ring.piece_bytes
-        for destination, part in self._copies:
-            copy_into(destination, part, False, self._stream)
-        self._left -= self._used
-        self._stage, self._used, self._copies = None, 0, []
+    def fill(self, other_work: Callable[[], None] = lambda: None) -> None:
+        self._batch.read(self._uncached, other_work)
+
+    def drain(self, stream: object) -> None:
+        for destination, place in self._copies:
+            copy_into(destination, place, False, stream)
 
 
 def _padded(nbytes: int) -> int:
@@ -164,20 +167,54 @@ def _padded(nbytes: int) -> int:
 
 def _through_stages(jobs: list[Job], is_upload: bool, stream: object) -> None:
     turned = [(source, *ascending(source.view, whole)) for source, whole in jobs]
-    parts = [(source, *covering(view), destination) for source, view, destination in turned]
-    nbytes = sum(_padded(view.nbytes) for _, view, _, _ in parts)
-    ring = (
-        staging.UploadRing(nbytes, stream_for(stream, jobs[0].destination)) if is_upload else None
-    )
-    stages = _Stages(nbytes, _Reads(part[:2] for part in parts), ring, stream)
-    most = stages.capacity
-    for source, view, inner, destination in parts:
+    parts = [_Part(source, *covering(view), destination) for source, view, destination in turned]
+    nbytes = sum(_padded(part.view.nbytes) for part in parts)
+    ahead = _read_ahead(part[:2] for part in parts)
+    if is_upload:
+        ring = staging.UploadRing(nbytes, stream_for(stream, jobs[0].destination))
+
+        def next_stage(done: int) -> _Stage:
+            # A disk needs many long reads at once, and the page cache a stage that stays cached.
+            size = ring.buffer_bytes if ahead.is_disk else ring.piece_bytes
+            return _Stage(ring.next((size,), uint8), ahead, ring.ends_soon(nbytes - done))
+
+        _upload(_packed(parts, ring.piece_bytes, next_stage), stream)
+    else:
+        memory = empty(min(nbytes, staging.PIECE_BYTES), uint8)
+        for stage in _packed(parts, memory.size, lambda _: _Stage(memory, ahead)):
+            stage.fill()
+            stage.drain(stream)
+
+
+def _packed(parts: list[_Part], most: int, new: Callable[[int], _Stage]) -> Iterator[_Stage]:
+    """`new` takes the bytes in earlier stages, and gives one with room for at least `most`."""
+    stage = new(done := 0)
+    for part in parts:
         # Its first rows fill what is left of the stage.
-        if view.nbytes > stages.room >= LEAST_PIECE and (
-            rows := stages.room * len(view) // view.nbytes
+        if part.view.nbytes > stage.room >= LEAST_PIECE and (
+            rows := stage.room * len(part.view) // part.view.nbytes
         ):
-            stages.add(source, view._select(slice(rows)), destination._select(slice(rows)), inner)
-            view, destination = (t._select(slice(rows, None)) for t in (view, destination))
-        for _, key in pieces(view.shape, most * 8 // view.dtype.bits):
-            stages.add(source, view._select(key), destination._select(key), inner)
-    stages.flush()
+            stage.add(part.cut(slice(rows)))
+            part = part.cut(slice(rows, None))
+        for _, key in pieces(part.view.shape, most * 8 // part.view.dtype.bits):
+            if (piece := part.cut(key)).view.nbytes > stage.room:
+                yield stage
+                stage = new(done := done + stage.used)
+            stage.add(piece)
+    yield stage
+
+
+def _upload(stages: Iterator[_Stage], stream: object) -> None:
+    """While the workers fill a stage, the caller sends the one before it and plans the next."""
+    planned = [next(stages)]
+    filled: list[_Stage] = []
+
+    def send_and_plan() -> None:
+        if filled:
+            filled.pop().drain(stream)
+        planned.extend(itertools.islice(stages, 1))
+
+    while planned:
+        (stage := planned.pop()).fill(send_and_plan)
+        filled.append(stage)
+    filled.pop().drain(stream)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tenspan.io.slices import Range
 
@@ -20,12 +20,13 @@ class ReadAhead:
     def __init__(self, ranges: Iterable[Range]) -> None:
         self._hints = (hint for each in ranges for hint in _hints(each))
         self._lead = 0  # So many more of the ranges' bytes have been passed here than read.
+        self._start = 0.0
         self.is_disk = False
 
     @contextlib.contextmanager
     def reading(self, nbytes: int) -> Iterator[None]:
         """It goes around the reading of each batch, whose speed tells where the next one lies."""
-        start = time.perf_counter()
+        self._start = time.perf_counter()
         while self.is_disk and self._lead < WINDOW_BYTES and (hint := next(self._hints, None)):
             descriptor, offset, length, wanted = hint
             self._lead += wanted
@@ -33,7 +34,13 @@ class ReadAhead:
                 os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
         yield
         self._lead -= nbytes
-        self.is_disk = nbytes < DISK_RATE * (time.perf_counter() - start)
+        self.is_disk = nbytes < DISK_RATE * (time.perf_counter() - self._start)
+
+    def untimed(self, work: Callable[[], None]) -> None:
+        """Does work beside a batch, such as waiting for a stream, that says nothing of the file."""
+        start = time.perf_counter()
+        work()
+        self._start += time.perf_counter() - start
 
 
 def _hints(each: Range) -> Iterator[tuple[int, int, int, int]]:
