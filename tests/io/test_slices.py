@@ -13,6 +13,7 @@ from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import tenspan as ts
 from tenspan.io import pipeline, read_ahead
+from tenspan.io.gather import gather
 from tests.support.common import needs
 from tests.support.memory import assert_holds, read
 
@@ -119,6 +120,48 @@ def test_large_slices_of_many_tensors_in_one_pipeline(path, device, dtype):
     ts.load(written(path, **arrays)).read_into(targets)
     for name, (index, t) in targets.items():
         assert_holds(t, arrays[name][index].astype(dtype))
+
+
+@pytest.fixture(params=[1, 2])
+def threads(request):
+    before = ts.get_num_threads()
+    ts.set_num_threads(request.param)
+    yield
+    ts.set_num_threads(before)
+
+
+def test_work_beside_a_read_may_use_the_threads_and_may_raise(path, threads):
+    array = numbers(1 << 21)
+    path.write_bytes(array.tobytes())
+    out, size, doubles = np.zeros_like(array), array.nbytes, []
+
+    def interrupted():
+        doubles.append(ts.asarray(array).to(dtype=ts.float64))
+        raise KeyboardInterrupt
+
+    with open(path) as file, pytest.raises(KeyboardInterrupt):
+        gather([(file.fileno(), 0, size, 1, size, out.ctypes.data)], False, interrupted)
+    assert (out == array).all()  # No worker is left to write after the call.
+    assert_holds(doubles[0], array.astype(np.float64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", [0, 2, 4])
+def test_a_load_after_an_interrupted_one_is_whole(path, monkeypatch, threads, stage):
+    file = ts.load(written(path, w=(array := numbers(40, 1 << 20))))
+    out, copies = ts.zeros(array.shape, ts.float32, device="cuda"), [pipeline.copy_into] * stage
+
+    def interrupted(*arguments):
+        if not copies:
+            raise KeyboardInterrupt
+        copies.pop()(*arguments)
+
+    monkeypatch.setattr(pipeline, "copy_into", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        file.read_into({"w": out})
+    monkeypatch.undo()
+    file.read_into({"w": out})
+    assert_holds(out, array)
 
 
 @pytest.mark.parametrize(
