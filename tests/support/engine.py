@@ -113,9 +113,7 @@ def wrong_at_block_starts(prompt, position):
     return {"position_ids": [position - 7 * (position % 16 == 0)]}
 
 
-def penalised(row, seen):
+def penalised(row, seen, penalty=1.2):
     row = row.clone()
-    row[seen] = (
-        row[seen].where(row[seen] < 0, row[seen] / 1.2).where(row[seen] > 0, row[seen] * 1.2)
-    )
+    row[seen] = (row[seen] / penalty).where(row[seen] > 0, row[seen] * penalty)
     return row

@@ -1,7 +1,7 @@
 """Reading slices of many tensors into their destinations, as one stream of stages.
 
-A stage holds pieces of as many tensors as fit. The threads fill it in one go, while the caller sends
-the one before it and plans the next. The copy out of a stage does any cast.
+A stage holds pieces of as many tensors as fit. The threads fill it in one go, while the caller
+sends the one before it and plans the next. The copy out of a stage does any cast.
 """
 
 import itertools

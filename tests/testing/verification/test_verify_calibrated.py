@@ -482,3 +482,25 @@ def test_a_penalty_in_some_requests_fails_or_is_named():
         report = verdicts(run, policy)
         is_named = any("penalty of 1.1 in a quarter" in name for name in report.blind_to)
         assert (not report.failures, is_named) == (is_missed, is_missed)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        (lambda row, seen: engine.penalised(row, seen, 1.1), "a repetition penalty of about 1.1"),
+        (lambda row, seen: row / 1.1, "a temperature of 1.1"),
+    ],
+    ids=["penalty", "temperature"],
+)
+def test_a_mild_setting_in_one_request_of_many_is_found_there(setting, words):
+    prompts = np.random.default_rng(0).integers(3, 300, (12, 12)).tolist()
+
+    def process(row, seen):
+        return setting(row, seen) if seen[:12] == prompts[5] else row
+
+    model = engine.with_zero_points(reference(), 8)
+    report = verdicts(generate(model, prompts=prompts, steps=32, process=process), "w8a16")
+    assert cause(report).startswith(words)
+    assert [(each.request, "follow those of" in each.message) for each in report.failures] == [
+        (5, True)
+    ]

@@ -175,15 +175,12 @@ class Calibrated(Preset):
         kind = cast("Kind", noise.field)
         size = self.precision.times(value)
         allowed = f"where {limit:.2g} is allowed{suffix}"
-        if row is not None:
-            key, step = measured.matches[noise.steps.owners[row]].key, int(noise.steps.steps[row])
-            if test == "spike":
-                return failure_at(kind, key, f"the error is {size}, {allowed}", step, limit, value)
-            return failure_at(
-                kind, key, f"its typical error is {size}, {allowed}", None, limit, value
-            )
         message = f"the typical error{f' of {subject}' * bool(subject)} is {size}, {allowed}"
-        if test == "experts":
+        if test == "spike":
+            message = f"the error is {size}, {allowed}"
+        elif test == "output":
+            message = f"its typical error is {size}, {allowed}"
+        elif test == "experts":
             message = (
                 f"{value:.0f} steps are as far off as other experts would put them, where rounding "
                 f"explains {limit:.0f}"
@@ -193,7 +190,11 @@ class Calibrated(Preset):
                 f"its errors follow those of {CANARIES[subject]} by a factor of "
                 f"{value:.2g}, where rounding explains {limit:.2g}"
             )
-        return Failure(kind, expected=limit, actual=value, message=message)
+        if row is None:
+            return Failure(kind, expected=limit, actual=value, message=message)
+        key = measured.matches[noise.steps.owners[row]].key
+        step = int(noise.steps.steps[row]) if test == "spike" else None
+        return failure_at(kind, key, message, step, limit, value)
 
 
 def _at_step(values: np.ndarray, match: Match, step: int) -> float:

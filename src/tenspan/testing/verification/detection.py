@@ -12,17 +12,18 @@ import numpy as np
 from tenspan.testing.verification.entries import Errors
 from tenspan.testing.verification.noise import (
     BEST_ENTRIES,
+    SIGMAS,
     SPIKE_OF_FLIP,
     TYPICAL_LIMIT,
     FieldNoise,
     Noise,
     allowed_error,
 )
+from tenspan.testing.verification.signature_fits import output_shares, signature_share
 from tenspan.testing.verification.signatures import SIGNATURES
 from tenspan.testing.verification.steps import BLOCK
 from tenspan.testing.verification.strength import is_wrong_choice
 
-_SIGMAS = 4.5
 # The logarithm of a correct engine's noise ratio varies this much from step to step, if it gives
 # many entries or only one, and from output to output.
 _STEP_SPREAD, _LONE_SPREAD, _OUTPUT_SPREAD = 0.45, 1.0, 0.1
@@ -35,10 +36,6 @@ _LARGE, _FLIP_RATE = 4.0, 0.02  # Times the usual noise, and a share of the step
 _MANY_OUTPUTS, _MANY_STEPS = 4, 32  # Other experts do not move the median of this many.
 # These shares of the steps are too many to follow one start, and one whole prompt.
 _MOVES_MEDIAN, _COPIED = 1 / 3, 1 / 8
-_LEAST_SHARE = 0.5  # Of a signature, which a run must show to fail for it.
-_SIGNATURE_SPREAD = 1.5  # Rounding errors follow one more often than independent ones would.
-_SHARE_OVER_TWINS = 1.5
-_MOST_STEPS = 256
 
 Test = Literal["typical", "output", "steps", "spike", "experts", "signature"]
 
@@ -54,17 +51,22 @@ class Anomaly(NamedTuple):
     may_be_shared: bool = False  # Other experts for a token that many prompts share may explain it.
 
 
-class Fit(NamedTuple):
-    """How much of a signature an engine's errors have, where 1 is all, and the standard error."""
-
-    share: float
-    error: float
-
-
 def anomalies(
     noise: FieldNoise, errors: Errors, tolerance: float, signatures: Collection[str] = SIGNATURES
 ) -> Iterator[Anomaly]:
     """`tolerance` multiplies the noise that is allowed."""
+    names = [name for name in signatures if name in noise.steps.signatures]
+    is_found = False
+    for anomaly in _excesses(noise, errors, tolerance, names):
+        is_found = True
+        yield anomaly
+    if not is_found:  # A larger fault has a part of any signature in some output.
+        yield from _leaked_settings(noise, errors, tolerance, names)
+
+
+def _excesses(
+    noise: FieldNoise, errors: Errors, tolerance: float, signatures: list[str]
+) -> Iterator[Anomaly]:
     levels, steps = noise.levels(errors), noise.steps
 
     def may_be_shared(group: np.ndarray) -> bool:
@@ -104,11 +106,23 @@ def anomalies(
             is_shared = bool(is_copied) and may_be_shared(everything)
             yield Anomaly("experts", float(count), math.floor(most), may_be_shared=is_shared)
 
-    for name in (name for name in signatures if name in steps.signatures):
+    for name in signatures:
         share, limit = signature_share(noise, errors, name, tolerance)
         if abs(share) > limit:
             is_shared = SIGNATURES[name].is_in_model and may_be_shared(everything)
             yield Anomaly("signature", share, limit, None, name, is_shared)
+
+
+def _leaked_settings(
+    noise: FieldNoise, errors: Errors, tolerance: float, signatures: list[str]
+) -> Iterator[Anomaly]:
+    """The outputs that have the signature of a setting, which the others hide in the whole run."""
+    owners, firsts = np.unique(noise.steps.owners, return_index=True)
+    for name in signatures if len(owners) > 1 else ():
+        if not SIGNATURES[name].is_in_model:
+            shares, limits = (a[owners] for a in output_shares(noise, errors, name, tolerance))
+            for n in np.flatnonzero(abs(shares) > limits):
+                yield Anomaly("signature", float(shares[n]), float(limits[n]), int(firsts[n]), name)
 
 
 def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
@@ -118,7 +132,7 @@ def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
     variance = float(spreads @ spreads) / len(spreads) ** 2
     variance *= _MEDIAN_VARIANCE if noise.flip else 1
     variance += _OUTPUT_SPREAD**2 * float(shares @ shares)
-    limit = math.exp(math.hypot(math.log(TYPICAL_LIMIT), _SIGMAS * math.sqrt(variance)))
+    limit = math.exp(math.hypot(math.log(TYPICAL_LIMIT), SIGMAS * math.sqrt(variance)))
     if len(np.unique(noise.steps.owners[group])) < _MANY_OUTPUTS or len(group) < _MANY_STEPS:
         return max(limit, _flipped_ratio(noise, group))
     return limit
@@ -144,19 +158,6 @@ def allowed_difference(noise: float, flip: float, rivals: float) -> float:
     Other experts move the two logits independently.
     """
     return float(allowed_error(noise, 2 * flip) * max(rivals, 1) ** (1 / _TAIL_POWER))
-
-
-def signature_share(
-    noise: FieldNoise, errors: Errors, name: str, tolerance: float
-) -> tuple[float, float]:
-    """How much of this fault's signature the errors have, and how much rounding could give them."""
-    fit = _fit(noise, errors, name)
-    # Coarse rounding has a signature of its own: it flattens the logits, as a temperature does.
-    of_twins = max(abs(_fit(noise, twin, name).share) for twin in noise.twin_errors)
-    if noise.temperature:
-        of_twins += abs(_fit(noise, noise.selection(), name).share)
-    limit = max(_LEAST_SHARE, _SHARE_OVER_TWINS * of_twins + _SIGMAS * fit.error)
-    return fit.share, tolerance * limit
 
 
 def blind_to(noise: Noise, tolerance: float, margins: np.ndarray | None) -> list[str]:
@@ -197,35 +198,3 @@ def _step_groups(noise: FieldNoise) -> Iterator[tuple[str, np.ndarray]]:
         )
     late = int(np.quantile(positions, 0.75))
     yield f"the steps from position {late} on", positions >= late
-
-
-def _fit(noise: FieldNoise, errors: Errors, name: str) -> Fit:
-    pattern = errors.first(BEST_ENTRIES).along(noise.steps.signatures[name])
-    weights = noise.scales**-2.0
-    power = weights * pattern.dot(pattern.values)
-    # No step may count for much, since a spike of rounding could fall on it.
-    if (power > 0).any():
-        most = np.quantile(power[power > 0], 0.9)
-        weights *= most / np.maximum(power, most)
-    weights /= np.bincount(noise.clusters)[noise.clusters]
-    overlaps = pattern.dot(errors.values[:, : pattern.values.shape[1]])
-    if noise.flip and SIGNATURES[name].is_in_model:
-        # A canary and rounding may tip the same near tie of experts, and so agree on one output.
-        owners = noise.steps.owners
-        weights *= owners != abs(np.bincount(owners, weights * overlaps)).argmax()
-    power = weights * pattern.dot(pattern.values)
-    if not (total := power.sum()) > 0:
-        return Fit(0.0, math.inf)
-    products = weights * overlaps
-    share = products.sum() / total
-    residuals = products - share * power
-    by_output = np.bincount(noise.steps.owners, residuals)
-    spreads = _SIGNATURE_SPREAD * noise.scales * np.sqrt(weights * np.maximum(power, 0))
-    predicted = np.square(np.bincount(noise.clusters, spreads)).sum()
-    variance = max(predicted, residuals @ residuals)
-    # One set of quantised weights has a steady part of any signature, as has the lone entry of a
-    # token that rounding lifted. More steps do not average those away.
-    if noise.is_quantised or np.median(noise.run.counts) <= 2:
-        variance = max(variance, predicted * len(np.unique(noise.clusters)) / _MOST_STEPS)
-    variance = max(variance, by_output @ by_output)
-    return Fit(float(share), math.sqrt(variance) / total)

@@ -19,6 +19,7 @@ from tenspan.testing.verification.steps import Steps, new_steps, prompt_steps
 
 BEST_ENTRIES = 10  # A step's error is taken over this many, so that all servers are judged alike.
 TYPICAL_LIMIT = 1.5  # Of the noise ratio of a long run. A shorter one gets more room.
+SIGMAS = 4.5  # A test of a mean allows this many standard errors.
 FAR = 3.0  # Times the noise. Rounding explains one error of this size, but not many.
 OUT_OF_REACH = 1e3  # Times the noise. Such an error has no chance at all.
 SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many times `Noise.flip`.

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tenspan.testing.runs import describe
-from tenspan.testing.verification.detection import signature_share
 from tenspan.testing.verification.noise import FieldNoise
 from tenspan.testing.verification.scope import Alignment
+from tenspan.testing.verification.signature_fits import signature_share
 from tenspan.testing.verification.signatures import SIGNATURES
 from tenspan.testing.verification.steps import BLOCK
 
