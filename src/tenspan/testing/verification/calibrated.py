@@ -24,8 +24,7 @@ from tenspan.testing.verification.fixed_limits import LIMITS, Preset
 from tenspan.testing.verification.measurement import Match, Measurement, Method
 from tenspan.testing.verification.noise import TYPICAL_LIMIT, FieldNoise, allowed_error
 from tenspan.testing.verification.rules import StepError
-from tenspan.testing.verification.sampler_canaries import missed_samplers
-from tenspan.testing.verification.sampling import blur_doubts
+from tenspan.testing.verification.sampler_canaries import blur_doubts, missed_samplers
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.strength import (
     Strength,
@@ -131,9 +130,9 @@ class Calibrated(Preset):
         rounding = self.precision.eps * abs(float(match.log_probs[step]))
         return self.allowed_gap(match, step, 0) + rounding
 
-    def failures(self, measured: Measurement) -> Iterator[Failure]:
-        yield from (found := list(super().failures(measured)))
-        if not found and "margin" not in self._given:
+    def _choice_failures(self, measured: Measurement) -> Iterator[Failure]:
+        yield from super()._choice_failures(measured)
+        if "margin" not in self._given:
             yield from choice_failures(measured, self.tolerance)
 
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:

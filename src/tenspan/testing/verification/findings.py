@@ -15,7 +15,7 @@ from tenspan.testing.verification.fixed_limits import LIMITS
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import Match, Measurement
 from tenspan.testing.verification.rules import Rule
-from tenspan.testing.verification.sampling import is_blurred, passes_greedy
+from tenspan.testing.verification.sampler_canaries import is_blurred, passes_greedy
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.strength import Strength
 

@@ -11,6 +11,7 @@ from tenspan.testing.softmax import log_softmax
 from tenspan.testing.verification.cuts import Cut
 from tenspan.testing.verification.distributions import golden_rows
 from tenspan.testing.verification.measurement import (
+    MOST_WARMING,
     USUAL_CUTS,
     USUAL_TOP_P,
     Count,
@@ -19,14 +20,10 @@ from tenspan.testing.verification.measurement import (
     Moments,
     Sight,
 )
-from tenspan.testing.verification.sampling import (
-    MAX_SIGMAS,
-    MAX_SURPRISE,
-    is_blurred,
-    stray_surprise,
-)
+from tenspan.testing.verification.sampling import MAX_SIGMAS, MAX_SURPRISE, stray_surprise
 
 _HOTTER = 1.4
+_HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
 _MARGIN = 1.25  # A fault's mean must lie this far beyond a limit, so that it seldom passes by luck.
 _FATAL = 3.0  # A fault that gives this many impossible draws on average seldom gives none.
 
@@ -61,6 +58,40 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
         yield "a sampler that is seeded at every step"
     if (is_hidden or not any(map(_shows_mild_cut, (measured.draws, whole)))) and run.top_k != 1:
         yield "a top_k, top_p or min_p that is left on"
+
+
+def passes_greedy(draws: dict[Key, Draws]) -> bool:
+    """Whether the draws are so few or so certain that taking the best each time could pass."""
+    return Count.summed(own.lesser for own in draws.values()).expected <= MAX_SURPRISE
+
+
+def is_blurred(draws: dict[Key, Draws], own_draws: dict[Key, Draws]) -> bool:
+    """Whether rounding rivals the temperature at most steps, which weakens every test."""
+    return _typical_warming(draws, own_draws) >= MOST_WARMING
+
+
+def blur_doubts(measured: Measurement) -> Iterator[str]:
+    """Two temperatures that are near 0 differ little, however large their ratio is."""
+    stated = measured.scope.run.temperature
+    warming = _typical_warming(measured.draws or {}, measured.own_draws)
+    is_hidden = warming >= MOST_WARMING and stated * warming > stated + _HIDDEN
+    if is_hidden and measured.scope.run.top_k != 1:
+        yield (
+            f"the rounding is so coarse that a sampler at temperature {stated * warming:.2g}, or "
+            "one that is seeded at every step, would pass too: give the run the engine's logits, "
+            "or at least 5 top_log_probs"
+        )
+
+
+def _typical_warming(draws: dict[Key, Draws], own_draws: dict[Key, Draws]) -> float:
+    """Each step counts with the values that show it best."""
+    found = []
+    for key, each in draws.items():
+        own = own_draws.get(key, each).sights
+        found += [
+            min(sight.warming, own.get(step, sight).warming) for step, sight in each.sights.items()
+        ]
+    return float(np.median(found)) if found else 1.0
 
 
 def _shows_mild_cut(draws: dict[Key, Draws]) -> bool:

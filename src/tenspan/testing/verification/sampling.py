@@ -14,7 +14,6 @@ import numpy as np
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import (
-    MOST_WARMING,
     NO_RANK,
     USUAL_CUTS,
     Count,
@@ -30,7 +29,6 @@ MAX_SIGMAS = 4
 MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
 _LAST_SHARE = 0.5  # Rounding may put another token in the last place, or move the cut.
 _FEW_STEPS = 8  # In shorter outputs, one seed for all requests can look like any other fault.
-_HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
 
 _COLD = "a lower temperature, top_k or top_p than the run states, or a min_p"
 _HOT = "a higher temperature than the run states, or tokens not drawn from these logits"
@@ -244,40 +242,6 @@ def _too_few(counts: list[Count], share: float, what: str, cause: str) -> list[F
         return []
     message = f"{count:.0f} draws {what}, where the model predicts {expected:.0f}"
     return [Failure("sampler", expected=expected, actual=count, cause=cause, message=message)]
-
-
-def passes_greedy(draws: dict[Key, Draws]) -> bool:
-    """Whether the draws are so few or so certain that taking the best each time could pass."""
-    return Count.summed(own.lesser for own in draws.values()).expected <= MAX_SURPRISE
-
-
-def is_blurred(draws: dict[Key, Draws], own_draws: dict[Key, Draws]) -> bool:
-    """Whether rounding rivals the temperature at most steps, which weakens every test."""
-    return _typical_warming(draws, own_draws) >= MOST_WARMING
-
-
-def blur_doubts(measured: Measurement) -> Iterator[str]:
-    """Two temperatures that are near 0 differ little, however large their ratio is."""
-    stated = measured.scope.run.temperature
-    warming = _typical_warming(measured.draws or {}, measured.own_draws)
-    is_hidden = warming >= MOST_WARMING and stated * warming > stated + _HIDDEN
-    if is_hidden and measured.scope.run.top_k != 1:
-        yield (
-            f"the rounding is so coarse that a sampler at temperature {stated * warming:.2g}, or "
-            "one that is seeded at every step, would pass too: give the run the engine's logits, "
-            "or at least 5 top_log_probs"
-        )
-
-
-def _typical_warming(draws: dict[Key, Draws], own_draws: dict[Key, Draws]) -> float:
-    """Each step counts with the values that show it best."""
-    found = []
-    for key, each in draws.items():
-        own = own_draws.get(key, each).sights
-        found += [
-            min(sight.warming, own.get(step, sight).warming) for step, sight in each.sights.items()
-        ]
-    return float(np.median(found)) if found else 1.0
 
 
 def _requests(draws: dict[Key, Draws]) -> Iterator[Failure]:

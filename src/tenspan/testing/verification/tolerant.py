@@ -63,7 +63,10 @@ class Tolerant(Rule):
     def failures(self, measured: Measurement) -> Iterator[Failure]:
         yield from (found := list(super().failures(measured)))
         if not found:  # Values that are wrong say nothing of what the sampler should have drawn.
-            yield from sampling_failures(measured, measured.own_draws, self)
+            yield from self._choice_failures(measured)
+
+    def _choice_failures(self, measured: Measurement) -> Iterator[Failure]:
+        return sampling_failures(measured, measured.own_draws, self)
 
     def divergences(self, measured: Measurement) -> Iterator[Failure]:
         for match in measured.matches:
