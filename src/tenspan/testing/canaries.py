@@ -3,6 +3,7 @@
 from tenspan.testing.precisions import INT4_BLOCKS, Precision
 
 TEMPERATURE = PENALTY = LAYER_SCALE = ATTENTION_SCALE = 1.05
+PRESENCE = 0.2  # It is taken from the logits of the output's earlier tokens.
 LEAKED = 1.1  # A penalty or a temperature that one request leaves behind for some others.
 EPSILON = 1e-4  # It is added to the model's own.
 ROPE_BASE = 0.8  # Times the model's own.
@@ -24,6 +25,7 @@ CANARIES = {
     "blocks": "a lost slot at block boundaries only",
     "request": "a wrong cache in one request",
     "repetition": f"a repetition penalty of {PENALTY}",
+    "presence": f"a presence penalty of {PRESENCE}",
     "leaked repetition": f"a repetition penalty of {LEAKED} in a quarter of the requests",
     "leaked temperature": f"a temperature of {LEAKED} in a quarter of the requests",
     "truncation": f"a softmax of the best {TOP_K} tokens alone",

@@ -471,6 +471,35 @@ def test_a_long_run_finds_no_signature_in_correctly_quantised_weights():
     tt.verify(tt.score(reference(), run, precisions=["w4a16"]), run, "w4a16").check()
 
 
+@pytest.mark.parametrize("is_by_count", [False, True], ids=["presence", "frequency"])
+def test_a_penalty_that_is_subtracted_is_found_below_the_noise(is_by_count):
+    prompts = np.random.default_rng(0).integers(3, 300, (8, 12)).tolist()
+
+    def process(row, seen):
+        counts = row.new_tensor(np.bincount(seen[12:], minlength=len(row)))
+        return row - 0.25 * (counts if is_by_count else counts > 0)
+
+    model = engine.with_zero_points(reference(), 8)
+    report = verdicts(generate(model, prompts=prompts, steps=32, process=process), "w8a16")
+    assert report.noise_ratio < 1.2
+    assert re.match(r"a (presence|frequency).* penalty of about 0\.[23]", cause(report))
+
+
+def test_a_loop_that_repeats_one_error_is_no_evidence_of_a_fault():
+    """The same error in steps that follow different tokens is."""
+    varied = np.random.default_rng(0).integers(3, 300, 64).tolist()
+    for tokens, fails in (([7] * 64, False), (varied, True)):
+        run = tt.Run([[7] * 8], max_new_tokens=64, ignore_eos=True, temperature=1.0)
+        run.add(0, tokens)
+        golden = tt.score(reference(), run, precisions=["bf16"])
+        exact = golden[0].logits.to_numpy()
+        with needs("torch").no_grad():
+            rounded = narrow()(needs("torch").tensor([[7] * 8 + tokens[:-1]])).logits[0, 7:].float()
+        (run := run.blank()).add(0, tokens, logits=exact + 2.6 * (rounded.numpy() - exact))
+        failures = tt.verify(golden, run, "bf16").failures
+        assert any("typical error" in each.message for each in failures) == fails
+
+
 def test_a_penalty_in_some_requests_fails_or_is_named():
     prompts = np.random.default_rng(0).integers(3, 300, (16, 12)).tolist()
 

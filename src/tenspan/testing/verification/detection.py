@@ -118,11 +118,14 @@ def _leaked_settings(
 ) -> Iterator[Anomaly]:
     """The outputs that have the signature of a setting, which the others hide in the whole run."""
     owners, firsts = np.unique(noise.steps.owners, return_index=True)
-    for name in signatures if len(owners) > 1 else ():
-        if not SIGNATURES[name].is_in_model:
-            shares, limits = (a[owners] for a in output_shares(noise, errors, name, tolerance))
-            for n in np.flatnonzero(abs(shares) > limits):
-                yield Anomaly("signature", float(shares[n]), float(limits[n]), int(firsts[n]), name)
+    names = [name for name in signatures if not SIGNATURES[name].is_in_model]
+    if len(owners) > 1 and names:
+        found = np.array([output_shares(noise, errors, name, tolerance) for name in names])
+        shares, limits = found[..., owners].transpose(1, 2, 0)
+        for n in np.flatnonzero((excess := abs(shares) / limits).max(1) > 1):
+            best = excess[n].argmax()
+            share, limit = float(shares[n, best]), float(limits[n, best])
+            yield Anomaly("signature", share, limit, int(firsts[n]), names[best])
 
 
 def group_limit(noise: FieldNoise, group: np.ndarray) -> float:

@@ -64,7 +64,7 @@ def distortion(steps: Steps, field: str, noise: np.ndarray | None) -> str | None
 
 
 def _distortions(steps: Steps) -> list[_Distortion]:
-    rows, (in_prompt, in_output) = steps.rows, steps.occurrences
+    rows, in_output = steps.rows, steps.occurrences.in_output
     values = rows.log_probs.astype(np.float64)
 
     def repetition(is_seen: np.ndarray) -> _Distortion:
@@ -76,7 +76,7 @@ def _distortions(steps: Steps) -> list[_Distortion]:
 
     return [
         _Distortion(TEMPERATURE_CAUSE, lambda t: rows.changed(values / t, t), 0.05, 4),
-        repetition(in_prompt + in_output > 0),
+        repetition(steps.occurrences.is_seen),
         repetition(in_output > 0),
         subtracting("presence", in_output > 0),
         subtracting("frequency", in_output),

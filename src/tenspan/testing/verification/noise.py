@@ -166,8 +166,8 @@ def measure_noise(
     rivals, is_quantised = list(map(_rivals, held, whole)), precision.weights is not None
     for steps in filter(None, (new, prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
-        # An engine quantises otherwise than the twin, and a loop repeats that difference.
-        clusters = steps.bigrams if is_quantised else steps.contexts
+        # A loop repeats its errors. Those of quantised weights also recur wherever the tokens do.
+        clusters = steps.bigrams if is_quantised else steps.loops
         scales = np.concatenate(
             [
                 whole[steps.owners[part.start]][: part.stop - part.start]

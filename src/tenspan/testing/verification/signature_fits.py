@@ -103,10 +103,10 @@ def _output_fits(noise: FieldNoise, errors: Errors, name: str) -> tuple[np.ndarr
     predicted = np.bincount(owners[firsts], np.square(np.bincount(clusters, terms.spreads)))
     # Every step of an output inherits the errors that the prompt's pass left in the cache.
     predicted *= np.maximum(1, np.bincount(owners[firsts]) / _MOST_OWN_STEPS)
-    if noise.flip:  # Other experts may make all of an output's errors larger than the twins'.
-        pattern = errors.first(BEST_ENTRIES).along(noise.steps.signatures[name])
-        values = errors.values[:, : pattern.values.shape[1]] - shares[owners, None] * pattern.values
-        left = pattern._replace(values=values * pattern.is_compared).sizes / noise.scales
-        predicted *= np.maximum(1, np.bincount(owners, terms.powers * left**2) / totals)
+    # Those, or other experts, may also make all of its errors larger than the twins'.
+    pattern = errors.first(BEST_ENTRIES).along(noise.steps.signatures[name])
+    values = errors.values[:, : pattern.values.shape[1]] - shares[owners, None] * pattern.values
+    left = pattern._replace(values=values * pattern.is_compared).sizes / noise.scales
+    predicted *= np.maximum(1, np.bincount(owners, terms.powers * left**2) / totals)
     variances = np.maximum(predicted, np.bincount(owners, np.square(residuals)))
     return shares * is_seen, np.where(is_seen, np.sqrt(variances) / totals, np.inf)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.canaries import ATTENTION_SCALE, PENALTY, TEMPERATURE, TOP_K
+from tenspan.testing.canaries import ATTENTION_SCALE, PENALTY, PRESENCE, TEMPERATURE, TOP_K
 from tenspan.testing.runs import TopRows
 from tenspan.testing.softmax import log_sum_exp
 
@@ -14,13 +14,25 @@ REPETITION_CAUSE = "a repetition penalty of about {:.3g} is left on"
 UNNORMALISED = "the values are not normalised: they are logits, or a softmax of the best few alone"
 IN_MODEL = "every step is off, most like"
 
+_PRESENCE_CAUSE = "a presence or frequency penalty of about {:.2g} is left on"
 _POSITIONS_CAUSE = "positions are off by one in decode steps only, while the prompt's pass is right"
 
 
-class Signature(NamedTuple):
-    """`errors` takes the golden's rows, and which of their tokens have occurred before."""
+class Occurrences(NamedTuple):
+    """Of each token that the golden's rows keep, before that row."""
 
-    errors: Callable[[TopRows, np.ndarray], np.ndarray | None]
+    in_prompt: np.ndarray  # Whether it is there.
+    in_output: np.ndarray  # How often.
+
+    @property
+    def is_seen(self) -> np.ndarray:
+        return np.asarray(self.in_prompt + self.in_output > 0)
+
+
+class Signature(NamedTuple):
+    """The errors that a fault gives the golden's rows, and its cause in words."""
+
+    errors: Callable[[TopRows, Occurrences], np.ndarray | None]
     cause: Callable[[float], str]  # Given how much of the signature a run has.
     is_in_model: bool = False  # Other faults in the model have part of such a signature too.
 
@@ -33,13 +45,19 @@ def penalised(rows: TopRows, is_seen: np.ndarray, penalty: float) -> np.ndarray:
     return rows.changed(values + logits * (factors - 1))
 
 
-def _repetition(rows: TopRows, is_seen: np.ndarray) -> np.ndarray | None:
+def _repetition(rows: TopRows, earlier: Occurrences) -> np.ndarray | None:
     # A penalty that moves a logit far would have been seen without a signature.
-    errors = np.clip(_change(rows, penalised(rows, is_seen, PENALTY)), -1, 1)
-    return errors if is_seen.any() else None
+    errors = np.clip(_change(rows, penalised(rows, earlier.is_seen, PENALTY)), -1, 1)
+    return errors if earlier.is_seen.any() else None
 
 
-def _truncation(rows: TopRows, is_seen: np.ndarray) -> np.ndarray | None:
+def _presence(rows: TopRows, earlier: Occurrences) -> np.ndarray | None:
+    """A frequency penalty has at least as much of this signature."""
+    lowered = rows.log_probs.astype(np.float64) - PRESENCE * (earlier.in_output > 0)
+    return _change(rows, rows.changed(lowered)) if earlier.in_output.any() else None
+
+
+def _truncation(rows: TopRows, _: Occurrences) -> np.ndarray | None:
     if rows.tokens.shape[1] < TOP_K:
         return None
     best = np.sort(rows.log_probs.astype(np.float64))[:, -TOP_K:]
@@ -51,7 +69,7 @@ def _change(rows: TopRows, log_probs: np.ndarray) -> np.ndarray:
         return np.asarray(np.nan_to_num(log_probs - rows.log_probs))
 
 
-def _stored(name: str) -> Callable[[TopRows, np.ndarray], np.ndarray | None]:
+def _stored(name: str) -> Callable[[TopRows, Occurrences], np.ndarray | None]:
     return lambda rows, _: rows.canaries.get(name)
 
 
@@ -70,6 +88,7 @@ SIGNATURES = {
     "repetition": Signature(
         _repetition, lambda share: REPETITION_CAUSE.format(1 + share * (PENALTY - 1))
     ),
+    "presence": Signature(_presence, lambda share: _PRESENCE_CAUSE.format(share * PRESENCE)),
     "truncation": Signature(_truncation, lambda share: UNNORMALISED),
     "attention": _in_model(
         "attention", lambda share: f"{ATTENTION_SCALE**share:.2f} times the attention scale"

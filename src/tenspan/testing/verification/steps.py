@@ -23,13 +23,14 @@ from tenspan.testing.runs import (
 from tenspan.testing.softmax import host_rows
 from tenspan.testing.verification.entries import Errors, errors_of
 from tenspan.testing.verification.scope import Alignment, Scope, log_probs_in
-from tenspan.testing.verification.signatures import SIGNATURES
+from tenspan.testing.verification.signatures import SIGNATURES, Occurrences
 
 BLOCK = 16  # The smallest block of a KV cache that is in common use.
 
 _FIELDS = ("logits", "top_log_probs", "log_probs")  # The one that shows most comes first.
 _ALL_ENTRIES = NEW_ROWS._replace(entries=32, probes=0, quantiles=1)
 _FAR_DOWN = -60  # Below this log-prob, a logit's own rounding may exceed the noise of the best.
+_LOOP_TOKENS = 4  # Text that is no loop seldom repeats so many.
 _SHARED_TOKENS = 4  # Among fewer, rounding too seldom changes the experts of one.
 
 
@@ -45,20 +46,20 @@ class Steps:
     alignments: Sequence[Alignment]  # By the number of the output.
 
     @functools.cached_property
-    def occurrences(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each kept token, whether it is in the prompt, and how often in the output so far."""
+    def occurrences(self) -> Occurrences:
         in_prompt, in_output = np.zeros((2, *self.rows.tokens.shape), int)
         for part in self.by_output if self.steps[0] >= 0 else ():
             aligned, tokens = self.alignments[self.owners[part.start]], self.rows.tokens[part]
             in_prompt[part] = np.isin(tokens, aligned.prompt)
             for step, token in enumerate(aligned.tokens[: len(tokens) - 1], 1):
                 in_output[part][step:] += tokens[step:] == token
-        return in_prompt, in_output
+        return Occurrences(in_prompt, in_output)
 
     @functools.cached_property
     def signatures(self) -> dict[str, np.ndarray]:
-        is_seen = np.add(*self.occurrences) > 0
-        found = {name: each.errors(self.rows, is_seen) for name, each in SIGNATURES.items()}
+        found = {
+            name: each.errors(self.rows, self.occurrences) for name, each in SIGNATURES.items()
+        }
         return {name: a.astype(np.float64) for name, a in found.items() if a is not None}
 
     @functools.cached_property
@@ -113,8 +114,17 @@ class Steps:
     @functools.cached_property
     def bigrams(self) -> np.ndarray:
         """For each row, a number that it shares with those whose last two tokens are the same."""
+        return _numbered(self._last_tokens(2))
+
+    @functools.cached_property
+    def loops(self) -> np.ndarray:
+        """As `contexts`, but each later turn of an output's loop has the numbers of the first."""
+        turns = _numbered(zip(self.owners.tolist(), self._last_tokens(_LOOP_TOKENS), strict=True))
+        return np.asarray(self.contexts[np.unique(turns, return_index=True)[1][turns]])
+
+    def _last_tokens(self, count: int) -> Iterator[tuple[int, ...]]:
         tokens = [aligned.prompt + aligned.tokens for aligned in self.alignments]
-        return _numbered(tuple(tokens[n][max(end - 2, 0) : end]) for n, end in self._lengths())
+        return (tuple(tokens[n][max(end - count, 0) : end]) for n, end in self._lengths())
 
     def _lengths(self) -> Iterator[tuple[int, int]]:
         """Each row's output, and the number of tokens that it follows."""
