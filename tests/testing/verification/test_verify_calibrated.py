@@ -485,6 +485,15 @@ def test_a_penalty_that_is_subtracted_is_found_below_the_noise(is_by_count):
     assert re.match(r"a (presence|frequency).* penalty of about 0\.[23]", cause(report))
 
 
+def with_errors_times(factors, golden, request):
+    """The golden's logits, with a multiple of a bfloat16 engine's errors at each step."""
+    torch, prompt, output = needs("torch"), golden.prompts[request], golden[request]
+    with torch.no_grad():
+        rounded = narrow()(torch.tensor([prompt + output.tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    exact = output.logits.to_numpy()
+    return exact + np.float32(factors)[..., None] * (rounded.float().numpy() - exact)
+
+
 def test_a_loop_that_repeats_one_error_is_no_evidence_of_a_fault():
     """The same error in steps that follow different tokens is."""
     varied = np.random.default_rng(0).integers(3, 300, 64).tolist()
@@ -492,12 +501,23 @@ def test_a_loop_that_repeats_one_error_is_no_evidence_of_a_fault():
         run = tt.Run([[7] * 8], max_new_tokens=64, ignore_eos=True, temperature=1.0)
         run.add(0, tokens)
         golden = tt.score(reference(), run, precisions=["bf16"])
-        exact = golden[0].logits.to_numpy()
-        with needs("torch").no_grad():
-            rounded = narrow()(needs("torch").tensor([[7] * 8 + tokens[:-1]])).logits[0, 7:].float()
-        (run := run.blank()).add(0, tokens, logits=exact + 2.6 * (rounded.numpy() - exact))
+        (run := run.blank()).add(0, tokens, logits=with_errors_times(2.6, golden, 0))
         failures = tt.verify(golden, run, "bf16").failures
         assert any("typical error" in each.message for each in failures) == fails
+
+
+def test_a_fault_in_the_later_turns_of_a_loop_counts_in_full():
+    loops = np.random.default_rng(0).integers(3, 300, (4, 6)).tolist()
+    run = tt.Run(loops, max_new_tokens=60, ignore_eos=True, temperature=1.0)
+    for request, loop in enumerate(loops):
+        run.add(request, loop * 10)
+    golden, run = tt.score(reference(), run, precisions=["bf16"]), run.blank()
+    for request, loop in enumerate(loops):
+        logits = with_errors_times(np.where(np.arange(60) < 20, 1, 2.4), golden, request)
+        run.add(request, loop * 10, logits=logits)
+    report = tt.verify(golden, run, "bf16")
+    assert report.noise_ratio > 1.5
+    assert any("typical error" in each.message for each in report.failures)
 
 
 def test_a_penalty_in_some_requests_fails_or_is_named():

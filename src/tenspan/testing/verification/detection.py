@@ -25,8 +25,8 @@ from tenspan.testing.verification.steps import BLOCK
 from tenspan.testing.verification.strength import is_wrong_choice
 
 # The logarithm of a correct engine's noise ratio varies this much from step to step, if it gives
-# many entries or only one, and from output to output.
-_STEP_SPREAD, _LONE_SPREAD, _OUTPUT_SPREAD = 0.45, 1.0, 0.1
+# many entries or only one, from output to output, and from loop to loop.
+_STEP_SPREAD, _LONE_SPREAD, _OUTPUT_SPREAD, _LOOP_SPREAD = 0.45, 1.0, 0.1, 0.2
 _TAIL_POWER = 4  # The chance of a large rounding error falls with this power of its size.
 # Rounding may give a token other experts. This multiple of `Noise.flip` bounds what that does to
 # the typical error of an output or of a few steps.
@@ -131,14 +131,21 @@ def _leaked_settings(
 def group_limit(noise: FieldNoise, group: np.ndarray) -> float:
     """The greatest noise ratio that a correct engine has in these rows."""
     spreads = noise.cluster_means(np.where(noise.run.counts > 2, _STEP_SPREAD, _LONE_SPREAD), group)
-    shares = np.unique(noise.steps.prompts[group], return_counts=True)[1] / len(group)
     variance = float(spreads @ spreads) / len(spreads) ** 2
     variance *= _MEDIAN_VARIANCE if noise.flip else 1
-    variance += _OUTPUT_SPREAD**2 * float(shares @ shares)
+    variance += _OUTPUT_SPREAD**2 * _chance_alike(noise.steps.prompts[group])
+    in_loops = _chance_alike(noise.loops[group]) - _chance_alike(noise.clusters[group])
+    variance += _LOOP_SPREAD**2 * max(in_loops, 0)
     limit = math.exp(math.hypot(math.log(TYPICAL_LIMIT), SIGMAS * math.sqrt(variance)))
     if len(np.unique(noise.steps.owners[group])) < _MANY_OUTPUTS or len(group) < _MANY_STEPS:
         return max(limit, _flipped_ratio(noise, group))
     return limit
+
+
+def _chance_alike(numbers: np.ndarray) -> float:
+    """That two rows have one number. A mean keeps so much of a variance that those share."""
+    shares = np.unique(numbers, return_counts=True)[1] / len(numbers)
+    return float(shares @ shares)
 
 
 def _flipped_ratio(noise: FieldNoise, group: np.ndarray) -> float:

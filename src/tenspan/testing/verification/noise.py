@@ -53,6 +53,11 @@ class FieldNoise:
     def run(self) -> Errors:
         return self.steps.errors[self.field]
 
+    @property
+    def loops(self) -> np.ndarray:
+        """The clusters, joined where a loop gives them a part of their errors in common."""
+        return self.clusters if self.is_quantised else self.steps.loops
+
     @functools.cached_property
     def twin_errors(self) -> list[Errors]:
         return [self.simulated(errors) for errors in self.twins.transpose(1, 0, 2)]
@@ -166,8 +171,8 @@ def measure_noise(
     rivals, is_quantised = list(map(_rivals, held, whole)), precision.weights is not None
     for steps in filter(None, (new, prompt_steps(scope, alignments))):
         twins = _twins(steps.rows, precision)
-        # A loop repeats its errors. Those of quantised weights also recur wherever the tokens do.
-        clusters = steps.bigrams if is_quantised else steps.loops
+        # An engine quantises otherwise than the twin, and a loop repeats that difference.
+        clusters = steps.bigrams if is_quantised else steps.contexts
         scales = np.concatenate(
             [
                 whole[steps.owners[part.start]][: part.stop - part.start]

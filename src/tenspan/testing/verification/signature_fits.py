@@ -72,7 +72,7 @@ def _terms(noise: FieldNoise, errors: Errors, name: str, clusters: np.ndarray) -
 
 def _whole_fit(noise: FieldNoise, errors: Errors, name: str) -> tuple[float, float]:
     """The share, where 1 is all of the signature, and its standard error."""
-    terms, owners = _terms(noise, errors, name, noise.clusters), noise.steps.owners
+    terms, owners = _terms(noise, errors, name, noise.loops), noise.steps.owners
     if noise.flip and SIGNATURES[name].is_in_model:
         # A canary and rounding may tip the same near tie of experts, and so agree on one output.
         is_used = owners != abs(np.bincount(owners, terms.products)).argmax()
@@ -82,18 +82,18 @@ def _whole_fit(noise: FieldNoise, errors: Errors, name: str) -> tuple[float, flo
     share = terms.products.sum() / total
     residuals = terms.products - share * terms.powers
     by_output = np.bincount(owners, residuals)
-    predicted = np.square(np.bincount(noise.clusters, terms.spreads)).sum()
+    predicted = np.square(np.bincount(noise.loops, terms.spreads)).sum()
     # One set of quantised weights has a steady part of any signature, as has the lone entry of a
     # token that rounding lifted.
     if noise.is_quantised or np.median(noise.run.counts) <= 2:
-        predicted *= max(1, len(np.unique(noise.clusters)) / _MOST_STEPS)
+        predicted *= max(1, len(np.unique(noise.loops)) / _MOST_STEPS)
     variance = max(predicted, residuals @ residuals, by_output @ by_output)
     return float(share), math.sqrt(variance) / total
 
 
 def _output_fits(noise: FieldNoise, errors: Errors, name: str) -> tuple[np.ndarray, np.ndarray]:
     owners = noise.steps.owners
-    pairs = owners * (noise.clusters.max() + 1) + noise.clusters
+    pairs = owners * (noise.loops.max() + 1) + noise.loops
     _, firsts, clusters = np.unique(pairs, return_index=True, return_inverse=True)
     terms = _terms(noise, errors, name, clusters)
     totals = np.bincount(owners, terms.powers)
