@@ -31,6 +31,7 @@ _LARGEST = {"int8": 127, "int4": 7, "e4m3": 448}
 
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "baddbmm", "addmm", "einsum", "conv1d", "conv2d"}
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"}
+_ROTATIONS = {"cos", "sin", "polar"}
 _SHAPE_QUERIES = {"size", "dim", "numel", "stride", "data_ptr", "is_floating_point", "__len__"}
 _HOOK_METHODS = ("pre_forward", "post_forward")
 _TRANSPOSES = {"t", "transpose", "T", "mT"}
@@ -109,6 +110,10 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
             return self._linear(args[1], args[2].T, args[0], args[2] in self._weights)
 
         args, kwargs = self._rounded(args), self._rounded(kwargs)
+        if name in _ROTATIONS and args and not self._fused and self._dtype != torch.bfloat16:
+            # Engines round their rotary angles differently, which outweighs all but the coarsest
+            # dtype's own rounding at late positions.
+            args = (*args[:-1], args[-1] * 3 * (1 / 3))
         self.routings += name == "topk"
         if name == "topk" and self.routings == self._swapped:
             values, chosen = func(*args, **kwargs)

@@ -22,7 +22,7 @@ from tenspan.testing.verification.detection import (
 from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.fixed_limits import LIMITS, Preset
 from tenspan.testing.verification.measurement import Match, Measurement, Method
-from tenspan.testing.verification.noise import TYPICAL_LIMIT, FieldNoise, allowed_error
+from tenspan.testing.verification.noise import LOST_TERM, TYPICAL_LIMIT, FieldNoise, allowed_error
 from tenspan.testing.verification.rules import StepError
 from tenspan.testing.verification.sampler_canaries import blur_doubts, missed_samplers
 from tenspan.testing.verification.scope import Scope
@@ -83,8 +83,10 @@ class Calibrated(Preset):
 
     def allowed_sum_error(self, match: Match, total: float) -> float:
         noise = [self._noise(match, step) for step in range(len(match.aligned.tokens) or 1)]
-        rounding = max(self.precision.eps, _PRINTED)
-        return sum(noise) + float(allowed_error(max(noise), match.flip)) + rounding * abs(total)
+        rounding = max(self.precision.eps, _PRINTED) * abs(total)
+        # A softmax loses no more of a step than the chosen token leaves to the others.
+        lost = min(len(noise) * (match.vocab_size or 0) * LOST_TERM, abs(total))
+        return sum(noise) + float(allowed_error(max(noise), match.flip)) + max(rounding, lost)
 
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         yield from super().step_errors(match, steps)

@@ -46,6 +46,11 @@ class Errors(NamedTuple):
         shared = self.offsets * other.sum(1) / np.maximum(self.counts, 1)
         return np.asarray((self.values * other).sum(1) - np.maximum(self.counts - 1, 0) * shared)
 
+    def unshifted(self, most: np.ndarray | float) -> "Errors":
+        """Without as much of each step's shared error, if that is upwards."""
+        shifts = np.clip(self.offsets, 0, most)[:, None]
+        return self._replace(values=self.values - shifts * self.is_compared)
+
     def first(self, count: int) -> "Errors":
         return Errors(*(array[:, :count] for array in self))
 

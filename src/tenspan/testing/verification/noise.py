@@ -23,6 +23,7 @@ SIGMAS = 4.5  # A test of a mean allows this many standard errors.
 FAR = 3.0  # Times the noise. Rounding explains one error of this size, but not many.
 OUT_OF_REACH = 1e3  # Times the noise. Such an error has no chance at all.
 SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many times `Noise.flip`.
+LOST_TERM = 2.0**-24  # A softmax that sums in one float32 may lose this share with each token.
 
 _SPIKE = 8.0
 _FLOAT32_STEP = 2.0**-23
@@ -48,10 +49,11 @@ class FieldNoise:
     clusters: np.ndarray  # Rows that have the same number may have the same error.
     is_quantised: bool
     temperature: float  # At which the rows' tokens were drawn, or 0 if they were not.
+    lost: np.ndarray | float  # As `_lost_shares` gives them.
 
-    @property
+    @functools.cached_property
     def run(self) -> Errors:
-        return self.steps.errors[self.field]
+        return self.steps.errors[self.field].unshifted(self.lost)
 
     @property
     def loops(self) -> np.ndarray:
@@ -79,9 +81,8 @@ class FieldNoise:
         is_given = np.arange(best.shape[1]) < run.counts[:, None]
         is_given &= np.take_along_axis(is_live, best, 1)
         columns = np.where(is_few, run.columns, best)
-        return Errors(run.values, columns, np.where(is_few, run.is_compared, is_given)).along(
-            errors
-        )
+        shown = Errors(run.values, columns, np.where(is_few, run.is_compared, is_given))
+        return shown.along(errors).unshifted(self.lost)
 
     def selection(self) -> Errors:
         """The mean errors of lone entries, as a token that rounding lifts is drawn more often."""
@@ -188,13 +189,17 @@ def measure_noise(
                 added = _sizes(steps.rows, _rounded_errors(expected, 0, rounding))
                 own = np.hypot(scales, np.maximum(added, np.median(added)))
             temperature = scope.run.temperature if steps is new else 0.0
-            fields.append(
-                FieldNoise(
-                    field, steps, twins, own, rounding, flip, clusters, is_quantised, temperature
-                )
-            )
+            settings = is_quantised, temperature, _lost_shares(steps.rows, field, precision)
+            fields.append(FieldNoise(field, steps, twins, own, rounding, flip, clusters, *settings))
     fields = [each for each in fields if each.is_compared.any()]
     return Noise(precision, new, flip, fields, whole, rivals)
+
+
+def _lost_shares(rows: TopRows, field: str, precision: Precision) -> np.ndarray | float:
+    """How far the engine's softmax may lift each step's log-probs. Coarser noise covers that."""
+    if precision.name != "fp32" or not field.endswith("log_probs"):
+        return 0.0
+    return np.asarray(np.fmin(np.exp(rows.tails), rows.shape[1] * LOST_TERM))
 
 
 def _rivals(rows: TopRows | None, scales: np.ndarray) -> np.ndarray:
