@@ -506,6 +506,16 @@ def test_a_float32_softmax_may_sum_in_one_variable(field):
         assert tt.verify(golden, run, "fp32").verdict == verdict
 
 
+def test_a_long_float32_sum_may_not_leave_out_a_token():
+    model = reference(vocab_size=100_000, initializer_range=0.25)
+    golden = tt.record(model, [[5, 6, 7]], max_new_tokens=300, ignore_eos=True, precisions=["fp32"])
+    tokens, values = golden[0].tokens, golden[0].log_probs.tolist()
+    for total, fails in ((sum(values), False), (sum(values) + 1, True)):
+        for given in ({"log_probs": values}, {}):
+            (run := golden.blank()).add(0, tokens, cum_log_prob=total, **given)
+            assert ("cum_log_prob is" in str(tt.verify(golden, run, "fp32").failures)) == fails
+
+
 def test_a_float32_engine_may_have_more_exact_rotary_angles():
     torch, model = needs("torch"), reference(max_position_embeddings=4096)
     exact, prompt = copy.deepcopy(model), np.random.default_rng(0).integers(3, 300, 4000).tolist()

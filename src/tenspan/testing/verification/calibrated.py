@@ -40,6 +40,7 @@ _NOISE_RATIOS = {"fp32": 10.0, "w4a16": 2.0}
 _PRINTED = 1e-4  # A sum of log-probs may be printed with this few digits.
 # Each step may round a running sum to bfloat16, and its own log-prob to two decimals.
 _SUM_STEP, _PRINTED_STEP = 0.75 * PRECISIONS["bf16"].eps, 0.02
+_USUAL_LIFT = 5e-4  # A softmax that sums in one float32 lifts the average log-prob by less.
 _SHARED_START = (
     "the errors are larger than a twin's, but many prompts start alike, and other experts for one "
     "of those tokens would do that: give the prompts different starts, or check the engine in fp32"
@@ -84,9 +85,16 @@ class Calibrated(Preset):
     def allowed_sum_error(self, match: Match, total: float) -> float:
         noise = [self._noise(match, step) for step in range(len(match.aligned.tokens) or 1)]
         rounding = max(self.precision.eps, _PRINTED) * abs(total)
-        # A softmax loses no more of a step than the chosen token leaves to the others.
-        lost = min(len(noise) * (match.vocab_size or 0) * LOST_TERM, abs(total))
-        return sum(noise) + float(allowed_error(max(noise), match.flip)) + max(rounding, lost)
+        spike = float(allowed_error(max(noise), match.flip))
+        return sum(noise) + spike + rounding + self._softmax_lift(match)
+
+    def _softmax_lift(self, match: Match) -> float:
+        """Of an output's sum. Its own log-probs show it, and are judged one by one."""
+        if self.precision.name != "fp32":
+            return 0.0
+        most, count = (match.vocab_size or 0) * LOST_TERM, len(match.golden_log_probs)
+        lifts = np.clip(np.nan_to_num(match.log_probs[:count] - match.golden_log_probs), 0, most)
+        return float(lifts.sum()) + (len(match.aligned.tokens) - count) * min(most, _USUAL_LIFT)
 
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         yield from super().step_errors(match, steps)
