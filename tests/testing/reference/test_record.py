@@ -5,7 +5,7 @@ import pytest
 
 from tenspan import testing as tt
 from tests.support.common import needs
-from tests.support.models import assert_greedy, decoder, next_logits, small
+from tests.support.models import assert_greedy, decoder, next_logits, seeded, small
 from tests.support.runs import assert_same, edited, kinds, log_softmax, parts
 
 pytestmark = pytest.mark.heavy
@@ -198,3 +198,31 @@ def test_progress_is_told_of_each_request():
     tt.score(model, golden, progress=lambda *call: calls.append(call[:2]))
     recording = [(0, 2, "request 'a'"), (1, 2, "request 'b'"), (0, 1, "noise")]
     assert calls == [*recording, (0, 2), (1, 2), (0, 1)]
+
+
+def test_a_table_that_the_model_casts_itself_is_left_as_it_was():
+    sizes = {"vocab_size": 64, "n_embd": 32, "n_head": 2, "n_layer": 1, "dff": 32}
+    model = seeded("CTRLLMHeadModel", needs("transformers").CTRLConfig(**sizes))
+    before = model.transformer.pos_encoding.clone()
+    tt.record(model, [[3, 4, 5]], max_new_tokens=3, precisions=["bf16"])
+    assert model.transformer.pos_encoding.dtype == before.dtype
+    assert model.transformer.pos_encoding.equal(before)
+
+
+def test_a_model_that_masks_only_without_a_cache_is_scored_as_it_decodes():
+    sizes = {"src_vocab_size": 64, "tgt_vocab_size": 64, "d_model": 32, "init_std": 0.2}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    config = needs("transformers").FSMTConfig(langs=["en", "de"], **sizes)
+    model = seeded("FSMTForConditionalGeneration", config)
+    golden = tt.record(model, [[3, 4, 5]], max_new_tokens=6, ignore_eos=True, precisions=())
+    scored = tt.score(model, golden, precisions=())
+    assert abs(scored[0].logits.to_numpy() - golden[0].logits.to_numpy()).max() < 1e-4
+
+
+def test_a_model_that_sees_later_tokens_is_not_scored():
+    sizes = {"vocab_size": 64, "d_model": 32, "n_layer": 2, "n_head": 2, "d_inner": 32}
+    model = seeded("XLNetLMHeadModel", needs("transformers").XLNetConfig(**sizes))
+    (run := tt.Run([[3, 4]], max_new_tokens=2)).add(0, [5, 6])
+    with pytest.raises(ValueError, match="XLNetLMHeadModel lets a token see later ones"):
+        tt.score(model, run)

@@ -14,6 +14,8 @@ from tenspan.testing.reference.libraries import import_torch, import_transformer
 from tenspan.testing.reference.loading import load_model
 from tenspan.testing.reference.precision import DTYPES, converted, full_precision
 
+_LEAST_LEAK = 1e-3  # Of the spread of a row of logits. The rounding of float32 is far less.
+
 
 def is_model(model: object) -> bool:
     return isinstance(model, str | os.PathLike) or hasattr(model, "generation_config")
@@ -104,6 +106,21 @@ class Reference:
                 f"{what} needs {self._positions(prompt, count)} positions, and the model has "
                 f"{self.lengths.context}: shorten the prompt or generate fewer tokens"
             )
+
+    def require_causal(self) -> None:
+        """One pass gives the rows of all steps only if no row sees the tokens after it."""
+        if self.is_unrounded:  # In 16 bits, rounding alone could part the two rows.
+            first, last = self.vocab_size // 2, self.vocab_size // 3
+            if self.has_encoder:
+                passes = (self._forward([first], [self.start_id, t]) for t in (first, last))
+            else:
+                passes = (self._forward([first, t]) for t in (first, last))
+            one, other = (rows[0].nan_to_num(neginf=0) for rows in passes)
+            if (one - other).std() > _LEAST_LEAK * one.std():
+                raise ValueError(
+                    f"{type(self.module).__name__} lets a token see later ones, so one pass cannot "
+                    "score an output: use a causal model, or give score a function that decodes"
+                )
 
     def logits(self, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
         """The prompt's rows (None for an encoder's), and the rows that choose `tokens`."""
@@ -215,7 +232,7 @@ class Reference:
         if decoder_input is not None:
             inputs["decoder_input_ids"] = self._batch(decoder_input)
         with self.running():
-            rows = self.module(**inputs, return_dict=True).logits[0]
+            rows = self.module(**inputs, use_cache=False, return_dict=True).logits[0]
         # PEFT's prompt tuning puts rows for its virtual tokens first.
         return rows[-len(decoder_input or tokens) :]
 

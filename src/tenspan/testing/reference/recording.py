@@ -76,6 +76,8 @@ def record(
                 "outputs: use fewer beams, or more new tokens"
             )
 
+    if beam_width > 1:
+        reference.require_causal()
     stops = [] if ignore_eos else end_ids
     for request in tracked(list(golden.prompts), describe, progress):
         prompt = golden.prompts[request]
