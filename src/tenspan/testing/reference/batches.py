@@ -53,7 +53,7 @@ def batch_logits(
             inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
         else:
             inputs |= {"input_ids": ids, "attention_mask": mask}
-        logits = model(**inputs, use_cache=False, return_dict=True).logits
+        logits = model(**inputs, use_cache=reference.needs_cache, return_dict=True).logits
 
     found = []
     for rows, own, start, (_, tokens) in zip(logits, columns, starts, sequences, strict=True):

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from tenspan.testing.reference.libraries import import_torch
-
 # What we set, and what PEFT's and Qwen-VL's `generate` leave behind.
 _CHANGED = ("training", "generation_config", "prepare_inputs_for_generation", "rope_deltas")
 
@@ -20,8 +18,6 @@ def borrowed(model: Any, frequencies: dict[Any, dict[str, Any]], settings: Any) 
         for module in model.modules():
             attributes = vars(module)
             undo.callback(_put_back, attributes, dict(attributes))
-            for held in (attributes, module._buffers):
-                undo.callback(_undo_casts, held, dict(held))
             module.training = False
             if "generation_config" in attributes:  # a wrapper, such as PEFT's, forwards the name
                 module.generation_config = settings
@@ -48,14 +44,6 @@ def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
             attributes[name] = before[name]
         else:
             attributes.pop(name, None)
-
-
-def _undo_casts(held: dict[str, Any], before: dict[str, Any]) -> None:
-    """Some models store a table again in the dtype of their input, which a twin has narrowed."""
-    tensor = import_torch().Tensor
-    for name, old in before.items():
-        if isinstance(old, tensor) and isinstance(new := held.get(name), tensor):
-            held[name] = old if new.dtype != old.dtype and new.shape == old.shape else new
 
 
 def _replace(attributes: dict[str, Any], before: dict[str, Any]) -> None:

@@ -82,6 +82,11 @@ class Reference:
         is_quantized = getattr(self.module, "is_quantized", False)
         return self._dtype_name in ("float32", "float64") and not is_quantized
 
+    @property
+    def needs_cache(self) -> bool:
+        """In some releases of transformers, layers that share keys and values need it to do so."""
+        return bool(getattr(self.module.config.get_text_config(), "num_kv_shared_layers", 0))
+
     def special_ids(self, name: str) -> list[int]:
         """The ids that the model's generation config has for "eos", "pad" and so on."""
         found = getattr(self._own_settings, f"{name}_token_id", None)
@@ -230,9 +235,10 @@ class Reference:
         ids = self._batch(tokens)
         inputs = {"input_ids": ids, "attention_mask": self._torch.ones_like(ids)}
         if decoder_input is not None:
-            inputs["decoder_input_ids"] = self._batch(decoder_input)
+            # FSMT has no causal mask while its cache is on.
+            inputs |= {"decoder_input_ids": self._batch(decoder_input), "use_cache": False}
         with self.running():
-            rows = self.module(**inputs, use_cache=False, return_dict=True).logits[0]
+            rows = self.module(**inputs, return_dict=True).logits[0]
         # PEFT's prompt tuning puts rows for its virtual tokens first.
         return rows[-len(decoder_input or tokens) :]
 
