@@ -217,7 +217,11 @@ def test_a_model_that_masks_only_without_a_cache_is_scored_step_by_step():
     model = seeded("FSMTForConditionalGeneration", config)
     torch, fed = needs("torch"), [config.decoder_start_token_id, 9, 8, 7, 6]
     (run := tt.Run([[3, 4, 5]], max_new_tokens=4)).add(0, fed[1:])
-    for step, row in enumerate(tt.score(model, run, precisions=())[0].logits.to_torch()):
+    golden = tt.score(model, run, precisions=["fp32"])
+    off = run.blank()
+    off.add(0, fed[1:], logits=golden[0].logits.to_numpy() * 1.01)
+    assert tt.verify(golden, off, "fp32").noise_ratio > 100  # The twins are masked too.
+    for step, row in enumerate(golden[0].logits.to_torch()):
         earlier = torch.tensor([fed[: step + 1]])
         alone = model(torch.tensor([[3, 4, 5]]), decoder_input_ids=earlier, use_cache=False)
         assert (row - alone.logits[0, -1]).abs().max() < 1e-4
@@ -236,6 +240,7 @@ def test_layers_that_share_keys_and_values_do_so_in_every_pass():
     sizes |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "laurel_rank": 8}
     sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
     config = needs("transformers").Gemma3nTextConfig(activation_sparsity_pattern=[0.0] * 4, **sizes)
+    config.use_cache = False
     model = seeded("Gemma3nForCausalLM", config)
     decoded = tt.record(model, [[3, 4, 7, 2, 9]], max_new_tokens=8, ignore_eos=True, precisions=())
     report = tt.verify(tt.score(model, decoded, precisions=["fp32"]), decoded, "fp32")

@@ -240,6 +240,27 @@ def test_a_start_token_that_only_the_port_had_is_another_input(normed):
     assert (found.verdict, "another input" in found.doubt) == ("inconclusive", True)
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_16_bit_reference_keeps_the_state_that_it_reassigns(is_lost):
+    class Delay(torch.nn.Module):
+        def forward(self, x):
+            earlier, self.state = self.state, x
+            return x + earlier
+
+    def built():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), Delay(), torch.nn.Linear(64, 64))
+        model[1].register_buffer("state", torch.zeros(4, 64))
+        return model.bfloat16()
+
+    with Trace().watch(port := built()) as trace, torch.no_grad():
+        for x in torch.randn(3, 4, 64).bfloat16():
+            if is_lost:
+                port[1].state = torch.zeros_like(x)
+            port(x)
+    assert replay(built(), trace).verdict == ("fail" if is_lost else "pass")
+
+
 def test_a_beam_search_is_refused(normed):
     with Trace().watch(normed) as trace:
         normed.generate(IDS[:, :9], max_new_tokens=4, num_beams=3)

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from tenspan.testing.reference.borrowing import tensors_kept
 from tenspan.testing.reference.libraries import import_torch
 from tenspan.testing.reference.model import Reference
 
@@ -43,13 +44,13 @@ def batch_logits(
     if first and "logits_to_keep" in accepted:
         inputs["logits_to_keep"] = ids.shape[1] - first
 
-    with reference.running(), arithmetic:
+    with reference.running(), tensors_kept(model), arithmetic:
         if reference.has_encoder:
             prompts, seen = _padded([prompt for prompt, _ in sequences], reference.device)
             inputs["encoder_outputs"] = model.get_encoder()(input_ids=prompts, attention_mask=seen)
             for row, (prompt, _) in enumerate(sequences):
                 seen[row, hidden_prompt(len(prompt)) if hidden_prompt else slice(0)] = 0
-            inputs |= {"attention_mask": seen}
+            inputs |= {"input_ids": prompts, "attention_mask": seen}  # FSMT's mask needs the ids.
             inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
         else:
             inputs |= {"input_ids": ids, "attention_mask": mask}

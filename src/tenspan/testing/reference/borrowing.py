@@ -37,6 +37,21 @@ def borrowed(model: Any, frequencies: dict[Any, dict[str, Any]], settings: Any) 
         yield
 
 
+@contextlib.contextmanager
+def tensors_kept(model: Any) -> Iterator[None]:
+    """Some models store a table again in the dtype of their input, and so as a twin rounds it."""
+    holders = [held for module in model.modules() for held in (vars(module), module._buffers)]
+    tables = [
+        (held, name, old) for held in holders for name, old in held.items() if hasattr(old, "shape")
+    ]
+    try:
+        yield
+    finally:
+        for held, name, old in tables:
+            if getattr(held.get(name), "shape", None) == old.shape:
+                held[name] = old
+
+
 def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
     """Other attributes stay, as they may describe hooks or weights set up on first use."""
     for name in _CHANGED:

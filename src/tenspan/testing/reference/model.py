@@ -234,6 +234,8 @@ class Reference:
     def _forward(self, tokens: list[int], decoder_input: list[int] | None = None) -> Any:
         ids = self._batch(tokens)
         inputs = {"input_ids": ids, "attention_mask": self._torch.ones_like(ids)}
+        if self.needs_cache:  # A fine-tuned model's config often turns it off.
+            inputs["use_cache"] = True
         if decoder_input is not None:
             # FSMT has no causal mask while its cache is on.
             inputs |= {"decoder_input_ids": self._batch(decoder_input), "use_cache": False}

@@ -73,10 +73,8 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         self._tables = _Tensors([t.weight for t in _tables(model) if hasattr(t, "weight")])
         self._swapped, self.attended, self.routings = swapped, False, 0
         self._hooks = [module._hf_hook for module in model.modules() if hasattr(module, "_hf_hook")]
-        self._holders = [held for each in model.modules() for held in (vars(each), each._buffers)]
 
     def __enter__(self) -> "Twin":
-        self._held_before = [dict(held) for held in self._holders]
         # accelerate's hooks fetch offloaded weights, and would store them back rounded.
         for hook, name in itertools.product(self._hooks, _HOOK_METHODS):
             setattr(hook, name, functools.partial(_unobserved, getattr(hook, name)))
@@ -87,8 +85,6 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         super().__exit__(*error)
         for hook, name in itertools.product(self._hooks, _HOOK_METHODS):
             vars(hook).pop(name, None)
-        for held, before in zip(self._holders, self._held_before, strict=True):
-            _undo_casts(held, before)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
@@ -266,13 +262,6 @@ def _tables(model: Any) -> list[Any]:
     with contextlib.suppress(AttributeError, NotImplementedError):
         return [model.get_input_embeddings(), model.get_output_embeddings()]
     return [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-
-
-def _undo_casts(held: dict[str, Any], before: dict[str, Any]) -> None:
-    """Some models store a table again in the dtype of their input, and so as a twin rounds it."""
-    for name, old in before.items():
-        if torch.is_tensor(old) and getattr(held.get(name), "shape", None) == old.shape:
-            held[name] = old
 
 
 def _unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
