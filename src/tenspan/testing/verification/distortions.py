@@ -12,6 +12,7 @@ from tenspan.testing.verification.signatures import (
     REPETITION_CAUSE,
     TEMPERATURE_CAUSE,
     UNNORMALISED,
+    lowered,
     penalised,
 )
 from tenspan.testing.verification.steps import Steps
@@ -72,7 +73,7 @@ def _distortions(steps: Steps) -> list[_Distortion]:
 
     def subtracting(name: str, counts: np.ndarray) -> _Distortion:
         cause = f"a {name} penalty of about {{:.2g}} is left on"
-        return _Distortion(cause, lambda penalty: rows.changed(values - penalty * counts), 0.01, 4)
+        return _Distortion(cause, functools.partial(lowered, rows, counts), 0.01, 4)
 
     return [
         _Distortion(TEMPERATURE_CAUSE, lambda t: rows.changed(values / t, t), 0.05, 4),

@@ -57,8 +57,12 @@ def _of_rounding(noise: FieldNoise, name: str) -> float:
     return _SHARE_OVER_TWINS * share
 
 
-def _terms(noise: FieldNoise, errors: Errors, name: str, clusters: np.ndarray) -> _Terms:
-    pattern = errors.first(BEST_ENTRIES).along(noise.steps.signatures[name])
+def _pattern(noise: FieldNoise, errors: Errors, name: str) -> Errors:
+    """The signature, in the entries that these errors have."""
+    return errors.first(BEST_ENTRIES).along(noise.steps.signatures[name])
+
+
+def _terms(noise: FieldNoise, errors: Errors, pattern: Errors, clusters: np.ndarray) -> _Terms:
     weights, squares = noise.scales**-2.0, pattern.dot(pattern.values)
     # No step may count for much, since a spike of rounding could fall on it.
     if ((powers := weights * squares) > 0).any():
@@ -72,7 +76,8 @@ def _terms(noise: FieldNoise, errors: Errors, name: str, clusters: np.ndarray) -
 
 def _whole_fit(noise: FieldNoise, errors: Errors, name: str) -> tuple[float, float]:
     """The share, where 1 is all of the signature, and its standard error."""
-    terms, owners = _terms(noise, errors, name, noise.loops), noise.steps.owners
+    owners = noise.steps.owners
+    terms = _terms(noise, errors, _pattern(noise, errors, name), noise.loops)
     if noise.flip and SIGNATURES[name].is_in_model:
         # A canary and rounding may tip the same near tie of experts, and so agree on one output.
         is_used = owners != abs(np.bincount(owners, terms.products)).argmax()
@@ -95,7 +100,7 @@ def _output_fits(noise: FieldNoise, errors: Errors, name: str) -> tuple[np.ndarr
     owners = noise.steps.owners
     pairs = owners * (noise.loops.max() + 1) + noise.loops
     _, firsts, clusters = np.unique(pairs, return_index=True, return_inverse=True)
-    terms = _terms(noise, errors, name, clusters)
+    terms = _terms(noise, errors, pattern := _pattern(noise, errors, name), clusters)
     totals = np.bincount(owners, terms.powers)
     is_seen, totals = totals > 0, np.where(totals > 0, totals, 1)
     shares = np.bincount(owners, terms.products) / totals
@@ -104,7 +109,6 @@ def _output_fits(noise: FieldNoise, errors: Errors, name: str) -> tuple[np.ndarr
     # Every step of an output inherits the errors that the prompt's pass left in the cache.
     predicted *= np.maximum(1, np.bincount(owners[firsts]) / _MOST_OWN_STEPS)
     # Those, or other experts, may also make all of its errors larger than the twins'.
-    pattern = errors.first(BEST_ENTRIES).along(noise.steps.signatures[name])
     values = errors.values[:, : pattern.values.shape[1]] - shares[owners, None] * pattern.values
     left = pattern._replace(values=values * pattern.is_compared).sizes / noise.scales
     predicted *= np.maximum(1, np.bincount(owners, terms.powers * left**2) / totals)

@@ -45,6 +45,11 @@ def penalised(rows: TopRows, is_seen: np.ndarray, penalty: float) -> np.ndarray:
     return rows.changed(values + logits * (factors - 1))
 
 
+def lowered(rows: TopRows, counts: np.ndarray, penalty: float) -> np.ndarray:
+    """The log-probs under a penalty that is taken from each logit so many times."""
+    return rows.changed(rows.log_probs.astype(np.float64) - penalty * counts)
+
+
 def _repetition(rows: TopRows, earlier: Occurrences) -> np.ndarray | None:
     # A penalty that moves a logit far would have been seen without a signature.
     errors = np.clip(_change(rows, penalised(rows, earlier.is_seen, PENALTY)), -1, 1)
@@ -53,8 +58,8 @@ def _repetition(rows: TopRows, earlier: Occurrences) -> np.ndarray | None:
 
 def _presence(rows: TopRows, earlier: Occurrences) -> np.ndarray | None:
     """A frequency penalty has at least as much of this signature."""
-    lowered = rows.log_probs.astype(np.float64) - PRESENCE * (earlier.in_output > 0)
-    return _change(rows, rows.changed(lowered)) if earlier.in_output.any() else None
+    is_repeat = earlier.in_output > 0
+    return _change(rows, lowered(rows, is_repeat, PRESENCE)) if is_repeat.any() else None
 
 
 def _truncation(rows: TopRows, _: Occurrences) -> np.ndarray | None:
