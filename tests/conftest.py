@@ -50,6 +50,13 @@ def backend(request):
 
 
 @pytest.fixture
+def restored_limit():
+    before = ts.get_num_threads()
+    yield
+    ts.set_num_threads(before)
+
+
+@pytest.fixture
 def no_gc():
     """Only reference counts free objects, so a test sees exactly when memory goes."""
     gc.disable()

@@ -47,13 +47,6 @@ def run(program, **environment):
     return done
 
 
-@pytest.fixture
-def restored_limit():
-    before = ts.get_num_threads()
-    yield
-    ts.set_num_threads(before)
-
-
 @needs_workers
 def test_only_large_inputs_start_workers():
     run("""

@@ -123,11 +123,8 @@ def test_large_slices_of_many_tensors_in_one_pipeline(path, device, dtype):
 
 
 @pytest.fixture(params=[1, 2])
-def threads(request):
-    before = ts.get_num_threads()
+def threads(request, restored_limit):
     ts.set_num_threads(request.param)
-    yield
-    ts.set_num_threads(before)
 
 
 def test_work_beside_a_read_may_use_the_threads_and_may_raise(path, threads):

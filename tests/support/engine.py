@@ -117,3 +117,13 @@ def penalised(row, seen, penalty=1.2):
     row = row.clone()
     row[seen] = (row[seen] / penalty).where(row[seen] > 0, row[seen] * penalty)
     return row
+
+
+@functools.cache
+def narrow(dtype="bfloat16"):
+    return in_dtype(reference(), dtype)
+
+
+def cause(report):
+    assert report.verdict == "fail", report
+    return str(report).split("likely cause: ")[1].splitlines()[0]

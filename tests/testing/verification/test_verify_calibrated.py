@@ -13,7 +13,16 @@ import pytest
 from tenspan import testing as tt
 from tests.support import engine, models
 from tests.support.common import needs
-from tests.support.engine import DTYPES, PROMPTS, generate, in_dtype, reference, verdicts
+from tests.support.engine import (
+    DTYPES,
+    PROMPTS,
+    cause,
+    generate,
+    in_dtype,
+    narrow,
+    reference,
+    verdicts,
+)
 from tests.support.runs import kinds, sampler
 
 pytestmark = pytest.mark.heavy
@@ -22,19 +31,9 @@ ALL_FIELDS = ("top_log_probs", "log_probs", "logits", "context_logits")
 
 
 @functools.cache
-def narrow(dtype="bfloat16"):
-    return in_dtype(reference(), dtype)
-
-
-@functools.cache
 def recorded():
     options = {"max_new_tokens": engine.STEPS, "ignore_eos": True, "precisions": list(DTYPES)}
     return tt.record(reference(), PROMPTS, **options)
-
-
-def cause(report):
-    assert report.verdict == "fail", report
-    return str(report).split("likely cause: ")[1].splitlines()[0]
 
 
 @pytest.mark.parametrize("field", ALL_FIELDS[:3])
@@ -150,33 +149,6 @@ def test_the_second_best_token_fails_where_it_has_no_rivals():
             wrong[-1].add(0, tokens)
     # At some step, a twin may happen to be twice as noisy as this engine.
     assert sum(kinds(verdicts(each)) == {"token"} for each in wrong) > len(wrong) / 2
-
-
-def with_setting(name, value):
-    model = copy.deepcopy(narrow())
-    for module in model.modules():
-        if name in vars(module):
-            setattr(module, name, value)
-    return model
-
-
-@pytest.mark.parametrize(
-    ("words", "model"),
-    [
-        ("a norm epsilon that is too high", lambda: with_setting("variance_epsilon", 3e-4)),
-        ("1.03 times the attention scale", lambda: with_setting("scaling", 1.03 * 32**-0.5)),
-        ("a rope base that is too high", lambda: in_dtype(reference(rope_theta=12e3), "bfloat16")),
-    ],
-)
-def test_a_setting_of_the_model_that_is_a_little_off_is_named(words, model):
-    assert words in cause(verdicts(generate(model())))
-
-
-@pytest.mark.parametrize("fixed", [False, True])
-def test_a_penalty_is_named_from_log_probs_alone(fixed):
-    run = generate(narrow(), ["log_probs"], process=engine.penalised)
-    golden = tt.score(reference(), run, precisions=[] if fixed else ["bf16"])
-    assert "penalty" in cause(tt.verify(golden, run, "fp16" if fixed else "bf16"))
 
 
 def test_each_field_is_judged_by_itself():
@@ -407,25 +379,6 @@ def test_sampled_tokens_alone_are_inconclusive_under_any_policy(policy):
     assert "only the draws were judged" in str(report)
 
 
-@pytest.mark.parametrize("size", [0.03, 0.05])
-def test_a_loop_neither_makes_nor_hides_a_fault_of_quantisation(size):
-    model = reference(initializer_range=size, tie_word_embeddings=True)
-    prompts = np.random.default_rng(0).integers(3, 300, (16, 12)).tolist()
-    run = generate(engine.with_zero_points(model, 4), ["log_probs"], prompts=prompts, steps=32)
-    assert min(len(set(run[key].tokens)) for key in run) < 4
-    assert verdicts(run, "w4a16", model).failures == []
-    run = generate(engine.with_zero_points(model, 2), prompts=prompts[:8], steps=32)
-    assert any("the typical error is" in f.message for f in verdicts(run, "w4a16", model).failures)
-
-
-def test_copies_of_a_greedy_request_are_no_further_evidence():
-    def limit(prompts):
-        report = verdicts(generate(narrow(), prompts=prompts))
-        return re.search(r"noise_ratio +\S+ +limit (\S+)", str(report))[1]
-
-    assert limit(PROMPTS[:1] * 6) == limit(PROMPTS[:1]) != limit(PROMPTS)
-
-
 @pytest.mark.parametrize(
     ("total", "fails"),
     [
@@ -458,145 +411,3 @@ def test_log_probs_must_fit_the_runs_own_entries_after_a_divergence():
                 values[-1] += wrong
             run.add(request, tokens, log_probs=values, top_log_probs=entries)
         assert kinds(tt.verify(golden, run, "bf16")) == failing
-
-
-def test_a_long_run_finds_no_signature_in_correctly_quantised_weights():
-    torch, model = needs("torch"), engine.with_zero_points(reference(), 4)
-    tokens = torch.tensor(np.random.default_rng(0).integers(3, 300, (64, 12)))
-    run = tt.Run(tokens.tolist(), max_new_tokens=64, ignore_eos=True)
-    options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
-    found = model.generate(tokens, attention_mask=tokens > 0, max_new_tokens=64, **options)
-    for request, rows in enumerate(torch.stack(found.logits, 1)):
-        run.add(request, found.sequences[request, 12:].tolist(), logits=rows)
-    tt.verify(tt.score(reference(), run, precisions=["w4a16"]), run, "w4a16").check()
-
-
-@pytest.mark.parametrize("is_by_count", [False, True], ids=["presence", "frequency"])
-def test_a_penalty_that_is_subtracted_is_found_below_the_noise(is_by_count):
-    prompts = np.random.default_rng(0).integers(3, 300, (8, 12)).tolist()
-
-    def process(row, seen):
-        counts = row.new_tensor(np.bincount(seen[12:], minlength=len(row)))
-        return row - 0.25 * (counts if is_by_count else counts > 0)
-
-    model = engine.with_zero_points(reference(), 8)
-    report = verdicts(generate(model, prompts=prompts, steps=32, process=process), "w8a16")
-    assert report.noise_ratio < 1.2
-    assert re.match(r"a (presence|frequency).* penalty of about 0\.[23]", cause(report))
-
-
-@pytest.mark.parametrize("field", ["log_probs", "top_log_probs"])
-def test_a_float32_softmax_may_sum_in_one_variable(field):
-    torch, model = needs("torch"), reference(vocab_size=100_000, initializer_range=0.25)
-    rows = generate(model, ["logits"], prompts=PROMPTS[:3], steps=8)
-    golden = tt.score(model, rows, precisions=["fp32"]).compact()
-    for scale, verdict in ((1.0, "pass"), (0.999, "fail")):
-        run = rows.blank()
-        for request in run.prompts:
-            logits = scale * rows[request].logits.to_numpy()
-            logits -= logits.max(1, keepdims=True)
-            totals = np.cumsum(np.exp(-np.sort(-logits)), 1, np.float32)[:, -1:]
-            values, tokens = (a.tolist() for a in torch.tensor(logits - np.log(totals)).topk(3))
-            best = [each[0] for each in values]
-            given = {
-                "log_probs": {"log_probs": best, "cum_log_prob": sum(best)},
-                "top_log_probs": {"top_log_probs": list(map(dict, map(zip, tokens, values)))},
-            }
-            run.add(request, rows[request].tokens, **given[field])
-        assert tt.verify(golden, run, "fp32").verdict == verdict
-
-
-def test_a_long_float32_sum_may_not_leave_out_a_token():
-    model = reference(vocab_size=100_000, initializer_range=0.25)
-    golden = tt.record(model, [[5, 6, 7]], max_new_tokens=300, ignore_eos=True, precisions=["fp32"])
-    tokens, values = golden[0].tokens, golden[0].log_probs.tolist()
-    for total, fails in ((sum(values), False), (sum(values) + 1, True)):
-        for given in ({"log_probs": values}, {}):
-            (run := golden.blank()).add(0, tokens, cum_log_prob=total, **given)
-            assert ("cum_log_prob is" in str(tt.verify(golden, run, "fp32").failures)) == fails
-
-
-def test_a_float32_engine_may_have_more_exact_rotary_angles():
-    torch, model = needs("torch"), reference(max_position_embeddings=4096)
-    exact, prompt = copy.deepcopy(model), np.random.default_rng(0).integers(3, 300, 4000).tolist()
-    frequencies = model.model.rotary_emb.inv_freq.double().repeat(2)
-
-    def rotations(x, position_ids):
-        angles = position_ids[..., None] * frequencies
-        return torch.cos(angles).float(), torch.sin(angles).float()
-
-    exact.model.rotary_emb.forward = rotations
-    run = generate(exact, prompts=[prompt])
-    report = tt.verify(tt.score(model, run, precisions=["fp32"]), run, "fp32")
-    assert not report.failures
-    assert report.noise_ratio < 2
-
-
-def with_errors_times(factors, golden, request):
-    """The golden's logits, with a multiple of a bfloat16 engine's errors at each step."""
-    torch, prompt, output = needs("torch"), golden.prompts[request], golden[request]
-    with torch.no_grad():
-        rounded = narrow()(torch.tensor([prompt + output.tokens[:-1]])).logits[0, len(prompt) - 1 :]
-    exact = output.logits.to_numpy()
-    return exact + np.float32(factors)[..., None] * (rounded.float().numpy() - exact)
-
-
-def test_a_loop_that_repeats_one_error_is_no_evidence_of_a_fault():
-    """The same error in steps that follow different tokens is."""
-    varied = np.random.default_rng(0).integers(3, 300, 64).tolist()
-    for tokens, fails in (([7] * 64, False), (varied, True)):
-        run = tt.Run([[7] * 8], max_new_tokens=64, ignore_eos=True, temperature=1.0)
-        run.add(0, tokens)
-        golden = tt.score(reference(), run, precisions=["bf16"])
-        (run := run.blank()).add(0, tokens, logits=with_errors_times(2.6, golden, 0))
-        failures = tt.verify(golden, run, "bf16").failures
-        assert any("typical error" in each.message for each in failures) == fails
-
-
-def test_a_fault_in_the_later_turns_of_a_loop_counts_in_full():
-    loops = np.random.default_rng(0).integers(3, 300, (4, 6)).tolist()
-    run = tt.Run(loops, max_new_tokens=60, ignore_eos=True, temperature=1.0)
-    for request, loop in enumerate(loops):
-        run.add(request, loop * 10)
-    golden, run = tt.score(reference(), run, precisions=["bf16"]), run.blank()
-    for request, loop in enumerate(loops):
-        logits = with_errors_times(np.where(np.arange(60) < 20, 1, 2.4), golden, request)
-        run.add(request, loop * 10, logits=logits)
-    report = tt.verify(golden, run, "bf16")
-    assert report.noise_ratio > 1.5
-    assert any("typical error" in each.message for each in report.failures)
-
-
-def test_a_penalty_in_some_requests_fails_or_is_named():
-    prompts = np.random.default_rng(0).integers(3, 300, (16, 12)).tolist()
-
-    def process(row, seen):
-        return engine.penalised(row, seen) if seen[:12] in prompts[::4] else row
-
-    run = generate(narrow(), prompts=prompts, process=process)
-    for policy, is_missed in (("bf16", False), ("w4a16", True)):
-        report = verdicts(run, policy)
-        is_named = any("penalty of 1.1 in a quarter" in name for name in report.blind_to)
-        assert (not report.failures, is_named) == (is_missed, is_missed)
-
-
-@pytest.mark.parametrize(
-    ("setting", "words"),
-    [
-        (lambda row, seen: engine.penalised(row, seen, 1.1), "a repetition penalty of about 1.1"),
-        (lambda row, seen: row / 1.1, "a temperature of 1.1"),
-    ],
-    ids=["penalty", "temperature"],
-)
-def test_a_mild_setting_in_one_request_of_many_is_found_there(setting, words):
-    prompts = np.random.default_rng(0).integers(3, 300, (12, 12)).tolist()
-
-    def process(row, seen):
-        return setting(row, seen) if seen[:12] == prompts[5] else row
-
-    model = engine.with_zero_points(reference(), 8)
-    report = verdicts(generate(model, prompts=prompts, steps=32, process=process), "w8a16")
-    assert cause(report).startswith(words)
-    assert [(each.request, "follow those of" in each.message) for each in report.failures] == [
-        (5, True)
-    ]
