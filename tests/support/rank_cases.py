@@ -174,8 +174,14 @@ def main(backend, folder):
         outcomes["subgroup"] = ts.compare_sharded(own, total, axis="sum", group=subgroup)
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(outcomes))
     if backend != "mpi":
-        dist.barrier()
+        # Torch 2.4 can deadlock if a group ends while its own thread frees a collective's
+        # tensors. A barrier holds the collectives before it, so these must outlive the groups.
+        barriers = [dist.barrier(subgroup, async_op=True)] if rank >= size // 2 else []
+        barriers.append(dist.barrier(async_op=True))
+        for barrier in barriers:
+            barrier.wait()
         dist.destroy_process_group()
+        del subgroup
 
 
 if __name__ == "__main__":
