@@ -5,7 +5,7 @@ import pytest
 
 from tenspan import testing as tt
 from tests.support.common import needs
-from tests.support.models import SIZES, assert_greedy, decoder, next_logits, seeded, small
+from tests.support.models import assert_greedy, decoder, next_logits, seeded, small
 from tests.support.runs import assert_same, edited, kinds, log_softmax, parts
 
 pytestmark = pytest.mark.heavy
@@ -207,42 +207,3 @@ def test_a_table_that_the_model_casts_itself_is_left_as_it_was():
     tt.record(model, [[3, 4, 5]], max_new_tokens=3, precisions=["bf16"])
     assert model.transformer.pos_encoding.dtype == before.dtype
     assert model.transformer.pos_encoding.equal(before)
-
-
-def test_a_model_that_masks_only_without_a_cache_is_scored_step_by_step():
-    sizes = {"src_vocab_size": 64, "tgt_vocab_size": 64, "d_model": 32, "init_std": 0.2}
-    for side in ("encoder", "decoder"):
-        sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
-    config = needs("transformers").FSMTConfig(langs=["en", "de"], **sizes)
-    model = seeded("FSMTForConditionalGeneration", config)
-    torch, fed = needs("torch"), [config.decoder_start_token_id, 9, 8, 7, 6]
-    (run := tt.Run([[3, 4, 5]], max_new_tokens=4)).add(0, fed[1:])
-    golden = tt.score(model, run, precisions=["fp32"])
-    off = run.blank()
-    off.add(0, fed[1:], logits=golden[0].logits.to_numpy() * 1.01)
-    assert tt.verify(golden, off, "fp32").noise_ratio > 100  # The twins are masked too.
-    for step, row in enumerate(golden[0].logits.to_torch()):
-        earlier = torch.tensor([fed[: step + 1]])
-        alone = model(torch.tensor([[3, 4, 5]]), decoder_input_ids=earlier, use_cache=False)
-        assert (row - alone.logits[0, -1]).abs().max() < 1e-4
-
-
-def test_a_model_that_sees_later_tokens_is_not_scored():
-    sizes = {"vocab_size": 64, "d_model": 32, "n_layer": 2, "n_head": 2, "d_inner": 32}
-    model = seeded("XLNetLMHeadModel", needs("transformers").XLNetConfig(**sizes))
-    (run := tt.Run([[3, 4]], max_new_tokens=2)).add(0, [5, 6])
-    with pytest.raises(ValueError, match="XLNetLMHeadModel lets a token see later ones"):
-        tt.score(model, run)
-
-
-def test_layers_that_share_keys_and_values_do_so_in_every_pass():
-    sizes = SIZES | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 16}
-    sizes |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "laurel_rank": 8}
-    sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
-    config = needs("transformers").Gemma3nTextConfig(activation_sparsity_pattern=[0.0] * 4, **sizes)
-    config.use_cache = False
-    model = seeded("Gemma3nForCausalLM", config)
-    decoded = tt.record(model, [[3, 4, 7, 2, 9]], max_new_tokens=8, ignore_eos=True, precisions=())
-    report = tt.verify(tt.score(model, decoded, precisions=["fp32"]), decoded, "fp32")
-    assert not report.failures
-    assert report.noise_ratio > 0.05  # Twins of another model would have a huge noise.

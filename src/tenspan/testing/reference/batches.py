@@ -10,6 +10,13 @@ from tenspan.testing.reference.libraries import import_torch
 from tenspan.testing.reference.model import Reference
 
 
+def output_logits(reference: Reference, prompt: list[int], tokens: list[int]) -> Any:
+    """The rows that choose `tokens`, without the prompt's, which for a long one are huge."""
+    if reference.depends_on_length(len(prompt) + len(tokens)):
+        return reference.logits(prompt, tokens)[1]
+    return batch_logits(reference, [(prompt, tokens)], contextlib.nullcontext())[0][1]
+
+
 def batch_logits(
     reference: Reference,
     sequences: list[tuple[list[int], list[int]]],
@@ -54,7 +61,7 @@ def batch_logits(
             inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
         else:
             inputs |= {"input_ids": ids, "attention_mask": mask}
-        logits = model(**inputs, use_cache=reference.needs_cache, return_dict=True).logits
+        logits = reference.whole_pass(inputs)
 
     found = []
     for rows, own, start, (_, tokens) in zip(logits, columns, starts, sequences, strict=True):

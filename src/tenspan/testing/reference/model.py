@@ -14,8 +14,6 @@ from tenspan.testing.reference.libraries import import_torch, import_transformer
 from tenspan.testing.reference.loading import load_model
 from tenspan.testing.reference.precision import DTYPES, converted, full_precision
 
-_LEAST_LEAK = 1e-3  # Of the spread of a row of logits. The rounding of float32 is far less.
-
 
 def is_model(model: object) -> bool:
     return isinstance(model, str | os.PathLike) or hasattr(model, "generation_config")
@@ -66,6 +64,7 @@ class Reference:
         self.has_encoder: bool = model.config.is_encoder_decoder
         self._own_settings = model.generation_config
         self.name: str = model.name_or_path
+        self.kind = type(model).__name__
         self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
 
     @property
@@ -81,11 +80,6 @@ class Reference:
     def is_unrounded(self) -> bool:
         is_quantized = getattr(self.module, "is_quantized", False)
         return self._dtype_name in ("float32", "float64") and not is_quantized
-
-    @property
-    def needs_cache(self) -> bool:
-        """In some releases of transformers, layers that share keys and values need it to do so."""
-        return bool(getattr(self.module.config.get_text_config(), "num_kv_shared_layers", 0))
 
     def special_ids(self, name: str) -> list[int]:
         """The ids that the model's generation config has for "eos", "pad" and so on."""
@@ -112,21 +106,6 @@ class Reference:
                 f"{self.lengths.context}: shorten the prompt or generate fewer tokens"
             )
 
-    def require_causal(self) -> None:
-        """One pass gives the rows of all steps only if no row sees the tokens after it."""
-        if self.is_unrounded:  # In 16 bits, rounding alone could part the two rows.
-            first, last = self.vocab_size // 2, self.vocab_size // 3
-            if self.has_encoder:
-                passes = (self._forward([first], [self.start_id, t]) for t in (first, last))
-            else:
-                passes = (self._forward([first, t]) for t in (first, last))
-            one, other = (rows[0].nan_to_num(neginf=0) for rows in passes)
-            if (one - other).std() > _LEAST_LEAK * one.std():
-                raise ValueError(
-                    f"{type(self.module).__name__} lets a token see later ones, so one pass cannot "
-                    "score an output: use a causal model, or give score a function that decodes"
-                )
-
     def logits(self, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
         """The prompt's rows (None for an encoder's), and the rows that choose `tokens`."""
         if self.has_encoder:
@@ -149,6 +128,15 @@ class Reference:
     def running(self) -> contextlib.AbstractContextManager[None]:
         """Within it, `module` computes as a reference must."""
         return self._running(self._own_settings)
+
+    def whole_pass(self, inputs: dict[str, Any]) -> Any:
+        """The logits of a batch, for use within `running`."""
+        if self.has_encoder:  # FSMT has no causal mask while its cache is on.
+            inputs = inputs | {"use_cache": False}
+        elif getattr(self.module.config.get_text_config(), "num_kv_shared_layers", 0):
+            # Such layers may share through the cache, which a fine-tuned config often turns off.
+            inputs = inputs | {"use_cache": True}
+        return self.module(**inputs, return_dict=True).logits
 
     def context_logits(self, prompt: list[int]) -> Any:
         return None if self.has_encoder else self._forward(prompt)
@@ -234,13 +222,10 @@ class Reference:
     def _forward(self, tokens: list[int], decoder_input: list[int] | None = None) -> Any:
         ids = self._batch(tokens)
         inputs = {"input_ids": ids, "attention_mask": self._torch.ones_like(ids)}
-        if self.needs_cache:  # A fine-tuned model's config often turns it off.
-            inputs["use_cache"] = True
         if decoder_input is not None:
-            # FSMT has no causal mask while its cache is on.
-            inputs |= {"decoder_input_ids": self._batch(decoder_input), "use_cache": False}
+            inputs["decoder_input_ids"] = self._batch(decoder_input)
         with self.running():
-            rows = self.module(**inputs, return_dict=True).logits[0]
+            rows = self.whole_pass(inputs)[0]
         # PEFT's prompt tuning puts rows for its virtual tokens first.
         return rows[-len(decoder_input or tokens) :]
 

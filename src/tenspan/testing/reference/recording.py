@@ -6,6 +6,7 @@ from typing import Any
 
 from tenspan.testing.arguments import as_integer
 from tenspan.testing.reference.calibration import DEFAULT_PRECISIONS, calibrate, wanted_precisions
+from tenspan.testing.reference.consistency import require_decodable
 from tenspan.testing.reference.loading import load_tokenizer
 from tenspan.testing.reference.model import Reference
 from tenspan.testing.reference.progress import Progress, tracked
@@ -76,8 +77,7 @@ def record(
                 "outputs: use fewer beams, or more new tokens"
             )
 
-    if beam_width > 1:
-        reference.require_causal()
+    require_decodable(reference, max(map(len, golden.prompts.values())) + count)
     stops = [] if ignore_eos else end_ids
     for request in tracked(list(golden.prompts), describe, progress):
         prompt = golden.prompts[request]

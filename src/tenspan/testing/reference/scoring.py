@@ -1,6 +1,5 @@
 """`score`: a model's logits for the tokens that an engine chose."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
-from tenspan.testing.reference.batches import batch_logits
+from tenspan.testing.reference.batches import output_logits
 from tenspan.testing.reference.calibration import DEFAULT_PRECISIONS, calibrate, wanted_precisions
+from tenspan.testing.reference.consistency import require_scorable
 from tenspan.testing.reference.model import Reference, is_model, require_known, split_rows
 from tenspan.testing.reference.progress import Progress, tracked
 from tenspan.testing.runs import (
@@ -56,7 +56,8 @@ def score(
         for key in keys:
             tokens = run[key].tokens
             reference.require_fit(describe(*key), run.prompts[key[0]], tokens, len(tokens))
-        reference.require_causal()
+        longest = max(len(run.prompts[key[0]]) + len(run[key].tokens) for key in keys)
+        require_scorable(reference, longest)
         logits_for, golden.meta = reference.logits, provenance(reference, run)
         # An engine that knows only one of the model's end tokens must not pass by saying so.
         # Nor must one fail that stops at them and does not say so.
@@ -94,11 +95,7 @@ def score_outputs(reference: Reference, run: Run) -> Run:
     for key in run:
         prompt, tokens = run.prompts[key[0]], run[key].tokens
         reference.require_fit(describe(*key), prompt, tokens, len(tokens))
-        if reference.depends_on_length(len(prompt) + len(tokens)):
-            _, logits = reference.logits(prompt, tokens)
-        else:
-            ((_, logits),) = batch_logits(reference, [(prompt, tokens)], contextlib.nullcontext())
-        add_output(golden, key, tokens, None, logits)
+        add_output(golden, key, tokens, None, output_logits(reference, prompt, tokens))
     return golden
 
 
