@@ -261,6 +261,15 @@ def test_a_16_bit_reference_keeps_the_state_that_it_reassigns(is_lost):
     assert replay(built(), trace).verdict == ("fail" if is_lost else "pass")
 
 
+def test_a_cache_whose_first_layer_is_empty_is_not_taken_for_an_empty_one():
+    sizes = {"num_hidden_layers": 3, "lru_width": 32, "attention_window_size": 32}
+    model = models.decoder("RecurrentGemma", **sizes)
+    with Trace().watch(model) as trace:
+        model.generate(IDS[:, :9], max_new_tokens=3, min_new_tokens=3)
+    with pytest.raises(ValueError, match="cannot remember the DynamicCache"):
+        replay(model, trace)
+
+
 def test_a_beam_search_is_refused(normed):
     with Trace().watch(normed) as trace:
         normed.generate(IDS[:, :9], max_new_tokens=4, num_beams=3)

@@ -60,16 +60,17 @@ class Inputs:
         _, length, _ = state = _state_of(cache)
         if getattr(cache, "is_compileable", False):
             return {"other": "static cache"}
-        if not length:
+        layers = [
+            (getattr(layer, "keys", None), getattr(layer, "values", None))
+            for layer in getattr(cache, "layers", ())
+        ]
+        # The length is that of the first layer, which in a hybrid model may hold no keys.
+        if not length and not any(keys is not None and keys.numel() for keys, _ in layers):
             return None  # The model makes an empty one itself.
         if self._cache_left == state:
             return {"carried": None}
         if self._cache_left is not None and self._cache_left[:2] == state[:2]:
             return {"other": "cache that was reordered, as a beam search's is,"}
-        layers = [
-            (getattr(layer, "keys", None), getattr(layer, "values", None))
-            for layer in getattr(cache, "layers", ())
-        ]
         if not layers or any(keys is None or keys.shape[-2] != length for keys, _ in layers):
             return {"other": type(cache).__name__}
         return {"cache": self._described(layers)}
