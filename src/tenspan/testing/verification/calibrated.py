@@ -22,7 +22,12 @@ from tenspan.testing.verification.detection import (
 from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.fixed_limits import LIMITS, Preset
 from tenspan.testing.verification.measurement import Match, Measurement, Method
-from tenspan.testing.verification.noise import LOST_TERM, TYPICAL_LIMIT, FieldNoise, allowed_error
+from tenspan.testing.verification.noise import (
+    TYPICAL_LIMIT,
+    FieldNoise,
+    allowed_error,
+    greatest_lift,
+)
 from tenspan.testing.verification.rules import StepError
 from tenspan.testing.verification.sampler_canaries import blur_doubts, missed_samplers
 from tenspan.testing.verification.scope import Scope
@@ -90,9 +95,9 @@ class Calibrated(Preset):
 
     def _softmax_lift(self, match: Match) -> float:
         """Of an output's sum. Its own log-probs show it, and are judged one by one."""
-        if self.precision.name != "fp32":
+        if not (most := greatest_lift(self.precision, match.vocab_size or 0)):
             return 0.0
-        most, count = (match.vocab_size or 0) * LOST_TERM, len(match.golden_log_probs)
+        count = len(match.golden_log_probs)
         lifts = np.clip(np.nan_to_num(match.log_probs[:count] - match.golden_log_probs), 0, most)
         return float(lifts.sum()) + (len(match.aligned.tokens) - count) * min(most, _USUAL_LIFT)
 

@@ -23,8 +23,8 @@ SIGMAS = 4.5  # A test of a mean allows this many standard errors.
 FAR = 3.0  # Times the noise. Rounding explains one error of this size, but not many.
 OUT_OF_REACH = 1e3  # Times the noise. Such an error has no chance at all.
 SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many times `Noise.flip`.
-LOST_TERM = 2.0**-24  # A softmax that sums in one float32 may lose this share with each token.
 
+_LOST_TERM = 2.0**-24  # A softmax that sums in one float32 may lose this share with each token.
 _SPIKE = 8.0
 _FLOAT32_STEP = 2.0**-23
 _DECIMALS = range(2, 6)
@@ -50,6 +50,11 @@ class FieldNoise:
     is_quantised: bool
     temperature: float  # At which the rows' tokens were drawn, or 0 if they were not.
     lost: np.ndarray | float  # As `_lost_shares` gives them.
+
+    @functools.cached_property
+    def twin_fits(self) -> dict[str, tuple[float, np.ndarray]]:
+        """`signature_fits` keeps the twins' shares here, for the run and for every canary."""
+        return {}
 
     @functools.cached_property
     def run(self) -> Errors:
@@ -195,11 +200,14 @@ def measure_noise(
     return Noise(precision, new, flip, fields, whole, rivals)
 
 
+def greatest_lift(precision: Precision, vocab_size: int) -> float:
+    """How far an engine's softmax may lift a step's log-probs. Coarser noise covers that."""
+    return vocab_size * _LOST_TERM if precision.name == "fp32" else 0.0
+
+
 def _lost_shares(rows: TopRows, field: str, precision: Precision) -> np.ndarray | float:
-    """How far the engine's softmax may lift each step's log-probs. Coarser noise covers that."""
-    if precision.name != "fp32" or not field.endswith("log_probs"):
-        return 0.0
-    return np.asarray(np.fmin(np.exp(rows.tails), rows.shape[1] * LOST_TERM))
+    most = greatest_lift(precision, rows.shape[1]) if field.endswith("log_probs") else 0.0
+    return np.asarray(np.fmin(np.exp(rows.tails), most)) if most else 0.0
 
 
 def _rivals(rows: TopRows | None, scales: np.ndarray) -> np.ndarray:

@@ -4,7 +4,8 @@ The factors were chosen on the tuning models of `benchmarks/verdicts`. Check a c
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def signature_share(
 ) -> tuple[float, float]:
     """How much of this fault's signature the errors have, and how much rounding could give them."""
     share, error = _whole_fit(noise, errors, name)
-    return share, tolerance * max(_LEAST_SHARE, _of_rounding(noise, name) + SIGMAS * error)
+    return share, tolerance * max(_LEAST_SHARE, _of_rounding(noise, name)[0] + SIGMAS * error)
 
 
 def output_shares(
@@ -40,21 +41,27 @@ def output_shares(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The same by the number of the output, since a setting may reach only some requests."""
     shares, deviations = _output_fits(noise, errors, name)
-    own = np.max([abs(_output_fits(noise, twin, name)[0]) for twin in noise.twin_errors], 0)
-    if noise.temperature:
-        own += abs(_output_fits(noise, noise.selection(), name)[0])
     # Each output is one more chance of a large error.
     sigmas = math.sqrt(SIGMAS**2 + 2 * math.log(len(shares)))
-    limits = np.maximum(_of_rounding(noise, name), _SHARE_OVER_TWINS * own) + sigmas * deviations
+    limits = np.maximum(*_of_rounding(noise, name)) + sigmas * deviations
     return shares, tolerance * np.maximum(_LEAST_SHARE, limits)
 
 
-def _of_rounding(noise: FieldNoise, name: str) -> float:
-    """Coarse rounding has a signature of its own: it flattens the logits, as a temperature does."""
-    share = max(abs(_whole_fit(noise, twin, name)[0]) for twin in noise.twin_errors)
-    if noise.temperature:
-        share += abs(_whole_fit(noise, noise.selection(), name)[0])
-    return _SHARE_OVER_TWINS * share
+def _of_rounding(noise: FieldNoise, name: str) -> tuple[float, np.ndarray]:
+    """The share that rounding may give the whole run, and each output.
+
+    Coarse rounding has a signature of its own: it flattens the logits, as a temperature does.
+    """
+
+    def greatest(fit: Callable[[FieldNoise, Errors, str], Any]) -> Any:
+        share = np.max([abs(fit(noise, twin, name)[0]) for twin in noise.twin_errors], 0)
+        if noise.temperature:
+            share += abs(fit(noise, noise.selection(), name)[0])
+        return _SHARE_OVER_TWINS * share
+
+    if name not in noise.twin_fits:
+        noise.twin_fits[name] = float(greatest(_whole_fit)), greatest(_output_fits)
+    return noise.twin_fits[name]
 
 
 def _pattern(noise: FieldNoise, errors: Errors, name: str) -> Errors:
