@@ -4,7 +4,7 @@ import pytest
 
 from tenspan import testing as tt
 from tests.support.common import needs
-from tests.support.models import SIZES, decoder, next_logits, seeded
+from tests.support.models import SIZES, decoder, next_logits, seeded, small
 
 pytestmark = pytest.mark.heavy
 
@@ -48,9 +48,13 @@ def test_a_cache_that_differs_late_is_refused_only_at_such_lengths():
     model = with_decode_steps_changed(lambda hidden: hidden * 1.05, past=16)
     assert len(tt.record(model, [[3, 4]], max_new_tokens=12, ignore_eos=True)[0].tokens) == 12
     assert_scored_by_whole_passes(model, [3, 4] * 5)
-    with pytest.raises(ValueError, match="at 26 tokens, LlamaForCausalLM gives other logits"):
-        tt.record(model, [[3], [3, 4]], max_new_tokens=24)
-    with pytest.raises(ValueError, match="at 23 tokens, LlamaForCausalLM gives other logits"):
+    with pytest.raises(
+        ValueError, match=r"end of request \d, beam 0, LlamaForCausalLM gives other logits"
+    ):
+        tt.record(model, [[3], [3, 4]], max_new_tokens=24, ignore_eos=True)
+    with pytest.raises(
+        ValueError, match="end of request 0, beam 0, LlamaForCausalLM gives other logits"
+    ):
         tt.score(model, run_of([3, 4] * 10))
 
 
@@ -99,3 +103,40 @@ def test_layers_that_share_keys_and_values_do_so_in_every_pass():
     report = tt.verify(tt.score(model, decoded, precisions=["fp32"]), decoded, "fp32")
     assert not report.failures
     assert report.noise_ratio > 0.05  # Twins of another model would have a huge noise.
+
+
+def sizes_of_both_sides(**sizes):
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    return sizes | {"vocab_size": 64, "d_model": 32, "init_std": 0.2}
+
+
+def test_a_short_prompt_does_not_leave_bigbird_with_dense_attention():
+    sizes = sizes_of_both_sides(block_size=4, num_random_blocks=1, decoder_start_token_id=0)
+    config = needs("transformers").BigBirdPegasusConfig(**sizes)
+    model, fresh = (seeded("BigBirdPegasusForConditionalGeneration", config) for _ in range(2))
+    long = [*range(3, 63)]
+    golden = tt.record(model, [[3, 4], long], max_new_tokens=2)
+    expected = next_logits(fresh, long, [])
+    assert abs(golden[1].logits.to_numpy()[0] - expected).max() < 1e-4
+    assert abs(next_logits(model, long, []) - expected).max() < 1e-4
+    assert tt.verify(golden, golden, "bf16").calibrated
+
+
+def test_a_prompt_may_fill_an_encoder_whose_limit_has_another_name():
+    sizes = sizes_of_both_sides(max_encoder_position_embeddings=16, attention_window=4)
+    model = seeded("LEDForConditionalGeneration", needs("transformers").LEDConfig(**sizes))
+    golden = tt.record(model, [[*range(3, 19)]], max_new_tokens=12, ignore_eos=True)
+    assert tt.verify(tt.score(model, golden), golden, "fp16").failures == []
+
+
+def test_the_twins_of_an_encoder_decoder_have_its_virtual_tokens():
+    peft, prompts = needs("peft"), [[3, 4, 7, 2], [5, 6, 3]]
+    tuning = peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(small("encoder-decoder"), tuning)
+    golden = tt.record(model, prompts, max_new_tokens=8, ignore_eos=True, precisions=["fp16"])
+    untuned = tt.score(small("encoder-decoder"), golden, precisions=())
+    report = tt.verify(golden, untuned, "fp16")
+    assert report.verdict == "fail"
+    assert report.noise_ratio > 10
+    assert "a lost window" not in tt.verify(golden, golden, "fp16").blind_to

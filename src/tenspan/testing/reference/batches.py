@@ -54,11 +54,12 @@ def batch_logits(
     with reference.running(), tensors_kept(model), arithmetic:
         if reference.has_encoder:
             prompts, seen = _padded([prompt for prompt, _ in sequences], reference.device)
-            inputs["encoder_outputs"] = model.get_encoder()(input_ids=prompts, attention_mask=seen)
-            for row, (prompt, _) in enumerate(sequences):
-                seen[row, hidden_prompt(len(prompt)) if hidden_prompt else slice(0)] = 0
-            inputs |= {"input_ids": prompts, "attention_mask": seen}  # FSMT's mask needs the ids.
+            inputs |= {"input_ids": prompts, "attention_mask": seen}
             inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
+            if hidden_prompt:
+                inputs["encoder_outputs"] = _encoded(reference, prompts, seen, ids[:, :1])
+                for row, (prompt, _) in enumerate(sequences):
+                    seen[row, hidden_prompt(len(prompt))] = 0
         else:
             inputs |= {"input_ids": ids, "attention_mask": mask}
         logits = reference.whole_pass(inputs)
@@ -69,6 +70,17 @@ def batch_logits(
         context = rows[: len(start)] if with_prompt and not reference.has_encoder else None
         found.append((context, rows[own[len(start) - 1 :][: len(tokens)] - first]))
     return found
+
+
+def _encoded(reference: Reference, prompts: Any, mask: Any, starts: Any) -> Any:
+    """The encoder's output as the whole model has it, since PEFT may add tokens on the way."""
+    outputs: list[Any] = []
+    with reference.module.get_encoder().register_forward_hook(
+        lambda *call: outputs.append(call[2])
+    ):
+        inputs = {"input_ids": prompts, "attention_mask": mask, "decoder_input_ids": starts}
+        reference.whole_pass(inputs)
+    return outputs[0]
 
 
 def _padded(rows: list[list[int]], device: Any) -> tuple[Any, Any]:

@@ -4,8 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-# What we set, and what PEFT's and Qwen-VL's `generate` leave behind.
-_CHANGED = ("training", "generation_config", "prepare_inputs_for_generation", "rope_deltas")
+_CHANGED = (
+    *("training", "generation_config"),  # We set these.
+    *("prepare_inputs_for_generation", "rope_deltas"),  # PEFT's and Qwen-VL's `generate` do.
+    "attention_type",  # After one short input, BigBird would keep dense attention for good.
+)
 
 
 @contextlib.contextmanager
@@ -18,6 +21,7 @@ def borrowed(model: Any, frequencies: dict[Any, dict[str, Any]], settings: Any) 
         for module in model.modules():
             attributes = vars(module)
             undo.callback(_put_back, attributes, dict(attributes))
+            undo.callback(module._modules.update, dict(module._modules))
             module.training = False
             if "generation_config" in attributes:  # a wrapper, such as PEFT's, forwards the name
                 module.generation_config = settings

@@ -5,90 +5,107 @@ passes. In some releases of transformers, these are different functions for some
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tenspan.testing.reference.batches import output_logits
 from tenspan.testing.reference.model import Reference
+from tenspan.testing.runs import Key, Run, describe
 
-_STEPS = _SHORT_PROMPT = 4
+_STEPS = 4
 # These are shares of the spread of a row of logits. A decode step has kernels of its own, whose
 # rounding parts the rows of the most sensitive models by a few ten-thousandths.
 _LEAST_LEAK, _LEAST_CACHE_ERROR = 1e-3, 1e-2
 
-# Given a prompt, it computes the same rows of logits in two ways.
-_Probe = Callable[[Reference, list[int]], tuple[Any, Any]]
+# Given a prompt and its output, it computes the same rows of logits in two ways.
+_Trial = Callable[[Reference, list[int], list[int]], tuple[Any, Any]]
 
 
 def require_causal(reference: Reference) -> None:
     """One pass gives the rows of all steps only if no row depends on the tokens after it."""
-    if _differs(reference, _with_later_tokens, _SHORT_PROMPT, _LEAST_LEAK):
+    if _differs(reference, _with_later_tokens, *_short_request(reference), _LEAST_LEAK):
         raise ValueError(
             f"{reference.kind} lets a token see later ones, so one pass cannot score an output: "
             "use a causal model, or give score a function that decodes"
         )
 
 
-def require_decodable(reference: Reference, longest: int) -> None:
-    """For a golden that is decoded with the KV cache, to `longest` tokens with the prompt."""
+def require_decodable(reference: Reference) -> None:
     require_causal(reference)
-    if _cache_differs(reference, _SHORT_PROMPT):
+    if _cache_differs(reference, *_short_request(reference)):
         raise ValueError(
             f"{reference.kind} gives other logits with its KV cache than without: try another "
             "release of transformers, or use score, which does not decode"
         )
-    _require_agreement_at(reference, longest)
 
 
-def require_scorable(reference: Reference, longest: int) -> None:
+def require_scorable(reference: Reference, run: Run, keys: Iterable[Key]) -> None:
     """A cache that is broken from the start casts no doubt on a whole pass."""
     require_causal(reference)
     try:
-        if _cache_differs(reference, _SHORT_PROMPT):
+        if _cache_differs(reference, *_short_request(reference)):
             return
     except Exception:  # A checkpoint's own code often decodes only with one release.
         return
-    _require_agreement_at(reference, longest)
+    require_agreement(reference, run, keys)
 
 
-def _require_agreement_at(reference: Reference, longest: int) -> None:
-    """A sliding window, say, may be in the cache alone."""
-    if (length := longest - _STEPS) > _SHORT_PROMPT and _cache_differs(reference, length):
+def require_agreement(reference: Reference, run: Run, keys: Iterable[Key]) -> None:
+    """At the end of the longest of these outputs. A sliding window may be in the cache alone."""
+    lengths = {key: _cached(reference, run.prompts[key[0]], run[key].tokens) for key in keys}
+    tried = [key for key, length in lengths.items() if not reference.depends_on_length(length)]
+    key = max(tried, key=lengths.__getitem__, default=None)
+    if key is None or lengths[key] <= _STEPS:
+        return
+    prompt, tokens = run.prompts[key[0]], run[key].tokens
+    if not reference.has_encoder:
+        prompt, tokens = (prompt + tokens)[:-_STEPS], (prompt + tokens)[-_STEPS:]
+    if _cache_differs(reference, prompt, tokens):
         raise ValueError(
-            f"at {longest} tokens, {reference.kind} gives other logits with its KV cache than "
-            "without, and either may be right: use shorter sequences or another release of "
-            "transformers, or give score a function that returns the logits that you trust"
+            f"at the end of {describe(*key)}, {reference.kind} gives other logits with its KV "
+            "cache than without, and either may be right: use shorter sequences or another release "
+            "of transformers, or give score a function that returns the logits that you trust"
         )
 
 
-def _cache_differs(reference: Reference, length: int) -> bool:
-    return _differs(reference, _with_cache, length, _LEAST_CACHE_ERROR)
-
-
-def _differs(reference: Reference, probe: _Probe, length: int, least: float) -> bool:
-    """A near tie between two experts may part the rows of one prompt, but hardly those of two."""
-    if not reference.is_unrounded:  # In 16 bits, rounding alone would part the rows.
-        return False
-    return all(_gap(reference, probe, length, seed) > least for seed in range(2))
-
-
-def _gap(reference: Reference, probe: _Probe, length: int, seed: int) -> float:
+def _short_request(reference: Reference) -> tuple[list[int], list[int]]:
     # Special tokens are at the ends of a vocabulary.
     usual = range(reference.vocab_size // 4, reference.vocab_size // 2 + 1)
-    prompt = random.Random(seed).choices(usual, k=length)
-    while prompt and not reference.fits(prompt, _STEPS):
-        del prompt[-1]
-    if not prompt:
-        return 0.0
-    one, other = (rows.nan_to_num(neginf=0) for rows in probe(reference, prompt))
+    count = max(int(min(_STEPS, reference.lengths.context / 2)), 1)
+    ids = random.Random(0).choices(usual, k=2 * count)
+    return ids[:count], ids[count:]
+
+
+def _cached(reference: Reference, prompt: list[int], tokens: list[int]) -> int:
+    """The length of the decoder's sequence."""
+    return len(tokens) + (0 if reference.has_encoder else len(prompt))
+
+
+def _cache_differs(reference: Reference, prompt: list[int], tokens: list[int]) -> bool:
+    if reference.depends_on_length(_cached(reference, prompt, tokens)):
+        return False  # No one cache serves such a sequence.
+    return _differs(reference, _with_cache, prompt, tokens, _LEAST_CACHE_ERROR)
+
+
+def _differs(
+    reference: Reference, trial: _Trial, prompt: list[int], tokens: list[int], least: float
+) -> bool:
+    """A near tie between two experts may part the rows for one prompt, but hardly for two."""
+    if not reference.is_unrounded:  # In 16 bits, rounding alone would part the rows.
+        return False
+    return all(_gap(*trial(reference, each, tokens)) > least for each in (prompt, prompt[::-1]))
+
+
+def _gap(rows: Any, other_rows: Any) -> float:
+    one, other = (each[-_STEPS:].nan_to_num(neginf=0) for each in (rows, other_rows))
     return float(((one - other).std(1) / one.std(1)).quantile(0.5))
 
 
-def _with_later_tokens(reference: Reference, prompt: list[int]) -> tuple[Any, Any]:
-    whole, first = (output_logits(reference, prompt, prompt[:count]) for count in (_STEPS, 1))
-    return whole[:1], first
+def _with_later_tokens(
+    reference: Reference, prompt: list[int], tokens: list[int]
+) -> tuple[Any, Any]:
+    return output_logits(reference, prompt, tokens)[:1], reference.logits(prompt, tokens[:1])[1]
 
 
-def _with_cache(reference: Reference, prompt: list[int]) -> tuple[Any, Any]:
-    tokens, decoded = reference.greedy(prompt, _STEPS, [])
-    return decoded, output_logits(reference, prompt, tokens)
+def _with_cache(reference: Reference, prompt: list[int], tokens: list[int]) -> tuple[Any, Any]:
+    return reference.decoded_logits(prompt, tokens), output_logits(reference, prompt, tokens)

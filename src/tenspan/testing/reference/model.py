@@ -114,12 +114,16 @@ class Reference:
         sequence, switch = prompt + tokens[:-1], self.lengths.longrope_switch
         if len(tokens) > 1 and len(sequence) > self.lengths.dynamic_start:
             # Each key is cached with the frequencies of its own step, so no one pass gives these.
-            return self.context_logits(prompt), self._decode(prompt, len(tokens), [], tokens)[1]
+            return self.context_logits(prompt), self.decoded_logits(prompt, tokens)
         rows = self._forward(sequence)
         if len(prompt) <= switch < len(sequence):
             early = self._forward(sequence[: int(switch)])
             rows = self._torch.cat([early, rows[len(early) :]])
         return split_rows(rows, prompt, tokens)
+
+    def decoded_logits(self, prompt: list[int], tokens: list[int]) -> Any:
+        """The rows that choose `tokens`, one step at a time with a KV cache."""
+        return self._decode(prompt, len(tokens), [], tokens)[1]
 
     def depends_on_length(self, length: int) -> bool:
         """Whether a sequence this long has other rotary frequencies than its own first tokens."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from tenspan.testing.arguments import as_integer
 from tenspan.testing.reference.calibration import DEFAULT_PRECISIONS, calibrate, wanted_precisions
-from tenspan.testing.reference.consistency import require_decodable
+from tenspan.testing.reference.consistency import require_agreement, require_decodable
 from tenspan.testing.reference.loading import load_tokenizer
 from tenspan.testing.reference.model import Reference
 from tenspan.testing.reference.progress import Progress, tracked
@@ -77,7 +77,7 @@ def record(
                 "outputs: use fewer beams, or more new tokens"
             )
 
-    require_decodable(reference, max(map(len, golden.prompts.values())) + count)
+    require_decodable(reference)
     stops = [] if ignore_eos else end_ids
     for request in tracked(list(golden.prompts), describe, progress):
         prompt = golden.prompts[request]
@@ -88,6 +88,7 @@ def record(
         beams = reference.beam_search(prompt, count, stops, beam_width, float(length_penalty))
         for beam, tokens in enumerate(beams):
             add_output(golden, (request, beam), tokens, *reference.logits(prompt, tokens))
+    require_agreement(reference, golden, golden)
     calibrate(reference, golden, twins, progress)
     return golden
 

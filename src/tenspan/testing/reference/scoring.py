@@ -56,8 +56,7 @@ def score(
         for key in keys:
             tokens = run[key].tokens
             reference.require_fit(describe(*key), run.prompts[key[0]], tokens, len(tokens))
-        longest = max(len(run.prompts[key[0]]) + len(run[key].tokens) for key in keys)
-        require_scorable(reference, longest)
+        require_scorable(reference, run, keys)
         logits_for, golden.meta = reference.logits, provenance(reference, run)
         # An engine that knows only one of the model's end tokens must not pass by saying so.
         # Nor must one fail that stops at them and does not say so.

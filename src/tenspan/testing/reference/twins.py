@@ -114,6 +114,8 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
             # Engines round their rotary angles differently, which outweighs all but the coarsest
             # dtype's own rounding at late positions.
             args = (*args[:-1], args[-1] * 3 * (1 / 3))
+        if name in ("scatter", "scatter_") and torch.is_tensor(args[-1]):
+            args = (*args[:-1], args[-1].to(args[0].dtype))  # Fused scores are still in float32.
         self.routings += name == "topk"
         if name == "topk" and self.routings == self._swapped:
             values, chosen = func(*args, **kwargs)
