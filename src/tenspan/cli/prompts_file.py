@@ -17,13 +17,15 @@ _LIST_FIELDS = ("messages", "input_ids", "prompt_token_ids")
 _FIELDS = _TEXT_FIELDS + _LIST_FIELDS
 # These would be part of the prompt, so ignoring them would record another one.
 _UNSUPPORTED_FIELDS = (
-    *("system", "system_prompt", "tools", "documents", "suffix"),
+    *("system", "system_prompt", "tools", "functions", "documents", "images", "suffix"),
     *("chat_template", "chat_template_kwargs", "continue_final_message"),
 )
+_UNSUPPORTED_IF_FALSE = ("add_generation_prompt", "add_special_tokens", "enable_thinking")
 # An object with several of these is one example of a data set, and does not map ids to prompts.
 _EXAMPLE_FIELDS = {
     *("question", "instruction", "input", "context", "query"),
     *("answer", "output", "response", "completion", "target"),
+    *("system", "system_prompt", "user", "user_prompt", "assistant", "tokens", "attention_mask"),
 }
 # Text and lists that a request body or a tokenizer's output has beside its prompt.
 _COMPANION_FIELDS = ("id", "model", "stop", "attention_mask", "token_type_ids")
@@ -75,7 +77,7 @@ def read_prompts(path: Path, field: str | None = None) -> list[Any] | dict[str, 
 def _from_lines(text: str) -> list[str]:
     """Blank lines and spaces at the end of a line are dropped, as editors hide them."""
     lines = [line.rstrip() for line in text.split("\n") if line.strip()]
-    if _is_json(text) or all(map(_is_json, lines)):
+    if _is_json(text) or sum(map(_is_json, lines)) > len(lines) / 2:
         kind, suffix = "JSON", ".json or .jsonl"
     elif all(map(_IDS_IN_LINE.fullmatch, lines)):
         kind, suffix = "token ids", ".jsonl and put each line in square brackets, with commas"
@@ -186,6 +188,11 @@ def _field_of(record: dict[str, Any], where: str, fields: tuple[str, ...]) -> An
             raise ValueError(
                 f"{where} has {quoted(other)}, which would be left out of the prompt: "
                 "put it in the messages or the text, or remove it"
+            )
+        if value is False and _plain(other) in _UNSUPPORTED_IF_FALSE:
+            raise ValueError(
+                f"{where} turns off {quoted(other)}, which would be ignored: "
+                "give the token ids that your engine gets, or remove it"
             )
     return record[name]
 
