@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tenspan.testing.diffing import hints
-from tenspan.testing.diffing.errors import Errors
+from tenspan.testing.diffing.errors import MAX_CHOICES, Errors
 from tenspan.testing.diffing.findings import TensorDiff, relative_errors
 from tenspan.testing.diffing.judging import Pair
 from tenspan.testing.diffing.limits import LIMITS_IN_EPS
-from tenspan.testing.diffing.names import is_inside_experts, names_experts
+from tenspan.testing.diffing.names import is_inside_experts, names_experts, names_indexer
 
 JUMP = 4  # An error has jumped if it is this many times the largest one before it.
 UNRELATED = 0.7  # If the typical row is this far off, it has little to do with the expected one.
@@ -41,7 +41,7 @@ class Growth:
         self._rounding = Level()
         # A fault's error is handed on, until a tensor of its shape is within the limits again.
         self._faults: dict[object, Level] = {}
-        self._has_experts = self._has_hinted = False
+        self._has_experts = self._has_rerouted = self._has_hinted = False
         self._measured = self._unrelated = 0
         self._previous: TensorDiff | None = None
 
@@ -85,13 +85,14 @@ class Growth:
         elif is_inside_experts(tensor.name) and any(before):
             is_sure = False
         elif not (tensor.limits and any(tensor.limits)):
-            is_sure = self._are_wrong_integers(errors, fit, before)
+            is_sure = self._are_wrong_integers(tensor.name, errors, fit, before)
+            self._has_rerouted |= not is_sure
         elif not tensor.exceeded:
             is_sure = _is_extreme(errors, before) and not self._is_handed_on(tensor, errors)
         else:
             may_reroute = self._has_experts or before.worst_row > FINE or _is_coarse(errors)
             has_pattern = fit is not None and jumps.get(fit.shows_in, False)
-            if has_pattern and may_reroute and fit and fit.like_other_experts:
+            if may_reroute and fit and self._is_rerouted(tensor.name, errors, fit, jumps):
                 has_pattern = False
             is_sure = has_pattern or (
                 (fit is None or fit.shows_in != "none")
@@ -99,6 +100,17 @@ class Growth:
                 and (len(errors.by_row) >= MIN_ROWS or not may_reroute)
             )
         return replace(tensor, is_doubtful=not is_sure)
+
+    def _is_rerouted(
+        self, name: str, errors: Errors, fit: hints.Fit, jumps: dict[str, bool]
+    ) -> bool:
+        """Whether a few tokens that went to other experts would give this pattern."""
+        if names_experts(name) and not jumps["typical_row"]:
+            # The weights of a token's experts change by any amount, as may the row that they mix.
+            is_row = self._has_rerouted and fit.shows_in == "worst_row"
+            if is_row or (len(errors.shape) > 1 and errors.shape[-1] <= MAX_CHOICES):
+                return True
+        return fit.like_other_experts
 
     def _is_handed_on(self, tensor: TensorDiff, errors: Errors) -> bool:
         """An activation makes most elements small, and so makes the error of one stand out."""
@@ -108,9 +120,11 @@ class Growth:
         is_as_large = errors.tally.max_abs_error < JUMP * (last.max_abs_error or 0)
         return is_as_large and errors.extremes.outlier > 0
 
-    def _are_wrong_integers(self, errors: Errors, fit: hints.Fit | None, before: Level) -> bool:
+    def _are_wrong_integers(
+        self, name: str, errors: Errors, fit: hints.Fit | None, before: Level
+    ) -> bool:
         """Integers that were chosen by rounded scores, as experts are, may differ at a near tie."""
-        if errors.changed_choices is None:
+        if errors.changed_choices is None and not names_indexer(name):
             return True
         if errors.changed_choices == 0 and len(errors.by_row) > 1:
             return False

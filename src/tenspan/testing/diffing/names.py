@@ -14,6 +14,7 @@ _WILDCARD = re.compile(r"[*?[]")
 _REPEAT = re.compile(r"#\d+\Z")
 _PART = re.compile(r":[^#]*")
 _EXPERTS = re.compile(r"expert|moe|router", re.IGNORECASE)
+_INDEXER = re.compile(r"indexer|compressor", re.IGNORECASE)
 _INSIDE_EXPERTS = re.compile(r"(\A|\.)experts\.")
 
 MODEL_OUTPUT = "<output>"  # `Trace.watch` gives this name to the model's own output.
@@ -34,6 +35,11 @@ def first_use(name: str) -> str:
 
 def names_experts(name: str) -> bool:
     return bool(_EXPERTS.search(name))
+
+
+def names_indexer(name: str) -> bool:
+    """In sparse attention, such a module chooses the keys for each query by their scores."""
+    return bool(_INDEXER.search(name))
 
 
 def is_inside_experts(name: str) -> bool:
