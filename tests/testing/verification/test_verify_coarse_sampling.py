@@ -110,3 +110,23 @@ def test_a_cut_that_is_left_on_is_named_if_too_few_draws_are_due_beyond_it(steps
     options = {"prompts": PROMPTS, "steps": steps, "choose": sampler(0), "temperature": 1.0}
     (report := verdicts(generate(reference(), **options), "fp16")).check()
     assert is_blind(report, "that is left on") == is_named
+
+
+@pytest.mark.parametrize(("steps", "is_seen"), [(2, False), (32, True)])
+def test_a_colder_sampler_is_seen_or_named(steps, is_seen):
+    def report(used):
+        settings = {"prompts": PROMPTS, "steps": steps, "choose": sampler(0, used)}
+        return verdicts(generate(quantised(), ["logits"], temperature=1.0, **settings), "w4a16")
+
+    assert bool(report(1 / 1.4).failures) == is_seen
+    assert is_blind(report(1.0), f"{HOT} 0.71") != is_seen
+
+
+@pytest.mark.parametrize("is_drawn", [False, True])
+def test_an_end_token_that_no_output_drew_is_named(is_drawn):
+    run = generate(quantised(), ["logits"], prompts=PROMPTS, steps=4, choose=sampler(0, 1.0))
+    drawn = [token for key in run for token in run[key].tokens]
+    only_last = next(t for key in run if drawn.count(t := run[key].tokens[-1]) == 1)
+    run.temperature, run.ignore_eos = 1.0, False
+    run.end_ids = (only_last if is_drawn else min(set(range(len(drawn) + 1)) - set(drawn)),)
+    assert is_blind(verdicts(run, "w4a16"), "never draws an end token") != is_drawn

@@ -297,3 +297,22 @@ def test_the_gap_to_a_cut_is_the_least_error_that_lets_a_token_in(top_k, top_p):
     expected = np.maximum(ranked - row[:, None], [-np.inf, *odds]).min(1)
     np.testing.assert_allclose(cut.gaps(row), expected, atol=1e-9)
     assert cut.least == ranked[(ahead < top_p).sum()]
+
+
+def ending(tokens):
+    """Token 0 has a chance of 0.9 after seven tokens, and none elsewhere."""
+    rows = np.tile(np.float32([-40, 0, 0, 0, 0]), (len(tokens), 1))
+    rows[6:7, 0] = np.log(4 * 9)
+    return rows
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(2, "pass"), (3, "inconclusive"), (6, "fail")])
+def test_a_sampler_that_never_ends_is_judged_by_the_chance_of_that(count, verdict):
+    """Each output that goes on has a chance of 0.1."""
+    run = tt.Run([[1] * (n + 2) for n in range(count)], max_new_tokens=6, end_id=0, temperature=1)
+    for request, prompt in run.prompts.items():
+        tokens = np.random.default_rng(request).integers(1, 5, 6).tolist()
+        run.add(request, tokens, logits=ending(prompt + tokens)[len(prompt) - 1 : -1])
+    report = tt.verify(tt.score(ending, run), run, "fp32")
+    assert report.verdict == verdict
+    assert (f"chance of {10.0**-count:.1g}" in str(report)) == (verdict != "pass")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from tenspan.testing.runs import NEW_ROWS, Key
-from tenspan.testing.softmax import log_softmax
+from tenspan.testing.softmax import log_softmax, log_sum_exp
 from tenspan.testing.verification.distributions import Distribution, golden_distributions
 from tenspan.testing.verification.measurement import (
     MOST_WARMING,
@@ -86,7 +86,7 @@ class _Tally:
         self._unlikely = np.zeros((len(USUAL_CUTS), len(Count._fields)))
         self._penalties = np.zeros((2, len(_PENALTIES)))
         self._excluded: list[Excluded] = []
-        self._seeds, self._ends = SeedEvidence(), 0
+        self._seeds, self._ends, self._unended = SeedEvidence(), 0, 0.0
         self._flips_left = math.ceil(_FLIPPED_SHARE * len(self._tokens))
 
     def draws(self) -> Draws:
@@ -97,6 +97,7 @@ class _Tally:
             self._sights,
             self._excluded,
             self._ends,
+            self._unended,
             Moments(*self._stated.tolist()),
             Moments(*self._warm.tolist()),
             Count(*self._lesser.tolist()),
@@ -166,6 +167,9 @@ class _Tally:
         if copies is not None:
             self._warm += moments
             self._ends += int(is_end[place])
+            if is_end.any() and not is_end[place]:
+                goes_on = min(float(log_sum_exp(log_probs[~is_end])), -_TINY)
+                self._unended -= _greatest_log_prob(goes_on, found.blur, warming)
             self._add_penalties(found, log_probs, warm, place)
         if warming < MOST_WARMING:
             self._seeds.add(found.ids, np.exp(log_probs), place, found.knows_ids)

@@ -29,9 +29,10 @@ _FATAL = 3.0  # A fault that gives this many impossible draws on average seldom 
 
 
 class _Traces(NamedTuple):
-    """What the two faults would give, on average."""
+    """What the faults would give, on average."""
 
-    hot_shift: float  # Of the summed log-prob.
+    cold_shift: float  # These two are of the summed log-prob.
+    hot_shift: float
     hot_strays: float
     uncut_strays: float
     uncut_fatal: float
@@ -41,15 +42,22 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
     """Their names."""
     if not measured.draws:
         return
-    run, sees_hot, sees_uncut = measured.scope.run, False, False
+    run, sees_cold, sees_hot, sees_uncut = measured.scope.run, False, False, False
     views = [measured.draws, measured.own_draws]
     for draws, traces in zip(views, _traces(measured, views), strict=True):
+        stated = Moments.summed(own.stated for own in draws.values())
+        least = _MARGIN * MAX_SIGMAS * math.sqrt(stated.variance)
+        sees_cold |= traces.cold_shift - stated.cut_bias > least
         deviation = math.sqrt(Moments.summed(own.warm for own in draws.values()).variance)
         sees_hot |= -traces.hot_shift > _MARGIN * MAX_SIGMAS * deviation
         sees_hot |= _are_too_many(traces.hot_strays, draws)
         sees_uncut |= traces.uncut_fatal > _FATAL or _are_too_many(traces.uncut_strays, draws)
-    if not sees_hot and run.top_k != 1:
-        yield f"a sampler at temperature {_HOTTER * run.temperature:.2g}"
+    for is_seen, factor in ((sees_cold, 1 / _HOTTER), (sees_hot, _HOTTER)):
+        if not is_seen and run.top_k != 1:
+            yield f"a sampler at temperature {factor * run.temperature:.2g}"
+    ends = set(measured.scope.end_ids)
+    if ends and all(ends.isdisjoint(match.aligned.drawn_tokens) for match in measured.matches):
+        yield "a sampler that never draws an end token"
     if not sees_uncut and (run.top_k or run.top_p < 1):
         yield "an ignored top_k or top_p"
     # Most of the evidence of these lies in draws from far down a row.
@@ -121,10 +129,13 @@ def _traces(measured: Measurement, views: list[dict[Key, Draws]]) -> list[_Trace
 
 
 def _step_traces(sight: Sight, scaled: np.ndarray, hot: np.ndarray, uncut: np.ndarray) -> _Traces:
-    """`hot` and `uncut` are the probabilities by rank under the two faults."""
-    shift = 0.0
+    """`hot` and `uncut` are the probabilities by rank under those two faults."""
+    cold_shift = shift = 0.0
+    if sight.summed:
+        stated = log_softmax(scaled[: sight.summed])
+        cold_shift = (np.exp(log_softmax(stated * _HOTTER)) - np.exp(stated)) @ stated
     if count := min(sight.summed, len(hot)):
         warm = log_softmax(scaled[:count] / sight.warming)
         shift = (hot[:count] / hot[:count].sum() - np.exp(warm)) @ warm
     stray, fatal = sight.stray_rank, sight.fatal_rank
-    return _Traces(shift, hot[stray:].sum(), uncut[stray:].sum(), uncut[fatal:].sum())
+    return _Traces(cold_shift, shift, hot[stray:].sum(), uncut[stray:].sum(), uncut[fatal:].sum())

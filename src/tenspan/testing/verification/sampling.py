@@ -41,6 +41,7 @@ _SAME_NUMBERS = "each step seems to use the same random numbers as the one befor
 _GREEDY = "tokens are chosen greedily, or at a lower temperature than the run states"
 _GREEDY_FIRST = "the first token is chosen greedily: check how the prompt's pass samples"
 _PENALTY = "a repetition, presence or frequency penalty is left on in the sampler"
+_ENDLESS = "a minimum length or a ban keeps the sampler from ending"
 _CUT = "top_k or top_p keeps one token too few"
 
 
@@ -122,6 +123,24 @@ def _ends(draws: dict[Key, Draws]) -> Iterator[Failure]:
     if count_surprise(count, sorted([expected, count, warm])[1]) > MAX_SURPRISE:
         message = f"{count} outputs stop at an end token, where the model predicts {expected:.3g}"
         yield Failure("length", expected=expected, actual=count, message=message)
+    elif (surprise := _surprise_of_no_end(draws)) > MAX_SURPRISE:
+        yield Failure("length", None, None, None, expected, 0, None, _ENDLESS, _no_end(surprise))
+
+
+def end_doubts(measured: Measurement) -> Iterator[str]:
+    if MAX_SURPRISE / 2 < (surprise := _surprise_of_no_end(measured.draws or {})) <= MAX_SURPRISE:
+        yield f"{_no_end(surprise)}: sample more outputs, or check whether {_ENDLESS}"
+
+
+def _surprise_of_no_end(draws: dict[Key, Draws]) -> float:
+    """A count understates it, since an end token is nearly certain where it is likely at all."""
+    if any(own.ends for own in draws.values()):
+        return 0.0
+    return sum(own.unended for own in draws.values())
+
+
+def _no_end(surprise: float) -> str:
+    return f"no output stops at an end token, which has a chance of {math.exp(-surprise):.1g}"
 
 
 def _repeated_samples(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
