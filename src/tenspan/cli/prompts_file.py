@@ -17,10 +17,15 @@ _LIST_FIELDS = ("messages", "input_ids", "prompt_token_ids")
 _FIELDS = _TEXT_FIELDS + _LIST_FIELDS
 # These would be part of the prompt, so ignoring them would record another one.
 _UNSUPPORTED_FIELDS = (
-    *("system", "system_prompt", "tools", "functions", "documents", "images", "suffix"),
+    *("system", "system_prompt", "system_message", "history", "suffix", "decoder_input_ids"),
+    *("tools", "functions", "documents", "image", "images", "multi_modal_data", "reasoning_effort"),
     *("chat_template", "chat_template_kwargs", "continue_final_message"),
 )
-_UNSUPPORTED_IF_FALSE = ("add_generation_prompt", "add_special_tokens", "enable_thinking")
+# So would turning off one of these, of which the last kind matters only for text.
+_CHAT_SWITCHES, _TEXT_SWITCHES = (
+    ("add_generation_prompt", "enable_thinking"),
+    ("add_special_tokens",),
+)
 # An object with several of these is one example of a data set, and does not map ids to prompts.
 _EXAMPLE_FIELDS = {
     *("question", "instruction", "input", "context", "query"),
@@ -61,7 +66,7 @@ def read_prompts(path: Path, field: str | None = None) -> list[Any] | dict[str, 
                 prompts = _from_csv(text, fields, _DELIMITERS)
             case ".tsv":
                 prompts = _from_csv(text, fields, "\t,;")
-            case ".yaml" | ".yml" | ".toml" | ".xml":
+            case ".yaml" | ".yml" | ".toml" | ".xml" | ".jsonc" | ".json5":
                 raise ValueError("this format is not read: save it as .txt, .json, .jsonl or .csv")
             case _ if field is not None:
                 raise ValueError("--prompt-field needs a .json, .jsonl or .csv file")
@@ -183,13 +188,15 @@ def _field_of(record: dict[str, Any], where: str, fields: tuple[str, ...]) -> An
     if _has_padding(record.get("attention_mask")):
         raise ValueError(f"{where} is padded (its attention_mask has a 0): save it unpadded")
     name = _chosen(list(record), where, fields)
-    for other, value in record.items():
+    switches = _CHAT_SWITCHES if _plain(name) in _LIST_FIELDS else _CHAT_SWITCHES + _TEXT_SWITCHES
+    extra = record.get("extra_body")  # OpenAI's client sends these fields beside the others.
+    for other, value in (record | (extra if isinstance(extra, dict) else {})).items():
         if value and other != name and _plain(other) in _UNSUPPORTED_FIELDS:
             raise ValueError(
                 f"{where} has {quoted(other)}, which would be left out of the prompt: "
                 "put it in the messages or the text, or remove it"
             )
-        if value is False and _plain(other) in _UNSUPPORTED_IF_FALSE:
+        if _plain(other) in switches and str(value).lower() == "false":
             raise ValueError(
                 f"{where} turns off {quoted(other)}, which would be ignored: "
                 "give the token ids that your engine gets, or remove it"
