@@ -48,3 +48,16 @@ def test_a_row_of_the_experts_may_be_anything_only_if_a_choice_differs(expert, e
     router = chosen, changed(chosen, (5, 0), expert)
     experts = HIDDEN, changed(HIDDEN, 5, 2 * HIDDEN[5])
     assert verdict({"mlp.router:2": router, "mlp.experts": experts}) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "actual"),
+    [
+        ("mlp.gate:2", [0, 2], [2, 0]),
+        ("mlp.router:2", [0, 2], [2, 5]),
+        ("mlp.router:1", [0.5, 1.0], [1.0, 1.0]),
+        ("mlp.router", np.eye(128)[5], np.eye(128)[6]),
+    ],
+)
+def test_the_one_token_of_a_decode_step_may_have_other_experts(name, expected, actual):
+    assert verdict({name: (np.array([expected]), np.array([actual]))}) == "inconclusive"

@@ -105,12 +105,14 @@ class Growth:
         self, name: str, errors: Errors, fit: hints.Fit, jumps: dict[str, bool]
     ) -> bool:
         """Whether a few tokens that went to other experts would give this pattern."""
-        if names_experts(name) and not jumps["typical_row"]:
-            # The weights of a token's experts change by any amount, as may the row that they mix.
+        # The weights of a token's experts change by any amount, as may the row that they mix.
+        are_weights = self._has_experts and errors.shape[-1:] <= (MAX_CHOICES,)
+        if len(errors.by_row) < MIN_ROWS:  # In a decode step, one token is all of the tensor.
+            is_routed = are_weights or names_experts(name)
+        else:
             is_row = self._has_rerouted and fit.shows_in == "worst_row"
-            if is_row or (len(errors.shape) > 1 and errors.shape[-1] <= MAX_CHOICES):
-                return True
-        return fit.like_other_experts
+            is_routed = names_experts(name) and not jumps["typical_row"] and (is_row or are_weights)
+        return is_routed or fit.like_other_experts
 
     def _is_handed_on(self, tensor: TensorDiff, errors: Errors) -> bool:
         """An activation makes most elements small, and so makes the error of one stand out."""
@@ -126,10 +128,13 @@ class Growth:
         """Integers that were chosen by rounded scores, as experts are, may differ at a near tie."""
         if errors.changed_choices is None and not names_indexer(name):
             return True
-        if errors.changed_choices == 0 and len(errors.by_row) > 1:
+        may_be_chosen, rows = self._has_experts or any(before), len(errors.by_row)
+        if errors.changed_choices == 0 and (rows > 1 or may_be_chosen):
+            return False
+        if self._has_experts and rows < MIN_ROWS:  # So few choices look shifted by chance.
             return False
         is_shifted = fit is not None and fit.residual == 0 and fit.hint.startswith("shifted")
-        return is_shifted or not (self._has_experts or any(before))
+        return is_shifted or not may_be_chosen
 
     def _remember(self, tensor: TensorDiff, level: Level) -> None:
         if level.typical_row > UNRELATED and (self._unrelated or not self._measured):
