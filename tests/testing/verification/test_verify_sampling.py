@@ -306,12 +306,17 @@ def ending(tokens):
     return rows
 
 
+@pytest.mark.parametrize("ends_later", [False, True])
 @pytest.mark.parametrize(("count", "verdict"), [(2, "pass"), (3, "inconclusive"), (6, "fail")])
-def test_a_sampler_that_never_ends_is_judged_by_the_chance_of_that(count, verdict):
-    """Each output that goes on has a chance of 0.1."""
-    run = tt.Run([[1] * (n + 2) for n in range(count)], max_new_tokens=6, end_id=0, temperature=1)
+def test_outputs_that_do_not_end_are_judged_by_the_chance_of_that(count, verdict, ends_later):
+    """Each of `count` outputs goes on at a chance of 0.1. One more may then end."""
+    starts = [[1] * (n + 2) for n in range(count)]
+    run = tt.Run([*starts, [2]] if ends_later else starts, end_id=0, temperature=1)
+    run.max_new_tokens = 7 if ends_later else 6
     for request, prompt in run.prompts.items():
-        tokens = np.random.default_rng(request).integers(1, 5, 6).tolist()
+        tokens = np.random.default_rng(request).integers(1, 5, run.max_new_tokens).tolist()
+        if prompt == [2]:
+            tokens[-1] = 0
         run.add(request, tokens, logits=ending(prompt + tokens)[len(prompt) - 1 : -1])
     report = tt.verify(tt.score(ending, run), run, "fp32")
     assert report.verdict == verdict

@@ -86,7 +86,7 @@ class _Tally:
         self._unlikely = np.zeros((len(USUAL_CUTS), len(Count._fields)))
         self._penalties = np.zeros((2, len(_PENALTIES)))
         self._excluded: list[Excluded] = []
-        self._seeds, self._ends, self._unended = SeedEvidence(), 0, 0.0
+        self._seeds, self._ends, self._unended = SeedEvidence(), 0, np.zeros(len(self._tokens))
         self._flips_left = math.ceil(_FLIPPED_SHARE * len(self._tokens))
 
     def draws(self) -> Draws:
@@ -98,6 +98,7 @@ class _Tally:
             self._excluded,
             self._ends,
             self._unended,
+            next((n for n, token in enumerate(self._tokens) if token in self._scope.end_ids), None),
             Moments(*self._stated.tolist()),
             Moments(*self._warm.tolist()),
             Count(*self._lesser.tolist()),
@@ -169,7 +170,7 @@ class _Tally:
             self._ends += int(is_end[place])
             if is_end.any() and not is_end[place]:
                 goes_on = min(float(log_sum_exp(log_probs[~is_end])), -_TINY)
-                self._unended -= _greatest_log_prob(goes_on, found.blur, warming)
+                self._unended[found.step] = -_greatest_log_prob(goes_on, found.blur, warming)
             self._add_penalties(found, log_probs, warm, place)
         if warming < MOST_WARMING:
             self._seeds.add(found.ids, np.exp(log_probs), place, found.knows_ids)

@@ -223,7 +223,8 @@ class Draws(NamedTuple):
     sights: dict[int, Sight]  # By step.
     excluded: list[Excluded]
     ends: int  # How many of the draws in the moments are end tokens.
-    unended: float  # The least surprise of the others, for not being end tokens.
+    unended: np.ndarray  # For each step, the least surprise of its token not being an end token.
+    end_step: int | None  # That of the end token, if one was drawn.
     stated: Moments
     warm: Moments  # At the higher temperature that the engine's rounding may amount to.
     lesser: Count  # Of tokens other than the best.

@@ -123,24 +123,26 @@ def _ends(draws: dict[Key, Draws]) -> Iterator[Failure]:
     if count_surprise(count, sorted([expected, count, warm])[1]) > MAX_SURPRISE:
         message = f"{count} outputs stop at an end token, where the model predicts {expected:.3g}"
         yield Failure("length", expected=expected, actual=count, message=message)
-    elif (surprise := _surprise_of_no_end(draws)) > MAX_SURPRISE:
-        yield Failure("length", None, None, None, expected, 0, None, _ENDLESS, _no_end(surprise))
+    elif (found := _late_ends(draws))[0] > MAX_SURPRISE:
+        yield Failure("length", cause=_ENDLESS, message=found[1])
 
 
 def end_doubts(measured: Measurement) -> Iterator[str]:
-    if MAX_SURPRISE / 2 < (surprise := _surprise_of_no_end(measured.draws or {})) <= MAX_SURPRISE:
-        yield f"{_no_end(surprise)}: sample more outputs, or check whether {_ENDLESS}"
+    surprise, message = _late_ends(measured.draws or {})
+    if MAX_SURPRISE / 2 < surprise <= MAX_SURPRISE:
+        yield f"{message}: sample more outputs, or check whether {_ENDLESS}"
 
 
-def _surprise_of_no_end(draws: dict[Key, Draws]) -> float:
-    """A count understates it, since an end token is nearly certain where it is likely at all."""
-    if any(own.ends for own in draws.values()):
-        return 0.0
-    return sum(own.unended for own in draws.values())
+def _late_ends(draws: dict[Key, Draws]) -> tuple[float, str]:
+    """The surprise of the steps before any output ends, and a message.
 
-
-def _no_end(surprise: float) -> str:
-    return f"no output stops at an end token, which has a chance of {math.exp(-surprise):.1g}"
+    A count understates it, since an end token is often nearly certain where it is likely at all.
+    """
+    first = min((own.end_step for own in draws.values() if own.end_step is not None), default=None)
+    surprise = float(sum(own.unended[:first].sum() for own in draws.values()))
+    when = "" if first is None else f" before step {first}"
+    chance = math.exp(-surprise)
+    return surprise, f"no output stops at an end token{when}, which has a chance of {chance:.1g}"
 
 
 def _repeated_samples(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
