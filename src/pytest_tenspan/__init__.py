@@ -67,13 +67,19 @@ def check_golden(request: pytest.FixtureRequest) -> "Iterator[Callable[..., Repo
         classes = [parent.name for parent in node.listchain() if isinstance(parent, pytest.Class)]
         golden = Golden(request.path, classes, node.name, _is_inherited(node, classes))
         if request.config.getoption(_UPDATE) and can_be_golden(policy) and not was_updated:
-            node.user_properties.append((_UPDATE, golden.update(run, policy, options)))
+            done = golden.update(run, policy, options, is_known_bad=_is_expected_to_fail(node))
+            node.user_properties.append((_UPDATE, done))
             was_updated = True  # The test's other runs are checked against this one.
         return golden.check(run, policy, options)
 
     yield check
     if node.stash.get(_PASSED, False) and not was_called:  # A loop over no runs, for example.
         node.warn(pytest.PytestWarning("this test passed without calling check_golden"))
+
+
+def _is_expected_to_fail(node: pytest.Item) -> bool:
+    marks = node.iter_markers("xfail")
+    return any(any(mark.args or [mark.kwargs.get("condition", True)]) for mark in marks)
 
 
 def _is_inherited(node: pytest.Item, classes: list[str]) -> bool:

@@ -229,6 +229,15 @@ def test_an_update_lists_what_it_wrote_and_kept(options, tmp_path):
     assert "1 failed, 1 passed" in lines[-1]
 
 
+@pytest.mark.parametrize(("mark", "token"), [("xfail", 5), ("xfail(False, reason='')", 6)])
+def test_a_test_that_is_expected_to_fail_keeps_its_golden(mark, token, tmp_path):
+    (tmp_path / "test_it.py").write_text(SUITE.replace("def ", f"@pytest.mark.{mark}\ndef "))
+    (earlier := tt.Run([[1]])).add(0, [5])
+    earlier.save(folder := tmp_path / "goldens/test_engine[plain]")
+    run_pytest(tmp_path, "--tenspan-update", token=6)
+    assert tt.Run.load(folder)[0].tokens == [token]
+
+
 def test_long_names_get_folders_of_their_own(tmp_path):
     folders = {golden_folder(tmp_path / "test_it.py", "é" * 300 + end) for end in "ab"}
     for folder in folders:

@@ -54,7 +54,9 @@ class Golden:
             remedy = "--tenspan-update replaces it"
         raise AssertionError(f"{report}\nthe golden is {folder}; {remedy}")
 
-    def update(self, run: Run, policy: str | Policy, options: dict[str, Any]) -> str:
+    def update(
+        self, run: Run, policy: str | Policy, options: dict[str, Any], is_known_bad: bool = False
+    ) -> str:
         """Makes `run` the golden unless the present one must be kept, and says what it did."""
         __tracebackhide__ = True
         if not isinstance(run, Run):
@@ -62,6 +64,8 @@ class Golden:
         folder = self.folder
         if holds_run(folder) and (reason := _reason_to_keep(Run.load(folder), run)):
             return f"kept {folder}, because {reason}"
+        if holds_run(folder) and is_known_bad:
+            return f"kept {folder}, because the test is marked xfail"
         golden = without_copies(run)
         if not (report := verify(golden, run, policy, **options)):
             raise AssertionError(
