@@ -40,6 +40,20 @@ def test_a_cache_that_is_wrong_from_the_start_leaves_only_score(beam_width):
     assert_scored_by_whole_passes(model, [3, 4] * 10)
 
 
+def test_a_cache_that_is_wrong_only_after_a_very_short_prompt_is_found():
+    model = decoder()
+
+    def hook(_, args, output):
+        hidden = output.last_hidden_state
+        if hidden.shape[1] == 1 and 1 < output.past_key_values.get_seq_length() <= 4:
+            output.last_hidden_state = 1.05 * hidden
+
+    model.model.register_forward_hook(hook)
+    assert len(tt.record(model, [[3, 4, 5, 6]], max_new_tokens=4, ignore_eos=True)[0].tokens) == 4
+    with pytest.raises(ValueError, match="other logits with its KV cache than without"):
+        tt.record(model, [[3, 4, 5, 6, 7, 8], [3]], max_new_tokens=4)
+
+
 def test_a_model_that_cannot_decode_is_still_scored():
     assert_scored_by_whole_passes(with_decode_steps_changed(lambda t: t.seen_tokens), [3, 4] * 10)
 

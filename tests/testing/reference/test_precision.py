@@ -122,3 +122,29 @@ def test_a_model_of_mixed_dtypes_is_widened_whole():
     model.model.layers[1].bfloat16()
     golden = tt.record(model, PROMPTS, max_new_tokens=2)
     assert_same(golden, tt.record(model.float(), PROMPTS, max_new_tokens=2))
+
+
+def test_the_autocast_that_training_leaves_does_not_reach_a_golden():
+    accelerate = needs("accelerate")
+    trained = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(decoder())
+    accelerate.state.AcceleratorState._reset_state(True)
+    forward = trained.forward
+    assert_same(tt.record(trained, PROMPTS), tt.record(decoder(), PROMPTS))
+    assert trained.forward is forward
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_compiled_forward_gives_the_plain_models_golden(dtype):
+    torch = needs("torch")
+    plain, compiled = (decoder().to(getattr(torch, dtype)) for _ in range(2))
+    compiled.forward = torch.compile(compiled.forward, backend=lambda *_: 1 / 0)
+    assert_same(*(tt.record(model, PROMPTS, max_new_tokens=3) for model in (compiled, plain)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_another_wrapper_that_sets_the_precision_is_refused(dtype):
+    torch = needs("torch")
+    model = decoder().to(getattr(torch, dtype))
+    model.forward = torch.autocast("cpu", enabled=dtype == "float32")(model.forward)
+    with pytest.raises(ValueError, match="turns on autocast or runs another model"):
+        tt.record(model, PROMPTS)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tenspan.io.opened import quoted
 from tenspan.testing.precisions import PRECISIONS
-from tenspan.testing.reference.consistency import require_causal
+from tenspan.testing.reference.consistency import require_sound_pass
 from tenspan.testing.reference.libraries import import_transformers
 from tenspan.testing.reference.loading import load_tokenizer
 from tenspan.testing.reference.model import Reference, is_model
@@ -47,7 +47,7 @@ class Subject:
                 "the reference must be unquantised: pass the model that this one was made from, "
                 "and the server's precision"
             )
-        require_causal(reference)
+        require_sound_pass(reference)
         return reference
 
     @property

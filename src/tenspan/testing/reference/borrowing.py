@@ -23,6 +23,9 @@ def borrowed(model: Any, frequencies: dict[Any, dict[str, Any]], settings: Any) 
             undo.callback(_put_back, attributes, dict(attributes))
             undo.callback(module._modules.update, dict(module._modules))
             module.training = False
+            if "_original_forward" in attributes:  # Training in mixed precision adds autocast.
+                undo.callback(setattr, module, "forward", module.forward)
+                module.forward = attributes["_original_forward"]
             if "generation_config" in attributes:  # a wrapper, such as PEFT's, forwards the name
                 module.generation_config = settings
         config: Any = getattr(model, "config", None)

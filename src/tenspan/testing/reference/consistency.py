@@ -4,11 +4,13 @@ A golden comes from cached decoding or from one pass over a whole sequence, and 
 passes. In some releases of transformers, these are different functions for some models.
 """
 
+import contextlib
 import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from tenspan.testing.reference.batches import output_logits
+from tenspan.testing.reference.libraries import import_torch
 from tenspan.testing.reference.model import Reference
 from tenspan.testing.runs import Key, Run, describe
 
@@ -21,8 +23,9 @@ _LEAST_LEAK, _LEAST_CACHE_ERROR = 1e-3, 1e-2
 _Trial = Callable[[Reference, list[int], list[int]], tuple[Any, Any]]
 
 
-def require_causal(reference: Reference) -> None:
+def require_sound_pass(reference: Reference) -> None:
     """One pass gives the rows of all steps only if no row depends on the tokens after it."""
+    _require_own_arithmetic(reference)
     if _differs(reference, _with_later_tokens, *_short_request(reference), _LEAST_LEAK):
         raise ValueError(
             f"{reference.kind} lets a token see later ones, so one pass cannot score an output: "
@@ -30,9 +33,11 @@ def require_causal(reference: Reference) -> None:
         )
 
 
-def require_decodable(reference: Reference) -> None:
-    require_causal(reference)
-    if _cache_differs(reference, *_short_request(reference)):
+def require_decodable(reference: Reference, prompts: Iterable[list[int]], count: int) -> None:
+    """Some caches go wrong only after a prompt that is shorter than a convolution's kernel."""
+    require_sound_pass(reference)
+    prompt, tokens = min(prompts, key=len)[:_STEPS], _short_request(reference)[1][:count]
+    if _cache_differs(reference, prompt, tokens):
         raise ValueError(
             f"{reference.kind} gives other logits with its KV cache than without: try another "
             "release of transformers, or use score, which does not decode"
@@ -41,7 +46,7 @@ def require_decodable(reference: Reference) -> None:
 
 def require_scorable(reference: Reference, run: Run, keys: Iterable[Key]) -> None:
     """A cache that is broken from the start casts no doubt on a whole pass."""
-    require_causal(reference)
+    require_sound_pass(reference)
     try:
         if _cache_differs(reference, *_short_request(reference)):
             return
@@ -53,18 +58,41 @@ def require_scorable(reference: Reference, run: Run, keys: Iterable[Key]) -> Non
 def require_agreement(reference: Reference, run: Run, keys: Iterable[Key]) -> None:
     """At the end of the longest of these outputs. A sliding window may be in the cache alone."""
     lengths = {key: _cached(reference, run.prompts[key[0]], run[key].tokens) for key in keys}
-    tried = [key for key, length in lengths.items() if not reference.depends_on_length(length)]
-    key = max(tried, key=lengths.__getitem__, default=None)
-    if key is None or lengths[key] <= _STEPS:
+    tried = [
+        key
+        for key, length in lengths.items()
+        if len(run[key].tokens) > 1 and length > 2 * _STEPS
+        if not reference.depends_on_length(length)
+    ]
+    if (key := max(tried, key=lengths.__getitem__, default=None)) is None:
         return
     prompt, tokens = run.prompts[key[0]], run[key].tokens
     if not reference.has_encoder:
-        prompt, tokens = (prompt + tokens)[:-_STEPS], (prompt + tokens)[-_STEPS:]
+        prompt, tokens = prompt + tokens[:-_STEPS], tokens[-_STEPS:]
     if _cache_differs(reference, prompt, tokens):
         raise ValueError(
             f"at the end of {describe(*key)}, {reference.kind} gives other logits with its KV "
             "cache than without, and either may be right: use shorter sequences or another release "
             "of transformers, or give score a function that returns the logits that you trust"
+        )
+
+
+def _require_own_arithmetic(reference: Reference) -> None:
+    """A wrapper may turn autocast back on, or call the model that this one is a copy of."""
+    torch, autocasts = import_torch(), []
+
+    def note(*_: object) -> None:
+        autocasts.append(torch.is_autocast_enabled(reference.device.type))
+
+    with contextlib.ExitStack() as undo:
+        for layer in reference.module.modules():
+            if not any(layer.children()):
+                undo.enter_context(layer.register_forward_pre_hook(note))
+        reference.logits(*_short_request(reference))
+    if not autocasts or any(autocasts):
+        raise ValueError(
+            f"{reference.kind} has a forward that turns on autocast or runs another model, so its "
+            "precision cannot be set: pass the model without that wrapper, or its folder"
         )
 
 

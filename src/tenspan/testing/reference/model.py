@@ -244,7 +244,10 @@ class Reference:
 
     @contextlib.contextmanager
     def _running(self, settings: Any) -> Iterator[None]:
+        # The compiler would trace into the twins. Only torch 2.6 and later can set it aside.
+        set_stance = getattr(self._torch.compiler, "set_stance", contextlib.nullcontext)
         with (
+            set_stance("force_eager"),
             self._torch.no_grad(),
             full_precision(self.device),
             borrowed(self.module, self._frequencies, settings),

@@ -43,7 +43,12 @@ def converted(model: Any, dtype: Any, device: Any) -> Any:
     memo = {id(buffer): moved(name, buffer) for name, buffer in model.named_buffers()}
     for name, weight in model.named_parameters():
         memo[id(weight)] = torch.nn.Parameter(moved(name, weight), requires_grad=False)
-    return copy.deepcopy(model, memo)
+    result = copy.deepcopy(model, memo)
+    for module in result.modules():
+        # A compiled `forward` is a function, which would go on running the original module.
+        if method := getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None):
+            module.forward = copy.deepcopy(method, memo)
+    return result
 
 
 def narrowed_tensors(model: Any, dtype: Any) -> list[Any]:

@@ -77,7 +77,7 @@ def record(
                 "outputs: use fewer beams, or more new tokens"
             )
 
-    require_decodable(reference)
+    require_decodable(reference, golden.prompts.values(), count)
     stops = [] if ignore_eos else end_ids
     for request in tracked(list(golden.prompts), describe, progress):
         prompt = golden.prompts[request]
