@@ -8,7 +8,7 @@ import pytest
 import tenspan as ts
 from tenspan import testing as tt
 from tests.support.common import needs, run_python
-from tests.support.models import decoder, small
+from tests.support.models import decoder, seeded, small
 from tests.support.runs import assert_same
 
 pytestmark = pytest.mark.heavy
@@ -134,10 +134,15 @@ def test_the_autocast_that_training_leaves_does_not_reach_a_golden():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_compiled_forward_gives_the_plain_models_golden(dtype):
+@pytest.mark.parametrize("part", ["forward", "model", "whole"])
+def test_a_compiled_model_gives_the_plain_models_golden(dtype, part):
     torch = needs("torch")
     plain, compiled = (decoder().to(getattr(torch, dtype)) for _ in range(2))
-    compiled.forward = torch.compile(compiled.forward, backend=lambda *_: 1 / 0)
+    wrapped = torch.compile(getattr(compiled, part, compiled), backend=lambda *_: 1 / 0)
+    if part == "whole":
+        compiled = wrapped
+    else:
+        setattr(compiled, part, wrapped)
     assert_same(*(tt.record(model, PROMPTS, max_new_tokens=3) for model in (compiled, plain)))
 
 
@@ -148,3 +153,28 @@ def test_another_wrapper_that_sets_the_precision_is_refused(dtype):
     model.forward = torch.autocast("cpu", enabled=dtype == "float32")(model.forward)
     with pytest.raises(ValueError, match="turns on autocast or runs another model"):
         tt.record(model, PROMPTS)
+
+
+def with_computed_tensors(family):
+    transformers = needs("transformers")
+    if family == "Gemma":
+        return decoder(family, head_dim=16)  # It scales its embeddings by the root of 32.
+    if family == "XGLM":
+        sizes = {"d_model": 32, "ffn_dim": 32, "num_layers": 1, "attention_heads": 2}
+        return seeded("XGLMForCausalLM", transformers.XGLMConfig(vocab_size=64, **sizes))
+    sizes = {"vocab_size": 64, "d_model": 32, "pad_token_id": 0, "decoder_start_token_id": 0}
+    sizes |= {
+        f"{side}_{name}": 2
+        for side in ("encoder", "decoder")
+        for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    return seeded("MarianMTModel", transformers.MarianConfig(**sizes))
+
+
+@pytest.mark.parametrize("family", ["Gemma", "XGLM", "Marian"])
+def test_what_a_model_computes_as_it_loads_is_not_left_rounded(family, tmp_path):
+    torch, model = needs("torch"), with_computed_tensors(family)
+    model.bfloat16().save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    goldens = [tt.record(each, PROMPTS, max_new_tokens=3) for each in (loaded, tmp_path)]
+    np.testing.assert_array_equal(*(golden[0].logits.to_numpy() for golden in goldens))

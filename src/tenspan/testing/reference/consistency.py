@@ -86,7 +86,7 @@ def _require_own_arithmetic(reference: Reference) -> None:
 
     with contextlib.ExitStack() as undo:
         for layer in reference.module.modules():
-            if not any(layer.children()):
+            if not list(layer.children()):
                 undo.enter_context(layer.register_forward_pre_hook(note))
         reference.logits(*_short_request(reference))
     if not autocasts or any(autocasts):

@@ -15,6 +15,10 @@ def import_torch() -> Any:
     return _import("torch")
 
 
+def import_accelerate() -> Any:
+    return _import("accelerate")
+
+
 def import_hub() -> Any:
     return _import("huggingface_hub")
 

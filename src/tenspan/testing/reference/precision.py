@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from tenspan.testing.reference.computed import unrounded_tensors
 from tenspan.testing.reference.libraries import import_torch
 from tenspan.testing.reference.rope import is_frequency
 
@@ -32,12 +33,13 @@ def converted(model: Any, dtype: Any, device: Any) -> Any:
             f"device ({model.device}), or the original, unquantised model"
         )
 
-    kept_wide = _kept_in_float32(model, dtype)
+    kept_wide, unrounded = _kept_in_float32(model, dtype), unrounded_tensors(model)
 
     def moved(name: str, tensor: Any) -> Any:
         if not _is_rounded(name, tensor):
             return tensor.detach().to(device)
-        return tensor.detach().to(device, torch.float32 if _is_in(name, kept_wide) else dtype)
+        values = unrounded.get(id(tensor), tensor).detach()
+        return values.to(device, torch.float32 if _is_in(name, kept_wide) else dtype)
 
     # With these in its memo, deepcopy makes no copy of the weights in their old dtype.
     memo = {id(buffer): moved(name, buffer) for name, buffer in model.named_buffers()}
@@ -46,7 +48,8 @@ def converted(model: Any, dtype: Any, device: Any) -> Any:
     result = copy.deepcopy(model, memo)
     for module in result.modules():
         # A compiled `forward` is a function, which would go on running the original module.
-        if method := getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None):
+        method = getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None)
+        if id(getattr(method, "__self__", None)) in memo:
             module.forward = copy.deepcopy(method, memo)
     return result
 
