@@ -321,3 +321,21 @@ def test_outputs_that_do_not_end_are_judged_by_the_chance_of_that(count, verdict
     report = tt.verify(tt.score(ending, run), run, "fp32")
     assert report.verdict == verdict
     assert (f"chance of {10.0**-count:.1g}" in str(report)) == (verdict != "pass")
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(1, "pass"), (2, "inconclusive"), (4, "fail")])
+def test_samples_that_are_forked_after_their_first_token(count, verdict):
+    """Each of 4 tokens is as likely, so the four samples of a prompt agree once in 64 times."""
+
+    def even(tokens):
+        return np.zeros((len(tokens), 4), np.float32)
+
+    rng = np.random.default_rng(0)
+    run = tt.Run([[1] * (n + 1) for n in range(count)], max_new_tokens=6, temperature=1)
+    for request in run.prompts:
+        for beam in range(4):
+            tokens = [request, beam, *rng.integers(0, 4, 4).tolist()]
+            run.add(request, tokens, beam=beam, logits=even(tokens))
+    report = tt.verify(tt.score(even, run), run, "fp32")
+    assert report.verdict == verdict
+    assert ("start with the same token" in str(report)) == (verdict != "pass")

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
+from tenspan.testing.verification.coincidences import Coincidence, late_ends, shared_starts
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import (
     NO_RANK,
@@ -41,7 +42,6 @@ _SAME_NUMBERS = "each step seems to use the same random numbers as the one befor
 _GREEDY = "tokens are chosen greedily, or at a lower temperature than the run states"
 _GREEDY_FIRST = "the first token is chosen greedily: check how the prompt's pass samples"
 _PENALTY = "a repetition, presence or frequency penalty is left on in the sampler"
-_ENDLESS = "a minimum length or a ban keeps the sampler from ending"
 _CUT = "top_k or top_p keeps one token too few"
 
 
@@ -91,7 +91,13 @@ def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]
         or list(_requests(draws))
         or list(_strays(measured, draws))
         or _settings_left_on(draws)
+        or _shared_starts(measured, draws)
     )
+
+
+def _shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> list[Failure]:
+    is_reported = any(True for _ in _repeated_samples(measured, draws))
+    return [] if is_reported else _beyond_chance(shared_starts(measured, draws))
 
 
 def _impossible_draws(
@@ -123,26 +129,20 @@ def _ends(draws: dict[Key, Draws]) -> Iterator[Failure]:
     if count_surprise(count, sorted([expected, count, warm])[1]) > MAX_SURPRISE:
         message = f"{count} outputs stop at an end token, where the model predicts {expected:.3g}"
         yield Failure("length", expected=expected, actual=count, message=message)
-    elif (found := _late_ends(draws))[0] > MAX_SURPRISE:
-        yield Failure("length", cause=_ENDLESS, message=found[1])
+    else:
+        yield from _beyond_chance(late_ends(draws))
 
 
-def end_doubts(measured: Measurement) -> Iterator[str]:
-    surprise, message = _late_ends(measured.draws or {})
-    if MAX_SURPRISE / 2 < surprise <= MAX_SURPRISE:
-        yield f"{message}: sample more outputs, or check whether {_ENDLESS}"
+def _beyond_chance(found: Coincidence) -> list[Failure]:
+    is_beyond = found.surprise > MAX_SURPRISE
+    return [Failure(found.kind, cause=found.cause, message=found.message)] if is_beyond else []
 
 
-def _late_ends(draws: dict[Key, Draws]) -> tuple[float, str]:
-    """The surprise of the steps before any output ends, and a message.
-
-    A count understates it, since an end token is often nearly certain where it is likely at all.
-    """
-    first = min((own.end_step for own in draws.values() if own.end_step is not None), default=None)
-    surprise = float(sum(own.unended[:first].sum() for own in draws.values()))
-    when = "" if first is None else f" before step {first}"
-    chance = math.exp(-surprise)
-    return surprise, f"no output stops at an end token{when}, which has a chance of {chance:.1g}"
+def coincidence_doubts(measured: Measurement) -> Iterator[str]:
+    if draws := measured.draws:
+        for found in (late_ends(draws), shared_starts(measured, draws)):
+            if MAX_SURPRISE / 2 < found.surprise <= MAX_SURPRISE:
+                yield f"{found.message}: sample more outputs, or check whether {found.cause}"
 
 
 def _repeated_samples(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:

@@ -15,7 +15,7 @@ from tenspan.testing.verification.measurement import (
     Summary,
 )
 from tenspan.testing.verification.rules import Rule, StepError, divergence_of
-from tenspan.testing.verification.sampling import end_doubts, sampling_failures, seed_doubts
+from tenspan.testing.verification.sampling import coincidence_doubts, sampling_failures, seed_doubts
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.search import search_failures
 from tenspan.testing.verification.strength import (
@@ -79,7 +79,7 @@ class Tolerant(Rule):
     def doubts(self, measured: Measurement) -> Iterator[str]:
         yield from best_beam_doubts(measured, self)
         yield from seed_doubts(measured)
-        yield from end_doubts(measured)
+        yield from coincidence_doubts(measured)
         yield from sparse_entry_doubts(measured)
 
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:

@@ -1,0 +1,56 @@
+"""What a faulty sampler does every time, and a correct one only by a chance that can be told."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from tenspan.testing.runs import Key
+from tenspan.testing.verification.failure import Kind
+from tenspan.testing.verification.measurement import Draws, Measurement
+
+_SHARE_OF_PROMPTS = 0.9  # The fault may spare the others, so that one of them refutes nothing.
+
+
+class Coincidence(NamedTuple):
+    surprise: float  # The negative logarithm of its chance, at the least.
+    kind: Kind
+    what: str
+    cause: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.what}, which has a chance of {math.exp(-self.surprise):.1g}"
+
+
+def late_ends(draws: dict[Key, Draws]) -> Coincidence:
+    """A count would understate this: an end token is often nearly certain where it is likely."""
+    first = min((own.end_step for own in draws.values() if own.end_step is not None), default=None)
+    return Coincidence(
+        float(sum(own.unended[:first].sum() for own in draws.values())),
+        "length",
+        "no output stops at an end token" + ("" if first is None else f" before step {first}"),
+        "a minimum length or a ban keeps the sampler from ending",
+    )
+
+
+def shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence:
+    """The surprise is the log-likelihood ratio of one draw for each prompt."""
+    step, by_prompt = len(measured.scope.forced_tokens), defaultdict(list)
+    for match in measured.matches:
+        if match.key in draws and len(tokens := match.aligned.drawn_tokens) > step:
+            first = tokens[step], float(draws[match.key].log_probs[step])
+            by_prompt[tuple(match.aligned.prompt)].append(first)
+    surprise = 0.0
+    for samples in by_prompt.values():
+        firsts, log_probs = zip(*samples, strict=True)
+        of_copies = min(log_probs) - sum(log_probs) if len(set(firsts)) == 1 else -math.inf
+        spared, hit = math.log(1 - _SHARE_OF_PROMPTS), math.log(_SHARE_OF_PROMPTS)
+        surprise += float(np.logaddexp(spared, hit + of_copies))
+    return Coincidence(
+        surprise,
+        "sampler",
+        "the samples of each prompt start with the same token",
+        "the first token is chosen once for all the samples of a prompt",
+    )
