@@ -61,3 +61,9 @@ def test_a_row_of_the_experts_may_be_anything_only_if_a_choice_differs(expert, e
 )
 def test_the_one_token_of_a_decode_step_may_have_other_experts(name, expected, actual):
     assert verdict({name: (np.array([expected]), np.array([actual]))}) == "inconclusive"
+
+
+def test_two_rows_that_are_sorted_by_expert_may_look_shifted():
+    rows = {"mlp.input_linear": (HIDDEN[:2], HIDDEN[1:3])}
+    assert verdict({"mlp.router": (WEIGHTS, WEIGHTS)} | rows) == "inconclusive"
+    assert verdict(rows) == "fail"

@@ -108,7 +108,9 @@ class Growth:
         # The weights of a token's experts change by any amount, as may the row that they mix.
         are_weights = self._has_experts and errors.shape[-1:] <= (MAX_CHOICES,)
         if len(errors.by_row) < MIN_ROWS:  # In a decode step, one token is all of the tensor.
-            is_routed = are_weights or names_experts(name)
+            # Rows that are sorted by expert look shifted when one expert changes.
+            is_resorted = self._has_experts and fit.hint.startswith("shifted")
+            is_routed = are_weights or is_resorted or names_experts(name)
         else:
             is_row = self._has_rerouted and fit.shows_in == "worst_row"
             is_routed = names_experts(name) and not jumps["typical_row"] and (is_row or are_weights)
