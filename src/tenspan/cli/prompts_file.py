@@ -31,6 +31,7 @@ _EXAMPLE_FIELDS = {
     *("question", "instruction", "input", "context", "query"),
     *("answer", "output", "response", "completion", "target"),
     *("system", "system_prompt", "user", "user_prompt", "assistant", "tokens", "attention_mask"),
+    *("text_input", "bad_words", "stop_words"),
 }
 # Text and lists that a request body or a tokenizer's output has beside its prompt.
 _COMPANION_FIELDS = ("id", "model", "stop", "attention_mask", "token_type_ids")

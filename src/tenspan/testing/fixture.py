@@ -64,8 +64,8 @@ class Golden:
         folder = self.folder
         if holds_run(folder) and (reason := _reason_to_keep(Run.load(folder), run)):
             return f"kept {folder}, because {reason}"
-        if holds_run(folder) and is_known_bad:
-            return f"kept {folder}, because the test is marked xfail"
+        if is_known_bad:
+            return f"kept {folder} as it was, because the test is marked xfail"
         golden = without_copies(run)
         if not (report := verify(golden, run, policy, **options)):
             raise AssertionError(
