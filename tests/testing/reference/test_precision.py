@@ -172,9 +172,36 @@ def with_computed_tensors(family):
 
 
 @pytest.mark.parametrize("family", ["Gemma", "XGLM", "Marian"])
-def test_what_a_model_computes_as_it_loads_is_not_left_rounded(family, tmp_path):
+@pytest.mark.parametrize("cast", ["bfloat16", "float"])
+def test_what_a_model_computes_as_it_loads_is_not_left_rounded(family, cast, tmp_path):
     torch, model = needs("torch"), with_computed_tensors(family)
     model.bfloat16().save_pretrained(tmp_path)
-    loaded = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    loaded = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16).bfloat16()
+    getattr(loaded, cast)()
     goldens = [tt.record(each, PROMPTS, max_new_tokens=3) for each in (loaded, tmp_path)]
     np.testing.assert_array_equal(*(golden[0].logits.to_numpy() for golden in goldens))
+
+
+def test_an_embedding_that_peft_wraps_gets_its_scale_back(tmp_path):
+    peft, model = needs("peft"), with_computed_tensors("Gemma").bfloat16()
+    model.save_pretrained(tmp_path)
+    lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens"])
+    goldens = [tt.record(each, PROMPTS) for each in (peft.get_peft_model(model, lora), tmp_path)]
+    np.testing.assert_allclose(*(golden[0].logits.to_numpy() for golden in goldens), atol=1e-5)
+
+
+def test_a_model_that_cannot_be_built_again_is_refused_only_in_16_bits():
+    class WithOption(needs("transformers").XGLMForCausalLM):
+        def __init__(self, config, option):
+            super().__init__(config)
+
+    model = WithOption(with_computed_tensors("XGLM").config, 1)
+    assert len(tt.record(model, PROMPTS, max_new_tokens=1)[0].tokens) == 1
+    with pytest.raises(ValueError, match=r"rounded model\.embed_positions.* load the model in"):
+        tt.record(model.bfloat16(), PROMPTS)
+
+
+def test_an_offloaded_model_in_16_bits_is_refused(tmp_path):
+    model = needs("accelerate").disk_offload(decoder().bfloat16(), tmp_path, "cpu")
+    with pytest.raises(ValueError, match="offloaded model cannot be converted: load it in"):
+        tt.record(model, PROMPTS)

@@ -1,38 +1,62 @@
 """Computing again the tensors that a model makes as it loads, such as Gemma's embedding scale.
 
-No checkpoint holds them, so a model that was loaded in 16 bits has only their rounded values.
+No checkpoint holds them, so a model that has ever been in 16 bits has only their rounded values.
 """
 
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from tenspan.testing.reference.libraries import import_accelerate, import_torch, import_transformers
 from tenspan.testing.reference.rope import is_frequency
 
+# torch.compile and PEFT add these to the names of the modules that they wrap.
+_WRAPPERS = re.compile(
+    r"\b(_orig_mod|base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\."
+)
+
 
 def unrounded_tensors(model: Any) -> dict[int, Any]:
     """Their float32 values, by the identity of the rounded tensor. One that was changed stays."""
     pretrained = import_transformers().PreTrainedModel
     base = next((module for module in model.modules() if isinstance(module, pretrained)), None)
-    if base is None or not (rounded := dict(_rounded_at_load(base))):
+    if base is None or not (suspects := list(_maybe_rounded(base))):
         return {}
     torch, found = import_torch(), {}
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        fresh = _without_weights(base)
-        for name, held in rounded.items():
-            value = _computed(fresh, name)
-            if value is not None and torch.equal(value.to(held.dtype), held.cpu()):
+        try:
+            fresh = _without_weights(base)
+        except Exception as error:
+            if narrow := [name for name, held in suspects if held.itemsize < 4]:
+                raise ValueError(
+                    f"loading in 16 bits rounded {narrow[0]}, which cannot be computed again "
+                    f"({error}): load the model in float32, or pass its folder"
+                ) from error
+            return {}  # In float32, a round value is most likely an exact one.
+        for name, held in suspects:
+            if (value := _computed(fresh, name)) is not None and _was_rounded(value, held.cpu()):
                 found[id(held)] = value
     return found
 
 
-def _rounded_at_load(model: Any) -> Iterator[tuple[str, Any]]:
+def _maybe_rounded(model: Any) -> Iterator[tuple[str, Any]]:
+    """Rotary frequencies that are still in 16 bits are left to `rope.py`."""
     saved = model.state_dict().keys() - set(model._keys_to_ignore_on_save or ())
-    for name, tensor in (*model.named_buffers(), *model.named_parameters()):
-        is_rounded = tensor.is_floating_point() and tensor.itemsize < 4 and not tensor.is_meta
-        if is_rounded and name not in saved and not is_frequency(name):
-            yield name.replace("_orig_mod.", "").replace("base_layer.", ""), tensor
+    for name, t in (*model.named_buffers(), *model.named_parameters()):
+        if name in saved or t.is_meta or not t.is_floating_point():
+            continue
+        if not is_frequency(name) if t.itemsize < 4 else _rounds_to(t, t):
+            yield _WRAPPERS.sub("", name), t
+
+
+def _rounds_to(value: Any, held: Any) -> bool:
+    torch = import_torch()
+    return any(value.to(d).to(held.dtype).equal(held) for d in (torch.bfloat16, torch.float16))
+
+
+def _was_rounded(value: Any, held: Any) -> bool:
+    return _rounds_to(value, held) and not value.equal(held.to(value.dtype))
 
 
 def _without_weights(model: Any) -> Any:

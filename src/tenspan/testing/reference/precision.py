@@ -25,20 +25,24 @@ def converted(model: Any, dtype: Any, device: Any) -> Any:
         weight.is_floating_point() and weight.itemsize < dtype.itemsize
         for weight in model.parameters()
     )
-    if model.dtype == dtype and model.device == device and not has_narrower:
+    is_final = is_quantized or (model.dtype == dtype and dtype.itemsize < 4)
+    unrounded = {} if is_final else unrounded_tensors(model)
+    if model.dtype == dtype and model.device == device and not (has_narrower or unrounded):
         return model
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ValueError(f"an offloaded model cannot be converted: load it in {dtype}")
     if is_quantized:
         raise ValueError(
             f"a quantised model cannot be converted: pass its own dtype ({model.dtype}) and "
             f"device ({model.device}), or the original, unquantised model"
         )
 
-    kept_wide, unrounded = _kept_in_float32(model, dtype), unrounded_tensors(model)
+    kept_wide = _kept_in_float32(model, dtype)
 
     def moved(name: str, tensor: Any) -> Any:
-        if not _is_rounded(name, tensor):
-            return tensor.detach().to(device)
         values = unrounded.get(id(tensor), tensor).detach()
+        if not _is_rounded(name, tensor):
+            return values.to(device)
         return values.to(device, torch.float32 if _is_in(name, kept_wide) else dtype)
 
     # With these in its memo, deepcopy makes no copy of the weights in their old dtype.
