@@ -339,3 +339,33 @@ def test_samples_that_are_forked_after_their_first_token(count, verdict):
     report = tt.verify(tt.score(even, run), run, "fp32")
     assert report.verdict == verdict
     assert ("start with the same token" in str(report)) == (verdict != "pass")
+
+
+def by_halves(tokens):
+    return np.tile(np.log(np.float32([4, 2, 1, 1])), (len(tokens), 1))
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(8, "pass"), (16, "inconclusive"), (24, "fail")])
+def test_one_greedy_output_is_judged_by_its_own_chance(steps, verdict):
+    """The best token has a chance of a half, and each of 8 outputs is one more try."""
+    run = tt.Run([[1] * (n + 1) for n in range(8)], max_new_tokens=steps, temperature=1)
+    for request in run.prompts:
+        pick = np.argmax if request == 5 else sampler(request, 1.0)
+        rows = by_halves(range(steps))
+        run.add(request, [int(pick(row)) for row in rows], logits=rows)
+    report = tt.verify(tt.score(by_halves, run), run, "fp32")
+    assert report.verdict == verdict
+    assert ("request 5, beam 0 draws hardly any" in str(report)) == (verdict != "pass")
+
+
+def test_a_shared_first_token_counts_though_it_lies_at_the_cut():
+    """Rounding could drop the last token that top_p keeps, but cannot make it likely."""
+
+    def model(tokens):
+        return np.tile(np.log(np.float32([60, 30, 5.001, 4.999])), (len(tokens), 1))
+
+    run = tt.Run([[1], [2]], max_new_tokens=3, temperature=1, top_p=0.92)
+    for request, beam in np.ndindex(2, 4):
+        run.add(request, [2, *divmod(beam, 2)], beam=beam, logits=model(range(3)))
+    report = tt.verify(tt.score(model, run), run, "bf16")
+    assert any("start with the same token" in failure.message for failure in report.failures)

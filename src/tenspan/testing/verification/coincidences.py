@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.runs import Key
+from tenspan.testing.runs import Key, describe
 from tenspan.testing.verification.failure import Kind
 from tenspan.testing.verification.measurement import Draws, Measurement
 
 _SHARE_OF_PROMPTS = 0.9  # The fault may spare the others, so that one of them refutes nothing.
+_LESSER_KEPT = 0.05  # Near ties make a greedy engine seem to keep this share of the other draws.
 
 
 class Coincidence(NamedTuple):
@@ -18,6 +19,7 @@ class Coincidence(NamedTuple):
     kind: Kind
     what: str
     cause: str
+    key: Key | None = None
 
     @property
     def message(self) -> str:
@@ -40,7 +42,7 @@ def shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence
     step, by_prompt = len(measured.scope.forced_tokens), defaultdict(list)
     for match in measured.matches:
         if match.key in draws and len(tokens := match.aligned.drawn_tokens) > step:
-            first = tokens[step], float(draws[match.key].log_probs[step])
+            first = tokens[step], float(draws[match.key].ceilings[step])
             by_prompt[tuple(match.aligned.prompt)].append(first)
     surprise = 0.0
     for samples in by_prompt.values():
@@ -53,4 +55,22 @@ def shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence
         "sampler",
         "the samples of each prompt start with the same token",
         "the first token is chosen once for all the samples of a prompt",
+    )
+
+
+def greedy_output(draws: dict[Key, Draws]) -> Coincidence:
+    """The surprise is the log-likelihood ratio of greedy decoding, in the likeliest output."""
+
+    def surprise_of(key: Key) -> float:
+        own = draws[key]
+        of_best = np.log1p(_LESSER_KEPT * np.expm1(own.ceilings)) - own.ceilings
+        return float(np.where(own.is_lesser, math.log(_LESSER_KEPT), of_best).sum())
+
+    key = max(draws, key=surprise_of)
+    return Coincidence(
+        surprise_of(key) - math.log(len(draws)),
+        "sampler",
+        f"{describe(*key)} draws hardly any token but the best",
+        "a request is decoded greedily, or at a far lower temperature than the run states",
+        key,
     )

@@ -79,6 +79,8 @@ class _Tally:
         self._scope, self._prompt = scope, match.aligned.prompt
         self._tokens = match.aligned.drawn_tokens
         self._log_probs, self._tails = np.zeros(len(self._tokens)), np.ones(len(self._tokens))
+        self._ceilings = np.zeros(len(self._tokens))
+        self._is_lesser = np.zeros(len(self._tokens), bool)
         self._sights: dict[int, Sight] = {}
         self._stated, self._warm = np.zeros((2, len(Moments._fields)))
         self._lesser, self._last, self._first, self._strays = np.zeros((4, len(Count._fields)))
@@ -98,6 +100,8 @@ class _Tally:
             self._excluded,
             self._ends,
             self._unended,
+            self._ceilings,
+            self._is_lesser,
             next((n for n, token in enumerate(self._tokens) if token in self._scope.end_ids), None),
             Moments(*self._stated.tolist()),
             Moments(*self._warm.tolist()),
@@ -114,13 +118,14 @@ class _Tally:
     def add(self, found: Distribution, copies: int, point: float) -> None:
         """So many earlier samples had this context, and so the same rounding errors."""
         self._excluded += filter(None, [found.excluded])
+        # Noise that is added to the logits acts on the draws as a higher temperature does.
+        warming = math.hypot(1, found.blur / _GUMBEL_DEVIATION)
+        self._add_ceiling(found, warming)
         if copies:
             found = found.sure_part()
         else:
             self._strays += found.strays.drawn
             self._unlisted += found.strays.unlisted
-        # Noise that is added to the logits acts on the draws as a higher temperature does.
-        warming = math.hypot(1, found.blur / _GUMBEL_DEVIATION)
         places = np.flatnonzero(found.ids == self._tokens[found.step]).tolist()
         is_near = warming < MOST_WARMING and not found.flip
         is_new = len(found.ids) > 0 and (is_near or not copies)
@@ -134,6 +139,14 @@ class _Tally:
             self._count(found, found.scaled[places].max(initial=-np.inf), copies)
         for place in places:
             self._add_draw(found, place, point, warming, copies if is_new else None)
+
+    def _add_ceiling(self, found: Distribution, warming: float) -> None:
+        self._is_lesser[found.step] = found.excluded is not None
+        for place in np.flatnonzero(is_drawn := found.ids == self._tokens[found.step]):
+            rivals = found.scaled[is_drawn | (found.scaled > found.sure_above)]
+            share = min(float(found.scaled[place] - log_sum_exp(rivals)), 0)
+            self._ceilings[found.step] = _greatest_log_prob(share, found.blur, warming)
+            self._is_lesser[found.step] = place != found.scaled.argmax()
 
     def _count(self, found: Distribution, drawn: float, copies: int) -> None:
         scaled, probs = found.scaled, np.exp(log_softmax(found.scaled))

@@ -224,6 +224,8 @@ class Draws(NamedTuple):
     excluded: list[Excluded]
     ends: int  # How many of the draws in the moments are end tokens.
     unended: np.ndarray  # For each step, the least surprise of its token not being an end token.
+    ceilings: np.ndarray  # As `log_probs`, if rounding also drops the others near the cut.
+    is_lesser: np.ndarray  # Whether each token is known not to be the best.
     end_step: int | None  # That of the end token, if one was drawn.
     stated: Moments
     warm: Moments  # At the higher temperature that the engine's rounding may amount to.

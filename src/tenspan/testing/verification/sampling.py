@@ -4,6 +4,7 @@ Each test here fails a correct sampler at most a few times in 100,000 runs, what
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -12,7 +13,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
-from tenspan.testing.verification.coincidences import Coincidence, late_ends, shared_starts
+from tenspan.testing.verification.coincidences import (
+    Coincidence,
+    greedy_output,
+    late_ends,
+    shared_starts,
+)
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import (
     NO_RANK,
@@ -87,6 +93,7 @@ def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]
         list(_penalties(draws))
         or list(_whole_run(measured, draws))
         or list(_rare_draws(draws))
+        or _beyond_chance(greedy_output(draws))
         or list(_fixed_seeds(draws))
         or list(_requests(draws))
         or list(_strays(measured, draws))
@@ -134,15 +141,17 @@ def _ends(draws: dict[Key, Draws]) -> Iterator[Failure]:
 
 
 def _beyond_chance(found: Coincidence) -> list[Failure]:
-    is_beyond = found.surprise > MAX_SURPRISE
-    return [Failure(found.kind, cause=found.cause, message=found.message)] if is_beyond else []
+    request, beam = found.key or (None, None)
+    failure = Failure(found.kind, request, beam, cause=found.cause, message=found.message)
+    return [failure] if found.surprise > MAX_SURPRISE else []
 
 
 def coincidence_doubts(measured: Measurement) -> Iterator[str]:
-    if draws := measured.draws:
-        for found in (late_ends(draws), shared_starts(measured, draws)):
-            if MAX_SURPRISE / 2 < found.surprise <= MAX_SURPRISE:
-                yield f"{found.message}: sample more outputs, or check whether {found.cause}"
+    views = list(filter(None, (measured.draws, measured.own_draws)))
+    for test in (late_ends, functools.partial(shared_starts, measured), greedy_output):
+        found = max(map(test, views), key=lambda each: each.surprise, default=None)
+        if found and MAX_SURPRISE / 2 < found.surprise <= MAX_SURPRISE:
+            yield f"{found.message}: sample more outputs, or check whether {found.cause}"
 
 
 def _repeated_samples(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
