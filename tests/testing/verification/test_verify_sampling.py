@@ -369,3 +369,12 @@ def test_a_shared_first_token_counts_though_it_lies_at_the_cut():
         run.add(request, [2, *divmod(beam, 2)], beam=beam, logits=model(range(3)))
     report = tt.verify(tt.score(model, run), run, "bf16")
     assert any("start with the same token" in failure.message for failure in report.failures)
+
+
+def test_ties_at_the_end_of_top_k_let_a_token_past_top_p():
+    """Of the best 3, the first two have 86%. With all three that nearly tie, they have 67%."""
+    logits = np.log([8.0, 4.0, 2.0, 1.99, 1.98, 0.1])
+    cut = Cut(logits, 3, 0.7)
+    assert cut.least == logits[1]
+    assert cut.gap_with_ties(logits[2]) == pytest.approx(np.log(2 / 1.98))
+    assert cut.gap_with_ties(logits[5]) > 2

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+_MOST_TIES = 4
+
 
 class Cut:
     """All logits here are those after the temperature.
@@ -40,6 +42,14 @@ class Cut:
             ranks = np.searchsorted(-pivots, -logits, "right")
             rises = np.where(logits > -np.inf, self._ranked[ranks - 1] - logits, np.inf)
         return np.asarray(np.minimum(rises, np.append(self._odds, np.inf)[ranks]))
+
+    def gap_with_ties(self, logit: float) -> float:
+        """Tokens that rounding ties with the last of `top_k` stay, and leave `top_p` more room."""
+        least, last = float(self.gaps(np.array([logit]))[0]), self._top_k - 1
+        for count in range(last + 2, min(last + 2 + _MOST_TIES, len(self._sorted) + 1)):
+            wider = Cut(self._sorted[:count], count, self._top_p).gaps(np.array([logit]))[0]
+            least = min(least, max(self._sorted[last] - self._sorted[count - 1], wider))
+        return least
 
     def margins(self, logits: np.ndarray) -> np.ndarray:
         """The least such error that shuts out each of these, which must be kept."""

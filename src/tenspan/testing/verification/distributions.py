@@ -80,7 +80,7 @@ def golden_distributions(scope: Scope, match: Match, method: Method) -> Iterator
         noise = match.noise[step] if has_twin else method.rounding * match.factor(step)
         excluded, gap = None, 0.0
         if not is_kept[tokens[step]]:
-            gap = float(cut.gaps(scaled[tokens[step], None])[0])
+            gap = cut.gap_with_ties(scaled[tokens[step]])
             excluded = Excluded(step, gap * temperature - _TAIL_ERROR * is_rough, float(row.max()))
         size = max(method.leeway * noise, match.flip, _TAIL_ERROR * is_rough) / temperature
         yield Distribution(
