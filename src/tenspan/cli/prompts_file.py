@@ -21,11 +21,9 @@ _UNSUPPORTED_FIELDS = (
     *("tools", "functions", "documents", "image", "images", "multi_modal_data", "reasoning_effort"),
     *("chat_template", "chat_template_kwargs", "continue_final_message"),
 )
-# So would turning off one of these, of which the last kind matters only for text.
-_CHAT_SWITCHES, _TEXT_SWITCHES = (
-    ("add_generation_prompt", "enable_thinking"),
-    ("add_special_tokens",),
-)
+# So would ignoring one of these that is turned off. The last matters only for text.
+_SWITCHES = ("add_generation_prompt", "enable_thinking")
+_TEXT_SWITCHES = (*_SWITCHES, "add_special_tokens")
 # An object with several of these is one example of a data set, and does not map ids to prompts.
 _EXAMPLE_FIELDS = {
     *("question", "instruction", "input", "context", "query"),
@@ -189,7 +187,7 @@ def _field_of(record: dict[str, Any], where: str, fields: tuple[str, ...]) -> An
     if _has_padding(record.get("attention_mask")):
         raise ValueError(f"{where} is padded (its attention_mask has a 0): save it unpadded")
     name = _chosen(list(record), where, fields)
-    switches = _CHAT_SWITCHES if _plain(name) in _LIST_FIELDS else _CHAT_SWITCHES + _TEXT_SWITCHES
+    switches = _SWITCHES if _plain(name) in _LIST_FIELDS else _TEXT_SWITCHES
     extra = record.get("extra_body")  # OpenAI's client sends these fields beside the others.
     for other, value in (record | (extra if isinstance(extra, dict) else {})).items():
         if value and other != name and _plain(other) in _UNSUPPORTED_FIELDS:

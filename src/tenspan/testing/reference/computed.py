@@ -34,8 +34,11 @@ def unrounded_tensors(model: Any) -> dict[int, Any]:
                     f"({error}): load the model in float32, or pass its folder"
                 ) from error
             return {}  # In float32, a round value is most likely an exact one.
+        modules = dict(fresh.named_modules())
         for name, held in suspects:
-            if (value := _computed(fresh, name)) is not None and _was_rounded(value, held.cpu()):
+            place, _, attribute = name.rpartition(".")
+            value = _computed(fresh, modules.get(place), attribute)
+            if value is not None and _was_rounded(value, held.cpu()):
                 found[id(held)] = value
     return found
 
@@ -46,7 +49,10 @@ def _maybe_rounded(model: Any) -> Iterator[tuple[str, Any]]:
     for name, t in (*model.named_buffers(), *model.named_parameters()):
         if name in saved or t.is_meta or not t.is_floating_point():
             continue
-        if not is_frequency(name) if t.itemsize < 4 else _rounds_to(t, t):
+        is_narrow = t.itemsize < 4
+        if is_narrow and is_frequency(name):
+            continue
+        if is_narrow or _rounds_to(t, t):
             yield _WRAPPERS.sub("", name), t
 
 
@@ -68,9 +74,7 @@ def _without_weights(model: Any) -> Any:
         return type(model)._from_config(config)
 
 
-def _computed(fresh: Any, name: str) -> Any:
-    place, _, attribute = name.rpartition(".")
-    module: Any = dict(fresh.named_modules()).get(place)
+def _computed(fresh: Any, module: Any, attribute: str) -> Any:
     if (value := getattr(module, attribute, None)) is not None and value.is_meta:
         fresh._init_weights(module.to_empty(device="cpu"))  # Marian's positions are a weight.
     return getattr(module, attribute, None)

@@ -103,8 +103,9 @@ def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]
 
 
 def _shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> list[Failure]:
-    is_reported = any(True for _ in _repeated_samples(measured, draws))
-    return [] if is_reported else _beyond_chance(shared_starts(measured, draws))
+    """Samples that repeat each other for longer have their own failure."""
+    found = _beyond_chance(shared_starts(measured, draws))
+    return [] if found and list(_repeated_samples(measured, draws)) else found
 
 
 def _impossible_draws(
