@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Race, SelfTimedRace, featured
+from benchmarks.harness import Ceiling, Race, SelfTimedRace, best_times, featured
 from benchmarks.memory import in_new_process
 
 # A layer of an 8B model: its norms, Q, K, V, the attention's output, and the MLP.
@@ -23,7 +23,9 @@ LAYER = [(4096,)] * 2 + [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096)]
 LAYER += [(14336, 4096), (14336, 4096), (4096, 14336)]
 LAYERS, BY_COLUMNS = 10, ("5", "8")
 RANK, RANKS = 1, 4
-DIRECT_BYTES = 4 << 20
+DIRECT_BYTES, DIRECT_READERS = 4 << 20, (4, 16)
+COLD_ROUNDS = 3
+NEAR_THE_LIMIT = 1.11  # A load that takes so much longer runs at 0.9 of the hardware's rate.
 
 
 def write(path):
@@ -88,19 +90,30 @@ def cached_pages(path):
 
 
 def cold(load, path):
-    """The best of two, each after the page cache has been shown to hold none of the file."""
-    times = []
-    for _ in range(2):
-        with open(path) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        assert cached_pages(path) == 0, "the file stays cached: set TMPDIR to a folder on a disk"
-        times.append(seconds(load, path))
-    return min(times)
+    """One load's time, after the page cache has been shown to hold none of the file."""
+    with open(path) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert cached_pages(path) == 0, "the file stays cached: set TMPDIR to a folder on a disk"
+    return seconds(load, path)
 
 
-def by_direct_reads(path):
+@functools.cache
+def cold_in_turns(path):
+    """Each load's best time. A shared disk's rate drifts, so its own is taken in the same turns."""
+    loads = [by_tenspan, by_prefetch, by_instanttensor]
+    direct = [functools.partial(by_direct_reads, threads=n) for n in DIRECT_READERS]
+    rounds = [[cold(load, path) for load in loads + direct] for _ in range(COLD_ROUNDS)]
+    best = list(map(min, zip(*rounds, strict=True)))
+    return dict(zip(loads, best, strict=False)) | {by_direct_reads: min(best[len(loads) :])}
+
+
+def from_disk(load, path):
+    return cold_in_turns(path)[load]
+
+
+def by_direct_reads(path, threads):
     """What the disk can do: many large reads at once, past the page cache, into no tensor."""
-    descriptor, threads = os.open(path, os.O_RDONLY | os.O_DIRECT), 16
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
 
     def read(number):
         buffer = ts.empty(DIRECT_BYTES, ts.uint8).to_numpy()
@@ -158,11 +171,18 @@ def gpu_rows(path):
         sides = (functools.partial(timed, side, path) for side in (ours, peer))
         return kind(job, next(sides), peer_name, next(sides), floor, matches, nbytes, limit=limit)
 
+    def beside(hardware, job, rate, ours):
+        def ratio():
+            return ours() * rate() / nbytes
+
+        return featured(Ceiling(job, ratio, NEAR_THE_LIMIT, f"× the time of {hardware} alone", 2))
+
     job, prefetch = "in the page cache", "safetensors prefetch"
-    row = race(Race, job, finished, by_tenspan, prefetch, by_prefetch, 1.05)
-    yield featured(row, "4 GiB of safetensors to the GPU")
+    cached = race(Race, job, finished, by_tenspan, prefetch, by_prefetch, 1.05)
+    yield featured(cached, "4 GiB of safetensors to the GPU")
     buffered = functools.partial(by_instanttensor, is_cached=True)
     yield race(Race, job, finished, by_tenspan, "InstantTensor", buffered, 1.05)
+    yield beside("PCIe", job, limits.UPLOAD, lambda: min(best_times(cached.ours)))
     yield race(Race, f"{job}, one by one", finished, one_by_one, prefetch, by_prefetch, None)
     job, usual = "as the first call in a new process", functools.partial(by_prefetch, threads=8)
     yield featured(race(SelfTimedRace, job, first_call, by_tenspan, prefetch, usual, 2))
@@ -174,9 +194,12 @@ def gpu_rows(path):
         row = Race(job, ours, name, peer, floor, rank.arrived, rank.nbytes, limit=limits.UPLOAD)
         yield featured(row)
 
-    disk = functools.cache(lambda: nbytes / cold(by_direct_reads, path))
+    def disk():
+        return nbytes / from_disk(by_direct_reads, path)
+
     for name, peer in ((prefetch, by_prefetch), ("InstantTensor", by_instanttensor)):
-        yield featured(race(SelfTimedRace, "from disk", cold, by_tenspan, name, peer, 1, disk))
+        yield featured(race(SelfTimedRace, "from disk", from_disk, by_tenspan, name, peer, 1, disk))
+    yield beside("the disk", "from disk", disk, functools.partial(from_disk, by_tenspan, path))
 
 
 def rows():
