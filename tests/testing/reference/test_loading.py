@@ -172,3 +172,11 @@ def test_a_transformers_that_is_too_old_is_named(monkeypatch):
 def test_a_folder_that_does_not_exist_is_not_taken_for_a_name(tmp_path):
     with pytest.raises(OSError, match="no such folder"):
         recorded(tmp_path / "model")
+
+
+def test_a_folder_with_only_an_adapter_is_named(tmp_path):
+    peft = needs("peft")
+    lora = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(decoder(), lora).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"only an adapter: load it with peft"):
+        recorded(tmp_path)

@@ -190,6 +190,14 @@ def test_an_embedding_that_peft_wraps_gets_its_scale_back(tmp_path):
     np.testing.assert_allclose(*(golden[0].logits.to_numpy() for golden in goldens), atol=1e-5)
 
 
+def test_a_pruned_model_in_16_bits_gives_the_golden_of_its_pruned_weights():
+    prune, models = needs("torch.nn.utils.prune"), [decoder().bfloat16() for _ in range(2)]
+    for model in models:
+        prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", amount=0.5)
+    prune.remove(models[1].model.layers[0].mlp.up_proj, "weight")
+    assert_same(*(tt.record(model, PROMPTS, precisions=()) for model in models))
+
+
 def test_a_model_that_cannot_be_built_again_is_refused_only_in_16_bits():
     class WithOption(needs("transformers").XGLMForCausalLM):
         def __init__(self, config, option):

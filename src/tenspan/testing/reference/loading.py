@@ -37,6 +37,11 @@ def load_model(
     """
     transformers = import_transformers()
     with _loading("model", name), _no_bars_in_logs():
+        if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+            raise ValueError(
+                "it holds only an adapter: load it with peft.AutoPeftModelForCausalLM and pass "
+                "that model, or merge it into its base model and save that"
+            )
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         quantization = getattr(config, "quantization_config", None)
         if isinstance(quantization, dict) and quantization.get("quant_method") in ("fp8", "mxfp4"):

@@ -49,6 +49,9 @@ def converted(model: Any, dtype: Any, device: Any) -> Any:
     memo = {id(buffer): moved(name, buffer) for name, buffer in model.named_buffers()}
     for name, weight in model.named_parameters():
         memo[id(weight)] = torch.nn.Parameter(moved(name, weight), requires_grad=False)
+    # Pruning leaves a weight that it computes again on each pass, and that deepcopy refuses.
+    held = (value for module in model.modules() for value in vars(module).values())
+    memo |= {id(t): t.detach() for t in held if torch.is_tensor(t) and not t.is_leaf}
     result = copy.deepcopy(model, memo)
     for module in result.modules():
         # A compiled `forward` is a function, which would go on running the original module.
