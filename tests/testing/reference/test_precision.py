@@ -146,19 +146,88 @@ def test_a_compiled_model_gives_the_plain_models_golden(dtype, part):
     assert_same(*(tt.record(model, PROMPTS, max_new_tokens=3) for model in (compiled, plain)))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_another_wrapper_that_sets_the_precision_is_refused(dtype):
-    torch = needs("torch")
-    model = decoder().to(getattr(torch, dtype))
-    model.forward = torch.autocast("cpu", enabled=dtype == "float32")(model.forward)
+def test_a_forward_that_was_compiled_and_then_trained_gives_the_plain_models_golden():
+    accelerate, model = needs("accelerate"), decoder().bfloat16()
+    model.forward = needs("torch").compile(model.forward, backend=lambda *_: 1 / 0)
+    trained = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+    accelerate.state.AcceleratorState._reset_state(True)
+    assert_same(*(tt.record(each, PROMPTS) for each in (trained, decoder().bfloat16())))
+
+
+def test_another_wrapper_that_sets_the_precision_is_refused():
+    model = decoder()
+    model.forward = needs("torch").autocast("cpu")(model.forward)
     with pytest.raises(ValueError, match="turns on autocast or runs another model"):
         tt.record(model, PROMPTS)
+
+
+@pytest.mark.parametrize("name", ["", "model.layers.1.mlp"])
+def test_a_wrapper_that_would_run_the_16_bit_original_is_refused(name):
+    model = decoder().bfloat16()
+    part = model.get_submodule(name)
+    forward = part.forward
+    part.forward = lambda *args, **kwargs: forward(*args, **kwargs)
+    with pytest.raises(ValueError, match=f"{name or 'LlamaForCausalLM'} has a wrapped forward"):
+        tt.record(model, PROMPTS)
+
+
+def test_a_layer_that_is_skipped_or_watched_is_copied():
+    model, plain = decoder().bfloat16(), decoder().bfloat16().float()
+    for each in (model, plain):
+        each.model.layers[0].mlp.forward = lambda states: states
+    model.seen = []
+    with model.lm_head.register_forward_hook(lambda *call: model.seen.append(call[2])):
+        model(needs("torch").tensor(PROMPTS[:1]))
+    assert_same(tt.record(model, PROMPTS), tt.record(plain, PROMPTS))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_wrapper_of_generate_does_not_decode_the_golden(dtype):
+    model, plain = (decoder().to(getattr(needs("torch"), dtype)) for _ in range(2))
+    generate = model.generate
+    model.generate = wrapper = lambda **given: generate(**given, repetition_penalty=0.1)
+    assert_same(tt.record(model, PROMPTS), tt.record(plain, PROMPTS))
+    assert model.generate is wrapper
+
+
+def test_a_failure_says_that_the_goldens_model_had_been_rounded():
+    run = tt.record(decoder(), PROMPTS, precisions=())
+    golden = tt.record(decoder().bfloat16(), PROMPTS, precisions=["fp32"])
+    assert "had been loaded in bfloat16" in str(tt.verify(golden, run, "fp32"))
+    assert "had been loaded" not in str(tt.verify(run, golden, "fp32"))
+
+
+def test_a_rotary_module_of_ones_own_gets_its_frequencies_back():
+    torch = needs("torch")
+
+    class Rotary(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("inv_freq", 1e4 ** -(torch.arange(8) / 8))
+
+        def forward(self, states, position_ids):
+            angles = (position_ids[..., None] * self.inv_freq.float()).repeat(1, 1, 2)
+            return angles.cos().to(states.dtype), angles.sin().to(states.dtype)
+
+    class Ported(needs("transformers").LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model.rotary_emb = Rotary()
+
+    plain = decoder().bfloat16()
+    ported = Ported(plain.config).bfloat16()
+    ported.load_state_dict(plain.state_dict(), strict=False)
+    goldens = [tt.record(each, LONG, max_new_tokens=1) for each in (ported, plain)]
+    np.testing.assert_allclose(*(golden[0].logits.to_numpy() for golden in goldens), atol=1e-4)
 
 
 def with_computed_tensors(family):
     transformers = needs("transformers")
     if family == "Gemma":
         return decoder(family, head_dim=16)  # It scales its embeddings by the root of 32.
+    if family == "GPTJ":  # transformers 4 keeps its table and its scale as plain attributes.
+        sizes = {"n_embd": 48, "n_head": 2, "n_layer": 1, "rotary_dim": 16, "vocab_size": 64}
+        return seeded("GPTJForCausalLM", transformers.GPTJConfig(**sizes))
     if family == "XGLM":
         sizes = {"d_model": 32, "ffn_dim": 32, "num_layers": 1, "attention_heads": 2}
         return seeded("XGLMForCausalLM", transformers.XGLMConfig(vocab_size=64, **sizes))
@@ -171,7 +240,7 @@ def with_computed_tensors(family):
     return seeded("MarianMTModel", transformers.MarianConfig(**sizes))
 
 
-@pytest.mark.parametrize("family", ["Gemma", "XGLM", "Marian"])
+@pytest.mark.parametrize("family", ["Gemma", "GPTJ", "XGLM", "Marian"])
 @pytest.mark.parametrize("cast", ["bfloat16", "float"])
 def test_what_a_model_computes_as_it_loads_is_not_left_rounded(family, cast, tmp_path):
     torch, model = needs("torch"), with_computed_tensors(family)

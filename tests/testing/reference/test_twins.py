@@ -173,6 +173,30 @@ def test_only_the_default_precisions_give_way_where_no_twin_can_run():
         record(model, precisions=["bf16"])
 
 
+def test_a_canary_that_cannot_run_costs_no_other_noise():
+    def refuse(module, inputs):
+        if module.variance_epsilon != 1e-6:
+            raise RuntimeError("this kernel has one epsilon")
+
+    model = copy.deepcopy(reference())
+    model.model.norm.register_forward_pre_hook(refuse)
+    with pytest.warns(RuntimeWarning, match="no epsilon canary.*has one epsilon"):
+        rows = held_top_rows(record(model)[0])
+    whole = held_top_rows(record(reference())[0])
+    assert list(rows.twins) == list(whole.twins)
+    assert set(whole.canaries) - set(rows.canaries) == {"epsilon"}
+
+
+def test_the_positions_canary_of_an_encoder_decoder_moves_the_decoders_positions():
+    sizes = models.SIZES | {"head_dim": 16}
+    config = needs("transformers").T5GemmaConfig(encoder=sizes, decoder=sizes, vocab_size=64)
+    model = models.seeded("T5GemmaForConditionalGeneration", config)
+    run = tt.Run([[5, 6, 7, 8, 9, 10]])
+    run.add(0, [11, 12, 13])
+    moved = np.abs(held_top_rows(tt.score(model, run)[0]).canaries["positions"].astype(float))
+    assert moved[0].max() < 1e-4 < moved[1].max()  # The first row comes before the gap.
+
+
 def test_running_out_of_memory_gives_no_golden_without_noise():
     torch = needs("torch")
     with pytest.raises(RuntimeError) as on_host:

@@ -41,8 +41,8 @@ def batch_logits(
     columns = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     if skips_position:
         later = columns + (columns >= ids.new_tensor([[len(start)] for start in starts]))
-        if "position_ids" in accepted:
-            inputs["position_ids"] = later.clamp(max=min(reference.lengths.context - 1, 1 << 40))
+        if (positions := "decoder_" * reference.has_encoder + "position_ids") in accepted:
+            inputs[positions] = later.clamp(max=min(reference.lengths.context - 1, 1 << 40))
         elif ids.shape[1] < reference.lengths.context:
             # This model counts positions itself, so a masked token has to make the gap.
             blank, columns = ids.new_zeros((len(ids), ids.shape[1] + 1)), later

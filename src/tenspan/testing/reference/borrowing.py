@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _CHANGED = (
-    *("training", "generation_config"),  # We set these.
+    *("training", "generation_config", "generate"),  # We set these.
     *("prepare_inputs_for_generation", "rope_deltas"),  # PEFT's and Qwen-VL's `generate` do.
     "attention_type",  # After one short input, BigBird would keep dense attention for good.
 )
@@ -26,6 +26,8 @@ def borrowed(model: Any, frequencies: dict[Any, dict[str, Any]], settings: Any) 
             if "_original_forward" in attributes:  # Training in mixed precision adds autocast.
                 undo.callback(setattr, module, "forward", module.forward)
                 module.forward = attributes["_original_forward"]
+            if hasattr(type(module), "generate"):  # A wrapper could bring settings of its own.
+                attributes.pop("generate", None)
             if "generation_config" in attributes:  # a wrapper, such as PEFT's, forwards the name
                 module.generation_config = settings
         config: Any = getattr(model, "config", None)

@@ -30,6 +30,7 @@ DEFAULT_PRECISIONS = ("bf16", "fp16")
 
 _BATCH_TOKENS = 384  # Rounding the weights costs as much as a pass over about a hundred tokens.
 _ROWS_AT_ONCE = 32
+_MODEL_ERRORS = RuntimeError, TypeError, ValueError, NotImplementedError
 
 
 class Wanted(NamedTuple):
@@ -74,11 +75,12 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
         return
     sequences = [_sequence(golden, key) for key in golden if golden[key].tokens]
     errors: dict[Key, _Errors] = {}
+    failed: dict[str, str] = {}
     try:
         for batch in tracked(list(_batches(reference, sequences)), lambda _: "noise", progress):
-            measured = _errors(reference, batch, wanted)
+            measured = _errors(reference, batch, wanted, failed)
             errors |= {sequence.key: own for sequence, own in zip(batch, measured, strict=True)}
-    except (RuntimeError, TypeError, ValueError, NotImplementedError) as error:
+    except _MODEL_ERRORS as error:
         if _is_out_of_memory(error):
             error.add_note("The twins need more memory: free some, or pass precisions=().")
             raise
@@ -103,6 +105,10 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
     for name in sorted(name.removeprefix(TWIN) for name in unusable):
         message = f"the golden has no noise for {name}, in which this model overflows"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+    for name, cause in failed.items():
+        message = f"the golden has no {name} canary, because this model cannot run it: {cause}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        unusable.add(CANARY + name)
     for key, _, _, tops in sequences:
         kept = {
             field: {n: a.astype(ml_dtypes.bfloat16) for n, a in own.items() if n not in unusable}
@@ -143,8 +149,11 @@ def _batches(reference: Reference, sequences: list[_Sequence]) -> Iterator[list[
         yield batch
 
 
-def _errors(reference: Reference, batch: list[_Sequence], wanted: Wanted) -> list[_Errors]:
-    from tenspan.testing.reference.planting import UNROUNDED, canary_logits
+def _errors(
+    reference: Reference, batch: list[_Sequence], wanted: Wanted, failed: dict[str, str]
+) -> list[_Errors]:
+    """A canary that cannot run goes into `failed`, since the twins' noise holds without it."""
+    from tenspan.testing.reference.planting import UNROUNDED, canary_passes
     from tenspan.testing.reference.twins import Twin
 
     sequences = [(sequence.prompt, sequence.tokens) for sequence in batch]
@@ -164,11 +173,17 @@ def _errors(reference: Reference, batch: list[_Sequence], wanted: Wanted) -> lis
         for own, clean, pair in zip(errors, base, twins, strict=True):
             for field in own:
                 own[field][TWIN + precision.name] = _twin_errors(pair, clean, field)
-    for name, logits in canary_logits(reference, sequences, wanted.canaries):
-        for own, clean, planted in zip(errors, base, _values(batch, logits), strict=True):
+    for name, run in canary_passes(reference, sequences, wanted.canaries):
+        try:
+            faulty = _values(batch, run())
+        except _MODEL_ERRORS as error:
+            if _is_out_of_memory(error):
+                raise
+            failed[name] = str(error)
+            continue
+        for own, clean, planted in zip(errors, base, faulty, strict=True):
             found = _difference(planted["logits"], clean["logits"])
             own["logits"][CANARY + name] = np.nan_to_num(found, posinf=1e4, neginf=-1e4)
-        del logits  # They would otherwise live through the next pass.
     for own, sequence in zip(errors, batch, strict=True):
         own["logits"][CANARY + "temperature"] = _temperature_errors(sequence.tops["logits"])
     return errors

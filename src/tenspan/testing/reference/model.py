@@ -10,6 +10,7 @@ from tenspan._core.device import as_device
 from tenspan._core.dtype import as_dtype
 from tenspan.testing.reference import rope
 from tenspan.testing.reference.borrowing import borrowed
+from tenspan.testing.reference.computed import unrounded_frequencies
 from tenspan.testing.reference.libraries import import_torch, import_transformers
 from tenspan.testing.reference.loading import load_model
 from tenspan.testing.reference.precision import DTYPES, converted, full_precision
@@ -59,7 +60,8 @@ class Reference:
                 self.module = model
             else:
                 self.module = converted(model, self._dtype, self.device)
-            self._frequencies = rope.unrounded_frequencies(self.module)
+            self._frequencies = unrounded_frequencies(self.module)
+        self._given_dtype = model.dtype
         self.lengths = rope.lengths_of(model.config)
         self.has_encoder: bool = model.config.is_encoder_decoder
         self._own_settings = model.generation_config
@@ -69,9 +71,11 @@ class Reference:
 
     @property
     def provenance(self) -> dict[str, Any]:
+        is_cast = self._given_dtype.itemsize < 4 and self._given_dtype != self._dtype
         return {
             "model": self.name,
             "dtype": self._dtype_name,
+            **({"loaded_in": str(self._given_dtype).removeprefix("torch.")} if is_cast else {}),
             "torch": str(self._torch.__version__),
             "transformers": self._transformers.__version__,
         }

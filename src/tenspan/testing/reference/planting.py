@@ -27,16 +27,16 @@ _EPSILONS = ("eps", "epsilon", "variance_epsilon")
 Sequences = list[tuple[list[int], list[int]]]
 
 
-def canary_logits(
+def canary_passes(
     reference: Reference, sequences: Sequences, names: Collection[str]
-) -> Iterator[tuple[str, Any]]:
-    """Each of these canaries that the model can have, with what `batch_logits` gives under it.
+) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """Each of these canaries that the model can have, with a call of `batch_logits` under it.
 
-    Any other needs the 4-bit weights too, whose pass shows what the model is made of.
+    Any other needs the 4-bit weights to have run first, which shows what the model is made of.
     """
     for name, arithmetic, options in _faults(reference, sequences) if names else ():
         if name in names:
-            yield name, batch_logits(reference, sequences, arithmetic, **options)
+            yield name, functools.partial(batch_logits, reference, sequences, arithmetic, **options)
 
 
 def _faults(

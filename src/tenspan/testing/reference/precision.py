@@ -1,7 +1,6 @@
 """Making a model compute in the dtype that was asked for, whatever the process has set."""
 
 import contextlib
-import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -49,16 +48,12 @@ def converted(model: Any, dtype: Any, device: Any) -> Any:
     memo = {id(buffer): moved(name, buffer) for name, buffer in model.named_buffers()}
     for name, weight in model.named_parameters():
         memo[id(weight)] = torch.nn.Parameter(moved(name, weight), requires_grad=False)
-    # Pruning leaves a weight that it computes again on each pass, and that deepcopy refuses.
-    held = (value for module in model.modules() for value in vars(module).values())
-    memo |= {id(t): t.detach() for t in held if torch.is_tensor(t) and not t.is_leaf}
-    result = copy.deepcopy(model, memo)
-    for module in result.modules():
-        # A compiled `forward` is a function, which would go on running the original module.
-        method = getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None)
-        if id(getattr(method, "__self__", None)) in memo:
-            module.forward = copy.deepcopy(method, memo)
-    return result
+    for attributes in map(vars, model.modules()):
+        plain = (t for t in attributes.values() if id(t) in unrounded and id(t) not in memo)
+        memo |= {id(t): unrounded[id(t)].to(t.device) for t in plain}
+    from tenspan.testing.reference.copying import copied
+
+    return copied(model, memo)
 
 
 def narrowed_tensors(model: Any, dtype: Any) -> list[Any]:

@@ -42,16 +42,3 @@ def lengths_of(config: Any) -> Lengths:
 
 def is_frequency(buffer_name: str) -> bool:
     return buffer_name.endswith("inv_freq")
-
-
-def unrounded_frequencies(model: Any) -> dict[Any, dict[str, Any]]:
-    """Each rotary module's frequencies, computed again if `model.to(dtype)` has rounded them."""
-    found = {}
-    for module in model.modules():
-        held = {name: t for name, t in module.named_buffers(recurse=False) if is_frequency(name)}
-        if any(t.itemsize < 4 for t in held.values()) and hasattr(module, "rope_type"):
-            fresh = type(module)(config=module.config)
-            held = {name: getattr(fresh, name).to(t.device) for name, t in held.items()}
-        if held:
-            found[module] = held
-    return found

@@ -50,6 +50,7 @@ class Extent(NamedTuple):
     passes_greedy: bool  # It was sampled, but too little for the draws to show that.
     unseen_from: int | None  # The golden has positions from here on, and none was compared.
     precisions: list[str]  # Those whose noise the golden holds.
+    loaded_in: object  # The 16-bit dtype from which the golden's model was converted, or None.
 
 
 @dataclass(frozen=True)
@@ -154,4 +155,5 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         passes_greedy=bool(measured.draws) and passes_greedy(measured.draws or {}),
         unseen_from=reached if reached < held_up_to else None,
         precisions=sorted(scope.precisions),
+        loaded_in=scope.golden.meta.get("loaded_in"),
     )

@@ -95,6 +95,12 @@ class Text:
                     f"not calibrated: the golden has no noise for {name}, so the limits come from "
                     f"a fixed table; record it with --precision {name}"
                 )
+        own = PRECISIONS[name].dtype if name in PRECISIONS else None
+        if found.verdict != "pass" and found.extent.loaded_in not in (None, own):
+            yield (
+                f"the golden's model had been loaded in {found.extent.loaded_in}: if that rounded "
+                "its checkpoint's weights, record from the checkpoint's name or folder"
+            )
         if found.verdict == "pass" and found.rule.follows_golden:
             yield from _limits_of_pass(found)
         if self.findings.extent.is_self_comparison:
