@@ -32,6 +32,7 @@ def test_prompts_become_lists_of_ints_by_request():
         ({"temperature": float("nan")}, ValueError, "temperature"),
         ({"top_p": 1.5}, ValueError, "from 0 to 1"),
         ({"top_k": 0.5}, TypeError, "top_k"),
+        ({"top_k": -1}, ValueError, "0 for no cut"),
         ({"max_new_tokens": -1}, ValueError, "max_new_tokens"),
         ({"end_id": [1, "2"]}, TypeError, "end_id"),
         ({"ignore_eos": "no"}, TypeError, "ignore_eos"),

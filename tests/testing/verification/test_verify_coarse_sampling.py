@@ -70,6 +70,23 @@ def test_a_cut_beyond_the_listed_tokens_is_seen_or_named():
     assert not is_blind(report, SEED)
 
 
+@pytest.mark.parametrize(
+    ("hidden", "shown", "stated"),
+    [
+        ("top_k", "top_p", {"top_k": 200, "top_p": 0.3}),
+        ("top_p", "top_k", {"top_k": 2, "top_p": 0.999}),
+    ],
+)
+def test_a_cut_that_the_other_one_hides_is_named(hidden, shown, stated):
+    def with_only(name):
+        return sampled("logits", sampler(0, **{name: stated[name]}), temperature=1.0, **stated)
+
+    assert kinds(with_only(hidden)) == {"sampler"}
+    (report := with_only(shown)).check()
+    assert is_blind(report, f"an ignored {hidden}")
+    assert not is_blind(report, f"an ignored {shown}")
+
+
 def test_log_probs_alone_cannot_vouch_for_a_coarse_engines_sampler():
     report = sampled("log_probs", sampler(0), temperature=1.0)
     assert report.verdict == "inconclusive"

@@ -376,5 +376,12 @@ def test_ties_at_the_end_of_top_k_let_a_token_past_top_p():
     logits = np.log([8.0, 4.0, 2.0, 1.99, 1.98, 0.1])
     cut = Cut(logits, 3, 0.7)
     assert cut.least == logits[1]
-    assert cut.gap_with_ties(logits[2]) == pytest.approx(np.log(2 / 1.98))
-    assert cut.gap_with_ties(logits[5]) > 2
+    gaps = cut.gaps_with_ties(logits)
+    assert gaps[2] == pytest.approx(np.log(2 / 1.98))
+    assert gaps[5] > 2
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.999])
+def test_a_token_beyond_top_k_must_rise_all_the_way_whatever_ties_lie_between(top_p):
+    logits = np.array([0.0, -1.0, -1.5, -2.0])
+    np.testing.assert_allclose(Cut(logits, 2, top_p).gaps_with_ties(logits[2:]), [0.5, 1.0])

@@ -106,10 +106,10 @@ class _Fresh:
         if module not in self._places:
             return None
         model, modules = self._built(dtype)
-        module = modules.get(self.name(held).rpartition(".")[0])
-        if getattr(getattr(module, attribute, None), "is_meta", False):
-            model._init_weights(module.to_empty(device="cpu"))  # Marian's positions are a weight.
-        return getattr(module, attribute, None)
+        fresh: Any = modules.get(self.name(held).rpartition(".")[0])
+        if getattr(getattr(fresh, attribute, None), "is_meta", False):
+            model._init_weights(fresh.to_empty(device="cpu"))  # Marian's positions are a weight.
+        return getattr(fresh, attribute, None)
 
     def was_rounded(self, held: _Held, value: Any) -> bool:
         t = held.tensor.cpu()

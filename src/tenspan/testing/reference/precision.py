@@ -29,7 +29,10 @@ def converted(model: Any, dtype: Any, device: Any) -> Any:
     if model.dtype == dtype and model.device == device and not (has_narrower or unrounded):
         return model
     if any(weight.is_meta for weight in model.parameters()):
-        raise ValueError(f"an offloaded model cannot be converted: load it in {dtype}")
+        raise ValueError(
+            f"an offloaded model cannot be converted: load it in {dtype} on one device, "
+            "or pass its folder"
+        )
     if is_quantized:
         raise ValueError(
             f"a quantised model cannot be converted: pass its own dtype ({model.dtype}) and "

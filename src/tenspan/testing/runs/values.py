@@ -84,6 +84,12 @@ def _as_length_penalty(name: str, value: Any) -> float | None:
     return None if value is None else float(value)
 
 
+def _as_top_k(name: str, value: object) -> int:
+    if value is None or as_integer(name, value) < 0:
+        raise ValueError(f"{name} must be at least 0, not {value}: pass 0 for no cut")
+    return as_integer(name, value)
+
+
 # The keyword arguments of `Run`, each with its check. `blank` copies them and `save` stores them.
 SETTINGS: dict[str, Callable[[str, Any], Any]] = {
     "max_new_tokens": functools.partial(as_optional_integer, least=0),
@@ -91,7 +97,7 @@ SETTINGS: dict[str, Callable[[str, Any], Any]] = {
     "ignore_eos": as_flag,
     "pad_id": as_optional_integer,
     "temperature": as_real,
-    "top_k": functools.partial(as_integer, least=0),
+    "top_k": _as_top_k,
     "top_p": functools.partial(as_real, most=1),
     "length_penalty": _as_length_penalty,
 }

@@ -43,12 +43,14 @@ class Cut:
             rises = np.where(logits > -np.inf, self._ranked[ranks - 1] - logits, np.inf)
         return np.asarray(np.minimum(rises, np.append(self._odds, np.inf)[ranks]))
 
-    def gap_with_ties(self, logit: float) -> float:
+    def gaps_with_ties(self, logits: np.ndarray) -> np.ndarray:
         """Tokens that rounding ties with the last of `top_k` stay, and leave `top_p` more room."""
-        least, last = float(self.gaps(np.array([logit]))[0]), self._top_k - 1
-        for count in range(last + 2, min(last + 2 + _MOST_TIES, len(self._sorted) + 1)):
-            wider = Cut(self._sorted[:count], count, self._top_p).gaps(np.array([logit]))[0]
-            least = min(least, max(self._sorted[last] - self._sorted[count - 1], wider))
+        least, last = self.gaps(logits), self._top_k - 1
+        most = min(self._top_k + _MOST_TIES * (self._top_p < 1), len(self._sorted))
+        for count in range(self._top_k + 1, most + 1):
+            wider = Cut(self._sorted[:count], count, self._top_p).gaps(logits)
+            to_tie = self._sorted[last] - np.minimum(self._sorted[count - 1], logits)
+            least = np.minimum(least, np.maximum(to_tie, wider))
         return least
 
     def margins(self, logits: np.ndarray) -> np.ndarray:

@@ -80,7 +80,7 @@ def golden_distributions(scope: Scope, match: Match, method: Method) -> Iterator
         noise = match.noise[step] if has_twin else method.rounding * match.factor(step)
         excluded, gap = None, 0.0
         if not is_kept[tokens[step]]:
-            gap = cut.gap_with_ties(scaled[tokens[step]])
+            gap = float(cut.gaps_with_ties(scaled[[tokens[step]]])[0])
             excluded = Excluded(step, gap * temperature - _TAIL_ERROR * is_rough, float(row.max()))
         size = max(method.leeway * noise, match.flip, _TAIL_ERROR * is_rough) / temperature
         yield Distribution(
@@ -102,7 +102,8 @@ def _far_beyond(cut: Cut, kept: np.ndarray, beyond: np.ndarray, gap: float, size
     """The draws that only an error of several times `size` lets past the cut."""
     if not len(beyond):
         return Strays(rank=len(kept), fatal_rank=len(kept))
-    least, most, gaps = FAR * size, _RIVALRY * float(allowed_error(size, 0)), cut.gaps(beyond)
+    least, most = FAR * size, _RIVALRY * float(allowed_error(size, 0))
+    gaps = cut.gaps_with_ties(beyond)
     is_far = (least < gaps) & (gaps < most)  # A larger gap fails by itself.
     # An error that lets a token in lifts it a little further.
     lifted = np.minimum(beyond[is_far] + gaps[is_far] + size - log_sum_exp(kept), 0)

@@ -25,41 +25,43 @@ from tenspan.testing.verification.sampling import MAX_SIGMAS, MAX_SURPRISE, stra
 _HOTTER = 1.4
 _HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
 _MARGIN = 1.25  # A fault's mean must lie this far beyond a limit, so that it seldom passes by luck.
-_FATAL = 3.0  # A fault that gives this many impossible draws on average seldom gives none.
+_FATAL = 5.0  # A fault that gives so many impossible draws on average gives none once in 150 runs.
 
 
 class _Traces(NamedTuple):
     """What the faults would give, on average."""
 
-    cold_shift: float  # These two are of the summed log-prob.
-    hot_shift: float
-    hot_strays: float
-    uncut_strays: float
-    uncut_fatal: float
+    shifts: np.ndarray  # Of the summed log-prob, by a colder and by a hotter sampler.
+    beyond: dict[str, np.ndarray]  # Each sampler's strays, and its impossible draws.
 
 
 def missed_samplers(measured: Measurement) -> Iterator[str]:
     """Their names."""
     if not measured.draws:
         return
-    run, sees_cold, sees_hot, sees_uncut = measured.scope.run, False, False, False
+    run = measured.scope.run
+    sees_cold = sees_hot = sees_top_k = sees_top_p = False
     views = [measured.draws, measured.own_draws]
     for draws, traces in zip(views, _traces(measured, views), strict=True):
+        cold_shift, hot_shift = traces.shifts.tolist()
         stated = Moments.summed(own.stated for own in draws.values())
         least = _MARGIN * MAX_SIGMAS * math.sqrt(stated.variance)
-        sees_cold |= traces.cold_shift - stated.cut_bias > least
+        sees_cold |= cold_shift - stated.cut_bias > least
         deviation = math.sqrt(Moments.summed(own.warm for own in draws.values()).variance)
-        sees_hot |= -traces.hot_shift > _MARGIN * MAX_SIGMAS * deviation
-        sees_hot |= _are_too_many(traces.hot_strays, draws)
-        sees_uncut |= traces.uncut_fatal > _FATAL or _are_too_many(traces.uncut_strays, draws)
+        sees_hot |= -hot_shift > _MARGIN * MAX_SIGMAS * deviation
+        sees_hot |= _shows_wider(traces, "hot", draws)
+        sees_top_k |= _shows_wider(traces, "top_k", draws)
+        sees_top_p |= _shows_wider(traces, "top_p", draws)
     for is_seen, factor in ((sees_cold, 1 / _HOTTER), (sees_hot, _HOTTER)):
         if not is_seen and run.top_k != 1:
             yield f"a sampler at temperature {factor * run.temperature:.2g}"
     ends = set(measured.scope.end_ids)
     if ends and all(ends.isdisjoint(match.aligned.drawn_tokens) for match in measured.matches):
         yield "a sampler that never draws an end token"
-    if not sees_uncut and (run.top_k or run.top_p < 1):
-        yield "an ignored top_k or top_p"
+    if run.top_k and not sees_top_k:
+        yield "an ignored top_k"
+    if run.top_p < 1 and not sees_top_p:
+        yield "an ignored top_p"
     # Most of the evidence of these lies in draws from far down a row.
     whole = {key: own for key, own in measured.own_draws.items() if "logits" in run[key].fields}
     if (is_hidden := is_blurred(measured.draws, whole)) and run.top_k != 1:
@@ -109,27 +111,43 @@ def _shows_mild_cut(draws: dict[Key, Draws]) -> bool:
     return due > 2 * MAX_SURPRISE  # Rounding lets a few draws past any cut.
 
 
-def _are_too_many(count: float, draws: dict[Key, Draws]) -> bool:
-    return stray_surprise(count, draws) > _MARGIN**2 * MAX_SURPRISE
+def _shows_wider(traces: _Traces, fault: str, draws: dict[Key, Draws]) -> bool:
+    """A rough engine cuts at other ranks than the golden, so even a correct one leaves traces."""
+    strays, fatal = traces.beyond[fault]
+    stated_strays, stated_fatal = traces.beyond["stated"]
+    most = Count.summed(own.strays for own in draws.values()).expected
+    surprise = stray_surprise(strays - max(stated_strays - most, 0), draws)
+    is_fatal = fault != "hot" and fatal - stated_fatal > _FATAL
+    return bool(is_fatal or surprise > _MARGIN**2 * MAX_SURPRISE)
 
 
 def _traces(measured: Measurement, views: list[dict[Key, Draws]]) -> list[_Traces]:
     """The golden's sorted rows stand for the engine's, whose shape rounding hardly changes."""
-    run, sums = measured.scope.run, np.zeros((len(views), len(_Traces._fields)))
+    run = measured.scope.run
+    # One cut that still works hides most of what the other lets through, so each has its fault.
+    samplers = {"stated": (1.0, run.top_k, run.top_p), "hot": (_HOTTER, run.top_k, run.top_p)}
+    samplers |= {"top_k": (1.0, 0, run.top_p), "top_p": (1.0, run.top_k, 1.0)}
+    found = [_Traces(np.zeros(2), {name: np.zeros(2) for name in samplers}) for _ in views]
     for match in measured.matches:
         for step, row in golden_rows(measured.scope, match):
             scaled = np.sort(row[row > -np.inf])[::-1] / np.float64(run.temperature)
-            hot = scaled / _HOTTER
-            hot = np.exp(log_softmax(hot[hot >= Cut(hot, run.top_k, run.top_p).least]))
-            uncut = np.exp(log_softmax(scaled))
-            for total, draws in zip(sums, views, strict=True):
+            chances = {each: _chances(scaled, *each) for each in set(samplers.values())}
+            for traces, draws in zip(found, views, strict=True):
                 if match.key in draws and (sight := draws[match.key].sights.get(step)):
-                    total += _step_traces(sight, scaled, hot, uncut)
-    return [_Traces(*total) for total in sums.tolist()]
+                    traces.shifts[:] += _shifts(sight, scaled, chances[samplers["hot"]])
+                    ranks = sight.stray_rank, sight.fatal_rank
+                    for name, each in samplers.items():
+                        traces.beyond[name] += [chances[each][rank:].sum() for rank in ranks]
+    return found
 
 
-def _step_traces(sight: Sight, scaled: np.ndarray, hot: np.ndarray, uncut: np.ndarray) -> _Traces:
-    """`hot` and `uncut` are the probabilities by rank under those two faults."""
+def _chances(scaled: np.ndarray, warming: float, top_k: int, top_p: float) -> np.ndarray:
+    """The probabilities by rank."""
+    scaled = scaled / warming
+    return np.asarray(np.exp(log_softmax(scaled[scaled >= Cut(scaled, top_k, top_p).least])))
+
+
+def _shifts(sight: Sight, scaled: np.ndarray, hot: np.ndarray) -> tuple[float, float]:
     cold_shift = shift = 0.0
     if sight.summed:
         stated = log_softmax(scaled[: sight.summed])
@@ -137,5 +155,4 @@ def _step_traces(sight: Sight, scaled: np.ndarray, hot: np.ndarray, uncut: np.nd
     if count := min(sight.summed, len(hot)):
         warm = log_softmax(scaled[:count] / sight.warming)
         shift = (hot[:count] / hot[:count].sum() - np.exp(warm)) @ warm
-    stray, fatal = sight.stray_rank, sight.fatal_rank
-    return _Traces(cold_shift, shift, hot[stray:].sum(), uncut[stray:].sum(), uncut[fatal:].sum())
+    return cold_shift, shift

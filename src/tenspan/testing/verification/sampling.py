@@ -39,13 +39,14 @@ _FEW_STEPS = 8  # In shorter outputs, one seed for all requests can look like an
 
 _COLD = "a lower temperature, top_k or top_p than the run states, or a min_p"
 _HOT = "a higher temperature than the run states, or tokens not drawn from these logits"
-_WIDE = "a higher temperature, top_k or top_p than the run states"
+_WIDE = "a higher temperature, top_k or top_p than the run states, or another order of them"
 _MIXED = "the requests of a batch are sampled with each other's settings"
 _SEED = "the samples share a random seed or state"
 _ONE_SEED = "all the requests were given one seed"
 _RESEEDED = "the random generator is seeded anew at every step"
 _SAME_NUMBERS = "each step seems to use the same random numbers as the one before"
 _GREEDY = "tokens are chosen greedily, or at a lower temperature than the run states"
+_GREEDY_OR_RESEEDED = f"the request is decoded greedily, or {_RESEEDED}"
 _GREEDY_FIRST = "the first token is chosen greedily: check how the prompt's pass samples"
 _PENALTY = "a repetition, presence or frequency penalty is left on in the sampler"
 _CUT = "top_k or top_p keeps one token too few"
@@ -198,7 +199,11 @@ def _fixed_seeds(draws: dict[Key, Draws]) -> Iterator[Failure]:
 def _fixed_seeds_of_requests(draws: dict[Key, Draws]) -> Iterator[Failure]:
     for key, own in draws.items():
         if own.seed_evidence.max() > MAX_SURPRISE + math.log(len(draws) * len(own.seed_evidence)):
-            yield Failure("sampler", *key, cause=_RESEEDED, message=_SAME_NUMBERS)
+            # Greedy decoding is what a generator gives that always picks the first place.
+            cause = (
+                _RESEEDED if own.lesser.actual > own.lesser.expected / 4 else _GREEDY_OR_RESEEDED
+            )
+            yield Failure("sampler", *key, cause=cause, message=_SAME_NUMBERS)
 
 
 def _whole_run(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:

@@ -174,7 +174,10 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
             "every step, could pass too: check the sampler at a higher temperature or precision"
         )
     if extent.has_draws:
-        yield "a mild penalty or ban in the sampler alone could pass too: more draws show more"
+        yield (
+            "a mild penalty or ban in the sampler alone, or one short output that is decoded "
+            "greedily, could pass too: more draws show more"
+        )
     if extent.is_bare_sample:
         yield "only the draws were judged, so a faulty model could pass too: give log-probs"
     if extent.lacks_beams:
