@@ -24,7 +24,7 @@ LAYER += [(14336, 4096), (14336, 4096), (4096, 14336)]
 LAYERS, BY_COLUMNS = 10, ("5", "8")
 RANK, RANKS = 1, 4
 DIRECT_BYTES, DIRECT_READERS = 4 << 20, (4, 16)
-COLD_ROUNDS = 3
+HINT_BYTES, COLD_ROUNDS = 1 << 20, 3
 NEAR_THE_LIMIT = 1.11  # A load that takes so much longer runs at 0.9 of the hardware's rate.
 
 
@@ -100,7 +100,7 @@ def cold(load, path):
 @functools.cache
 def cold_in_turns(path):
     """Each load's best time. A shared disk's rate drifts, so its own is taken in the same turns."""
-    loads = [by_tenspan, by_prefetch, by_instanttensor]
+    loads = [by_tenspan, by_prefetch, by_instanttensor, by_read_ahead]
     direct = [functools.partial(by_direct_reads, threads=n) for n in DIRECT_READERS]
     rounds = [[cold(load, path) for load in loads + direct] for _ in range(COLD_ROUNDS)]
     best = list(map(min, zip(*rounds, strict=True)))
@@ -124,6 +124,15 @@ def by_direct_reads(path, threads):
         done = list(pool.map(read, range(threads)))
     os.close(descriptor)
     return done
+
+
+def by_read_ahead(path):
+    """What the page cache can do: it is filled in order, and nothing is copied out of it."""
+    offsets = range(0, path.stat().st_size, HINT_BYTES)
+    with open(path, "rb", buffering=0) as file:
+        for offset in offsets:
+            os.posix_fadvise(file.fileno(), offset, HINT_BYTES, os.POSIX_FADV_WILLNEED)
+        return [os.pread(file.fileno(), 1, offset) for offset in offsets]
 
 
 class Rank:
@@ -194,12 +203,14 @@ def gpu_rows(path):
         row = Race(job, ours, name, peer, floor, rank.arrived, rank.nbytes, limit=limits.UPLOAD)
         yield featured(row)
 
-    def disk():
-        return nbytes / from_disk(by_direct_reads, path)
+    def disk(load=by_direct_reads):
+        return nbytes / from_disk(load, path)
 
     for name, peer in ((prefetch, by_prefetch), ("InstantTensor", by_instanttensor)):
         yield featured(race(SelfTimedRace, "from disk", from_disk, by_tenspan, name, peer, 1, disk))
-    yield beside("the disk", "from disk", disk, functools.partial(from_disk, by_tenspan, path))
+    ours = functools.partial(from_disk, by_tenspan, path)
+    yield beside("the disk", "from disk", disk, ours)
+    yield beside("filling the page cache", "from disk", lambda: disk(by_read_ahead), ours)
 
 
 def rows():
