@@ -197,6 +197,16 @@ def test_the_positions_canary_of_an_encoder_decoder_moves_the_decoders_positions
     assert moved[0].max() < 1e-4 < moved[1].max()  # The first row comes before the gap.
 
 
+def test_the_positions_canary_stays_inside_a_table_as_long_as_the_input():
+    def look_up(module, args, given):
+        if (positions := given.get("position_ids")) is not None and given["input_ids"].shape[1] > 1:
+            assert positions.max() < given["input_ids"].shape[1]
+
+    model = copy.deepcopy(reference())
+    model.model.register_forward_pre_hook(look_up, with_kwargs=True)
+    assert "positions" in held_top_rows(record(model)[0]).canaries
+
+
 def test_running_out_of_memory_gives_no_golden_without_noise():
     torch = needs("torch")
     with pytest.raises(RuntimeError) as on_host:

@@ -44,3 +44,44 @@ def test_copies_of_one_request_count_once():
 def test_a_correct_engine_passes_and_is_told_what_rows_would_show(fields, has_note):
     (report := verified(fields)).check()
     assert ("a very cold sampler" in str(report)) == has_note
+
+
+def with_entries(pick, fields=(), policy="bf16", **options):
+    """`pick(entries, token)` gives those of a step's ten entries that a server would report."""
+    whole = generate(
+        in_dtype(reference(), "bfloat16"), ["top_log_probs", *fields], prompts=PROMPTS, **options
+    )
+    run = whole.blank()
+    for (request, _), output in whole.outputs.items():
+        rows = [sorted(row.items(), key=lambda pair: -pair[1]) for row in output.top_log_probs]
+        picked = [dict(pick(row, token)) for row, token in zip(rows, output.tokens, strict=True)]
+        run.add(request, output.tokens, top_log_probs=picked, log_probs=output.log_probs)
+    return tt.verify(tt.score(reference(), run, precisions=["bf16"]).compact(), run, policy)
+
+
+def best_only(entries, token):
+    return entries[:1]
+
+
+def chosen_only(entries, token):
+    return [pair for pair in entries if pair[0] == token]
+
+
+@pytest.mark.parametrize("pick", [best_only, chosen_only])
+def test_one_entry_a_step_hides_no_more_than_log_probs_do(pick):
+    report = with_entries(pick, choose=second_best_within(0.25))
+    assert "sampler" in {failure.kind for failure in report.failures}
+    (report := with_entries(pick)).check()
+    assert "a very cold sampler" in str(report)
+
+
+def test_a_log_prob_below_the_one_listed_entry_is_a_lesser_choice():
+    with_entries(best_only, ["log_probs"]).check()
+    report = with_entries(best_only, ["log_probs"], choose=second_best_within(0.05))
+    assert any("below the best of the run's own" in each.message for each in report.failures)
+
+
+def test_fixed_limits_see_less_in_one_entry_than_in_ten():
+    policy = tt.Policy("bf16", mean_kl=2e-3, max_kl=1, mean_log_prob=9, max_log_prob=9, margin=9)
+    few, many = (with_entries(pick, policy=policy) for pick in (chosen_only, lambda row, _: row))
+    assert set(few.blind_to) > set(many.blind_to)

@@ -41,12 +41,15 @@ def batch_logits(
     columns = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     if skips_position:
         later = columns + (columns >= ids.new_tensor([[len(start)] for start in starts]))
-        if (positions := "decoder_" * reference.has_encoder + "position_ids") in accepted:
+        positions = "decoder_" * reference.has_encoder + "position_ids"
+        if ids.shape[1] < reference.lengths.context:
+            # A masked token makes the gap where a model counts positions itself. Elsewhere it goes
+            # last, as some models make their table of positions only as long as their input.
+            columns = columns if positions in accepted else later
+            blank = ids.new_zeros((len(ids), ids.shape[1] + 1))
+            ids, mask, later = (blank.scatter(1, columns, each) for each in (ids, mask, later))
+        if positions in accepted:
             inputs[positions] = later.clamp(max=min(reference.lengths.context - 1, 1 << 40))
-        elif ids.shape[1] < reference.lengths.context:
-            # This model counts positions itself, so a masked token has to make the gap.
-            blank, columns = ids.new_zeros((len(ids), ids.shape[1] + 1)), later
-            ids, mask = blank.scatter(1, later, ids), blank.scatter(1, later, mask)
     first = 0 if with_prompt else min(map(len, starts)) - 1
     if first and "logits_to_keep" in accepted:
         inputs["logits_to_keep"] = ids.shape[1] - first

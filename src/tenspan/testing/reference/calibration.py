@@ -30,7 +30,7 @@ DEFAULT_PRECISIONS = ("bf16", "fp16")
 
 _BATCH_TOKENS = 384  # Rounding the weights costs as much as a pass over about a hundred tokens.
 _ROWS_AT_ONCE = 32
-_MODEL_ERRORS = RuntimeError, TypeError, ValueError, NotImplementedError
+_MODEL_ERRORS = RuntimeError, TypeError, ValueError, LookupError, AssertionError
 
 
 class Wanted(NamedTuple):

@@ -128,7 +128,8 @@ def _prefers_new_tokens(measured: Measurement, blamed: list[Failure]) -> bool:
         match = matches[failure.request, failure.beam]  # type: ignore[index]
         seen = match.aligned.prompt + match.aligned.tokens[: failure.step]
         # Rows of values show whether the token was their best. Log-probs alone leave it open.
-        may_be_lesser = match.lesser_choice is not None if match.has_rows else len(match.log_probs)
+        is_open = not match.shows_choices and (match.has_rows or len(match.log_probs))
+        may_be_lesser = match.lesser_choice is not None or is_open
         if failure.expected not in seen or not may_be_lesser:
             return False
     return measured.is_greedy

@@ -53,7 +53,7 @@ def _far_choices(measured: Measurement, tolerance: float) -> Count:
     expected: dict[int, float] = {}
     for part in steps.by_output:
         match, log_probs = measured.matches[steps.owners[part.start]], steps.rows.log_probs[part]
-        if match.has_rows:
+        if match.shows_choices:
             continue
         scales = tolerance * np.maximum(match.noise[: len(log_probs)], match.flip)
         gaps = (log_probs.max(1, keepdims=True) - log_probs) / scales[:, None]

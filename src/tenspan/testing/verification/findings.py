@@ -147,7 +147,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         is_self_comparison=scope.golden is scope.run,
         has_beams=scope.beams > 1,
         lacks_beams=scope.lacks_beams,
-        lacks_rows=measured.is_greedy and not any(match.has_rows for match in measured.matches),
+        lacks_rows=measured.is_greedy and not any(m.shows_choices for m in measured.matches),
         has_draws=bool(measured.draws),
         has_blurred_draws=is_blurred(measured.draws or {}, measured.own_draws),
         is_bare_sample=measured.is_bare_sample,

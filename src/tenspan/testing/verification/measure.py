@@ -313,6 +313,7 @@ def _match(
         top.errors,
         top.odd_entry,
         top.omissions,
+        actual is not None or top.has_rivals,
     )
 
 

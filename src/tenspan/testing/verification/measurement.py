@@ -89,6 +89,7 @@ class Match(NamedTuple):
     top: RowErrors | None  # Of `top_log_probs`, whose KL leaves out the other tokens.
     odd_entry: OddEntry | None
     omissions: Sequence[Omission]
+    shows_choices: bool  # The run's own values tell whether each token was their best.
     noise: np.ndarray = NO_VALUES  # For each of the golden's steps, if the method has a precision.
     rivals: np.ndarray = NO_VALUES  # This and the next are as in `Noise`.
     flip: float = 0.0

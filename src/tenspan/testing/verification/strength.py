@@ -53,7 +53,11 @@ def missed_under_limits(measured: Measurement, limits: Mapping[str, float]) -> l
 
     def is_caught(name: str, errors: np.ndarray) -> bool:
         expected = steps.rows.log_probs[:, : errors.shape[1]].astype(np.float64)
-        kl = divergence_terms(expected, expected + errors).sum(1) / factors**2
+        shown = errors
+        if "logits" not in steps.entries and has_rows:  # A few entries show only their own errors.
+            columns = steps.errors["top_log_probs"].columns[:, :, None]
+            shown = errors * (columns == np.arange(errors.shape[1])).any(1)
+        kl = divergence_terms(expected, expected + shown).sum(1) / factors**2
         is_scaled = name == "temperature" and limits["scale"] < 1 - 1 / TEMPERATURE
         return (
             (has_rows and exceeds(kl, "kl"))

@@ -167,7 +167,7 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
     if extent.passes_greedy:
         yield "greedy decoding could pass too: sample more, or at a higher temperature"
     if extent.lacks_rows and found.strength and found.strength.is_calibrated:
-        yield "a very cold sampler or a mild penalty could pass too: give top_log_probs"
+        yield "a very cold sampler or a mild penalty could pass too: give several top_log_probs"
     if extent.has_blurred_draws:
         yield (
             "the rounding rivals the temperature, so a hotter sampler, or one that is seeded at "

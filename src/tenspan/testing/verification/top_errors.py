@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenspan.ops.comparison.tolerances import Tolerance
-from tenspan.testing.runs import NEW_ROWS, Entries, TopRows, top_entries
+from tenspan.testing.runs import NEW_ROWS, NO_TOKEN, Entries, TopRows, top_entries
 from tenspan.testing.verification.compact_rows import divergence_terms
 from tenspan.testing.verification.entries import (
     OddEntry,
@@ -17,7 +17,7 @@ from tenspan.testing.verification.entries import (
     omissions,
 )
 from tenspan.testing.verification.measurement import LEADING_TOKENS, Margin, Method, RowErrors
-from tenspan.testing.verification.scope import NO_VALUES, Alignment, Pair, Scope
+from tenspan.testing.verification.scope import NO_VALUES, Alignment, Pair, Scope, log_probs_in
 
 EXACT_LOG_PROBS = Tolerance(5e-2, 5e-2)
 _ROUNDING = Tolerance(5e-3, 2.0**-8)  # Of a log-prob with two decimals, or in bfloat16.
@@ -30,6 +30,7 @@ class Top(NamedTuple):
     lesser_choice: tuple[int, Margin] | None = None
     leading_tops: Sequence[int] = ()
     omissions: Sequence[Omission] = ()
+    has_rivals: bool = False  # A lone entry may be the best token or the chosen one.
 
 
 def measure_top(
@@ -51,13 +52,20 @@ def measure_top(
         return Top(errors, odd_entry)
 
     chosen, lesser_choice = chosen_log_probs(entries, tokens), None
-    gaps = entries.log_probs[:, 0] - chosen
+    is_listed = entries.tokens != NO_TOKEN
+    # A token that is left out is no likelier than the last one listed.
+    most = np.where(is_listed, entries.log_probs, np.inf).min(1)
+    if len(own := log_probs_in(pair.output)):
+        most = np.where(own + _ROUNDING.atol + _ROUNDING.rtol * abs(own) < most, own, most)
+    with np.errstate(invalid="ignore"):
+        gaps = entries.log_probs[:, 0] - np.where(np.isnan(chosen), most, chosen)
     gaps[: len(scope.forced_tokens)] = 0
     for step in np.flatnonzero(gaps > 0)[:1].tolist():
         lesser_choice = step, Margin(int(entries.tokens[step, 0]), float(gaps[step]))
     log_probs = NO_VALUES if np.isnan(chosen).any() else chosen
     leading_tops = entries.tokens[:LEADING_TOKENS, 0].tolist()
-    return Top(errors, None, log_probs, lesser_choice, leading_tops, left_out)
+    has_rivals = bool(np.median(is_listed.sum(1)) >= 2)
+    return Top(errors, None, log_probs, lesser_choice, leading_tops, left_out, has_rivals)
 
 
 def _row_errors(
