@@ -496,3 +496,12 @@ def test_an_outlier_that_an_activation_brings_out_is_no_proof_of_a_fault():
     found = diff(expected, actual, precision="bfloat16")
     assert "element (3, 5)" in found.tensor("act").problem
     assert found.verdict == "inconclusive"
+
+
+def test_one_of_two_rows_is_no_pattern():
+    """A rotary table in bfloat16 is exact at position 0, so position 1 has all of its error."""
+    angles = np.arange(2)[None, :, None] * 1e4 ** -(np.arange(32) / 32)
+    expected = np.cos(angles).astype(np.float32)
+    rounded = ts.asarray(expected).to(dtype=ts.bfloat16).to(dtype=ts.float32)
+    dumps = ({"embed": np.ones((1, 2, 8), np.float32), "rotary": t} for t in (expected, rounded))
+    assert diff(*dumps).verdict == "inconclusive"

@@ -87,6 +87,13 @@ def test_a_cut_that_the_other_one_hides_is_named(hidden, shown, stated):
     assert not is_blind(report, f"an ignored {shown}")
 
 
+def test_a_cut_that_hardly_a_draw_would_cross_is_named_even_where_one_would_fail():
+    run = generate(reference(), ["logits"], choose=sampler(0, top_k=150), temperature=1, top_k=150)
+    rows = np.concatenate([run[key].logits.to_numpy() for key in run])
+    assert 0.1 < sum(np.exp(np.sort(log_softmax(row))[:-150]).sum() for row in rows) < 2
+    assert is_blind(verdicts(run, "fp32"), CUT)
+
+
 def test_log_probs_alone_cannot_vouch_for_a_coarse_engines_sampler():
     report = sampled("log_probs", sampler(0), temperature=1.0)
     assert report.verdict == "inconclusive"

@@ -385,3 +385,16 @@ def test_ties_at_the_end_of_top_k_let_a_token_past_top_p():
 def test_a_token_beyond_top_k_must_rise_all_the_way_whatever_ties_lie_between(top_p):
     logits = np.array([0.0, -1.0, -1.5, -2.0])
     np.testing.assert_allclose(Cut(logits, 2, top_p).gaps_with_ties(logits[2:]), [0.5, 1.0])
+
+
+def test_a_sampler_that_does_not_normalise_after_the_cut_fails():
+    random = np.random.default_rng(0)
+
+    def choose(row):
+        order = np.argsort(-row)
+        sums = np.exp(log_softmax(row[order])).cumsum()
+        return order[min(np.searchsorted(sums, random.random()), np.searchsorted(sums, 0.95))]
+
+    (failure,) = scored(sampled(lambda *_: choose, prompts(16), top_p=0.95)).failures
+    assert "not normalised" in failure.cause
+    scored(sampled(lambda *key: sampler(key, top_p=0.95), prompts(16), top_p=0.95)).check()

@@ -58,6 +58,15 @@ def shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence
     )
 
 
+def fallbacks(draws: dict[Key, Draws]) -> Coincidence:
+    return Coincidence(
+        sum(own.fallback_evidence for own in draws.values()),
+        "sampler",
+        "the last token that top_k and top_p keep is drawn far too often",
+        "the probabilities are not normalised again after the cut",
+    )
+
+
 def greedy_output(draws: dict[Key, Draws]) -> Coincidence:
     """The surprise is the log-likelihood ratio of greedy decoding, in the likeliest output."""
 

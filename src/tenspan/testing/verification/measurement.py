@@ -238,6 +238,7 @@ class Draws(NamedTuple):
     unlikely: tuple[Count, ...]  # Of the tokens that each usual cut would remove, at the fewest.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
     penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.
+    fallback_evidence: float  # That of a sampler whose last token gets what the cut removes.
 
 
 class Shortfall(NamedTuple):

@@ -116,9 +116,11 @@ def _shows_wider(traces: _Traces, fault: str, draws: dict[Key, Draws]) -> bool:
     strays, fatal = traces.beyond[fault]
     stated_strays, stated_fatal = traces.beyond["stated"]
     most = Count.summed(own.strays for own in draws.values()).expected
-    surprise = stray_surprise(strays - max(stated_strays - most, 0), draws)
+    strays -= max(stated_strays - most, 0)
     is_fatal = fault != "hot" and fatal - stated_fatal > _FATAL
-    return bool(is_fatal or surprise > _MARGIN**2 * MAX_SURPRISE)
+    # Where one stray is enough to fail, the fault must still be nearly sure to give one.
+    are_many = strays > _FATAL and stray_surprise(strays, draws) > _MARGIN**2 * MAX_SURPRISE
+    return bool(is_fatal or are_many)
 
 
 def _traces(measured: Measurement, views: list[dict[Key, Draws]]) -> list[_Traces]:

@@ -15,6 +15,7 @@ import numpy as np
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
 from tenspan.testing.verification.coincidences import (
     Coincidence,
+    fallbacks,
     greedy_output,
     late_ends,
     shared_starts,
@@ -92,7 +93,7 @@ def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]
     # Each of these faults would also trip the tests after it, and one failure says enough.
     yield from (
         list(_penalties(draws))
-        or list(_whole_run(measured, draws))
+        or _hot_or_cold(measured, draws)
         or list(_rare_draws(draws))
         or _beyond_chance(greedy_output(draws))
         or list(_fixed_seeds(draws))
@@ -101,6 +102,18 @@ def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]
         or _settings_left_on(draws)
         or _shared_starts(measured, draws)
     )
+
+
+def _hot_or_cold(measured: Measurement, draws: dict[Key, Draws]) -> list[Failure]:
+    """A hotter sampler draws the last token more often too, but shows more in the sum."""
+    found, of_sum = fallbacks(draws), list(_whole_run(measured, draws))
+    if of_sum and found.surprise <= _temperature_evidence(draws):
+        return of_sum
+    return _beyond_chance(found) or of_sum
+
+
+def _temperature_evidence(draws: dict[Key, Draws]) -> float:
+    return Moments.summed(own.stated for own in draws.values()).sigmas ** 2 / 2
 
 
 def _shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> list[Failure]:
@@ -150,7 +163,7 @@ def _beyond_chance(found: Coincidence) -> list[Failure]:
 
 def coincidence_doubts(measured: Measurement) -> Iterator[str]:
     views = list(filter(None, (measured.draws, measured.own_draws)))
-    for test in (late_ends, functools.partial(shared_starts, measured), greedy_output):
+    for test in (late_ends, functools.partial(shared_starts, measured), greedy_output, fallbacks):
         found = max(map(test, views), key=lambda each: each.surprise, default=None)
         if found and MAX_SURPRISE / 2 < found.surprise <= MAX_SURPRISE:
             yield f"{found.message}: sample more outputs, or check whether {found.cause}"
@@ -181,8 +194,7 @@ def _penalties(draws: dict[Key, Draws]) -> Iterator[Failure]:
     """An engine may report the model's own values, and draw from penalised ones."""
     evidence = np.sum([own.penalty_evidence for own in draws.values()], 0)
     # Another temperature changes the number of repeats too, but shows more in the sum.
-    of_temperature = Moments.summed(own.stated for own in draws.values()).sigmas ** 2 / 2
-    if evidence.max() > max(MAX_SURPRISE + math.log(len(evidence)), of_temperature):
+    if evidence.max() > max(MAX_SURPRISE + math.log(len(evidence)), _temperature_evidence(draws)):
         message = "earlier tokens are drawn again far less often than the model predicts"
         yield Failure("sampler", cause=_PENALTY, message=message)
 

@@ -175,8 +175,8 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
         )
     if extent.has_draws:
         yield (
-            "a mild penalty or ban in the sampler alone, or one short output that is decoded "
-            "greedily, could pass too: more draws show more"
+            "a mild penalty or ban in the sampler alone, a fault in a few draws of a hundred, or "
+            "one short greedy output could pass too: more draws show more"
         )
     if extent.is_bare_sample:
         yield "only the draws were judged, so a faulty model could pass too: give log-probs"
