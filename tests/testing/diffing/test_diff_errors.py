@@ -498,6 +498,14 @@ def test_an_outlier_that_an_activation_brings_out_is_no_proof_of_a_fault():
     assert found.verdict == "inconclusive"
 
 
+def test_one_of_two_requests_is_a_pattern():
+    expected = np.random.default_rng(0).normal(size=(2, 1, 64)).astype(np.float32)
+    actual = expected.copy()
+    actual[1] += np.random.default_rng(1).normal(0, 0.02, 64)
+    dumps = ({"embed": np.ones((2, 1, 8), np.float32), "mlp": t} for t in (expected, actual))
+    assert diff(*dumps).verdict == "fail"
+
+
 def test_one_of_two_rows_is_no_pattern():
     """A rotary table in bfloat16 is exact at position 0, so position 1 has all of its error."""
     angles = np.arange(2)[None, :, None] * 1e4 ** -(np.arange(32) / 32)

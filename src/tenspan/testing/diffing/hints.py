@@ -104,8 +104,9 @@ def _confined(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]
     if residual(row) < MAX_RESIDUAL:
         index = tuple(map(int, np.unravel_index(row.place, expected.shape[:-1])))
         # A row of huge values has most of the error of any tensor, though it is no further off.
-        # So has one of only two, since a rotary table is exact at the first position.
-        is_worst = row.place == errors.by_row.argmax() and len(errors.by_row) > 2
+        # So has one of only two tokens, since a rotary table is exact at the first position.
+        is_pair = len(errors.by_row) == errors.shape[-2] == 2
+        is_worst = row.place == errors.by_row.argmax() and not is_pair
         alone = norms(actual._select(index), expected._select(index))
         yield Fit(
             residual(row),
