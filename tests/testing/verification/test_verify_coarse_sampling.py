@@ -94,6 +94,14 @@ def test_a_cut_that_hardly_a_draw_would_cross_is_named_even_where_one_would_fail
     assert is_blind(verdicts(run, "fp32"), CUT)
 
 
+@pytest.mark.parametrize(("top_p", "is_hidden"), [(0.99, True), (0.7, False)])
+def test_a_cut_too_mild_to_show_whether_the_rest_is_normalised_is_named(top_p, is_hidden):
+    stated = {"temperature": 1.0, "top_p": top_p}
+    run = generate(reference(), ["logits"], prompts=PROMPTS, choose=sampler(0, **stated), **stated)
+    (report := verdicts(run, "fp32")).check()
+    assert is_blind(report, "does not normalise") == is_hidden
+
+
 def test_log_probs_alone_cannot_vouch_for_a_coarse_engines_sampler():
     report = sampled("log_probs", sampler(0), temperature=1.0)
     assert report.verdict == "inconclusive"

@@ -387,14 +387,18 @@ def test_a_token_beyond_top_k_must_rise_all_the_way_whatever_ties_lie_between(to
     np.testing.assert_allclose(Cut(logits, 2, top_p).gaps_with_ties(logits[2:]), [0.5, 1.0])
 
 
-def test_a_sampler_that_does_not_normalise_after_the_cut_fails():
+@pytest.mark.parametrize("walk", [list, sorted], ids=["by rank", "by id"])
+def test_a_sampler_that_does_not_normalise_after_the_cut_fails(walk):
     random = np.random.default_rng(0)
 
     def choose(row):
-        order = np.argsort(-row)
-        sums = np.exp(log_softmax(row[order])).cumsum()
-        return order[min(np.searchsorted(sums, random.random()), np.searchsorted(sums, 0.95))]
+        order, probs = np.argsort(-row), np.exp(log_softmax(row))
+        kept = walk(order[: np.searchsorted(probs[order].cumsum(), 0.9) + 1])
+        return kept[min(np.searchsorted(probs[kept].cumsum(), random.random()), len(kept) - 1)]
 
-    (failure,) = scored(sampled(lambda *_: choose, prompts(16), top_p=0.95)).failures
-    assert "not normalised" in failure.cause
-    scored(sampled(lambda *key: sampler(key, top_p=0.95), prompts(16), top_p=0.95)).check()
+    report = scored(sampled(lambda *_: choose, prompts(32), top_p=0.9))
+    assert any("not normalised" in failure.cause for failure in report.failures)
+
+
+def test_a_sampler_that_normalises_after_the_cut_passes():
+    scored(sampled(lambda *key: sampler(key, top_p=0.9), prompts(32), top_p=0.9)).check()

@@ -59,10 +59,11 @@ def shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence
 
 
 def fallbacks(draws: dict[Key, Draws]) -> Coincidence:
+    evidence = np.sum([own.fallback_evidence for own in draws.values()], 0)
     return Coincidence(
-        sum(own.fallback_evidence for own in draws.values()),
+        float(evidence.max()) - math.log(len(evidence)),
         "sampler",
-        "the last token that top_k and top_p keep is drawn far too often",
+        "the last token that top_k and top_p keep, by rank or by id, is drawn far too often",
         "the probabilities are not normalised again after the cut",
     )
 

@@ -29,6 +29,7 @@ from tenspan.testing.verification.measurement import (
 from tenspan.testing.verification.own_distributions import OWN_NOISE, own_distributions
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.seeds import SeedEvidence
+from tenspan.testing.verification.unnormalised import WALKS, fallback_evidence
 
 _NORMAL = statistics.NormalDist()
 _SEED = 0x7E45_9A11  # It must not be a seed that the engine under test is likely to use.
@@ -40,7 +41,6 @@ _PENALTIES = np.array([0.5, 1, 2, 4, 8])  # Each is taken from a logit after the
 # Rounding, and the rough tail of a compact golden, leave at least such a share of a tail's chance.
 _TAIL_SHARES = 0.5, 0.9
 _TAIL_SIGMAS = 2.0  # About the coldness that a token at the end of a cut lacks.
-_MOST_CUT_SHARE = 0.5  # One step must not outweigh all the others.
 _GUMBEL_DEVIATION = math.pi / math.sqrt(6)
 
 
@@ -88,7 +88,7 @@ class _Tally:
         self._unlisted, self._coldnesses = np.zeros(2), np.zeros((len(self._tokens), 2))
         self._unlikely = np.zeros((len(USUAL_CUTS), len(Count._fields)))
         self._penalties = np.zeros((2, len(_PENALTIES)))
-        self._fallback = 0.0
+        self._fallback = np.zeros((WALKS, 2))
         self._excluded: list[Excluded] = []
         self._seeds, self._ends, self._unended = SeedEvidence(), 0, np.zeros(len(self._tokens))
         self._flips_left = math.ceil(_FLIPPED_SHARE * len(self._tokens))
@@ -115,7 +115,7 @@ class _Tally:
             tuple(itertools.starmap(Count, self._unlikely.tolist())),
             self._seeds.log_ratios,
             self._penalties.ravel(),
-            self._fallback,
+            *self._fallback.T,
         )
 
     def add(self, found: Distribution, copies: int, point: float) -> None:
@@ -143,7 +143,7 @@ class _Tally:
         for place in places:
             self._add_draw(found, place, point, warming, copies if is_new else None)
             if found.is_cut and is_near and not copies:
-                self._fallback += _fallback_evidence(found, place)
+                self._fallback += fallback_evidence(found, place)
 
     def _add_ceiling(self, found: Distribution, warming: float) -> None:
         self._is_lesser[found.step] = found.excluded is not None
@@ -209,14 +209,6 @@ class _Tally:
             repeats = best[np.isin(found.ids[best], seen)]
             chance = min(np.exp(log_probs[repeats]).sum(), np.exp(warm[repeats]).sum(), 1)
             evidence -= _PENALTIES * (place in repeats) + np.log1p(chance * np.expm1(-_PENALTIES))
-
-
-def _fallback_evidence(found: Distribution, place: int) -> float:
-    """Rounding may put any token near the cut last, and may make those tokens likelier."""
-    is_last = found.scaled <= found.scaled.min() + 2 * found.blur
-    most = math.exp(log_sum_exp(found.scaled[is_last]) - log_sum_exp(found.scaled) + found.blur)
-    share = min(found.cut_share, _MOST_CUT_SHARE)
-    return math.log1p(share * (is_last[place] / most - 1)) if 0 < most < 1 else 0.0
 
 
 def _greatest_log_prob(log_prob: float, blur: float, warming: float) -> float:

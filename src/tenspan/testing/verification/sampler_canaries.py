@@ -25,6 +25,7 @@ from tenspan.testing.verification.sampling import MAX_SIGMAS, MAX_SURPRISE, stra
 _HOTTER = 1.4
 _HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
 _MARGIN = 1.25  # A fault's mean must lie this far beyond a limit, so that it seldom passes by luck.
+_SURE = 3.0  # A log-likelihood ratio varies widely, so its mean must be this many times its limit.
 _FATAL = 5.0  # A fault that gives so many impossible draws on average gives none once in 150 runs.
 
 
@@ -62,6 +63,9 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
         yield "an ignored top_k"
     if run.top_p < 1 and not sees_top_p:
         yield "an ignored top_p"
+    power = np.sum([own.fallback_power for own in measured.draws.values()], 0)
+    if (run.top_k or run.top_p < 1) and run.top_k != 1 and power.min() < _SURE * MAX_SURPRISE:
+        yield "a sampler that does not normalise after its cut"
     # Most of the evidence of these lies in draws from far down a row.
     whole = {key: own for key, own in measured.own_draws.items() if "logits" in run[key].fields}
     if (is_hidden := is_blurred(measured.draws, whole)) and run.top_k != 1:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -163,7 +163,9 @@ def _beyond_chance(found: Coincidence) -> list[Failure]:
 
 def coincidence_doubts(measured: Measurement) -> Iterator[str]:
     views = list(filter(None, (measured.draws, measured.own_draws)))
-    for test in (late_ends, functools.partial(shared_starts, measured), greedy_output, fallbacks):
+    tests: list[Callable[[dict[Key, Draws]], Coincidence]]
+    tests = [late_ends, functools.partial(shared_starts, measured), greedy_output]
+    for test in tests if _shares_seed(measured) else [*tests, fallbacks]:
         found = max(map(test, views), key=lambda each: each.surprise, default=None)
         if found and MAX_SURPRISE / 2 < found.surprise <= MAX_SURPRISE:
             yield f"{found.message}: sample more outputs, or check whether {found.cause}"
