@@ -1,9 +1,13 @@
 """Greedy tokens that are wrong too often, though rounding could explain each one."""
 
+import copy
+import functools
+
 import numpy as np
 import pytest
 
 from tenspan import testing as tt
+from tests.support.common import needs
 from tests.support.engine import generate, in_dtype, reference
 
 pytestmark = pytest.mark.heavy
@@ -85,3 +89,30 @@ def test_fixed_limits_see_less_in_one_entry_than_in_ten():
     policy = tt.Policy("bf16", mean_kl=2e-3, max_kl=1, mean_log_prob=9, max_log_prob=9, margin=9)
     few, many = (with_entries(pick, policy=policy) for pick in (chosen_only, lambda row, _: row))
     assert set(few.blind_to) > set(many.blind_to)
+
+
+@functools.cache
+def with_coarse_logits(offset):
+    """Pythia's logits lie near 1,000, where bfloat16 leaves many tokens level with the best."""
+    torch, model = needs("torch"), copy.deepcopy(reference(initializer_range=0.1))
+    model.lm_head.bias = torch.nn.Parameter(torch.full((300,), float(offset)))
+    whole = generate(in_dtype(model, "bfloat16"), prompts=PROMPTS, steps=32)
+    return tt.score(model, whole, precisions=["bf16"]).compact(), whole
+
+
+def cut_to(count, golden, whole):
+    run = whole.blank()
+    for (request, _), output in whole.outputs.items():
+        rows = [sorted(row.items(), key=lambda pair: -pair[1]) for row in output.top_log_probs]
+        run.add(request, output.tokens, top_log_probs=[dict(row[:count]) for row in rows])
+    return tt.verify(golden, run, "bf16")
+
+
+@pytest.mark.parametrize("count", [2, 5, 10])
+def test_the_lift_of_tokens_that_tie_for_the_best_is_no_penalty(count):
+    assert cut_to(count, *with_coarse_logits(600)).failures == []
+
+
+def test_two_greedy_entries_are_the_best_two_as_three_are_the_best_three():
+    two, three = (cut_to(count, *with_coarse_logits(600)).noise_ratio for count in (2, 3))
+    assert two == pytest.approx(three, rel=0.15)

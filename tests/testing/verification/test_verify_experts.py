@@ -21,6 +21,17 @@ def test_other_experts_at_a_near_tie_are_no_fault(seed):
     assert verdicts(faulty, model=model).verdict == "fail"
 
 
+@pytest.mark.parametrize("seed", [0, 1, 4, 5])
+def test_a_router_that_takes_one_expert_at_a_time_has_the_same_allowance(seed):
+    sizes = {"num_hidden_layers": 8, "max_position_embeddings": 256, "initializer_range": 0.06}
+    model = reference("Phimoe", num_local_experts=16, **sizes)
+    prompts = np.random.default_rng(seed).integers(3, 300, (4, 60)).tolist()
+    options = {"model": in_dtype(model, "float16"), "prompts": prompts, "steps": 8}
+    assert verdicts(generate(**options), "fp16", model).failures == []
+    faulty = generate(**options, inputs=engine.next_position)
+    assert verdicts(faulty, "fp16", model).verdict == "fail"
+
+
 def with_other_experts(model, row):
     """A bfloat16 engine that gives one token of a prompt another expert, as a near tie would."""
 

@@ -1,5 +1,6 @@
 """Measuring, for each row of a golden, the noise of the twins and the errors of the canaries."""
 
+import dataclasses
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -49,6 +50,15 @@ class _Sequence(NamedTuple):
     tops: dict[str, TopRows]  # By field.
 
 
+@dataclasses.dataclass
+class _Seen:
+    """What the passes show of the model."""
+
+    has_experts: bool = False
+    # The error of each canary that cannot run. The twins' noise holds without it.
+    failed: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
 # For one sequence, by field, some log-probs of the first kept tokens of each row.
 _Fields = dict[str, np.ndarray]
 _Values = list[_Fields]
@@ -75,10 +85,10 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
         return
     sequences = [_sequence(golden, key) for key in golden if golden[key].tokens]
     errors: dict[Key, _Errors] = {}
-    failed: dict[str, str] = {}
+    seen = _Seen()
     try:
         for batch in tracked(list(_batches(reference, sequences)), lambda _: "noise", progress):
-            measured = _errors(reference, batch, wanted, failed)
+            measured = _errors(reference, batch, wanted, seen)
             errors |= {sequence.key: own for sequence, own in zip(batch, measured, strict=True)}
     except _MODEL_ERRORS as error:
         if _is_out_of_memory(error):
@@ -94,7 +104,7 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         return
 
-    if any(CANARY + "experts" in own["logits"] for own in errors.values()):
+    if seen.has_experts:
         golden.meta["experts"] = True
     unusable = {
         name
@@ -105,7 +115,7 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
     for name in sorted(name.removeprefix(TWIN) for name in unusable):
         message = f"the golden has no noise for {name}, in which this model overflows"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-    for name, cause in failed.items():
+    for name, cause in seen.failed.items():
         message = f"the golden has no {name} canary, because this model cannot run it: {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         unusable.add(CANARY + name)
@@ -150,9 +160,8 @@ def _batches(reference: Reference, sequences: list[_Sequence]) -> Iterator[list[
 
 
 def _errors(
-    reference: Reference, batch: list[_Sequence], wanted: Wanted, failed: dict[str, str]
+    reference: Reference, batch: list[_Sequence], wanted: Wanted, seen: _Seen
 ) -> list[_Errors]:
-    """A canary that cannot run goes into `failed`, since the twins' noise holds without it."""
     from tenspan.testing.reference.planting import UNROUNDED, canary_passes
     from tenspan.testing.reference.twins import Twin
 
@@ -161,7 +170,9 @@ def _errors(
 
     def values(precision: Precision, fused: bool) -> _Values:
         twin = Twin(reference.module, precision, fused=fused)
-        return _values(batch, batch_logits(reference, sequences, twin, with_prompt=with_prompt))
+        logits = batch_logits(reference, sequences, twin, with_prompt=with_prompt)
+        seen.has_experts |= twin.has_experts
+        return _values(batch, logits)
 
     longest = max(len(prompt) + len(tokens) for prompt, tokens in sequences)
     is_one_pass = not reference.depends_on_length(longest)
@@ -179,7 +190,7 @@ def _errors(
         except _MODEL_ERRORS as error:
             if _is_out_of_memory(error):
                 raise
-            failed[name] = str(error)
+            seen.failed[name] = str(error)
             continue
         for own, clean, planted in zip(errors, base, faulty, strict=True):
             found = _difference(planted["logits"], clean["logits"])

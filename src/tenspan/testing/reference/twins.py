@@ -54,7 +54,8 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
 
     Fused attention keeps its scores in float32, and eager attention rounds them. `hidden` plants a
     fault in the attention, and `attended` says whether the model had any. `routings` counts its
-    choices among experts, and in choice number `swapped`, two experts change places.
+    choices of the best few experts, and in choice number `swapped`, two experts change places.
+    `has_experts` also counts a router that takes one best expert at a time, as Phi-3.5-MoE's does.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         self._weights = _Tensors(narrowed_tensors(model, self._dtype))
         self._tables = _Tensors([t.weight for t in _tables(model) if hasattr(t, "weight")])
         self._swapped, self.attended, self.routings = swapped, False, 0
+        self._experts, self.has_experts = _expert_counts(model), False
         self._hooks = [module._hf_hook for module in model.modules() if hasattr(module, "_hf_hook")]
 
     def __enter__(self) -> "Twin":
@@ -117,6 +119,9 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         if name in ("scatter", "scatter_") and torch.is_tensor(args[-1]):
             args = (*args[:-1], args[-1].to(args[0].dtype))  # Fused scores are still in float32.
         self.routings += name == "topk"
+        if name in ("max", "argmax") and 1 < getattr(args[0], "ndim", 0) < 4:
+            self.has_experts |= args[0].is_floating_point() and args[0].shape[-1] in self._experts
+        self.has_experts |= name == "topk"
         if name == "topk" and self.routings == self._swapped:
             values, chosen = func(*args, **kwargs)
             return torch.return_types.topk((values, torch.where(chosen < 2, 1 - chosen, chosen)))
@@ -257,6 +262,11 @@ class Twin(TorchFunctionMode):  # type: ignore[misc]
         assert self._hidden is not None
         least = torch.finfo(scores.dtype).min
         return torch.where(self._hidden(*scores.shape[-2:]).to(scores.device), least, scores)
+
+
+def _expert_counts(model: Any) -> set[int]:
+    stated = (vars(module).get("num_experts") for module in model.modules())
+    return {count for count in stated if isinstance(count, int) and count > 1}
 
 
 def _tables(model: Any) -> list[Any]:

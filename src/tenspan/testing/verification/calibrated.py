@@ -46,9 +46,9 @@ _PRINTED = 1e-4  # A sum of log-probs may be printed with this few digits.
 # Each step may round a running sum to bfloat16, and its own log-prob to two decimals.
 _SUM_STEP, _PRINTED_STEP = 0.75 * PRECISIONS["bf16"].eps, 0.02
 _USUAL_LIFT = 5e-4  # A softmax that sums in one float32 lifts the average log-prob by less.
-_SHARED_START = (
-    "the errors are larger than a twin's, but many prompts start alike, and other experts for one "
-    "of those tokens would do that: give the prompts different starts, or check the engine in fp32"
+_OTHER_EXPERTS = (
+    "the errors are larger than a twin's, but other experts for a token of the prompts would do "
+    "that: check the engine in fp32, or if many prompts start alike, give them different starts"
 )
 
 
@@ -115,7 +115,7 @@ class Calibrated(Preset):
             yield from choice_doubts(measured, self.tolerance)
         fields = measured.noise.fields if measured.noise and measured.noise.flip else ()
         if any(a.may_be_shared for f in fields for a in anomalies(f, f.run, self.tolerance)):
-            yield _SHARED_START
+            yield _OTHER_EXPERTS
 
     def strength(self, measured: Measurement) -> Strength:
         if (noise := measured.noise) is None:

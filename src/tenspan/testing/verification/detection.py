@@ -48,7 +48,7 @@ class Anomaly(NamedTuple):
     limit: float
     row: int | None = None  # For a spike its row, and for an output its first.
     subject: str = ""  # The steps, in words, or the name of the signature.
-    may_be_shared: bool = False  # Other experts for a token that many prompts share may explain it.
+    may_be_shared: bool = False  # Other experts for a token that many steps follow may explain it.
 
 
 def anomalies(
@@ -70,7 +70,7 @@ def _excesses(
     levels, steps = noise.levels(errors), noise.steps
 
     def may_be_shared(group: np.ndarray) -> bool:
-        return noise.ratio(levels, group) <= tolerance * _shared_limit(noise, group)
+        return noise.ratio(levels, group) <= tolerance * _shared_limit(noise, levels, group)
 
     def judged(
         test: Test, group: np.ndarray, row: int | None = None, subject: str = ""
@@ -154,11 +154,24 @@ def _flipped_ratio(noise: FieldNoise, group: np.ndarray) -> float:
     return flipped / math.exp(np.median(noise.twin_levels[:, group], 1).max())
 
 
-def _shared_limit(noise: FieldNoise, group: np.ndarray) -> float:
+def _shared_limit(noise: FieldNoise, levels: np.ndarray, group: np.ndarray) -> float:
     """Outputs whose prompts start alike inherit the same experts, as the steps of one output do."""
     is_shared = np.bincount(noise.steps.starts[group]).max() > _MOVES_MEDIAN * len(group)
     copies = np.bincount(noise.steps.prompts[group], noise.steps.is_copy[group]).max()
-    return _flipped_ratio(noise, group) if is_shared or copies >= _COPIED * len(group) else 0.0
+    is_shared = is_shared or copies >= _COPIED * len(group) or _flips_often(noise, levels, group)
+    return _flipped_ratio(noise, group) if is_shared else 0.0
+
+
+def _flips_often(noise: FieldNoise, levels: np.ndarray, group: np.ndarray) -> bool:
+    """Whether other experts change whole outputs of the twins, and spare some of the run's."""
+    if not noise.flip:
+        return False
+    typical = [np.median(noise.twin_levels[:, part], 1) for part in noise.steps.by_output]
+    if np.ptp(typical) < math.log(_LARGE):
+        return False
+    owners = noise.steps.owners[group]
+    ratios = [noise.ratio(levels, group[owners == owner]) for owner in np.unique(owners)]
+    return bool(len(ratios) > 1 and np.quantile(ratios, 0.25) <= TYPICAL_LIMIT)
 
 
 def allowed_difference(noise: float, flip: float, rivals: float) -> float:

@@ -31,6 +31,7 @@ _DECIMALS = range(2, 6)
 # The log-prob of a token that is nearly certain has almost no error, and its ratios mean nothing.
 _LONE_FLOOR = 0.1
 _WITHIN_REACH = 16  # A token that is this many times the noise below the best is its rival.
+_FIRST_COLUMNS, _LEVEL = 15, 0.1  # The rest are a twin's last. Within so much noise is level.
 _MOST_LIFT = 2.0  # Times the noise, which is about the greatest error among a few rivals.
 
 Rounding = Callable[[np.ndarray], np.ndarray]
@@ -80,19 +81,35 @@ class FieldNoise:
         values, is_live = expected + errors, np.isfinite(expected)
         if self.rounding is not None:
             errors = _rounded_errors(expected, errors, self.rounding)
-        # Choosing the best entries favours errors upwards. One or two are mostly the drawn token.
+        # Choosing the best entries favours errors upwards.
         best = np.argsort(-values, 1, kind="stable")[:, : run.columns.shape[1]]
-        is_few = (run.counts <= 2)[:, None]
+        is_few = self._is_drawn[:, None]
         is_given = np.arange(best.shape[1]) < run.counts[:, None]
         is_given &= np.take_along_axis(is_live, best, 1)
         columns = np.where(is_few, run.columns, best)
         shown = Errors(run.values, columns, np.where(is_few, run.is_compared, is_given))
         return shown.along(errors).unshifted(self.lost)
 
+    @property
+    def _is_drawn(self) -> np.ndarray:
+        """The steps that hold little but their own token. A greedy one's two are the best two."""
+        return np.asarray(self.run.counts <= (2 if self.temperature else 1))
+
+    @functools.cached_property
+    def is_swamped(self) -> np.ndarray:
+        """The steps at which a twin ranks one of its last columns first, or level with the first.
+
+        An engine's best entries may then lie beyond those columns, and be lifted by more.
+        """
+        values = self.steps.rows.log_probs[:, None, : self.twins.shape[2]] + self.twins
+        values = np.nan_to_num(values, nan=-np.inf, neginf=-np.inf)
+        last = values[..., _FIRST_COLUMNS:].max(2, initial=-np.inf)
+        return np.asarray((last >= values.max(2) - _LEVEL * self.scales[:, None]).any(1))
+
     def selection(self) -> Errors:
         """The mean errors of lone entries, as a token that rounding lifts is drawn more often."""
         lifts = self.scales**2 / np.hypot(self.temperature, self.scales / _MOST_LIFT)
-        lifts *= -np.expm1(self.steps.rows.log_probs[:, 0]) * (self.run.counts <= 2)
+        lifts *= -np.expm1(self.steps.rows.log_probs[:, 0]) * self._is_drawn
         return self.run.first(BEST_ENTRIES).along(lifts[:, None])
 
     def levels(self, errors: Errors) -> np.ndarray:

@@ -70,7 +70,7 @@ def _pattern(noise: FieldNoise, errors: Errors, name: str) -> Errors:
 
 
 def _terms(noise: FieldNoise, errors: Errors, pattern: Errors, clusters: np.ndarray) -> _Terms:
-    weights, squares = noise.scales**-2.0, pattern.dot(pattern.values)
+    weights, squares = ~noise.is_swamped / noise.scales**2, pattern.dot(pattern.values)
     # No step may count for much, since a spike of rounding could fall on it.
     if ((powers := weights * squares) > 0).any():
         most = np.quantile(powers[powers > 0], 0.9)
