@@ -57,6 +57,14 @@ def test_any_object_that_encodes_is_a_tokenizer():
 
 
 @pytest.mark.heavy
+def test_a_template_may_rewrite_a_message():
+    template = TEMPLATE.replace("{{ m.content }}", "{{ m.content.replace('\\n\\n', ' ') }}")
+    paragraphs = USER | {"content": USER["content"].replace(" ", "\n\n")}
+    assert paragraphs != USER
+    assert encoded([paragraphs], tokenizer(template=template)) == [ASKED]
+
+
+@pytest.mark.heavy
 def test_a_template_that_takes_only_parts_loses_no_text():
     parts = "{% for p in m.content | selectattr('type', 'eq', 'text') %}{{ p.text }}{% endfor %}"
     template = TEMPLATE.replace("{{ m.content }}", parts)

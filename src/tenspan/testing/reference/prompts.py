@@ -117,18 +117,26 @@ def _apply_template(
             f"{what} is chat messages, but the tokenizer has no chat template: "
             "pass text, or the tokenizer of an instruction-tuned model"
         )
-    # Some templates, such as LLaVA's, take only lists of parts, and silently drop a string.
-    as_parts = [m | {"content": [{"type": "text", "text": m.get("content")}]} for m in messages]
-    for form in (messages, as_parts):
+
+    def rendered(chat: list[dict[str, Any]], in_parts: bool) -> str:
+        if in_parts:
+            chat = [m | {"content": [{"type": "text", "text": m.get("content")}]} for m in chat]
         try:
-            text: str = tokenizer.apply_chat_template(
-                form, add_generation_prompt=True, tokenize=False, **variables
-            )
+            options = {"add_generation_prompt": True, "tokenize": False} | variables
+            return str(tokenizer.apply_chat_template(chat, **options))
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses {what}: {error}") from error
-        asked = [m["content"].strip() for m in messages if m["role"] == "user"]
-        if all(content in text for content in asked):
-            return text
+
+    # Falcon's template joins a message's paragraphs, so only a mark shows that a message is used.
+    marks = {n: f"mark{n}here" for n, m in enumerate(messages) if m["role"] == "user"}
+    marked = [
+        m | {"content": f"{m['content']} {marks[n]}"} if n in marks else m
+        for n, m in enumerate(messages)
+    ]
+    # Some templates, such as LLaVA's, take only lists of parts, and silently drop a string.
+    for in_parts in (False, True):
+        if all(map(rendered(marked, in_parts).__contains__, marks.values())):
+            return rendered(messages, in_parts)
     raise ValueError(
         f"the chat template leaves out a user's message of {what}: "
         "apply the template yourself and pass the text"
