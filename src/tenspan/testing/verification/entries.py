@@ -8,6 +8,7 @@ import numpy as np
 from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.runs import NO_TOKEN, Entries, TopRows
+from tenspan.testing.verification.roundings import greatest_shifts
 
 MAX_LOG_PROB = 1e-3  # Rounding may lift a log-prob of 0 this far.
 
@@ -112,7 +113,8 @@ def first_odd_entry(
     ].tolist():
         return OddEntry(step, float(tokens[step, column]), "token")
     totals = np.exp(log_probs).sum(1)
-    for step in np.flatnonzero(totals > _MAX_TOTAL)[:1].tolist():
+    shifts = greatest_shifts(log_probs, np.empty(0) if rows is None else rows.normalizers)
+    for step in np.flatnonzero(totals > _MAX_TOTAL * np.exp(shifts))[:1].tolist():
         return OddEntry(step, float(totals[step]), "total")
     if rows is not None:
         # A softmax over the best few leaves nothing for the other tokens, whatever they had.

@@ -1,19 +1,21 @@
 """Measuring a run's errors beside those of the golden's twins, step by step."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tenspan.testing.masks import MILDEST_MASK
 from tenspan.testing.precisions import Precision
-from tenspan.testing.runs import (
-    TopRows,
-)
+from tenspan.testing.runs import TopRows
 from tenspan.testing.verification.entries import Errors
+from tenspan.testing.verification.roundings import (
+    FLOAT32_STEP,
+    Rounding,
+    rounded_errors,
+    rounding_of,
+)
 from tenspan.testing.verification.scope import NO_VALUES, Alignment, Scope
 from tenspan.testing.verification.steps import Steps, new_steps, prompt_steps
 
@@ -26,15 +28,11 @@ SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many 
 
 _LOST_TERM = 2.0**-24  # A softmax that sums in one float32 may lose this share with each token.
 _SPIKE = 8.0
-_FLOAT32_STEP = 2.0**-23
-_DECIMALS = range(2, 6)
 # The log-prob of a token that is nearly certain has almost no error, and its ratios mean nothing.
 _LONE_FLOOR = 0.1
 _WITHIN_REACH = 16  # A token that is this many times the noise below the best is its rival.
 _FIRST_COLUMNS, _LEVEL = 15, 0.1  # The rest are a twin's last. Within so much noise is level.
 _MOST_LIFT = 2.0  # Times the noise, which is about the greatest error among a few rivals.
-
-Rounding = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class FieldNoise:
         expected = self.steps.rows.log_probs[:, : errors.shape[1]].astype(np.float64)
         values, is_live = expected + errors, np.isfinite(expected)
         if self.rounding is not None:
-            errors = _rounded_errors(expected, errors, self.rounding)
+            errors = rounded_errors(expected, errors, self.rounding)
         # Choosing the best entries favours errors upwards.
         best = np.argsort(-values, 1, kind="stable")[:, : run.columns.shape[1]]
         is_few = self._is_drawn[:, None]
@@ -205,10 +203,11 @@ def measure_noise(
             ]
         )
         for field, entries in steps.entries.items():
-            rounding, own = _rounding_of(entries.log_probs, precision), scales
+            rounding = rounding_of(entries.log_probs, steps.rows.normalizers, precision)
+            own = scales
             if rounding is not None:
                 expected = steps.rows.log_probs[:, :BEST_ENTRIES].astype(np.float64)
-                added = _sizes(steps.rows, _rounded_errors(expected, 0, rounding))
+                added = _sizes(steps.rows, rounded_errors(expected, 0, rounding))
                 own = np.hypot(scales, np.maximum(added, np.median(added)))
             temperature = scope.run.temperature if steps is new else 0.0
             settings = is_quantised, temperature, _lost_shares(steps.rows, field, precision)
@@ -272,27 +271,6 @@ def _twins(rows: TopRows, precision: Precision) -> np.ndarray:
     return np.nan_to_num(twins)
 
 
-def _rounded_errors(
-    expected: np.ndarray, errors: np.ndarray | float, rounding: Rounding
-) -> np.ndarray:
-    expected = np.maximum(expected, MILDEST_MASK)
-    return np.asarray(rounding(expected + errors) - expected)
-
-
 def _resolution(rows: TopRows) -> np.ndarray:
     best = np.nan_to_num(rows.log_probs[:, :BEST_ENTRIES], neginf=0)
-    return np.asarray(_FLOAT32_STEP * (1 + np.minimum(np.abs(best), 30).mean(1)))
-
-
-def _rounding_of(values: np.ndarray, precision: Precision) -> Rounding | None:
-    """Some engines take the softmax in their own dtype, and some print only a few decimals."""
-    dtype = getattr(ml_dtypes, precision.dtype, precision.dtype)
-    values = values[np.isfinite(values) & (values > MILDEST_MASK)]
-
-    def rounded(x: np.ndarray, decimals: int | None) -> np.ndarray:
-        return x.astype(dtype).astype(np.float64) if decimals is None else x.round(decimals)
-
-    for rounding in (functools.partial(rounded, decimals=n) for n in (*_DECIMALS, None)):
-        if len(values) > 3 and np.allclose(rounding(values), values, _FLOAT32_STEP, 0):
-            return rounding
-    return None
+    return np.asarray(FLOAT32_STEP * (1 + np.minimum(np.abs(best), 30).mean(1)))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenspan.testing.softmax import log_sum_exp
+from tenspan.testing.verification.roundings import greatest_shifts
 
 _ROUNDED = 0.01  # Rounded entries may seem to leave this much more or less for the other tokens.
 # The golden's tail gives the shape of the engine's. On average its weight is right to within this
@@ -27,8 +28,9 @@ NO_TAIL = Tail(-math.inf, -math.inf, -math.inf)
 def tail_of(listed: np.ndarray, golden: np.ndarray, temperature: float, top_k: int) -> Tail:
     """`listed` has the engine's best log-probs in order, and `golden` is a whole row of logits."""
     left, ceiling, power = 1 - np.exp(listed).sum(), listed[-1], 1 / temperature
-    most = math.log(max(left, 0) + _ROUNDED)
-    least = math.log(left - _ROUNDED) if left > _ROUNDED else -math.inf
+    slack = _ROUNDED + math.expm1(greatest_shifts(listed, golden.max(keepdims=True)))
+    most = math.log(max(left, 0) + slack)
+    least = math.log(left - slack) if left > slack else -math.inf
     # Ties may keep more than top_k tokens.
     count = math.log(max(2 * top_k - len(listed), top_k) if top_k else len(golden))
     # A high temperature favours a flat tail, and a low one a tail of few likely tokens.

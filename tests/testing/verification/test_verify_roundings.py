@@ -1,0 +1,74 @@
+"""Engines that subtract a rounded denominator from their logits, as mlx-lm does."""
+
+import copy
+import functools
+
+import numpy as np
+import pytest
+
+from tenspan import testing as tt
+from tests.support.common import needs
+from tests.support.engine import DTYPES, generate, in_dtype, next_position, reference
+from tests.support.runs import sampler
+
+pytestmark = pytest.mark.heavy
+
+PROMPTS = np.random.default_rng(0).integers(3, 300, (12, 12)).tolist()
+
+
+@functools.cache
+def confident():
+    """Its logits are as large as a trained model's, and its best token is often nearly certain."""
+    model = copy.deepcopy(reference(initializer_range=0.02))
+    model.lm_head.weight.data *= 40
+    return model
+
+
+@functools.cache
+def scored(precision, inputs=None, temperature=0.0, top_p=1.0):
+    options = {"inputs": inputs} if inputs else {}
+    if temperature:
+        stated = {"temperature": temperature, "top_p": top_p}
+        options |= {"choose": sampler(0, **stated), **stated}
+    engine = in_dtype(confident(), DTYPES[precision])
+    whole = generate(engine, ["logits"], prompts=PROMPTS, **options)
+    return tt.score(confident(), whole, precisions=[precision]).compact(), whole
+
+
+def verified(precision, field, denominator=None, **options):
+    torch, (golden, whole) = needs("torch"), scored(precision, **options)
+    run, dtype = whole.blank(), getattr(torch, DTYPES[precision])
+    for (request, _), output in whole.outputs.items():
+        logits = torch.tensor(output.logits.to_numpy())
+        subtracted = denominator(logits) if denominator else logits.logsumexp(-1, True)
+        log_probs = (logits.to(dtype) - subtracted.to(dtype)).float()
+        values, tokens = (part.tolist() for part in log_probs.topk(10))
+        fields = {
+            "top_log_probs": [
+                dict(zip(*row, strict=True)) for row in zip(tokens, values, strict=True)
+            ],
+            "log_probs": log_probs[range(len(logits)), output.tokens].tolist(),
+        }
+        run.add(request, output.tokens, **{field: fields[field]})
+    return tt.verify(golden, run, precision)
+
+
+@pytest.mark.parametrize("field", ["top_log_probs", "log_probs"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
+def test_a_rounded_denominator_is_no_fault(precision, field):
+    assert verified(precision, field).failures == []
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.9])
+def test_it_does_not_fail_a_sampler(top_p):
+    assert verified("bf16", "top_log_probs", temperature=1.0, top_p=top_p).failures == []
+
+
+def test_it_does_not_hide_a_fault():
+    assert verified("fp16", "top_log_probs", inputs=next_position).verdict == "fail"
+
+
+def test_logits_less_their_best_are_still_not_normalised():
+    report = verified("bf16", "top_log_probs", lambda logits: logits.amax(-1, True))
+    assert "not normalised" in str(report)
+    assert report.verdict == "fail"
