@@ -99,7 +99,8 @@ def test_a_cut_too_mild_to_show_whether_the_rest_is_normalised_is_named(top_p, i
     stated = {"temperature": 1.0, "top_p": top_p}
     run = generate(reference(), ["logits"], prompts=PROMPTS, choose=sampler(0, **stated), **stated)
     (report := verdicts(run, "fp32")).check()
-    assert is_blind(report, "does not normalise") == is_hidden
+    assert is_blind(report, "gives the rest to its last") == is_hidden
+    assert is_blind(report, "best token")
 
 
 def test_log_probs_alone_cannot_vouch_for_a_coarse_engines_sampler():

@@ -387,16 +387,21 @@ def test_a_token_beyond_top_k_must_rise_all_the_way_whatever_ties_lie_between(to
     np.testing.assert_allclose(Cut(logits, 2, top_p).gaps_with_ties(logits[2:]), [0.5, 1.0])
 
 
-@pytest.mark.parametrize("walk", [list, sorted], ids=["by rank", "by id"])
-def test_a_sampler_that_does_not_normalise_after_the_cut_fails(walk):
+@pytest.mark.parametrize(
+    ("walk", "top_k", "top_p"),
+    [(list, 0, 0.9), (sorted, 0, 0.9), (list, 8, 0.9), (np.flip, 0, 0.7)],
+    ids=["by rank", "by id", "after top_k", "upwards"],
+)
+def test_a_sampler_that_does_not_normalise_after_the_cut_fails(walk, top_k, top_p):
     random = np.random.default_rng(0)
 
     def choose(row):
-        order, probs = np.argsort(-row), np.exp(log_softmax(row))
-        kept = walk(order[: np.searchsorted(probs[order].cumsum(), 0.9) + 1])
+        order, probs = np.argsort(-row)[: top_k or None], np.exp(log_softmax(row))
+        probs /= probs[order].sum()
+        kept = walk(order[: np.searchsorted(probs[order].cumsum(), top_p) + 1])
         return kept[min(np.searchsorted(probs[kept].cumsum(), random.random()), len(kept) - 1)]
 
-    report = scored(sampled(lambda *_: choose, prompts(32), top_p=0.9))
+    report = scored(sampled(lambda *_: choose, prompts(48), top_k=top_k, top_p=top_p))
     assert any("not normalised" in failure.cause for failure in report.failures)
 
 

@@ -57,7 +57,7 @@ def missed_searches(measured: Measurement) -> list[str]:
     """The final beams show too few candidates for these, unless they are a recorded search's."""
     is_scored = measured.scope.golden.scored
     if any(is_scored or _is_changed(search) for search in measured.searches):
-        return ["a penalty, a temperature, a ban on repeats or a minimum length in the search"]
+        return ["a search that picks other candidates, as under a penalty, a temperature or a ban"]
     return []
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from tenspan.testing.runs import Key, describe
 from tenspan.testing.verification.failure import Kind
 from tenspan.testing.verification.measurement import Draws, Measurement
+from tenspan.testing.verification.unnormalised import ENDS
 
 _SHARE_OF_PROMPTS = 0.9  # The fault may spare the others, so that one of them refutes nothing.
 _LESSER_KEPT = 0.05  # Near ties make a greedy engine seem to keep this share of the other draws.
@@ -60,11 +61,13 @@ def shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence
 
 def fallbacks(draws: dict[Key, Draws]) -> Coincidence:
     evidence = np.sum([own.fallback_evidence for own in draws.values()], 0)
+    end = ENDS[evidence.max(1).argmax()]
     return Coincidence(
-        float(evidence.max()) - math.log(len(evidence)),
+        float(evidence.max()) - math.log(evidence.size),
         "sampler",
-        "the last token that top_k and top_p keep, by rank or by id, is drawn far too often",
-        "the probabilities are not normalised again after the cut",
+        f"the {end} token that top_k and top_p keep is drawn far too often",
+        ("the temperature is lower, or " if end == "best" else "")
+        + "the probabilities are not normalised again after the cut",
     )
 
 

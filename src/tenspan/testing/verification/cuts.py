@@ -30,6 +30,14 @@ class Cut:
         """The least logit that is kept."""
         return float(self._ranked[self._odds < 0][-1])
 
+    @property
+    def shares(self) -> tuple[float, float]:
+        """Of a whole row, what both cuts remove, and what the last removes of what reaches it."""
+        kept = self._weights[self._ranked >= self.least].sum()
+        whole = np.exp(self._sorted - self._sorted[0]).sum()
+        before = self._weights.sum() if self._top_p < 1 else whole
+        return max(1 - kept / whole, 0.0), max(1 - kept / before, 0.0)
+
     def gaps(self, logits: np.ndarray) -> np.ndarray:
         """The least error in the differences of the logits that lets each of these in.
 

@@ -50,7 +50,8 @@ class Distribution(NamedTuple):
     sure_above: float = -math.inf  # Rounding may put the others beyond the cut.
     drops: np.ndarray | float = 0.0  # The chance of that, for each token.
     knows_ids: bool = True
-    cut_share: float = 0.0  # The probability that top_k and top_p remove.
+    # The probability that both cuts remove, and that the last removes of what reaches it.
+    cut_shares: tuple[float, float] = (0.0, 0.0)
 
     def sure_part(self) -> "Distribution":
         is_sure = self.scaled > self.sure_above
@@ -96,7 +97,7 @@ def golden_distributions(scope: Scope, match: Match, method: Method) -> Iterator
             sure_above=cut.sure_above(float(allowed_error(size, 0))),
             drops=_drops(cut, kept, size) if len(beyond) and size else 0.0,
             knows_ids=not is_rough or _tail_share(kept) < _SMALL_TAIL,
-            cut_share=-math.expm1(log_sum_exp(kept) - log_sum_exp(scaled)) if len(beyond) else 0.0,
+            cut_shares=cut.shares if len(beyond) else (0.0, 0.0),
         )
 
 

@@ -238,7 +238,7 @@ class Draws(NamedTuple):
     unlikely: tuple[Count, ...]  # Of the tokens that each usual cut would remove, at the fewest.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
     penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.
-    fallback_evidence: np.ndarray  # Those of a last token that gets what the cut removes.
+    fallback_evidence: np.ndarray  # Those of one token that gets what the cut removes.
     fallback_power: np.ndarray  # Their means under those faults.
 
 

@@ -21,6 +21,7 @@ from tenspan.testing.verification.measurement import (
     Sight,
 )
 from tenspan.testing.verification.sampling import MAX_SIGMAS, MAX_SURPRISE, stray_surprise
+from tenspan.testing.verification.unnormalised import ENDS
 
 _HOTTER = 1.4
 _HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
@@ -64,8 +65,10 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
     if run.top_p < 1 and not sees_top_p:
         yield "an ignored top_p"
     power = np.sum([own.fallback_power for own in measured.draws.values()], 0)
-    if (run.top_k or run.top_p < 1) and run.top_k != 1 and power.min() < _SURE * MAX_SURPRISE:
-        yield "a sampler that does not normalise after its cut"
+    hidden = [end for end, own in zip(ENDS, power, strict=True) if min(own) < _SURE * MAX_SURPRISE]
+    if (run.top_k or run.top_p < 1) and run.top_k != 1 and hidden:
+        favoured = " or ".join(dict.fromkeys(hidden))
+        yield f"a sampler that does not normalise, and gives the rest to its {favoured} token"
     # Most of the evidence of these lies in draws from far down a row.
     whole = {key: own for key, own in measured.own_draws.items() if "logits" in run[key].fields}
     if (is_hidden := is_blurred(measured.draws, whole)) and run.top_k != 1:
