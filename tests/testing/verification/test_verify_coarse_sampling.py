@@ -103,6 +103,12 @@ def test_a_cut_too_mild_to_show_whether_the_rest_is_normalised_is_named(top_p, i
     assert is_blind(report, "best token")
 
 
+@pytest.mark.parametrize(("steps", "is_hidden"), [(4, True), (16, False)])
+def test_too_few_steps_to_show_the_range_of_the_random_number_are_named(steps, is_hidden):
+    run = generate(reference(), prompts=PROMPTS, steps=steps, choose=sampler(0), temperature=1.0)
+    assert is_blind(verdicts(run, "fp32"), "half of its range") == is_hidden
+
+
 def test_log_probs_alone_cannot_vouch_for_a_coarse_engines_sampler():
     report = sampled("log_probs", sampler(0), temperature=1.0)
     assert report.verdict == "inconclusive"

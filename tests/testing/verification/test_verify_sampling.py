@@ -405,5 +405,24 @@ def test_a_sampler_that_does_not_normalise_after_the_cut_fails(walk, top_k, top_
     assert any("not normalised" in failure.cause for failure in report.failures)
 
 
+def by_id(numbers):
+    return lambda row: np.searchsorted(np.exp(log_softmax(row)).cumsum(), next(numbers))
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 0.5), (0.4, 0.999)])
+def test_a_random_number_with_a_part_of_its_range_fails(low, high):
+    numbers = iter(np.random.default_rng(0).uniform(low, high, 16 * 24))
+    (failure,) = scored(sampled(lambda *_: by_id(numbers), prompts(16))).failures
+    assert "the range" in failure.cause
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_seed_for_every_request_favours_no_ids(seed):
+    def choose(*_):
+        return by_id(iter(np.random.default_rng(seed).random(12)))
+
+    assert "the range" not in str(scored(sampled(choose, prompts(32), steps=12)))
+
+
 def test_a_sampler_that_normalises_after_the_cut_passes():
     scored(sampled(lambda *key: sampler(key, top_p=0.9), prompts(32), top_p=0.9)).check()

@@ -9,7 +9,7 @@ import numpy as np
 from tenspan.testing.runs import Key, describe
 from tenspan.testing.verification.failure import Kind
 from tenspan.testing.verification.measurement import Draws, Measurement
-from tenspan.testing.verification.unnormalised import ENDS
+from tenspan.testing.verification.unnormalised import ENDS, tilt_surprise
 
 _SHARE_OF_PROMPTS = 0.9  # The fault may spare the others, so that one of them refutes nothing.
 _LESSER_KEPT = 0.05  # Near ties make a greedy engine seem to keep this share of the other draws.
@@ -56,6 +56,15 @@ def shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence
         "sampler",
         "the samples of each prompt start with the same token",
         "the first token is chosen once for all the samples of a prompt",
+    )
+
+
+def tilts(draws: dict[Key, Draws]) -> Coincidence:
+    return Coincidence(
+        tilt_surprise([own.id_offsets for own in draws.values()]),
+        "sampler",
+        "the draws favour the ids at one end of the vocabulary",
+        "the random number does not have the range of the summed probabilities",
     )
 
 

@@ -29,7 +29,7 @@ from tenspan.testing.verification.measurement import (
 from tenspan.testing.verification.own_distributions import OWN_NOISE, own_distributions
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.seeds import SeedEvidence
-from tenspan.testing.verification.unnormalised import fallback_evidence, no_evidence
+from tenspan.testing.verification.unnormalised import fallback_evidence, no_evidence, offset_by_id
 
 _NORMAL = statistics.NormalDist()
 _SEED = 0x7E45_9A11  # It must not be a seed that the engine under test is likely to use.
@@ -88,7 +88,7 @@ class _Tally:
         self._unlisted, self._coldnesses = np.zeros(2), np.zeros((len(self._tokens), 2))
         self._unlikely = np.zeros((len(USUAL_CUTS), len(Count._fields)))
         self._penalties = np.zeros((2, len(_PENALTIES)))
-        self._fallback = no_evidence()
+        self._fallback, self._by_id = no_evidence(), np.zeros((2, len(self._tokens)))
         self._excluded: list[Excluded] = []
         self._seeds, self._ends, self._unended = SeedEvidence(), 0, np.zeros(len(self._tokens))
         self._flips_left = math.ceil(_FLIPPED_SHARE * len(self._tokens))
@@ -116,6 +116,7 @@ class _Tally:
             self._seeds.log_ratios,
             self._penalties.ravel(),
             *self._fallback,
+            *self._by_id,
         )
 
     def add(self, found: Distribution, copies: int, point: float) -> None:
@@ -142,6 +143,8 @@ class _Tally:
             self._count(found, found.scaled[places].max(initial=-np.inf), copies)
         for place in places:
             self._add_draw(found, place, point, warming, copies if is_new else None)
+            if is_near:
+                self._by_id[:, found.step] = offset_by_id(found, place)
             if found.is_cut and is_near and not copies:
                 self._fallback += fallback_evidence(found, place)
 

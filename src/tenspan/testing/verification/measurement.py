@@ -240,6 +240,8 @@ class Draws(NamedTuple):
     penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.
     fallback_evidence: np.ndarray  # Those of one token that gets what the cut removes.
     fallback_power: np.ndarray  # Their means under those faults.
+    id_offsets: np.ndarray  # These two are by step, as `offset_by_id` gives them.
+    id_powers: np.ndarray
 
 
 class Shortfall(NamedTuple):

@@ -27,6 +27,7 @@ _HOTTER = 1.4
 _HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
 _MARGIN = 1.25  # A fault's mean must lie this far beyond a limit, so that it seldom passes by luck.
 _SURE = 3.0  # A log-likelihood ratio varies widely, so its mean must be this many times its limit.
+_TILT_STEPS = 10  # Fewer steps do not agree beyond chance, however many outputs there are.
 _FATAL = 5.0  # A fault that gives so many impossible draws on average gives none once in 150 runs.
 
 
@@ -69,12 +70,20 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
     if (run.top_k or run.top_p < 1) and run.top_k != 1 and hidden:
         favoured = " or ".join(dict.fromkeys(hidden))
         yield f"a sampler that does not normalise, and gives the rest to its {favoured} token"
+    if run.top_k != 1 and not any(map(_shows_tilt, views)):
+        yield "a random number that covers only half of its range"
     # Most of the evidence of these lies in draws from far down a row.
     whole = {key: own for key, own in measured.own_draws.items() if "logits" in run[key].fields}
     if (is_hidden := is_blurred(measured.draws, whole)) and run.top_k != 1:
         yield "a sampler that is seeded at every step"
     if (is_hidden or not any(map(_shows_mild_cut, (measured.draws, whole)))) and run.top_k != 1:
         yield "a top_k, top_p or min_p that is left on"
+
+
+def _shows_tilt(draws: dict[Key, Draws]) -> bool:
+    steps = max((np.count_nonzero(own.id_offsets) for own in draws.values()), default=0)
+    power = sum(own.id_powers.sum() for own in draws.values())
+    return bool(steps >= _TILT_STEPS and power > _MARGIN * MAX_SURPRISE)
 
 
 def passes_greedy(draws: dict[Key, Draws]) -> bool:

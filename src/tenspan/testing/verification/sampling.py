@@ -19,6 +19,7 @@ from tenspan.testing.verification.coincidences import (
     greedy_output,
     late_ends,
     shared_starts,
+    tilts,
 )
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import (
@@ -97,6 +98,7 @@ def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]
         or list(_rare_draws(draws))
         or _beyond_chance(greedy_output(draws))
         or list(_fixed_seeds(draws))
+        or _beyond_chance(tilts(draws))
         or list(_requests(draws))
         or list(_strays(measured, draws))
         or _settings_left_on(draws)
@@ -165,7 +167,7 @@ def coincidence_doubts(measured: Measurement) -> Iterator[str]:
     views = list(filter(None, (measured.draws, measured.own_draws)))
     tests: list[Callable[[dict[Key, Draws]], Coincidence]]
     tests = [late_ends, functools.partial(shared_starts, measured), greedy_output]
-    for test in tests if _shares_seed(measured) else [*tests, fallbacks]:
+    for test in tests if _shares_seed(measured) else [*tests, fallbacks, tilts]:
         found = max(map(test, views), key=lambda each: each.surprise, default=None)
         if found and MAX_SURPRISE / 2 < found.surprise <= MAX_SURPRISE:
             yield f"{found.message}: sample more outputs, or check whether {found.cause}"

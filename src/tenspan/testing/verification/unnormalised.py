@@ -1,19 +1,21 @@
-"""Measuring the evidence that a sampler gives one token the probability that its cut removes.
+"""Measuring the evidence that a sampler's random number is not scaled to the tokens that it walks.
 
-Such a sampler walks the kept tokens with a uniform number that it did not scale to their sum.
-Whenever that number is larger, it ends at the last of them, by rank or by id, or falls back on the
-best. It may have normalised between `top_k` and `top_p`.
+A number beyond their sum ends at the last of them, by rank or by id, or falls back on the best. The
+sampler may have normalised between `top_k` and `top_p`. A number that stays far below their sum
+favours the first ids.
 """
 
 import math
 
 import numpy as np
 
+from tenspan.testing.runs import NEW_ROWS
 from tenspan.testing.softmax import log_softmax
 from tenspan.testing.verification.distributions import Distribution
 
 ENDS = ("last", "last", "best")  # The kept token at which each walk ends.
 
+_TILTS = np.array([1.8, 1.0, -1.0, -1.8])  # How steeply a faulty number's density falls.
 _MOST_SHARE = 0.5  # One step must not outweigh all the others.
 _STEADY = 0.5  # Where rounding can move the cut, the engine's last token is ours this often.
 
@@ -41,3 +43,30 @@ def fallback_evidence(found: Distribution, place: int) -> np.ndarray:
             faulty = (1 - shares) * chance + shares * hits
             evidence[:, walk] = hit if is_end[place] else miss, faulty * hit + (1 - faulty) * miss
     return evidence
+
+
+def offset_by_id(found: Distribution, place: int) -> tuple[float, float]:
+    """How far past the middle a walk by id ends, and the mean evidence of a number in [0, 0.5)."""
+    # A compact golden knows the ids of its best tokens alone.
+    count = min(NEW_ROWS.entries, len(found.scaled))
+    best = np.sort(np.argpartition(found.scaled, -count)[-count:])
+    if place not in best:
+        return 0.0, 0.0
+    probs = np.exp(log_softmax(found.scaled[best]))
+    offsets = probs.cumsum() - probs / 2 - 0.5
+    halved = np.diff(np.minimum(2 * probs.cumsum(), 1), prepend=0)
+    return float(offsets[best == place][0]), float(halved @ np.log1p(-_TILTS[0] * offsets))
+
+
+def tilt_surprise(offsets: list[np.ndarray]) -> float:
+    """Given each output's offsets by step.
+
+    Requests with one seed share a step's number, so the steps must also agree in Student's test.
+    """
+    ratios = np.log1p(-np.outer(_TILTS, np.concatenate(offsets))).sum(1)
+    steps = np.concatenate([np.arange(len(own)) for own in offsets])
+    sums = np.bincount(steps, np.concatenate(offsets))
+    if len(sums := sums[sums != 0]) < 2 or not sums.var():
+        return 0.0
+    of_steps = (len(sums) - 1) / 2 * math.log1p(sums.mean() ** 2 / sums.var())
+    return min(float(ratios.max()) - math.log(len(ratios)), of_steps)
