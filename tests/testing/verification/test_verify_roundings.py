@@ -35,14 +35,14 @@ def scored(precision, inputs=None, temperature=0.0, top_p=1.0):
     return tt.score(confident(), whole, precisions=[precision]).compact(), whole
 
 
-def verified(precision, field, denominator=None, **options):
-    torch, (golden, whole) = needs("torch"), scored(precision, **options)
+def reported(whole, precision, field, denominator=None, entries=10, lift=0):
+    torch = needs("torch")
     run, dtype = whole.blank(), getattr(torch, DTYPES[precision])
     for (request, _), output in whole.outputs.items():
-        logits = torch.tensor(output.logits.to_numpy())
+        logits = torch.tensor(output.logits.to_numpy()) + lift
         subtracted = denominator(logits) if denominator else logits.logsumexp(-1, True)
         log_probs = (logits.to(dtype) - subtracted.to(dtype)).float()
-        values, tokens = (part.tolist() for part in log_probs.topk(10))
+        values, tokens = (part.tolist() for part in log_probs.topk(entries))
         fields = {
             "top_log_probs": [
                 dict(zip(*row, strict=True)) for row in zip(tokens, values, strict=True)
@@ -50,7 +50,12 @@ def verified(precision, field, denominator=None, **options):
             "log_probs": log_probs[range(len(logits)), output.tokens].tolist(),
         }
         run.add(request, output.tokens, **{field: fields[field]})
-    return tt.verify(golden, run, precision)
+    return run
+
+
+def verified(precision, field, denominator=None, **options):
+    golden, whole = scored(precision, **options)
+    return tt.verify(golden, reported(whole, precision, field, denominator), precision)
 
 
 @pytest.mark.parametrize("field", ["top_log_probs", "log_probs"])
@@ -62,6 +67,24 @@ def test_a_rounded_denominator_is_no_fault(precision, field):
 @pytest.mark.parametrize("top_p", [1.0, 0.9])
 def test_it_does_not_fail_a_sampler(top_p):
     assert verified("bf16", "top_log_probs", temperature=1.0, top_p=top_p).failures == []
+
+
+def test_a_lone_entry_that_it_rounds_to_zero_is_no_softmax_of_one_token():
+    def model(tokens):
+        logits = np.zeros((len(tokens), 8), np.float32)
+        logits[:, :2] = 20, 16  # The best token has 98%.
+        return logits
+
+    run = tt.Run([[1, 2]], max_new_tokens=8, ignore_eos=True)
+    run.add(0, [0] * 8, top_log_probs=[{0: 0.0}] * 8)
+    assert tt.verify(tt.score(model, run), run, "bf16").failures == []
+
+
+def test_an_engine_with_huge_logits_agrees_with_itself():
+    run = reported(scored("fp16")[1], "fp16", "top_log_probs", lift=1500)
+    rows = [row for output in run.outputs.values() for row in output.top_log_probs]
+    assert max(np.exp(list(row.values())).sum() for row in rows) > 1.3
+    assert tt.verify(run, run, "fp16").failures == []
 
 
 def test_it_does_not_hide_a_fault():

@@ -119,7 +119,7 @@ def first_odd_entry(
     if rows is not None:
         # A softmax over the best few leaves nothing for the other tokens, whatever they had.
         left = 1 - np.where(columns >= 0, np.exp(expected), 0).sum(1)
-        steps = np.flatnonzero((left > _LEAST_LEFT) & (columns >= 0).any(1))
+        steps = np.flatnonzero((left > _LEAST_LEFT + shifts[: len(left)]) & (columns >= 0).any(1))
         is_whole = abs(1 - totals[steps]) < _WHOLE * left[steps]
         if is_whole.sum() >= max(3, 0.8 * len(steps)):
             return OddEntry(int(steps[is_whole][0]), 1.0, "total")

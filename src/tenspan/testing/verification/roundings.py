@@ -19,6 +19,7 @@ _DECIMALS = range(2, 6)
 _ON_GRID = (
     0.9  # Of the steps. The engine's denominator may have another exponent than the golden's.
 )
+_FEW_VALUES = 3
 _USUAL_LOGIT = 16.0  # A golden need not know the size of its logits.
 
 Rounding = Callable[[np.ndarray], np.ndarray]  # Of some entries of each step.
@@ -30,7 +31,7 @@ def rounding_of(
     """`log_probs` has some entries of each step, and `normalizers` are the golden's."""
     dtype = getattr(ml_dtypes, precision.dtype, precision.dtype)
     values = log_probs[np.isfinite(log_probs) & (log_probs > MILDEST_MASK)]
-    if len(values) <= 3:
+    if len(values) <= _FEW_VALUES:
         return None
     spacings = _spacings(np.nan_to_num(normalizers), precision)
 
@@ -63,8 +64,11 @@ def rounded_errors(
 
 def greatest_shifts(log_probs: np.ndarray, logits: np.ndarray) -> np.ndarray:
     """How far a rounded denominator may have moved each step, beside logits as large as these."""
-    size = abs(logits[np.isfinite(logits)]).max(initial=_USUAL_LOGIT)
-    return np.asarray(np.minimum(_grids(log_probs), _spacings(size, PRECISIONS["bf16"])))
+    grids, sizes = _grids(log_probs), abs(logits[np.isfinite(logits)])
+    most = _spacings(sizes.max(initial=_USUAL_LOGIT), PRECISIONS["bf16"])
+    if not len(sizes) and len(np.unique(log_probs[np.isfinite(log_probs)])) > _FEW_VALUES:
+        most = np.maximum(most, grids.min())  # So many values lie on one grid by no accident.
+    return np.asarray(np.minimum(grids, most))
 
 
 def _spacings(values: np.ndarray, precision: Precision) -> np.ndarray:
