@@ -5,7 +5,7 @@ import pytest
 
 from tenspan import testing as tt
 from tests.support.common import needs
-from tests.support.models import assert_greedy, decoder, next_logits, seeded, small
+from tests.support.models import assert_greedy, decoder, next_logits, seeded, small, tokenizer
 from tests.support.runs import assert_same, edited, kinds, log_softmax, parts
 
 pytestmark = pytest.mark.heavy
@@ -112,6 +112,19 @@ def test_every_end_token_ends_an_output(two_ends):
     own = generated(model, golden.blank())
     tt.verify(golden, own, "fp32").check()
     assert kinds(tt.verify(golden, free, "fp32")) == {"length"}
+
+
+def test_the_token_that_ends_a_turn_ends_an_output_though_the_config_leaves_it_out():
+    model, chat = decoder(eos_token_id=0), [{"role": "user", "content": "the river"}]
+    model.lm_head.bias = needs("torch").nn.Parameter(needs("torch").zeros(model.vocab_size))
+    model.lm_head.bias.data[2] = 50  # The template ends each turn with this token.
+    options = {"tokenizer": tokenizer(), "max_new_tokens": 4}
+    golden = tt.record(model, [chat], **options)
+    assert (golden.end_ids, golden[0].tokens) == ((0, 2), [2])
+    run = golden.blank()
+    run.add(0, [2] * 4)
+    assert kinds(tt.verify(golden, run, "fp32")) == {"length"}
+    assert tt.record(model, ["the river"], **options).end_ids == (0,)
 
 
 def test_every_end_token_ends_a_beam(two_ends):

@@ -56,9 +56,11 @@ def record(
     if any(map(needs_tokenizer, given.values())):
         tokenizer = _tokenizer(tokenizer or reference.name, trust_remote_code)
 
-    end_ids = reference.special_ids("eos")
+    encoded = {request: encode(request, prompt, tokenizer) for request, prompt in given.items()}
+    texts = [encoded[request] for request, prompt in given.items() if needs_tokenizer(prompt)]
+    end_ids = _end_ids(reference, tokenizer, texts)
     golden = Run(
-        {request: encode(request, prompt, tokenizer) for request, prompt in given.items()},
+        encoded,
         max_new_tokens=count,
         end_id=end_ids,
         ignore_eos=bool(ignore_eos),
@@ -91,6 +93,14 @@ def record(
     require_agreement(reference, golden, golden)
     calibrate(reference, golden, twins, progress)
     return golden
+
+
+def _end_ids(reference: Reference, tokenizer: Any, texts: list[Any]) -> list[int]:
+    """Some chat models end a turn with the tokenizer's end token, which their config leaves out."""
+    stated, own = reference.special_ids("eos"), getattr(tokenizer, "eos_token_id", None)
+    if stated and own is not None and own not in stated and any(own in ids for ids in texts):
+        return [*stated, own]
+    return stated
 
 
 def _tokenizer(source: Any, trust_remote_code: bool) -> Any:
