@@ -1,6 +1,7 @@
 """Sampled runs of engines whose rounding would hide a faulty sampler from the golden."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -107,6 +108,16 @@ def test_a_cut_too_mild_to_show_whether_the_rest_is_normalised_is_named(top_p, i
 def test_too_few_steps_to_show_the_range_of_the_random_number_are_named(steps, is_hidden):
     run = generate(reference(), prompts=PROMPTS, steps=steps, choose=sampler(0), temperature=1.0)
     assert is_blind(verdicts(run, "fp32"), "half of its range") == is_hidden
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(5, "pass"), (64, "inconclusive"), (65, "fail")])
+def test_a_sampler_that_is_greedy_at_some_steps_is_seen_or_named(steps, verdict):
+    """With 64 steps every output is greedy at the same ones, which looks like one seed for all."""
+    draws = itertools.cycle([sampler(0), sampler(1), sampler(2), np.argmax])
+    options = {"prompts": PROMPTS, "steps": steps, "temperature": 1.0}
+    report = verdicts(generate(reference(), choose=lambda row: next(draws)(row), **options), "fp32")
+    assert is_blind(report, "greedy at a quarter") == (verdict == "pass")
+    assert report.verdict == verdict
 
 
 def test_log_probs_alone_cannot_vouch_for_a_coarse_engines_sampler():

@@ -20,7 +20,12 @@ from tenspan.testing.verification.measurement import (
     Moments,
     Sight,
 )
-from tenspan.testing.verification.sampling import MAX_SIGMAS, MAX_SURPRISE, stray_surprise
+from tenspan.testing.verification.sampling import (
+    MAX_SIGMAS,
+    MAX_SURPRISE,
+    count_surprise,
+    stray_surprise,
+)
 from tenspan.testing.verification.unnormalised import ENDS
 
 _HOTTER = 1.4
@@ -58,6 +63,8 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
     for is_seen, factor in ((sees_cold, 1 / _HOTTER), (sees_hot, _HOTTER)):
         if not is_seen and run.top_k != 1:
             yield f"a sampler at temperature {factor * run.temperature:.2g}"
+    if run.top_k != 1 and not any(map(_shows_greedy_steps, views)):
+        yield "a sampler that is greedy at a quarter of its steps"
     ends = set(measured.scope.end_ids)
     if ends and all(ends.isdisjoint(match.aligned.drawn_tokens) for match in measured.matches):
         yield "a sampler that never draws an end token"
@@ -78,6 +85,12 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
         yield "a sampler that is seeded at every step"
     if (is_hidden or not any(map(_shows_mild_cut, (measured.draws, whole)))) and run.top_k != 1:
         yield "a top_k, top_p or min_p that is left on"
+
+
+def _shows_greedy_steps(draws: dict[Key, Draws]) -> bool:
+    """Such as the bonus token of speculative decoding, which has a path of its own."""
+    lesser = Count.summed(own.lesser for own in draws.values()).expected
+    return count_surprise(0.75 * lesser, lesser) > _MARGIN * MAX_SURPRISE
 
 
 def _shows_tilt(draws: dict[Key, Draws]) -> bool:
