@@ -1,5 +1,6 @@
 """Beam searches, correct and faulty, against a recorded and against a scored golden."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from tenspan import testing as tt
 from tests.support.common import needs
+from tests.support.engine import reference
 from tests.support.runs import (
     PROMPTS,
     edited,
@@ -305,3 +307,18 @@ def test_two_beams_may_differ_only_in_the_end_tokens_that_they_leave_out(verify)
     verify(run, **options).check()
     twice = searched(lambda beams: [beams[0], *beams[:3]], **options)
     assert "never gives a sequence twice" in str(verify(twice, **options))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("rank", "verdict"), [(3, "inconclusive"), (200, "fail")])
+def test_a_beam_may_stop_unseen_only_where_an_end_token_is_a_candidate(rank, verdict):
+    """transformers ends a beam only among its best two candidates, and vLLM among four."""
+    model, options = copy.deepcopy(reference()), {"max_new_tokens": 6, "beam_width": 2}
+    free = tt.record(model, [[5, 9, 33]], **options)
+    model.generation_config.eos_token_id = int(np.argsort(-free[0, 1].logits.to_numpy()[5])[rank])
+    golden = tt.record(model, [[5, 9, 33]], precisions=["fp32"], **options).compact()
+    assert golden[0, 1].tokens == free[0, 1].tokens
+    run = golden.blank()
+    for beam, length in enumerate([6, 5]):
+        run.add(0, golden[0, beam].tokens[:length], beam=beam)
+    assert tt.verify(golden, run, "fp32").verdict == verdict

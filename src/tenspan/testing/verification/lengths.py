@@ -25,6 +25,8 @@ def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) ->
             yield from _misplaced_end(scope, aligned, is_excused)
         elif length == expected:
             yield from _misplaced_end(scope, aligned, False)
+        elif measured.noise is not None and measured.may_end_beam(aligned):
+            continue  # A calibrated rule calls the run inconclusive, unless it may stop there.
         elif length > expected or not may_stop(match):
             message = f"it has {length} new tokens and the golden {expected}"
             if aligned.drops_end:

@@ -339,6 +339,20 @@ class Measurement:
         )
         return aligned.diverges and is_short and bool(self.scope.end_ids) and not self.shows_ends
 
+    def may_end_beam(self, aligned: Alignment) -> bool:
+        """The same for a beam that stops inside a recorded one, at a candidate end token."""
+        scope, step = self.scope, aligned.shared
+        if not scope.is_search or scope.golden.scored or self.shows_ends:
+            return False
+        rows = scope.golden_top_rows(scope.golden[aligned.golden_key])
+        if rows is None or not aligned.stops_early or aligned.drops_end or step >= len(rows):
+            return False
+        row = rows.log_probs[step]
+        end = row[np.isin(rows.tokens[step], scope.end_ids)].max(initial=-np.inf)
+        # transformers takes the most candidates, and rounding may add a few.
+        most = (2 + len(scope.end_ids)) * scope.golden.beam_width
+        return bool(end > -np.inf and (row > end).sum() < most)
+
     @property
     def compared_tokens(self) -> int:
         # An end token that was left out counts, but an empty output has compared nothing.
