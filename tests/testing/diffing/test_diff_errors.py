@@ -513,3 +513,20 @@ def test_one_of_two_rows_is_no_pattern():
     rounded = ts.asarray(expected).to(dtype=ts.bfloat16).to(dtype=ts.float32)
     dumps = ({"embed": np.ones((1, 2, 8), np.float32), "rotary": t} for t in (expected, rounded))
     assert diff(*dumps).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual"),
+    [
+        ([[0.006, -0.003]], [[0.0064, -0.0032]]),
+        ([[0.5, -0.5], [0.4, 0.1], [0.01, 0.0108]], [[0.5, -0.5], [0.4, 0.1], [0.0096, 0.0112]]),
+    ],
+    ids=["a scale", "a tie"],
+)
+def test_two_logits_of_a_classifier_show_no_pattern(expected, actual):
+    """Each is a sum of larger terms, so rounding moves it by far more than its own last digit."""
+    features = np.random.default_rng(0).normal(size=(len(expected), 64)).astype(np.float32)
+    wide = {"pooler": features, "classifier": np.float32(expected)}
+    narrow = {"pooler": features, "classifier": np.float32(actual)}
+    narrow = {name: ts.asarray(t).to(dtype=ts.bfloat16) for name, t in narrow.items()}
+    assert diff(wide, narrow).verdict != "fail"

@@ -75,6 +75,10 @@ class Errors:
         return np.where(self.nonfinite_rows, np.nan, self.by_row).reshape(-1, lengths[-2])
 
     @property
+    def is_coarse(self) -> bool:
+        return min(self.actual_dtype.bits, self.expected_dtype.bits) <= 16
+
+    @property
     def relative(self) -> RelativeErrors:
         return RelativeErrors(self.rel_l2, float(self.by_row.max()), self.worst_column.value)
 

@@ -10,6 +10,7 @@ from tenspan.testing.diffing import tiles
 from tenspan.testing.masks import MaskRange
 
 TILE_ELEMENTS = 1 << 18
+FEW_VALUES = 8  # Fewer, such as a classifier's logits, tie or fit a pattern by chance.
 
 _OFFSET_SHARE = 0.97  # A row whose mean is this much of its size is mostly an offset.
 _LOST_SPREAD = 0.25  # Such a row has lost its shape if its error is this much of its spread.
@@ -69,7 +70,7 @@ def _lost_shape(a: np.ndarray, e: np.ndarray, sizes: np.ndarray, first: int) -> 
     """A softmax or a layer norm removes a row's offset, so only what lies on top of it counts."""
     offsets = abs(e.mean(1))
     rows = np.flatnonzero(np.isfinite(offsets) & (offsets > _OFFSET_SHARE * sizes))
-    if not len(rows):
+    if not len(rows) or e.shape[1] < FEW_VALUES:
         return 0.0, 0
     errors, spreads = (a[rows] - e[rows]).std(1), e[rows].std(1)
     # A row that is constant within rounding has no shape to lose.

@@ -90,7 +90,7 @@ class Growth:
         elif not tensor.exceeded:
             is_sure = _is_extreme(errors, before) and not self._is_handed_on(tensor, errors)
         else:
-            may_reroute = self._has_experts or before.worst_row > FINE or _is_coarse(errors)
+            may_reroute = self._has_experts or before.worst_row > FINE or errors.is_coarse
             has_pattern = fit is not None and jumps.get(fit.shows_in, False)
             if may_reroute and fit and self._is_rerouted(tensor.name, errors, fit, jumps):
                 has_pattern = False
@@ -153,10 +153,6 @@ class Growth:
 
 def _level(errors: Errors) -> Level:
     return Level(float(np.median(errors.by_row)), *errors.relative[1:])
-
-
-def _is_coarse(errors: Errors) -> bool:
-    return min(errors.actual_dtype.bits, errors.expected_dtype.bits) <= 16
 
 
 def _is_extreme(errors: Errors, before: Level) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from tenspan._core.handle import Handle
 from tenspan.ops.tally import Tally
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, Peak, norms
+from tenspan.testing.diffing.extremes import FEW_VALUES
 from tenspan.testing.diffing.tiles import (
     array_tiles,
     error_tiles,
@@ -47,7 +48,10 @@ def for_values(actual: Handle, expected: Handle, errors: Errors) -> Fit | None:
     if tally.actual_norm == 0:
         return Fit(0, "all zeros")
     actual, expected = without_unit_axes(actual), without_unit_axes(expected)
-    return _best(fit for mistake in _MISTAKES for fit in mistake(actual, expected, errors))
+    best = _best(fit for mistake in _MISTAKES for fit in mistake(actual, expected, errors))
+    if best and expected.size < FEW_VALUES and errors.is_coarse:
+        return best._replace(shows_in="none")
+    return best
 
 
 def for_shapes(actual: Handle, expected: Handle) -> Fit | None:
