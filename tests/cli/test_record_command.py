@@ -74,6 +74,7 @@ def test_the_command_records_and_scores(kind, tmp_path):
 
     assert "tokenizer" in run("record model golden --prompts prompts.txt", code=2)
     run("record model golden --prompts prompts.txt --tokenizer words --max-new-tokens 3")
+    model.generation_config.eos_token_id = [1, 2]  # The text holds the tokenizer's end token.
     recorded = tt.record(model, [[5], [3, 4, 7, 2]], max_new_tokens=3)
     assert_same(tt.Run.load("golden"), recorded.compact())
     run("record model full --prompts prompts.txt --tokenizer words --max-new-tokens 3 --full")
