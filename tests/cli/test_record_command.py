@@ -82,7 +82,8 @@ def test_the_command_records_and_scores(kind, tmp_path):
     run("record model scored --score golden")
     assert tt.Run.load("scored").scored
     run("verify scored golden --policy fp32")
-    edited(tt.Run.load("golden"), lambda found: found.update(tokens=[4] * 3)).save("run")
+    golden = tt.Run.load("golden")
+    edited(golden, lambda found: found.update(tokens=[4] * len(found["tokens"]))).save("run")
     assert "got 'user' (4)" in run("verify golden run --tokenizer words", code=1)
     (tmp_path / "model" / "model.safetensors").write_bytes(b"broken")
     assert "cannot load the model" in run("record model scored --score golden", code=2)
