@@ -35,14 +35,14 @@ def scored(precision, inputs=None, temperature=0.0, top_p=1.0):
     return tt.score(confident(), whole, precisions=[precision]).compact(), whole
 
 
-def reported(whole, precision, field, denominator=None, entries=10, lift=0):
+def reported(whole, precision, field, denominator=None, lift=0):
     torch = needs("torch")
     run, dtype = whole.blank(), getattr(torch, DTYPES[precision])
     for (request, _), output in whole.outputs.items():
         logits = torch.tensor(output.logits.to_numpy()) + lift
         subtracted = denominator(logits) if denominator else logits.logsumexp(-1, True)
         log_probs = (logits.to(dtype) - subtracted.to(dtype)).float()
-        values, tokens = (part.tolist() for part in log_probs.topk(entries))
+        values, tokens = (part.tolist() for part in log_probs.topk(10))
         fields = {
             "top_log_probs": [
                 dict(zip(*row, strict=True)) for row in zip(tokens, values, strict=True)

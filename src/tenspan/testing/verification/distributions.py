@@ -53,6 +53,11 @@ class Distribution(NamedTuple):
     # The probability that both cuts remove, and that the last removes of what reaches it.
     cut_shares: tuple[float, float] = (0.0, 0.0)
 
+    def best_places(self) -> np.ndarray:
+        """A compact golden knows the ids of these tokens alone."""
+        count = min(NEW_ROWS.entries, len(self.scaled))
+        return np.sort(np.argpartition(self.scaled, -count)[-count:])
+
     def sure_part(self) -> "Distribution":
         is_sure = self.scaled > self.sure_above
         if is_sure.all():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tenspan.testing.runs import NEW_ROWS, Key
+from tenspan.testing.runs import Key
 from tenspan.testing.softmax import log_softmax, log_sum_exp
 from tenspan.testing.verification.distributions import Distribution, golden_distributions
 from tenspan.testing.verification.measurement import (
@@ -205,9 +205,7 @@ class _Tally:
         self, found: Distribution, log_probs: np.ndarray, warm: np.ndarray, place: int
     ) -> None:
         """The log of how much likelier each penalty on the tokens seen makes this draw."""
-        # A compact golden knows the ids of its best tokens alone.
-        most = min(NEW_ROWS.entries, len(log_probs))
-        best, earlier = np.argpartition(log_probs, -most)[-most:], self._tokens[: found.step]
+        best, earlier = found.best_places(), self._tokens[: found.step]
         for evidence, seen in zip(self._penalties, (earlier, self._prompt + earlier), strict=True):
             repeats = best[np.isin(found.ids[best], seen)]
             chance = min(np.exp(log_probs[repeats]).sum(), np.exp(warm[repeats]).sum(), 1)

@@ -167,7 +167,7 @@ class Preset(Tolerant):
         if measured.scope.golden.scored:
             return super()._may_stop(measured, match)
         if measured.scope.is_search:
-            return measured.leaves_out_ends and len(match.log_probs) > 0
+            return measured.accounts_for_stop(match)
         is_near_tie = step in match.margins and self._judge_margin(match, step)[0]
         return is_near_tie and not measured.shows_ends
 

@@ -339,8 +339,12 @@ class Measurement:
         )
         return aligned.diverges and is_short and bool(self.scope.end_ids) and not self.shows_ends
 
+    def accounts_for_stop(self, match: Match) -> bool:
+        """Whether its log-probs and another beam's missing end token explain a beam's stop."""
+        return self.leaves_out_ends and len(match.log_probs) > 0
+
     def may_end_beam(self, aligned: Alignment) -> bool:
-        """The same for a beam that stops inside a recorded one, at a candidate end token."""
+        """Whether a beam stops inside a recorded one, where an end token was a candidate."""
         scope, step = self.scope, aligned.shared
         if not scope.is_search or scope.golden.scored or self.shows_ends:
             return False

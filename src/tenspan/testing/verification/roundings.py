@@ -16,9 +16,7 @@ from tenspan.testing.precisions import PRECISIONS, Precision
 FLOAT32_STEP = 2.0**-23
 
 _DECIMALS = range(2, 6)
-_ON_GRID = (
-    0.9  # Of the steps. The engine's denominator may have another exponent than the golden's.
-)
+_ON_GRID = 0.9  # Of the steps, as the engine's denominator may have another exponent than ours.
 _FEW_VALUES = 3
 _USUAL_LOGIT = 16.0  # A golden need not know the size of its logits.
 

@@ -121,7 +121,6 @@ def stop_doubts(measured: Measurement) -> Iterator[str]:
         yield f"{describe(*unseen[0])} diverges and then stops without an end token: {_RESCORE}"
         return
     for match in measured.matches:
-        is_judged = measured.leaves_out_ends and len(match.log_probs) > 0
-        if not is_judged and measured.may_end_beam(match.aligned):
+        if not measured.accounts_for_stop(match) and measured.may_end_beam(match.aligned):
             yield f"{describe(*match.key)} stops early without an end token: {_RESCORE}"
             return

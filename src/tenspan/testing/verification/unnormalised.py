@@ -9,7 +9,6 @@ import math
 
 import numpy as np
 
-from tenspan.testing.runs import NEW_ROWS
 from tenspan.testing.softmax import log_softmax
 from tenspan.testing.verification.distributions import Distribution
 
@@ -47,9 +46,7 @@ def fallback_evidence(found: Distribution, place: int) -> np.ndarray:
 
 def offset_by_id(found: Distribution, place: int) -> tuple[float, float]:
     """How far past the middle a walk by id ends, and the mean evidence of a number in [0, 0.5)."""
-    # A compact golden knows the ids of its best tokens alone.
-    count = min(NEW_ROWS.entries, len(found.scaled))
-    best = np.sort(np.argpartition(found.scaled, -count)[-count:])
+    best = found.best_places()
     if place not in best:
         return 0.0, 0.0
     probs = np.exp(log_softmax(found.scaled[best]))
