@@ -31,6 +31,12 @@ CANARIES = {
     "truncation": f"a softmax of the best {TOP_K} tokens alone",
 }
 
+# Only a long sequence shows these. Each is under the key of a golden's `meta` that has its length.
+LENGTH_CANARIES = {
+    "sliding_window": "an ignored sliding window of {:,} tokens",
+    "unscaled_context": "a wrong rope scaling beyond {:,} tokens",
+}
+
 
 def is_gross(canary: str, precision: Precision) -> bool:
     """Whether a check that would pass this fault shows nothing worth calling a pass."""

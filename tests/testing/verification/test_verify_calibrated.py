@@ -23,6 +23,7 @@ from tests.support.engine import (
     reference,
     verdicts,
 )
+from tests.support.models import decoder
 from tests.support.runs import kinds, sampler
 
 pytestmark = pytest.mark.heavy
@@ -189,6 +190,32 @@ def test_a_model_whose_rounding_hides_everything_cannot_pass():
     report = verdicts(generate(in_dtype(model, "bfloat16")), model=model)
     assert report.verdict == "inconclusive"
     assert "finer precision" in report.doubts[0]
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "name"),
+    [
+        ("Mistral", {"sliding_window": 24}, "an ignored sliding window of 24 tokens"),
+        ("Mistral", {"sliding_window": None}, None),
+        ("Qwen2", {"sliding_window": 24, "use_sliding_window": False}, None),
+        (
+            "Llama",
+            {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 24}},
+            "a wrong rope scaling beyond 24 tokens",
+        ),
+    ],
+)
+@pytest.mark.parametrize("policy", ["fp16", "w8a8"])
+def test_what_acts_only_on_longer_sequences_is_named(family, changes, name, policy, tmp_path):
+    model = decoder(family, **changes)
+    for length, expected in ((12, [name] if name else []), (30, [])):
+        golden = tt.record(model, [list(range(3, 3 + length))], max_new_tokens=4)
+        golden.compact().save(tmp_path / "golden")
+        report = tt.verify(tt.Run.load(tmp_path / "golden"), golden, policy)
+        assert [each for each in report.blind_to if "24 tokens" in each] == expected
 
 
 def test_what_a_check_is_blind_to_really_passes_it():

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
+from tenspan import testing as tt
 from tests.support.engine import generate, in_dtype, reference, verdicts, with_zero_points
 from tests.support.runs import kinds, log_softmax, sampler
 
@@ -180,3 +181,17 @@ def test_an_end_token_that_no_output_drew_is_named(is_drawn):
     run.temperature, run.ignore_eos = 1.0, False
     run.end_ids = (only_last if is_drawn else min(set(range(len(drawn) + 1)) - set(drawn)),)
     assert is_blind(verdicts(run, "w4a16"), "never draws an end token") != is_drawn
+
+
+@pytest.mark.parametrize("is_shown", [False, True])
+def test_a_stop_without_an_end_token_is_named_though_one_had_a_chance(is_shown):
+    whole = generate(reference(), prompts=PROMPTS[:4], choose=sampler(0), temperature=1.0)
+    entries, tokens = whole[0].top_log_probs, whole[0].tokens
+    step = next(n for n in range(4, 16) if -3 < entries[n].get(tokens[n], -9) < -1)
+    run = tt.Run(PROMPTS[:4], max_new_tokens=16, end_id=tokens[step], temperature=1.0)
+    for request in run.prompts:
+        own = whole[request].tokens
+        length = own.index(tokens[step]) + is_shown if tokens[step] in own else 16
+        run.add(request, own[:length], top_log_probs=whole[request].top_log_probs[:length])
+    (report := verdicts(run, "fp32")).check()
+    assert is_blind(report, "cut short") != is_shown

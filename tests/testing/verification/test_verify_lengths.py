@@ -133,6 +133,40 @@ def test_a_sampler_must_stop_as_often_as_the_model_says():
     assert "length" in kinds(sampled(ENDS, []))
 
 
+def seldom_ending(tokens):
+    """Token 0 has a chance of 1/6 at position 12, and elsewhere of 1e-7, in a tail of 2e-4."""
+    rows = np.tile(np.log(np.float32([1e-7] + [0.25] * 4 + [9e-8] * 2000)), (len(tokens), 1))
+    rows[12:13, 0] = np.log(0.2)
+    return rows
+
+
+def cut_samples(lengths, shown=()):
+    """Outputs of these lengths, of which the `shown` ones then have an end token."""
+    run = tt.Run([[1, n] for n in range(len(lengths))], max_new_tokens=16, end_id=0, temperature=1)
+    for request, length in enumerate(lengths):
+        tokens = np.random.default_rng(request).integers(1, 5, length).tolist()
+        run.add(request, tokens + [0] * (request in shown))
+    return tt.verify(tt.score(seldom_ending, run), run, "fp32")
+
+
+@pytest.mark.parametrize("is_shown", [False, True])
+@pytest.mark.parametrize(
+    ("short", "verdict"),
+    [([11, 11], "pass"), ([5], "inconclusive"), ([0], "inconclusive"), ([5, 6], "fail")],
+)
+def test_samples_may_only_stop_where_an_end_token_has_a_chance(short, verdict, is_shown):
+    """The whole run draws one of the rare ends once in 100,000 times."""
+    report = cut_samples(short + [16] * 6, range(len(short) * is_shown))
+    assert report.verdict == verdict
+    assert ("cut short" in str(report)) == (verdict != "pass")
+
+
+def test_a_sampler_that_keeps_one_end_token_must_keep_them_all():
+    assert cut_samples([11, 11, 16, 16], shown=[0, 1])
+    (failure,) = cut_samples([11, 11, 16, 16], shown=[0]).failures
+    assert (failure.kind, failure.request) == ("length", 1)
+
+
 @pytest.mark.parametrize("is_scored", [False, True])
 def test_a_forced_first_token_is_required_and_not_judged_by_its_margin(is_scored):
     def started_with(token):

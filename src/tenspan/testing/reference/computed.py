@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tenspan.testing.reference.libraries import import_accelerate, import_torch
-from tenspan.testing.reference.rope import is_frequency
+from tenspan.testing.reference.positions import is_frequency
 
 # torch.compile and PEFT add these to the names of the modules that they wrap.
 _WRAPPERS = re.compile(

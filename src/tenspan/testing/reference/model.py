@@ -8,11 +8,11 @@ from typing import Any
 
 from tenspan._core.device import as_device
 from tenspan._core.dtype import as_dtype
-from tenspan.testing.reference import rope
 from tenspan.testing.reference.borrowing import borrowed
 from tenspan.testing.reference.computed import unrounded_frequencies
 from tenspan.testing.reference.libraries import import_torch, import_transformers
 from tenspan.testing.reference.loading import load_model
+from tenspan.testing.reference.positions import lengths_of
 from tenspan.testing.reference.precision import DTYPES, converted, full_precision
 
 
@@ -62,7 +62,7 @@ class Reference:
                 self.module = converted(model, self._dtype, self.device)
             self._frequencies = unrounded_frequencies(self.module)
         self._given_dtype = model.dtype
-        self.lengths = rope.lengths_of(model.config)
+        self.lengths = lengths_of(model.config)
         self.has_encoder: bool = model.config.is_encoder_decoder
         self._own_settings = model.generation_config
         self.name: str = model.name_or_path

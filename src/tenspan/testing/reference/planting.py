@@ -15,7 +15,7 @@ from tenspan.testing.canaries import ATTENTION_SCALE, EPSILON, LAYER_SCALE, ROPE
 from tenspan.testing.precisions import INT4_BLOCKS, Precision
 from tenspan.testing.reference.batches import batch_logits
 from tenspan.testing.reference.model import Reference
-from tenspan.testing.reference.rope import is_frequency
+from tenspan.testing.reference.positions import is_frequency
 from tenspan.testing.reference.twins import Twin, is_attention
 
 UNROUNDED = Precision("reference", "float32", "float32")
@@ -51,8 +51,7 @@ def _faults(
     yield "positions", plain(), {"skips_position": True}
 
     # The canary's window must be shorter than the model's own, or it would change nothing.
-    own_window = getattr(model.config.get_text_config(), "sliding_window", None)
-    most = min(_MAX_WINDOW, max((own_window or 2 * _MAX_WINDOW) // 2, 1))
+    most = max(int(min(_MAX_WINDOW, reference.lengths.sliding_window / 2)), 1)
     for name, hides in (("slot", _lost_slot), ("window", functools.partial(_lost_window, most))):
         if reference.has_encoder:
             yield name, plain(), {"hidden_prompt": _ENCODER_FAULTS[name]}

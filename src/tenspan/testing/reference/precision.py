@@ -7,7 +7,7 @@ from typing import Any
 
 from tenspan.testing.reference.computed import unrounded_tensors
 from tenspan.testing.reference.libraries import import_torch
-from tenspan.testing.reference.rope import is_frequency
+from tenspan.testing.reference.positions import is_frequency
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 

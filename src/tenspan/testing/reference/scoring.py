@@ -1,12 +1,14 @@
 """`score`: a model's logits for the tokens that an engine chose."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
+from tenspan.testing.canaries import LENGTH_CANARIES
 from tenspan.testing.reference.batches import output_logits
 from tenspan.testing.reference.calibration import DEFAULT_PRECISIONS, calibrate, wanted_precisions
 from tenspan.testing.reference.consistency import require_scorable
@@ -122,9 +124,11 @@ def _call(
 
 
 def provenance(reference: Reference, run: Run) -> dict[str, Any]:
-    """A golden's `meta`: what made it, and the tokens that every output must start with."""
+    """A golden's `meta`: what made it, and what `verify` must know of the model."""
     forced = min(map(reference.forced_tokens, run.prompts.values()), key=len)
     extras = {"forced_tokens": forced, "encoder_decoder": reference.has_encoder}
+    lengths = {name: getattr(reference.lengths, name) for name in LENGTH_CANARIES}
+    extras |= {name: length for name, length in lengths.items() if math.isfinite(length)}
     return reference.provenance | {name: value for name, value in extras.items() if value}
 
 

@@ -16,8 +16,8 @@ from tenspan.testing.diffing.watching import named_outputs, named_parts, tensors
 from tenspan.testing.precisions import PRECISIONS, Precision
 from tenspan.testing.reference.borrowing import borrowed
 from tenspan.testing.reference.computed import unrounded_frequencies
+from tenspan.testing.reference.positions import is_frequency
 from tenspan.testing.reference.precision import full_precision
-from tenspan.testing.reference.rope import is_frequency
 from tenspan.testing.reference.twins import Twin
 from tenspan.testing.replaying.calls import Call
 from tenspan.testing.replaying.layouts import Batch

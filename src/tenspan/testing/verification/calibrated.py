@@ -35,6 +35,7 @@ from tenspan.testing.verification.strength import (
     Strength,
     blindness_doubts,
     coverage_doubts,
+    missed_lengths,
     stop_doubts,
 )
 from tenspan.testing.verification.tolerant import OWN_SUM, own_sum, value_message
@@ -134,8 +135,8 @@ class Calibrated(Preset):
         doubts += stop_doubts(measured)
         doubts = doubts or list(blindness_doubts(measured, self.precision, missed, True))
         doubts = doubts or list(blur_doubts(measured))
-        names = [*(CANARIES[name] for name in missed), *missed_samplers(measured)]
-        names += missed_searches(measured)
+        names = [*(CANARIES[name] for name in missed), *missed_lengths(measured)]
+        names += [*missed_samplers(measured), *missed_searches(measured)]
         return Strength(self.precision, names, doubts, True, noise.ratio, limit)
 
     def _noise(self, match: Match, step: int) -> float:

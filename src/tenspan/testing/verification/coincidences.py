@@ -8,7 +8,7 @@ import numpy as np
 
 from tenspan.testing.runs import Key, describe
 from tenspan.testing.verification.failure import Kind
-from tenspan.testing.verification.measurement import Draws, Measurement
+from tenspan.testing.verification.measurement import Draws, Measurement, joined
 from tenspan.testing.verification.unnormalised import ENDS, tilt_surprise
 
 _SHARE_OF_PROMPTS = 0.9  # The fault may spare the others, so that one of them refutes nothing.
@@ -36,6 +36,27 @@ def late_ends(draws: dict[Key, Draws]) -> Coincidence:
         "no output stops at an end token" + ("" if first is None else f" before step {first}"),
         "a minimum length or a ban keeps the sampler from ending",
     )
+
+
+def early_ends(draws: dict[Key, Draws]) -> Coincidence:
+    """A cut falls where an end token is unlikely, and all such steps together seldom draw one."""
+    chances = np.sort(joined(own.end_chances for own in draws.values()))
+    steps = {key: own.end_step for key, own in draws.items() if own.end_step is not None}
+    ends = {key: draws[key].end_chances[step] for key, step in steps.items()}
+    keys = sorted((key for key in ends if ends[key] > 0), key=lambda key: ends[key])
+    cause = "outputs are cut short, as by a limit on the total length or by lost tokens"
+    if not keys:
+        return Coincidence(0.0, "length", "no output ends", cause)
+    rare = np.searchsorted(chances, [ends[key] for key in keys], "right")
+    # An output that ends hides its later steps, which could have been rarer still.
+    expected = np.cumsum(chances)[rare - 1] * (1 + math.log(len(chances)) / len(draws))
+    counts = np.arange(1, len(keys) + 1)
+    # This bounds the chance of so many ends, and leaves count n a share of 1 / n(n + 1).
+    surprises = np.cumsum(np.log(counts)) - counts * np.log(expected) - np.log(counts**2 + counts)
+    count = int(surprises.argmax()) + 1
+    subject = f"{describe(*keys[0])} stops" if count == 1 else f"{count} outputs stop"
+    what = f"{subject} where an end token is most unlikely"
+    return Coincidence(float(surprises.max()), "length", what, cause, keys[0])
 
 
 def shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence:

@@ -90,7 +90,8 @@ class _Tally:
         self._penalties = np.zeros((2, len(_PENALTIES)))
         self._fallback, self._by_id = no_evidence(), np.zeros((2, len(self._tokens)))
         self._excluded: list[Excluded] = []
-        self._seeds, self._ends, self._unended = SeedEvidence(), 0, np.zeros(len(self._tokens))
+        self._seeds, self._ends = SeedEvidence(), 0
+        self._unended, self._end_chances = np.zeros((2, len(self._tokens)))
         self._flips_left = math.ceil(_FLIPPED_SHARE * len(self._tokens))
 
     def draws(self) -> Draws:
@@ -102,6 +103,7 @@ class _Tally:
             self._excluded,
             self._ends,
             self._unended,
+            self._end_chances,
             self._ceilings,
             self._is_lesser,
             next((n for n, token in enumerate(self._tokens) if token in self._scope.end_ids), None),
@@ -186,6 +188,9 @@ class _Tally:
             return
         self._tails[found.step] = tail
         self._log_probs[found.step] = _greatest_log_prob(log_probs[place], found.blur, warming)
+        if is_end.any():
+            ends = min(float(log_sum_exp(log_probs[is_end])), -_TINY)
+            self._end_chances[found.step] = math.exp(_greatest_log_prob(ends, found.blur, warming))
         if copies is not None:
             self._warm += moments
             self._ends += int(is_end[place])

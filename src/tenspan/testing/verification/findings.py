@@ -130,9 +130,8 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
     }
     held = {name for match in measured.matches for name in scope.run[match.key].fields}
     is_implied = "top_log_probs" not in held  # Logits give log-probs that the run does not hold.
-    starts = [(scope.first_position(match.aligned), match.aligned) for match in measured.matches]
-    reached = max((start + each.compared + each.drops_end for start, each in starts), default=0)
-    held_up_to = max((start + len(each.golden_tokens) for start, each in starts), default=0)
+    aligned = (match.aligned for match in measured.matches)
+    held_up_to = max((scope.first_position(a) + len(a.golden_tokens) for a in aligned), default=0)
     return Extent(
         min(measured.compared_tokens, scope.golden_tokens),
         scope.golden_tokens,
@@ -153,7 +152,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         is_bare_sample=measured.is_bare_sample,
         has_experts=bool(measured.noise and measured.noise.flip),
         passes_greedy=bool(measured.draws) and passes_greedy(measured.draws or {}),
-        unseen_from=reached if reached < held_up_to else None,
+        unseen_from=measured.reach if measured.reach < held_up_to else None,
         precisions=sorted(scope.precisions),
         loaded_in=scope.golden.meta.get("loaded_in"),
     )

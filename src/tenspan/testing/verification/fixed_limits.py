@@ -27,6 +27,7 @@ from tenspan.testing.verification.strength import (
     NO_VALUES_REMEDY,
     Strength,
     blindness_doubts,
+    missed_lengths,
     missed_under_limits,
 )
 from tenspan.testing.verification.tolerant import Tolerant, shares_of, value_message
@@ -120,7 +121,8 @@ class Preset(Tolerant):
             return None
         precision = PRECISIONS[self.name]
         doubts = list(blindness_doubts(measured, precision, missed, False))
-        return Strength(precision, [CANARIES[name] for name in missed], doubts)
+        names = [*(CANARIES[name] for name in missed), *missed_lengths(measured)]
+        return Strength(precision, names, doubts)
 
     def allowed_margin(self, match: Match, step: int) -> float:
         return self.limits["margin"]

@@ -31,6 +31,8 @@ def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) ->
             message = f"it has {length} new tokens and the golden {expected}"
             if aligned.drops_end:
                 message = f"it stops after {length} new tokens, where the model would go on"
+                if scope.is_sampled and aligned.golden_tokens[-1] in measured.kept_ends:
+                    message = f"it stops after {length} new tokens, and lacks the others' end token"
             yield failure_at("length", match.key, message, aligned.shared, expected, length)
 
 

@@ -225,6 +225,7 @@ class Draws(NamedTuple):
     excluded: list[Excluded]
     ends: int  # How many of the draws in the moments are end tokens.
     unended: np.ndarray  # For each step, the least surprise of its token not being an end token.
+    end_chances: np.ndarray  # For each step, the greatest chance that it draws an end token.
     ceilings: np.ndarray  # As `log_probs`, if rounding also drops the others near the cut.
     is_lesser: np.ndarray  # Whether each token is known not to be the best.
     end_step: int | None  # That of the end token, if one was drawn.
@@ -328,6 +329,13 @@ class Measurement:
         return any(not ends.isdisjoint(match.aligned.tokens[-1:]) for match in self.matches)
 
     @functools.cached_property
+    def kept_ends(self) -> set[int]:
+        """The end tokens that the engine keeps. At the greatest length it may not notice one."""
+        most = self.scope.stopping.max_new_tokens
+        outputs = (match.aligned.tokens for match in self.matches)
+        return {t[-1] for t in outputs if t and len(t) != most} & set(self.scope.end_ids)
+
+    @functools.cached_property
     def leaves_out_ends(self) -> bool:
         """Whether the run shows that its engine always leaves out the end token."""
         return not self.shows_ends and any(match.aligned.drops_end for match in self.matches)
@@ -362,6 +370,13 @@ class Measurement:
         # An end token that was left out counts, but an empty output has compared nothing.
         aligned = (match.aligned for match in self.matches if match.aligned.tokens)
         return sum(each.compared + each.drops_end for each in aligned)
+
+    @property
+    def reach(self) -> int:
+        """No position from this one on was compared."""
+        aligned = (match.aligned for match in self.matches)
+        ends = (self.scope.first_position(a) + a.compared + a.drops_end for a in aligned)
+        return max(ends, default=0)
 
     @property
     def coverage(self) -> float:

@@ -10,15 +10,9 @@ from tenspan.testing.runs import token_at
 from tenspan.testing.verification.failure import Failure, failure_at
 from tenspan.testing.verification.invariants import invariant_failures
 from tenspan.testing.verification.lengths import length_failures
-from tenspan.testing.verification.measurement import (
-    Match,
-    Measurement,
-    Method,
-)
+from tenspan.testing.verification.measurement import Match, Measurement, Method
 from tenspan.testing.verification.scope import Scope
-from tenspan.testing.verification.strength import (
-    Strength,
-)
+from tenspan.testing.verification.strength import Strength
 
 
 class StepError(NamedTuple):

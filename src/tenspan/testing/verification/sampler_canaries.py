@@ -32,6 +32,7 @@ _HOTTER = 1.4
 _HIDDEN = 0.2  # A check is inconclusive if rounding hides a temperature that is this much higher.
 _MARGIN = 1.25  # A fault's mean must lie this far beyond a limit, so that it seldom passes by luck.
 _SURE = 3.0  # A log-likelihood ratio varies widely, so its mean must be this many times its limit.
+_LIKELY_END = 0.5  # An output that stops without an end token has probably drawn so likely a one.
 _TILT_STEPS = 10  # Fewer steps do not agree beyond chance, however many outputs there are.
 _FATAL = 5.0  # A fault that gives so many impossible draws on average gives none once in 150 runs.
 
@@ -47,6 +48,7 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
     """Their names."""
     if not measured.draws:
         return
+    yield from _missed_ends(measured, measured.draws)
     run = measured.scope.run
     sees_cold = sees_hot = sees_top_k = sees_top_p = False
     views = [measured.draws, measured.own_draws]
@@ -60,31 +62,38 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
         sees_hot |= _shows_wider(traces, "hot", draws)
         sees_top_k |= _shows_wider(traces, "top_k", draws)
         sees_top_p |= _shows_wider(traces, "top_p", draws)
-    for is_seen, factor in ((sees_cold, 1 / _HOTTER), (sees_hot, _HOTTER)):
-        if not is_seen and run.top_k != 1:
-            yield f"a sampler at temperature {factor * run.temperature:.2g}"
-    if run.top_k != 1 and not any(map(_shows_greedy_steps, views)):
-        yield "a sampler that is greedy at a quarter of its steps"
-    ends = set(measured.scope.end_ids)
-    if ends and all(ends.isdisjoint(match.aligned.drawn_tokens) for match in measured.matches):
-        yield "a sampler that never draws an end token"
     if run.top_k and not sees_top_k:
         yield "an ignored top_k"
     if run.top_p < 1 and not sees_top_p:
         yield "an ignored top_p"
+    if run.top_k == 1:
+        return  # The other faults change nothing if there is only one token to draw.
+    for is_seen, factor in ((sees_cold, 1 / _HOTTER), (sees_hot, _HOTTER)):
+        if not is_seen:
+            yield f"a sampler at temperature {factor * run.temperature:.2g}"
+    if not any(map(_shows_greedy_steps, views)):
+        yield "a sampler that is greedy at a quarter of its steps"
     power = np.sum([own.fallback_power for own in measured.draws.values()], 0)
     hidden = [end for end, own in zip(ENDS, power, strict=True) if min(own) < _SURE * MAX_SURPRISE]
-    if (run.top_k or run.top_p < 1) and run.top_k != 1 and hidden:
+    if (run.top_k or run.top_p < 1) and hidden:
         favoured = " or ".join(dict.fromkeys(hidden))
         yield f"a sampler that does not normalise, and gives the rest to its {favoured} token"
-    if run.top_k != 1 and not any(map(_shows_tilt, views)):
+    if not any(map(_shows_tilt, views)):
         yield "a random number that covers only half of its range"
     # Most of the evidence of these lies in draws from far down a row.
     whole = {key: own for key, own in measured.own_draws.items() if "logits" in run[key].fields}
-    if (is_hidden := is_blurred(measured.draws, whole)) and run.top_k != 1:
+    if is_hidden := is_blurred(measured.draws, whole):
         yield "a sampler that is seeded at every step"
-    if (is_hidden or not any(map(_shows_mild_cut, (measured.draws, whole)))) and run.top_k != 1:
+    if is_hidden or not any(map(_shows_mild_cut, (measured.draws, whole))):
         yield "a top_k, top_p or min_p that is left on"
+
+
+def _missed_ends(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[str]:
+    if measured.scope.end_ids and all(own.end_step is None for own in draws.values()):
+        yield "a sampler that never draws an end token"
+    unseen = (draws[match.key] for match in measured.matches if match.aligned.drops_end)
+    if any(own.end_chances[-1] < _LIKELY_END for own in unseen):
+        yield "an output that is cut short where it might have drawn an end token"
 
 
 def _shows_greedy_steps(draws: dict[Key, Draws]) -> bool:

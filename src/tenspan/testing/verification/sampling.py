@@ -15,6 +15,7 @@ import numpy as np
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
 from tenspan.testing.verification.coincidences import (
     Coincidence,
+    early_ends,
     fallbacks,
     greedy_output,
     late_ends,
@@ -154,7 +155,7 @@ def _ends(draws: dict[Key, Draws]) -> Iterator[Failure]:
         message = f"{count} outputs stop at an end token, where the model predicts {expected:.3g}"
         yield Failure("length", expected=expected, actual=count, message=message)
     else:
-        yield from _beyond_chance(late_ends(draws))
+        yield from _beyond_chance(late_ends(draws)) or _beyond_chance(early_ends(draws))
 
 
 def _beyond_chance(found: Coincidence) -> list[Failure]:
@@ -166,7 +167,7 @@ def _beyond_chance(found: Coincidence) -> list[Failure]:
 def coincidence_doubts(measured: Measurement) -> Iterator[str]:
     views = list(filter(None, (measured.draws, measured.own_draws)))
     tests: list[Callable[[dict[Key, Draws]], Coincidence]]
-    tests = [late_ends, functools.partial(shared_starts, measured), greedy_output]
+    tests = [late_ends, early_ends, functools.partial(shared_starts, measured), greedy_output]
     for test in tests if _shares_seed(measured) else [*tests, fallbacks, tilts]:
         found = max(map(test, views), key=lambda each: each.surprise, default=None)
         if found and MAX_SURPRISE / 2 < found.surprise <= MAX_SURPRISE:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.canaries import CANARIES, TEMPERATURE, is_gross
+from tenspan.testing.arguments import as_integer
+from tenspan.testing.canaries import CANARIES, LENGTH_CANARIES, TEMPERATURE, is_gross
 from tenspan.testing.precisions import Precision
 from tenspan.testing.runs import TopRows, describe, top_entries
 from tenspan.testing.verification.compact_rows import divergence_terms
@@ -15,6 +16,7 @@ from tenspan.testing.verification.steps import new_steps
 NO_VALUES_REMEDY = "give the run the engine's top_log_probs or logits"
 
 _LEAST_LISTED = 0.25
+_OUTGROWN = 1.25  # A few tokens beyond a window change too little to be seen.
 _RESCORE = "verify against score(model, run) (`tenspan record --score`), which cannot diverge"
 
 
@@ -75,6 +77,14 @@ def missed_under_limits(measured: Measurement, limits: Mapping[str, float]) -> l
     return [name for name, errors in steps.canaries.items() if not is_caught(name, errors)]
 
 
+def missed_lengths(measured: Measurement) -> Iterator[str]:
+    """Faults in what the model does only to sequences that are longer than those compared."""
+    for key, fault in LENGTH_CANARIES.items():
+        length = as_integer(f"the golden's {key}", measured.scope.golden.meta.get(key, 0))
+        if measured.reach < _OUTGROWN * length:
+            yield fault.format(length)
+
+
 def blindness_doubts(
     measured: Measurement, precision: Precision, missed: list[str], is_calibrated: bool
 ) -> Iterator[str]:
@@ -116,11 +126,11 @@ def sparse_entry_doubts(measured: Measurement) -> Iterator[str]:
 
 
 def stop_doubts(measured: Measurement) -> Iterator[str]:
-    unseen = [match.key for match in measured.matches if measured.may_end_unseen(match.aligned)]
-    if unseen and not measured.leaves_out_ends:
-        yield f"{describe(*unseen[0])} diverges and then stops without an end token: {_RESCORE}"
-        return
     for match in measured.matches:
-        if not measured.accounts_for_stop(match) and measured.may_end_beam(match.aligned):
-            yield f"{describe(*match.key)} stops early without an end token: {_RESCORE}"
+        aligned = match.aligned
+        if (measured.may_end_unseen(aligned) and not measured.leaves_out_ends) or (
+            measured.may_end_beam(aligned) and not measured.accounts_for_stop(match)
+        ):
+            stop = "diverges and then stops" if aligned.diverges else "stops early"
+            yield f"{describe(*match.key)} {stop} without an end token: {_RESCORE}"
             return

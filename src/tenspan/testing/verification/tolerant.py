@@ -18,9 +18,7 @@ from tenspan.testing.verification.rules import Rule, StepError, divergence_of
 from tenspan.testing.verification.sampling import coincidence_doubts, sampling_failures, seed_doubts
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.search import search_failures
-from tenspan.testing.verification.strength import (
-    sparse_entry_doubts,
-)
+from tenspan.testing.verification.strength import sparse_entry_doubts
 
 OWN_SUM = "the sum of its own log_probs"
 
@@ -104,10 +102,11 @@ class Tolerant(Rule):
 
     def _may_stop(self, measured: Measurement, match: Match) -> bool:
         aligned = match.aligned
-        has_margin = aligned.shared in match.margins
-        if aligned.drops_end and not measured.is_greedy:
-            return has_margin  # The checks of sampling and search then judge the end token.
-        return aligned.drops_end and has_margin and self._judge_margin(match, aligned.shared)[0]
+        if not aligned.drops_end or aligned.shared not in match.margins:
+            return False
+        may_draw = measured.scope.is_sampled and aligned.golden_tokens[-1] not in measured.kept_ends
+        # The checks of sampling and search judge the end token themselves.
+        return may_draw or measured.scope.is_search or self._judge_margin(match, aligned.shared)[0]
 
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:
         yield from sampling_failures(measured, measured.draws, self)

@@ -1,8 +1,11 @@
-"""Rotary position embeddings: how far they reach, and where they depend on the length."""
+"""How far a model's positions reach, and from which length on it treats them otherwise."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
+
+_WINDOWS = ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size")
+_LOCAL_LAYERS = {"sliding_attention", "chunked_attention", "local"}
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,8 @@ class Lengths:
     context: float = math.inf
     longrope_switch: float = math.inf  # a longer sequence has other frequencies at every position
     dynamic_start: float = math.inf  # past this, each new token changes the frequencies
+    unscaled_context: float = math.inf  # a rope scaling does its main work past this
+    sliding_window: float = math.inf
 
 
 def lengths_of(config: Any) -> Lengths:
@@ -19,8 +24,8 @@ def lengths_of(config: Any) -> Lengths:
         config = config.get_text_config(decoder=True)
     stated = getattr(config, "max_position_embeddings", None)
     if stated is None or stated <= 0:
-        return Lengths()
-    context, switch, dynamic = stated, math.inf, math.inf
+        return Lengths(sliding_window=_window(config, math.inf))
+    context, switch, dynamic, unscaled = stated, math.inf, math.inf, math.inf
     # transformers 5 renamed this, and may give each type of layer its own.
     given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     for scaling in [each for each in given.values() if isinstance(each, dict)] or [given]:
@@ -30,6 +35,8 @@ def lengths_of(config: Any) -> Lengths:
             or scaling.get("original_max_position_embeddings")
             or stated
         )
+        if kind in ("longrope", "su", "yarn", "llama3", "dynamic"):
+            unscaled = min(unscaled, original)
         if kind in ("longrope", "su"):
             switch = original
         elif kind == "yarn":
@@ -37,7 +44,18 @@ def lengths_of(config: Any) -> Lengths:
         elif kind in ("linear", "dynamic"):
             context = max(context, int(stated * factor))
             dynamic = stated if kind == "dynamic" else dynamic
-    return Lengths(context, switch, dynamic)
+    return Lengths(context, switch, dynamic, unscaled, _window(config, context))
+
+
+def _window(config: Any, context: float) -> float:
+    """A config may state a window that no layer uses, or that no sequence can outgrow."""
+    layers = getattr(config, "layer_types", None) or getattr(config, "attention_layers", None)
+    if not getattr(config, "use_sliding_window", True) or (
+        layers and _LOCAL_LAYERS.isdisjoint(layers)
+    ):
+        return math.inf
+    sizes = (getattr(config, name, None) for name in _WINDOWS)
+    return min((n for n in sizes if type(n) is int and 0 < n < context - 1), default=math.inf)
 
 
 def is_frequency(buffer_name: str) -> bool:
