@@ -4,7 +4,6 @@ Each test holds back the stream that a wrongly ordered call would race with. Whe
 fall back to the default stream, that stream is held back, or is the one left free.
 """
 
-import gc
 import threading
 
 import numpy as np
@@ -14,48 +13,19 @@ import torch
 import tenspan as ts
 from tenspan.testing import Trace
 from tests.support.common import needs, run_python
-from tests.support.frameworks import SIDES, CupySide, TorchSide
-from tests.support.streams import COUNT, filled, stall, values, warm  # noqa: F401
+from tests.support.frameworks import (
+    CACHE,
+    WRITES,
+    CupySide,
+    TorchSide,
+    distinct,
+    stall_default,
+    warmed,
+)
+from tests.support.frameworks import side as side
+from tests.support.streams import COUNT, filled, values, warm  # noqa: F401
 
 pytestmark = [pytest.mark.gpu, pytest.mark.exclusive]
-
-CACHE = (16, 4096)
-
-
-def distinct(array):
-    torch.cuda.synchronize()
-    return set(array.reshape(-1).tolist())
-
-
-def stall_default():
-    return stall(torch.cuda.default_stream())
-
-
-def warmed(side):
-    """Loading a kernel or growing a pool can wait for every stream, which would hide a race."""
-    with side.current():
-        x, cache, host = side.new(), side.new(0, CACHE), side.pinned(0, CACHE)
-        for _ in range(2):
-            x[...] = 7
-            x += 1
-            x[...] = x * 2
-            cache[...] = 0
-            assert float(x.max()) == 16 + float(cache[5].max())
-            torch.cuda.synchronize()
-            ts.copy_blocks(cache, host, [5], [9])
-            ts.copy_blocks(host, cache, [5, 1], [9, 3])
-            t = ts.asarray(x)
-            assert ts.compare(t**2, t.astype("bfloat16") ** 2)
-            assert ts.compare_logits(x.reshape(CACHE), x.reshape(CACHE))
-            t[::2].fill(1)
-            t.copy_from(t[::-1])
-            torch.cuda.synchronize()
-    return side
-
-
-@pytest.fixture(params=SIDES)
-def side(request):
-    return warmed(SIDES[request.param]())
 
 
 # What the framework does next sees the call's result.
@@ -86,16 +56,6 @@ def test_an_offload_precedes_the_frameworks_write(side, kind):
         ts.copy_blocks(spare, cache, [9], [5])
         cache[...] = 0
     assert values(spare[9]) == {4}
-
-
-WRITES = {
-    "copy": lambda t, sevens: t.copy_from(sevens),
-    "cast": lambda t, sevens: t.copy_from(ts.asarray(sevens).astype("bfloat16")),
-    "assignment": lambda t, sevens: t.__setitem__(..., sevens),
-    "strided fill": lambda t, sevens: (t[::2].fill(7), t[1::2].fill(7)),
-    "upload": lambda t, sevens: t.copy_from(np.full(COUNT, 7, "float32")),
-    "overlap": lambda t, sevens: t.fill(7).copy_from(t[::-1]),
-}
 
 
 @pytest.mark.parametrize("write", WRITES)
@@ -272,112 +232,6 @@ def test_pinned_memory_that_only_tenspan_holds_stays_asynchronous(side, how):
     assert set(host.tolist()) == {7}
 
 
-# Graphs
-
-
-@pytest.mark.parametrize("write", ["copy", "cast", "assignment", "blocks", "upload"])
-def test_a_write_joins_the_frameworks_capture(side, write):
-    x = side.new(0, CACHE)
-    y = side.pinned(1, CACHE) if write == "upload" else side.new(1, CACHE)
-    with side.capture() as replay:
-        if write == "blocks":
-            ts.copy_blocks(x, y, range(len(x))[::-1], range(len(x)))
-        else:
-            WRITES["copy" if write == "upload" else write](ts.asarray(x), y)
-    assert distinct(x) == {0}
-    for value in (2, 3):
-        y[...] = value
-        torch.cuda.synchronize()
-        replay()
-        assert distinct(x) == {value}
-
-
-def test_a_read_follows_a_replay(side):
-    x, host = side.new(7), filled(0, "pinned")
-    with side.capture() as replay:
-        host.copy_from(x)
-    side.stall()
-    replay()
-    with side.current():
-        assert host[-1].item() == 7
-
-
-@pytest.mark.parametrize("call", [ts.compare, ts.compare_logits, lambda x, y: Trace().add("x", x)])
-def test_a_check_is_refused_in_a_capture(side, call):
-    x, y = side.new(1), side.new(2)
-    with side.capture() as replay:
-        with pytest.raises(ts.DeviceError, match="cannot be captured"):
-            call(x, y)
-        ts.asarray(x).fill(3)
-    replay()
-    assert distinct(x) == {3}
-
-
-def test_a_graph_holds_memory_that_was_exported_in_its_capture():
-    side, pool = warmed(TorchSide()), ts.Pool("cuda")
-    scratch, x = ts.empty(COUNT, pool=pool), side.new()
-    with side.capture() as replay:
-        x.copy_(scratch.to_torch().fill_(7))
-    del scratch
-    ts.trim()
-    successor = ts.full(COUNT, 5, pool=pool)
-    torch.cuda.synchronize()
-    replay()
-    assert (distinct(x), values(successor)) == ({7}, {5})
-
-
-def test_a_read_follows_each_replay_that_uses_an_export():
-    side = warmed(TorchSide())
-    x, host = side.new(), filled(0, "pinned")
-    with side.capture() as replay:
-        host.to_torch().copy_(x, non_blocking=True)
-    with side.current():
-        for value in (1, 2, 3):
-            side.stall()
-            x.fill_(value)
-            replay()
-            assert host[-1].item() == value
-
-
-def test_a_stream_outside_the_capture_is_refused_until_it_joins(side):
-    x, y, named = side.new(), side.new(7), ts.Stream()
-    with side.capture() as replay:
-        with pytest.raises(ts.DeviceError, match="no replay"):
-            ts.asarray(x).copy_from(y, stream=named)
-        named.wait(side.current_stream())
-        side.take(ts.asarray(x).copy_from(y, stream=named))
-    assert distinct(x) == {0}
-    replay()
-    assert distinct(x) == {7}
-
-
-@pytest.mark.parametrize("read", [ts.Tensor.tolist, lambda t: ts.compare(t, np.zeros(COUNT))])
-def test_a_captured_download_cannot_be_read_before_it_has_run(side, read):
-    x, host = side.new(7), filled(0, "pinned")
-    with side.capture() as replay:
-        host.copy_from(x)
-        with pytest.raises(ts.DeviceError, match="after the graph's replay"):
-            read(host)
-    replay()
-    assert values(host) == {7}
-
-
-def test_another_librarys_array_can_be_imported_in_a_capture(side):
-    class Producer:
-        def __dlpack_device__(self):
-            return 2, 0
-
-        def __dlpack__(self, *, stream, **options):
-            given.append(stream)
-            return sevens.__dlpack__(stream=-1, **options)
-
-    x, sevens, given = side.new(), filled(7), []
-    with side.capture() as replay:
-        ts.asarray(x).copy_from(Producer())
-    replay()
-    assert (distinct(x), given) == ({7}, [1])
-
-
 # Two frameworks, and none
 
 
@@ -471,73 +325,3 @@ def test_no_framework_is_imported_and_cupy_alone_gives_the_default():
             print(t[0].item(), "torch" in sys.modules)
     """
     assert run_python(code).split("\n") == ["[1.0, 1.0, 1.0, 1.0] False False", "1.0", "2.0 False"]
-
-
-# A named stream
-
-
-@pytest.mark.parametrize("entered", [False, True])
-def test_a_named_stream_follows_the_framework_and_stays_asynchronous(side, entered):
-    t, host, named = ts.asarray(x := side.new()), ts.asarray(side.pinned()), ts.Stream()
-    with side.current():
-        busy = side.stall()
-        x[...] = 7
-        if entered:
-            with named:
-                host.copy_from(t)
-        else:
-            host.copy_from(t, stream=named)
-        assert not busy.query()
-    named.synchronize()
-    assert host[-1].item() == 7
-
-
-def test_a_named_stream_does_not_hold_the_framework_back(side):
-    t, x, named = ts.asarray(side.new()), side.new(2), ts.Stream()
-    busy = stall(named)
-    with side.current():
-        t.fill(1, stream=named)
-        assert float(x.max()) == 2
-    assert not busy.query()
-
-
-@pytest.mark.parametrize("imported_before", [False, True])
-def test_an_unordered_copy_does_not_wait_for_the_framework(side, imported_before):
-    cache, host, named = side.new(7, CACHE), side.pinned(0, CACHE), ts.Stream()
-    layer = ts.asarray(cache) if imported_before else cache
-    with side.current():
-        busy = side.stall()
-        ts.copy_blocks(host, layer, [5, 1], [9, 3], stream=named, ordered=False).synchronize()
-    assert (float(host[5, -1]), busy.query()) == (7, False)
-
-
-def test_reading_after_an_unordered_copy_does_not_wait_for_the_model():
-    side = warmed(TorchSide())
-    cache, pool = side.new(7, CACHE), ts.asarray(side.pinned(0, CACHE))
-    with side.current():
-        ts.copy_blocks(pool, cache, [5, 1], [9, 3], stream=ts.Stream(), ordered=False)
-        busy = side.stall()
-        assert (pool[5, -1].item(), busy.query()) == (7, False)
-
-
-def test_a_copy_runs_no_deleter():
-    t, freed = filled(0), []
-    busy = stall_default()
-    ts.from_blob(t.ptr, COUNT, "float32", deleter=freed.append).fill(1)
-    busy.synchronize()
-    torch.cuda.synchronize()
-    for _ in range(100):
-        t.fill(2)
-    assert freed == []
-    ts.trim()
-    assert freed == [t.ptr]
-
-
-def test_a_loop_that_never_allocates_holds_few_of_its_imports():
-    t = filled(0)
-    gc.collect()
-    before = torch.cuda.memory_allocated()
-    for _ in range(200):
-        t.copy_from(torch.ones(COUNT, device="cuda"))
-        torch.cuda.synchronize()
-    assert torch.cuda.memory_allocated() - before < 10 * t.nbytes

@@ -7,6 +7,7 @@ import gc
 import os
 import pickle
 import sys
+import threading
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -227,7 +228,13 @@ def test_offers_of_new_memory_leave_nothing(place, sharing_turns):
     def cycle():
         handle = ts.share(ts.empty(4, device=place, shared=True))
         ts.attach(handle)
+        listeners = [each for each in threading.enumerate() if each.name == "tenspan-share"]
         ts.unshare(handle)
+        # A joined thread takes a moment to leave the system. If the next one starts before that,
+        # malloc makes it an arena, which is no leak but would count as one.
+        for ended in (each for each in listeners if not each.is_alive()):
+            while os.path.exists(f"/proc/self/task/{ended.native_id}"):
+                os.sched_yield()
 
     assert_flat(cycle, sharing_turns, [ts.Tensor])
 

@@ -12,16 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
 import tenspan as ts
-from tests.support.memory_machine import (
-    POISON,
-    UNNAMED,
-    Holder,
-    HostMachine,
-    Memory,
-    assert_same,
-    dtypes,
-    picks,
-)
+from tests.support.memory_machine import POISON, UNNAMED, HostMachine, dtypes, picks
+from tests.support.memory_model import Holder, Memory, assert_same
 
 DELAY_CYCLES = 16_000_000  # about 8 ms: several steps
 CALLS = [(name, lane) for name in ("write", "copy to", "copy of") for lane in (UNNAMED, 0, UNNAMED)]

@@ -50,16 +50,19 @@ def test_a_correct_engine_passes_and_is_told_what_rows_would_show(fields, has_no
     assert ("a very cold sampler" in str(report)) == has_note
 
 
-def with_entries(pick, fields=(), policy="bf16", **options):
+def picked_from(whole, pick):
     """`pick(entries, token)` gives those of a step's ten entries that a server would report."""
-    whole = generate(
-        in_dtype(reference(), "bfloat16"), ["top_log_probs", *fields], prompts=PROMPTS, **options
-    )
     run = whole.blank()
     for (request, _), output in whole.outputs.items():
         rows = [sorted(row.items(), key=lambda pair: -pair[1]) for row in output.top_log_probs]
         picked = [dict(pick(row, token)) for row, token in zip(rows, output.tokens, strict=True)]
         run.add(request, output.tokens, top_log_probs=picked, log_probs=output.log_probs)
+    return run
+
+
+def with_entries(pick, fields=(), policy="bf16", **options):
+    narrow, fields = in_dtype(reference(), "bfloat16"), ["top_log_probs", *fields]
+    run = picked_from(generate(narrow, fields, prompts=PROMPTS, **options), pick)
     return tt.verify(tt.score(reference(), run, precisions=["bf16"]).compact(), run, policy)
 
 
@@ -101,11 +104,7 @@ def with_coarse_logits(offset):
 
 
 def cut_to(count, golden, whole):
-    run = whole.blank()
-    for (request, _), output in whole.outputs.items():
-        rows = [sorted(row.items(), key=lambda pair: -pair[1]) for row in output.top_log_probs]
-        run.add(request, output.tokens, top_log_probs=[dict(row[:count]) for row in rows])
-    return tt.verify(golden, run, "bf16")
+    return tt.verify(golden, picked_from(whole, lambda entries, _: entries[:count]), "bf16")
 
 
 @pytest.mark.parametrize("count", [2, 5, 10])

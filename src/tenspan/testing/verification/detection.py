@@ -164,10 +164,7 @@ def _shared_limit(noise: FieldNoise, levels: np.ndarray, group: np.ndarray) -> f
 
 def _flips_often(noise: FieldNoise, levels: np.ndarray, group: np.ndarray) -> bool:
     """Whether other experts change whole outputs of the twins, and spare some of the run's."""
-    if not noise.flip:
-        return False
-    typical = [np.median(noise.twin_levels[:, part], 1) for part in noise.steps.by_output]
-    if np.ptp(typical) < math.log(_LARGE):
+    if not noise.flip or noise.twin_spread < math.log(_LARGE):
         return False
     owners = noise.steps.owners[group]
     ratios = [noise.ratio(levels, group[owners == owner]) for owner in np.unique(owners)]

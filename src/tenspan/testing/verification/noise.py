@@ -72,6 +72,12 @@ class FieldNoise:
     def twin_levels(self) -> np.ndarray:
         return np.stack([self.levels(errors) for errors in self.twin_errors])
 
+    @functools.cached_property
+    def twin_spread(self) -> float:
+        """How far apart the typical levels of the twins' outputs lie."""
+        typical = [np.median(self.twin_levels[:, part], 1) for part in self.steps.by_output]
+        return float(np.ptp(typical))
+
     def simulated(self, errors: np.ndarray) -> Errors:
         """What an engine with these errors would show, if it gave as many entries as the run."""
         run = self.run.first(min(BEST_ENTRIES, errors.shape[1]))
