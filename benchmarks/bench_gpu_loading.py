@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 import tenspan as ts
 from benchmarks import limits
-from benchmarks.harness import Ceiling, Race, SelfTimedRace, best_times, featured
+from benchmarks.harness import Ceiling, Metric, Race, SelfTimedRace, best_times, featured
 from benchmarks.memory import in_new_process
 
 # A layer of an 8B model: its norms, Q, K, V, the attention's output, and the MLP.
@@ -112,12 +112,17 @@ def from_disk(load, path):
 
 
 def by_direct_reads(path, threads):
-    """What the disk can do: many large reads at once, past the page cache, into no tensor."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    """What the disk can do: many large reads at once, past the page cache."""
+    return by_reads(path, threads, os.O_DIRECT, DIRECT_BYTES)
+
+
+def by_reads(path, threads, flags, size):
+    """Each thread reads its share into one buffer, again and again."""
+    descriptor = os.open(path, os.O_RDONLY | flags)
 
     def read(number):
-        buffer = ts.empty(DIRECT_BYTES, ts.uint8).to_numpy()
-        for offset in range(number * DIRECT_BYTES, path.stat().st_size, threads * DIRECT_BYTES):
+        buffer = ts.empty(size, ts.uint8).to_numpy()
+        for offset in range(number * size, path.stat().st_size, threads * size):
             os.preadv(descriptor, [buffer], offset)
 
     with ThreadPoolExecutor(threads) as pool:
@@ -192,6 +197,9 @@ def gpu_rows(path):
     buffered = functools.partial(by_instanttensor, is_cached=True)
     yield race(Race, job, finished, by_tenspan, "InstantTensor", buffered, 1.05)
     yield beside("PCIe", job, limits.UPLOAD, lambda: min(best_times(cached.ours)))
+    reads = functools.partial(by_reads, path, ts.get_num_threads(), 0, HINT_BYTES)
+    unit = "× the time of reading it alone"
+    yield featured(Metric(job, lambda: np.divide(*best_times(cached.ours, reads)), unit, 2))
     yield race(Race, f"{job}, one by one", finished, one_by_one, prefetch, by_prefetch, None)
     job, usual = "as the first call in a new process", functools.partial(by_prefetch, threads=8)
     yield featured(race(SelfTimedRace, job, first_call, by_tenspan, prefetch, usual, 2))

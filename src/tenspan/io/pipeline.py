@@ -175,7 +175,8 @@ def _through_stages(jobs: list[Job], is_upload: bool, stream: object) -> None:
 
         def next_stage(done: int) -> _Stage:
             # A disk needs many long reads at once, and the page cache a stage that stays cached.
-            size = ring.buffer_bytes if ahead.is_disk else ring.piece_bytes
+            # One slow batch may be a hiccup, which does not repay pinning a larger buffer.
+            size = ring.buffer_bytes if ahead.slow_batches > 1 else ring.piece_bytes
             return _Stage(ring.next((size,), uint8), ahead, ring.ends_soon(nbytes - done))
 
         _upload(_packed(parts, ring.piece_bytes, next_stage), stream)

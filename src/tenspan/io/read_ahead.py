@@ -21,20 +21,21 @@ class ReadAhead:
         self._hints = (hint for each in ranges for hint in _hints(each))
         self._lead = 0  # So many more of the ranges' bytes have been passed here than read.
         self._start = 0.0
-        self.is_disk = False
+        self.slow_batches = 0  # So many in a row have just been read at a disk's rate.
 
     @contextlib.contextmanager
     def reading(self, nbytes: int) -> Iterator[None]:
         """It goes around the reading of each batch, whose speed tells where the next one lies."""
         self._start = time.perf_counter()
-        while self.is_disk and self._lead < WINDOW_BYTES and (hint := next(self._hints, None)):
+        while self.slow_batches and self._lead < WINDOW_BYTES and (hint := next(self._hints, None)):
             descriptor, offset, length, wanted = hint
             self._lead += wanted
             if self._lead > 0 and length:
                 os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
         yield
         self._lead -= nbytes
-        self.is_disk = nbytes < DISK_RATE * (time.perf_counter() - self._start)
+        is_slow = nbytes < DISK_RATE * (time.perf_counter() - self._start)
+        self.slow_batches = self.slow_batches + 1 if is_slow else 0
 
     def untimed(self, work: Callable[[], None]) -> None:
         """Does work beside a batch, such as waiting for a stream, that says nothing of the file."""

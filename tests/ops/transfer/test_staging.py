@@ -125,6 +125,15 @@ def test_a_downloads_stages_in_flight_lie_apart(stages, nbytes):
         assert (np.diff(starts) >= stages[0].nbytes).all()
 
 
+def test_a_long_upload_pins_only_the_room_that_its_pieces_need(stages):
+    ring = staging.UploadRing(1 << 30, STREAM)
+    for size in (ring.piece_bytes, ring.buffer_bytes):
+        taken = [ring.next((size,), ts.uint8) for _ in range(2 * staging.RING_LENGTH)]
+        assert {stage.size for stage in taken} == {size}
+        assert stages.stats().used == staging.RING_LENGTH * size
+    assert ring.piece_bytes < ring.buffer_bytes
+
+
 def test_one_download_at_a_time_takes_whole_buffers(stages):
     rings = [download_ring(1 << 20) for _ in range(10)]
     for ring in rings:

@@ -91,14 +91,17 @@ class Ring:
         self.piece_bytes = self.buffer_bytes = min(max(PIECE_BYTES, least), block_bytes(nbytes))
 
     def next(self, shape, dtype):
-        """A stage of at most `piece_bytes`, in the buffer of the one `RING_LENGTH` before it."""
-        buffer = self._new_buffer() if len(self._buffers) < RING_LENGTH else self._buffers.pop(0)
-        self._buffers.append(buffer)
+        """A stage of at most `buffer_bytes`, in the buffer of the one `RING_LENGTH` before it."""
         count = math.prod(shape)
-        start = self._place(bytes_for(count, dtype.bits), buffer.size) * 8 // dtype.bits
+        nbytes = bytes_for(count, dtype.bits)
+        buffer = self._buffers.pop(0) if len(self._buffers) == RING_LENGTH else None
+        if buffer is None or buffer.size < nbytes:
+            buffer = self._new_buffer(nbytes)
+        self._buffers.append(buffer)
+        start = self._place(nbytes, buffer.size) * 8 // dtype.bits
         return buffer.view(dtype)[start : start + count].reshape(shape)
 
-    def _new_buffer(self):
+    def _new_buffer(self, nbytes):
         return empty(self.buffer_bytes, "uint8", pool=self._pool)
 
     def _place(self, nbytes, capacity):
@@ -116,6 +119,12 @@ class UploadRing(Ring):
     def ends_soon(self, bytes_left):
         """Whether to write the next stage past the caches, as too little follows to evict it."""
         return bytes_left <= RING_LENGTH * self.piece_bytes
+
+    def _new_buffer(self, nbytes):
+        """Pinning room that short pieces never use would slow a process's first load."""
+        if nbytes <= self.piece_bytes:
+            return empty(self.piece_bytes, "uint8", pool=self._pool)
+        return super()._new_buffer(nbytes)
 
 
 class DownloadRing(Ring):
@@ -135,11 +144,11 @@ class DownloadRing(Ring):
         if self._moves:
             mover = weakref.ref(self)
 
-    def _new_buffer(self):
+    def _new_buffer(self, nbytes):
         if self._moves:
             with contextlib.suppress(OutOfMemoryError):  # the room only buys speed
                 return empty(max(self.buffer_bytes, PIECE_BYTES), "uint8", pool=self._pool)
-        return super()._new_buffer()
+        return super()._new_buffer(nbytes)
 
     def _place(self, nbytes, capacity):
         global next_start
