@@ -291,6 +291,15 @@ def test_one_of_two_requests_is_a_pattern():
     assert diff(*dumps).verdict == "fail"
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(6e-4, "inconclusive"), (0.03, "fail")])
+def test_attention_may_amplify_float32s_rounding_in_one_row(error, verdict):
+    """A correct Pythia has a row that is 6e-4 off, after tensors that are 2e-7 off."""
+    expected = {"qkv": normal(1, 4, 512), "dense": normal(1, 4, 512, seed=1)}
+    actual = {name: t * (1 + 2e-7 * normal(*t.shape, seed=2)) for name, t in expected.items()}
+    actual["dense"][0, 3] += error * normal(512, seed=3)
+    assert diff(expected, actual).verdict == verdict
+
+
 def test_one_of_two_rows_is_no_pattern():
     """A rotary table in bfloat16 is exact at position 0, so position 1 has all of its error."""
     angles = np.arange(2)[None, :, None] * 1e4 ** -(np.arange(32) / 32)

@@ -24,6 +24,7 @@ UNRELATED_JUMP = 20
 MIN_ROWS = 4  # Other experts can make fewer rows than this unrelated, all at once.
 MOST_ROWS = 0.75
 FINE = 1e-4  # Errors this small are float32's, at which two experts hardly ever tie.
+AMPLIFIED = 1e-2  # Large attention scores can raise float32's error in one row, but not so far.
 
 
 class Level(NamedTuple):
@@ -93,6 +94,8 @@ class Growth:
             may_reroute = self._has_experts or before.worst_row > FINE or errors.is_coarse
             has_pattern = fit is not None and jumps.get(fit.shows_in, False)
             if may_reroute and fit and self._is_rerouted(tensor.name, errors, fit, jumps):
+                has_pattern = False
+            if fit and fit.like_other_experts and level.worst_row < AMPLIFIED:
                 has_pattern = False
             is_sure = has_pattern or (
                 (fit is None or fit.shows_in != "none")
