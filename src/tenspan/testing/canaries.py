@@ -33,8 +33,8 @@ CANARIES = {
 
 # Only a long sequence shows these. Each is under the key of a golden's `meta` that has its length.
 LENGTH_CANARIES = {
-    "sliding_window": "an ignored sliding window of {:,} tokens",
-    "unscaled_context": "a wrong rope scaling beyond {:,} tokens",
+    "sliding_window": "a fault in the sliding window of {:,} tokens",
+    "unscaled_context": "a fault in the rope scaling beyond {:,} tokens",
 }
 
 

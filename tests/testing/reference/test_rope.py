@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tenspan import testing as tt
+from tenspan.testing.reference.positions import lengths_of
 from tests.support.common import needs
 from tests.support.models import assert_greedy, decoder, next_logits
 from tests.support.runs import assert_same, edited, parts
@@ -77,3 +78,20 @@ def test_dynamic_scaling_carries_nothing_between_requests_or_to_the_caller():
     assert not np.allclose(stretched_logits, fresh_logits, atol=1e-3)
     assert_same(tt.record(model, [short], max_new_tokens=3), alone)
     np.testing.assert_array_equal(next_logits(model, short, []), stretched_logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "window"),
+    [
+        ("T5Gemma", {}, 4096),
+        ("Gemma3", {}, 4096),
+        ("GPTNeo", {}, 256),
+        ("GPTNeo", {"attention_types": [[["global"], 24]]}, np.inf),
+        ("LED", {"attention_window": [256, 512]}, 256),
+        ("Llama4", {"text_config": {"attention_chunk_size": 1024}}, 1024),
+        ("Phi3", {"sliding_window": 262144}, np.inf),
+    ],
+)
+def test_a_window_is_found_wherever_a_config_states_it(family, changes, window):
+    config = getattr(needs("transformers"), f"{family}Config")(**changes)
+    assert lengths_of(config).sliding_window == window

@@ -154,6 +154,22 @@ def test_a_twin_that_overflows_is_skipped():
     assert list(held_top_rows(golden[0]).twins) == ["bf16"]
 
 
+def test_a_precision_that_cannot_run_is_left_out_alone():
+    model = copy.deepcopy(reference())
+
+    def refuse(module, inputs):
+        if inputs[0].dtype == needs("torch").float16:
+            raise RuntimeError("no kernel")
+
+    model.model.layers[1].mlp.register_forward_pre_hook(refuse)
+    with pytest.warns(RuntimeWarning, match="no noise for fp16, because .* no kernel"):
+        rows = held_top_rows(tt.record(model, [[3, 4, 5]], max_new_tokens=3)[0])
+    assert list(rows.twins) == ["bf16"]
+    assert "weights" in rows.canaries
+    with pytest.raises(ValueError, match="leave out fp16"):
+        tt.record(model, [[3, 4, 5]], max_new_tokens=3, precisions=["bf16", "fp16"])
+
+
 def without_twins(error):
     model = copy.deepcopy(reference())
 

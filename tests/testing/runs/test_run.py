@@ -203,3 +203,10 @@ def test_how_outputs_end_survives_blank_and_save(tmp_path):
     run = tt.Run.load(tmp_path).blank()
     assert (run.end_ids, run.ignore_eos, run.length_penalty) == ((7, 9), True, -0.5)
     assert (sample("fp32").blank().ignore_eos, sample("t5_fp32").ignore_eos) == (True, False)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_setting_may_be_a_finite_float32():
+    assert tt.Run([[1]], length_penalty=np.float32(0.5)).length_penalty == 0.5
+    with pytest.raises(ValueError, match="length_penalty"):
+        tt.Run([[1]], length_penalty=np.float32("inf"))

@@ -198,24 +198,28 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 @pytest.mark.parametrize(
     ("family", "changes", "name"),
     [
-        ("Mistral", {"sliding_window": 24}, "an ignored sliding window of 24 tokens"),
+        ("Mistral", {"sliding_window": 24}, "a fault in the sliding window of 24 tokens"),
         ("Mistral", {"sliding_window": None}, None),
         ("Qwen2", {"sliding_window": 24, "use_sliding_window": False}, None),
         (
             "Llama",
             {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 24}},
-            "a wrong rope scaling beyond 24 tokens",
+            "a fault in the rope scaling beyond 24 tokens",
         ),
     ],
 )
 @pytest.mark.parametrize("policy", ["fp16", "w8a8"])
 def test_what_acts_only_on_longer_sequences_is_named(family, changes, name, policy, tmp_path):
     model = decoder(family, **changes)
-    for length, expected in ((12, [name] if name else []), (30, [])):
-        golden = tt.record(model, [list(range(3, 3 + length))], max_new_tokens=4)
+    # Neither a long output nor bare tokens show what the pass over a long prompt does.
+    for length, steps, has_values in ((12, 24, True), (31, 4, False), (31, 4, True)):
+        golden = tt.record(model, [list(range(3, 3 + length))], max_new_tokens=steps)
         golden.compact().save(tmp_path / "golden")
-        report = tt.verify(tt.Run.load(tmp_path / "golden"), golden, policy)
-        assert [each for each in report.blind_to if "24 tokens" in each] == expected
+        run = golden.blank()
+        run.add(0, golden[0].tokens, logits=golden[0].logits if has_values else None)
+        report = tt.verify(tt.Run.load(tmp_path / "golden"), run, policy)
+        is_named = name and not (length > 30 and has_values)
+        assert [each for each in report.blind_to if "24 tokens" in each] == [name] * bool(is_named)
 
 
 def test_what_a_check_is_blind_to_really_passes_it():

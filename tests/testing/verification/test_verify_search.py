@@ -322,3 +322,21 @@ def test_a_beam_may_stop_unseen_only_where_an_end_token_is_a_candidate(rank, ver
     for beam, length in enumerate([6, 5]):
         run.add(0, golden[0, beam].tokens[:length], beam=beam)
     assert tt.verify(golden, run, "fp32").verdict == verdict
+
+
+@pytest.mark.heavy
+def test_a_length_penalty_that_loses_only_a_lower_beam_is_named():
+    model = copy.deepcopy(reference(initializer_range=0.02))
+    model.lm_head.weight.data *= 25
+    model.generation_config.eos_token_id = [5, 30, 55, 80, 105, 130]
+    prompts = np.random.default_rng(43).integers(3, 300, (1, 10)).tolist()
+    options = {"max_new_tokens": 12, "beam_width": 4}
+    golden = tt.record(model, prompts, precisions=["fp32"], **options)
+    for penalty in (0, 1):
+        other = tt.record(model, prompts, precisions=(), length_penalty=penalty, **options)
+        run = golden.blank()
+        for (request, beam), output in other.outputs.items():
+            run.add(request, output.tokens, beam=beam, log_probs=output.log_probs)
+        assert [run[key].tokens != golden[key].tokens for key in golden] == [0, 0, 0, penalty]
+        report = tt.verify(golden, run, "fp32")
+        assert any("length_penalty" in name for name in report.blind_to) == penalty

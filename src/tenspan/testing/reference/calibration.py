@@ -55,7 +55,7 @@ class _Seen:
     """What the passes show of the model."""
 
     has_experts: bool = False
-    # The error of each canary that cannot run. The twins' noise holds without it.
+    # The error of each twin or canary that cannot run, by its array's name. The rest still hold.
     failed: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -95,9 +95,11 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
             error.add_note("The twins need more memory: free some, or pass precisions=().")
             raise
         if wanted.is_named:
+            names = [name.removeprefix(TWIN) for name in seen.failed if name.startswith(TWIN)]
             raise ValueError(
-                f"a twin of this model cannot run ({error}): pass precisions=() for a golden "
-                "without noise"
+                f"a twin of this model cannot run ({error}): "
+                + "".join(f"leave out {name}, or " for name in names)
+                + "pass precisions=() for a golden without noise"
             ) from error
         # A model with kernels of its own may not run in another dtype. Its golden is still right.
         message = f"the golden has no noise, because a twin of this model cannot run: {error}"
@@ -116,9 +118,12 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
         message = f"the golden has no noise for {name}, in which this model overflows"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     for name, cause in seen.failed.items():
-        message = f"the golden has no {name} canary, because this model cannot run it: {cause}"
+        lack = f"{name.removeprefix(CANARY)} canary"
+        if name.startswith(TWIN):
+            lack = f"noise for {name.removeprefix(TWIN)}"
+        message = f"the golden has no {lack}, because this model cannot run it: {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-        unusable.add(CANARY + name)
+        unusable.add(name)
     for key, _, _, tops in sequences:
         kept = {
             field: {n: a.astype(ml_dtypes.bfloat16) for n, a in own.items() if n not in unusable}
@@ -180,7 +185,14 @@ def _errors(
     errors: list[_Errors] = [{field: {} for field in each.tops} for each in batch]
     attentions = (False, True) if wanted.has_eager_twin else (True,)
     for precision in wanted.precisions:
-        twins = zip(*(values(precision, fused) for fused in attentions), strict=True)
+        try:
+            twins = zip(*(values(precision, fused) for fused in attentions), strict=True)
+        except _MODEL_ERRORS as error:
+            seen.failed[TWIN + precision.name] = str(error)
+            is_last = all(TWIN + each.name in seen.failed for each in wanted.precisions)
+            if is_last or wanted.is_named or _is_out_of_memory(error):
+                raise
+            continue
         for own, clean, pair in zip(errors, base, twins, strict=True):
             for field in own:
                 own[field][TWIN + precision.name] = _twin_errors(pair, clean, field)
@@ -190,7 +202,7 @@ def _errors(
         except _MODEL_ERRORS as error:
             if _is_out_of_memory(error):
                 raise
-            seen.failed[name] = str(error)
+            seen.failed[CANARY + name] = str(error)
             continue
         for own, clean, planted in zip(errors, base, faulty, strict=True):
             found = _difference(planted["logits"], clean["logits"])

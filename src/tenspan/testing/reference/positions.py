@@ -4,8 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-_WINDOWS = ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size")
-_LOCAL_LAYERS = {"sliding_attention", "chunked_attention", "local"}
+import numpy as np
+
+_WINDOWS = (
+    *("sliding_window", "sliding_window_size", "attention_chunk_size", "attention_window"),
+    *("attention_window_size", "window_size", "local_radius"),
+)
+_WINDOWLESS_LAYERS = {"full_attention", "global", "linear_attention", "mamba", "conv"}
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,13 @@ def lengths_of(config: Any) -> Lengths:
 
 def _window(config: Any, context: float) -> float:
     """A config may state a window that no layer uses, or that no sequence can outgrow."""
+    parts = (getattr(config, name, None) for name in ("encoder", "decoder", "text_config"))
+    sizes = [_window(part, context) for part in parts if part is not None]
     layers = getattr(config, "layer_types", None) or getattr(config, "attention_layers", None)
-    if not getattr(config, "use_sliding_window", True) or (
-        layers and _LOCAL_LAYERS.isdisjoint(layers)
-    ):
-        return math.inf
-    sizes = (getattr(config, name, None) for name in _WINDOWS)
-    return min((n for n in sizes if type(n) is int and 0 < n < context - 1), default=math.inf)
+    is_unused = layers and _WINDOWLESS_LAYERS.issuperset(layers)
+    if getattr(config, "use_sliding_window", True) and not is_unused:
+        sizes += [size for name in _WINDOWS for size in np.ravel(getattr(config, name, None) or 0)]
+    return float(min((size for size in sizes if 0 < size < context - 1), default=math.inf))
 
 
 def is_frequency(buffer_name: str) -> bool:

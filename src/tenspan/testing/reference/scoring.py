@@ -128,7 +128,7 @@ def provenance(reference: Reference, run: Run) -> dict[str, Any]:
     forced = min(map(reference.forced_tokens, run.prompts.values()), key=len)
     extras = {"forced_tokens": forced, "encoder_decoder": reference.has_encoder}
     lengths = {name: getattr(reference.lengths, name) for name in LENGTH_CANARIES}
-    extras |= {name: length for name, length in lengths.items() if math.isfinite(length)}
+    extras |= {name: int(length) for name, length in lengths.items() if math.isfinite(length)}
     return reference.provenance | {name: value for name, value in extras.items() if value}
 
 

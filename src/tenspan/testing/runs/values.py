@@ -1,8 +1,8 @@
 """Checking the request ids, tokens, arrays and settings that users and files supply."""
 
 import functools
+import math
 import numbers
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -69,7 +69,10 @@ def as_end_ids(given: Any) -> tuple[int, ...]:
 
 def is_finite_number(value: Any) -> bool:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return is_number and bool(abs(value) <= sys.float_info.max)
+    try:
+        return is_number and math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def as_flag(name: str, value: object) -> bool:

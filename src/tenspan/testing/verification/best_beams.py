@@ -56,9 +56,20 @@ def best_beam_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
 def missed_searches(measured: Measurement) -> list[str]:
     """The final beams show too few candidates for these, unless they are a recorded search's."""
     is_scored = measured.scope.golden.scored
-    if any(is_scored or _is_changed(search) for search in measured.searches):
-        return ["a search that picks other candidates, as under a penalty, a temperature or a ban"]
+    if any(is_scored or _is_changed(search) or _loses_ends(search) for search in measured.searches):
+        return [
+            "a search that picks other candidates, as under a penalty, a temperature, a ban or "
+            "another length_penalty"
+        ]
     return []
+
+
+def _loses_ends(search: Search) -> bool:
+    """Correct searches differ in which ended beams they keep, so such a loss does not fail."""
+    kept = [beam.tokens for beam in search.beams]
+    theirs = search.golden_beams[: len(kept)]
+    has_ends = any(beam.is_ended for beam in [*search.beams, *theirs])
+    return has_ends and any(beam.tokens not in kept for beam in theirs)
 
 
 def _is_changed(search: Search) -> bool:

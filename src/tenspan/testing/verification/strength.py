@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.arguments import as_integer
+from tenspan.testing.arguments import as_optional_integer
 from tenspan.testing.canaries import CANARIES, LENGTH_CANARIES, TEMPERATURE, is_gross
 from tenspan.testing.precisions import Precision
 from tenspan.testing.runs import TopRows, describe, top_entries
@@ -78,10 +78,15 @@ def missed_under_limits(measured: Measurement, limits: Mapping[str, float]) -> l
 
 
 def missed_lengths(measured: Measurement) -> Iterator[str]:
-    """Faults in what the model does only to sequences that are longer than those compared."""
+    """Faults in what the model does only to sequences that are longer than those compared.
+
+    An engine's pass over a prompt has its own code, so a long output does not stand for that.
+    """
+    shown = (match for match in measured.matches if match.has_rows)
+    longest = min(max((len(match.aligned.prompt) for match in shown), default=0), measured.reach)
     for key, fault in LENGTH_CANARIES.items():
-        length = as_integer(f"the golden's {key}", measured.scope.golden.meta.get(key, 0))
-        if measured.reach < _OUTGROWN * length:
+        length = as_optional_integer(f"the golden's {key}", measured.scope.golden.meta.get(key))
+        if length and longest < _OUTGROWN * length:
             yield fault.format(length)
 
 
