@@ -108,6 +108,12 @@ def test_a_broken_generation_config_loses_no_end_token(tmp_path):
         recorded(tmp_path)
 
 
+def test_a_generation_config_without_an_end_token_leaves_it_to_the_config(tmp_path):
+    save(small("decoder"), tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
+    assert tt.record(tmp_path, [PROMPT], max_new_tokens=3).end_ids == (1,)
+
+
 def with_vision(family):
     transformers = needs("transformers")
     vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}

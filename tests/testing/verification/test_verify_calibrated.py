@@ -16,6 +16,7 @@ from tests.support.common import needs
 from tests.support.engine import (
     DTYPES,
     PROMPTS,
+    VOCABULARY,
     cause,
     generate,
     in_dtype,
@@ -335,6 +336,23 @@ def test_unlikely_logits_are_checked_too(change):
         return row
 
     assert "logits" in kinds(verdicts(generate(narrow(), ["logits"], process=process)))
+
+
+def test_one_masked_logit_is_seen_by_a_compact_golden_too():
+    def process(row, seen):
+        return row.index_fill(0, row.argmin(), -np.inf) if len(seen) == 8 else row
+
+    (failure,) = verdicts(generate(narrow(), ["logits"], process=process)).failures
+    assert (failure.step, failure.message) == (2, "tokens masked (-inf) on one side only: 1")
+
+
+def test_a_note_names_the_last_ids_if_none_was_ever_likely():
+    model = copy.deepcopy(reference())
+    model.lm_head.weight.data[-20:] = 0
+    run = generate(in_dtype(model, "bfloat16"))
+    likely = max(token for key in run for row in run[key].top_log_probs for token in row)
+    assert likely < VOCABULARY - 20
+    assert f"no token from id {likely + 1} on" in str(verdicts(run, model=model))
 
 
 @pytest.mark.parametrize("decimals", [3, 4, 5])

@@ -59,6 +59,11 @@ def load_model(
         if (folder / "generation_config.json").exists():
             # The model ignores this file if it is broken, and then lacks some of its end tokens.
             transformers.GenerationConfig.from_pretrained(folder)
+        settings = getattr(model, "generation_config", None)
+        if settings is not None and settings.eos_token_id is None:
+            # That file may hold only sampling defaults, and engines then still stop.
+            text_config = model.config.get_text_config(decoder=True)
+            settings.eos_token_id = getattr(text_config, "eos_token_id", None)
         _require_whole(model, report, folder)
         # Weights are mapped from their file, at any address. Misaligned, they round differently
         # and can be four times slower.

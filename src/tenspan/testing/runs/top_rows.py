@@ -84,6 +84,13 @@ class TopRows:
         return self.arrays["tail_quantiles"][:, 0]
 
     @property
+    def floors(self) -> np.ndarray:
+        """No token that was not kept has a lesser log-prob. It is -inf if one may be masked."""
+        quantiles = self.arrays["tail_quantiles"].astype(np.float64)
+        is_known = (quantiles[:, -1] > _LEAST_LOG_PROB / 2) & (quantiles.shape[1] > 1)
+        return np.where(is_known, quantiles[:, -1], -np.inf)
+
+    @property
     def shape(self) -> tuple[int, int]:
         """That of the logits."""
         return len(self), int(self.arrays["widths"].max(initial=0))

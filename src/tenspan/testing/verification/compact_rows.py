@@ -36,6 +36,7 @@ def stand_in_row(actual: Tensor, expected: TopRows, step: int) -> np.ndarray:
     row, top = on_host(actual[step]).astype(np.float64), expected[step : step + 1]
     is_kept = (top.tokens[0] != NO_TOKEN) & (top.tokens[0] < len(row))
     normalizer = np.nan_to_num(top.normalizers[0], nan=float(log_sum_exp(row)))
+    row[row == -np.inf] = top.floors[0] + normalizer
     row[top.tokens[0, is_kept]] = top.log_probs[0, is_kept] + normalizer
     return row
 
@@ -55,6 +56,7 @@ def _compare(rows: np.ndarray, top: TopRows, tolerance: Tolerance, records: np.n
     steps, columns = np.nonzero(is_kept)
     kept = np.full(top.tokens.shape, -np.inf)
     kept[steps, columns] = rows[steps, top.tokens[steps, columns]]
+    masked_in_tail = (rows == -np.inf).sum(1) - (is_kept & (kept == -np.inf)).sum(1)
     rows[steps, top.tokens[steps, columns]] = -np.inf
     tails = np.log(np.exp(rows - normalizers).sum(1))
 
@@ -63,6 +65,7 @@ def _compare(rows: np.ndarray, top: TopRows, tolerance: Tolerance, records: np.n
     records["kl"] += terms + divergence_terms(top.tails.astype(np.float64), tails)
     records["kl"][~np.isfinite(best[:, 0])] = np.nan
     records["masked_one_side"] = ((kept == -np.inf) != (log_probs == -np.inf)).sum(1)
+    records["masked_one_side"] += masked_in_tail * (top.floors > -np.inf)
     offsets = top.normalizers[:, None]
     logits = log_probs + np.where(np.isnan(offsets), normalizers, offsets)
     allowed = tolerance.atol + tolerance.finite_rtol * np.abs(logits)

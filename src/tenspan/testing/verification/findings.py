@@ -14,6 +14,7 @@ from tenspan.testing.verification.failure import KINDS, Failure
 from tenspan.testing.verification.fixed_limits import LIMITS
 from tenspan.testing.verification.measure import measure
 from tenspan.testing.verification.measurement import Match, Measurement
+from tenspan.testing.verification.noise import BEST_ENTRIES
 from tenspan.testing.verification.rules import Rule
 from tenspan.testing.verification.sampler_canaries import is_blurred, passes_greedy
 from tenspan.testing.verification.scope import Scope, has_whole_rows
@@ -49,6 +50,7 @@ class Extent(NamedTuple):
     is_bare_sample: bool
     passes_greedy: bool  # It was sampled, but too little for the draws to show that.
     unseen_from: int | None  # The golden has positions from here on, and none was compared.
+    unlikely_from: int | None  # The vocabulary has ids from here on, and none was ever likely.
     precisions: list[str]  # Those whose noise the golden holds.
     loaded_in: object  # The 16-bit dtype from which the golden's model was converted, or None.
 
@@ -120,6 +122,15 @@ def _distinct(failures: Iterable[Failure]) -> Iterator[Failure]:
             yield failure
 
 
+def _unlikely_from(measured: Measurement) -> int | None:
+    """Added tokens come last, and a port that loses them is right wherever they are unlikely."""
+    if measured.noise is None:
+        return None
+    rows = measured.noise.new.rows
+    first = int(rows.tokens[:, :BEST_ENTRIES].max(initial=0)) + 1
+    return first if first < rows.shape[1] else None
+
+
 def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
     scope = measured.scope
     counts = {
@@ -153,6 +164,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         has_experts=bool(measured.noise and measured.noise.flip),
         passes_greedy=bool(measured.draws) and passes_greedy(measured.draws or {}),
         unseen_from=measured.reach if measured.reach < held_up_to else None,
+        unlikely_from=_unlikely_from(measured),
         precisions=sorted(scope.precisions),
         loaded_in=scope.golden.meta.get("loaded_in"),
     )

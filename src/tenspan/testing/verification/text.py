@@ -164,6 +164,11 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
     extent = found.extent
     if extent.unseen_from is not None:
         yield f"no position from {extent.unseen_from} on was compared"
+    if extent.unlikely_from is not None:
+        yield (
+            f"no token from id {extent.unlikely_from} on was ever likely, so wrong logits for them "
+            "could pass too: have a prompt make the model copy any added tokens"
+        )
     if extent.passes_greedy:
         yield "greedy decoding could pass too: sample more, or at a higher temperature"
     if extent.lacks_rows and found.strength and found.strength.is_calibrated:
