@@ -269,6 +269,15 @@ def test_logits_on_a_large_offset_are_judged_without_it(change, passes):
     assert diff({"logits": logits}, {"logits": actual}).ok == passes
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(0, "pass"), (0.1, "pass"), (1, "inconclusive")])
+def test_logits_whose_offset_hides_their_error_do_not_pass(error, verdict):
+    """Pythia's logits lie near 1,060, but for a few dead tokens. Without rope they are 1.6 off."""
+    logits = 1060 + 3 * normal(2, 5000)
+    logits[:, -20:] = 0
+    actual = (logits + error * normal(2, 5000, seed=1)).astype(np.float16)
+    assert diff({"logits": logits}, {"logits": actual}).verdict == verdict
+
+
 def test_an_outlier_that_an_activation_brings_out_is_no_proof_of_a_fault():
     before = 8 * normal(64, 4096) - 60
     before[3, 5] = 0.2

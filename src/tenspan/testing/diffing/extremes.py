@@ -14,6 +14,10 @@ FEW_VALUES = 8  # Fewer, such as a classifier's logits, tie or fit a pattern by 
 
 _OFFSET_SHARE = 0.97  # A row whose mean is this much of its size is mostly an offset.
 _LOST_SPREAD = 0.25  # Such a row has lost its shape if its error is this much of its spread.
+_VOCABULARY = 1000  # A row with an offset that is so long probably holds logits.
+# In eps, rounding alone gives under the first share of the offset, and the model's own error is
+# under the second multiple of the spread.
+_OF_OFFSET, _OF_SPREAD = 0.5, 8
 
 
 class Sizes(NamedTuple):
@@ -39,20 +43,24 @@ class Extremes(NamedTuple):
     # Of the rows that have lost their shape, the largest centred error over the row's offset.
     centred: float = 0.0
     centred_row: int = 0
+    # Of the rows of logits on an offset, the largest centred error over what one eps explains.
+    drift: float = 0.0
+    drift_row: int = 0
 
 
 def find_extremes(actual: Handle, expected: Handle, sizes: Sizes, min_outlier: float) -> Extremes:
     """For two real tensors. An element is an outlier if its error is over `min_outlier`."""
     dtype = float32 if tiles.fit_float32(actual, expected) else float64
     outlier, index, changes, margins = 0.0, 0, [], []
-    centred = (0.0, 0)
+    centred = drift = (0.0, 0)
     for rows, *pair in tiles.tiles(actual, expected, dtype, TILE_ELEMENTS):
         a, e = map(np.asarray, pair)
         row_sizes = sizes.rows[rows]
         columns, row_margins = _changed_tops(a, e, row_sizes)
         changes.append(columns)
         margins.append(row_margins)
-        centred = max(centred, _lost_shape(a, e, row_sizes, rows.start))
+        lost, drifted = _centred_errors(a, e, row_sizes, rows.start)
+        centred, drift = max(centred, lost), max(drift, drifted)
         # Few rows have an error that could be an outlier's. A mask of -inf makes it NaN.
         suspects = np.flatnonzero(~(abs(a - e).max(1) <= min_outlier * row_sizes))
         if len(suspects):
@@ -63,20 +71,28 @@ def find_extremes(actual: Handle, expected: Handle, sizes: Sizes, min_outlier: f
                 index = (rows.start + int(suspects[row])) * e.shape[1] + column
     changed = np.concatenate(changes)
     median = np.quantile(np.concatenate(margins), 0.5, method="lower") if len(changed) else 0
-    return Extremes(outlier, index, len(changed), len(np.unique(changed)), float(median), *centred)
+    tops = len(changed), len(np.unique(changed)), float(median)
+    return Extremes(outlier, index, *tops, *centred, *drift)
 
 
-def _lost_shape(a: np.ndarray, e: np.ndarray, sizes: np.ndarray, first: int) -> tuple[float, int]:
-    """A softmax or a layer norm removes a row's offset, so only what lies on top of it counts."""
+def _centred_errors(
+    a: np.ndarray, e: np.ndarray, sizes: np.ndarray, first: int
+) -> list[tuple[float, int]]:
+    """`Extremes.centred` and `Extremes.drift`, each with its row.
+
+    A softmax or a layer norm removes a row's offset, so only what lies on top of it counts.
+    """
     offsets = abs(e.mean(1))
     rows = np.flatnonzero(np.isfinite(offsets) & (offsets > _OFFSET_SHARE * sizes))
     if not len(rows) or e.shape[1] < FEW_VALUES:
-        return 0.0, 0
+        return [(0.0, 0)] * 2
     errors, spreads = (a[rows] - e[rows]).std(1), e[rows].std(1)
     # A row that is constant within rounding has no shape to lose.
     is_lost = (errors > _LOST_SPREAD * spreads) & (spreads > errors / 2)
-    relative = np.where(is_lost, errors / offsets[rows], 0)
-    return float(relative.max()), first + int(rows[relative.argmax()])
+    lost = np.where(is_lost, errors / offsets[rows], 0)
+    drift = errors / np.maximum(_OF_OFFSET * offsets[rows], _OF_SPREAD * spreads)
+    drift *= e.shape[1] >= _VOCABULARY
+    return [(float(each.max()), first + int(rows[each.argmax()])) for each in (lost, drift)]
 
 
 def _changed_tops(a: np.ndarray, e: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

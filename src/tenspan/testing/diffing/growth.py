@@ -15,7 +15,7 @@ from tenspan.testing.diffing import hints
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors
 from tenspan.testing.diffing.findings import TensorDiff, relative_errors
 from tenspan.testing.diffing.judging import Pair
-from tenspan.testing.diffing.limits import LIMITS_IN_EPS
+from tenspan.testing.diffing.limits import LIMITS_IN_EPS, drift_problem
 from tenspan.testing.diffing.names import is_inside_experts, names_experts, names_indexer
 
 JUMP = 4  # An error has jumped if it is this many times the largest one before it.
@@ -60,6 +60,8 @@ class Growth:
         level = _level(errors)
         if not tensor.ok:
             tensor = self._beyond_limits(pair, errors, level)
+        elif tensor.limits and (problem := drift_problem(errors, tensor.limits)):
+            tensor = replace(tensor, problem=problem, is_doubtful=True)
         if tensor.limits and any(tensor.limits):
             self._remember(tensor, level)
         return tensor

@@ -161,6 +161,14 @@ def lone_element_problem(errors: Errors, dtype: DType, slack: float) -> str | No
     return _outlier_problem(errors, limit) if is_alone else None
 
 
+def drift_problem(errors: Errors, limits: RelativeErrors) -> str | None:
+    """An offset swells the norms, so logits on one can be far off within all the limits."""
+    found, eps = errors.extremes, limits.worst_row / LIMITS_IN_EPS.worst_row
+    if not found.drift > eps:
+        return None
+    return f"row {found.drift_row} is within its limits only because it lies on a large offset"
+
+
 def _outlier_problem(errors: Errors, limit: float) -> str | None:
     found = errors.extremes
     if found.outlier <= limit:
