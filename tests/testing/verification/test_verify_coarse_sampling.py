@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -195,3 +196,21 @@ def test_a_stop_without_an_end_token_is_named_though_one_had_a_chance(is_shown):
         run.add(request, own[:length], top_log_probs=whole[request].top_log_probs[:length])
     (report := verdicts(run, "fp32")).check()
     assert is_blind(report, "cut short") != is_shown
+
+
+@pytest.mark.parametrize("top_k", [2, 5])
+def test_a_top_k_may_keep_any_number_of_coarse_logits_that_tie(top_k):
+    """As transformers samples from Pythia in bfloat16, whose logits have steps of 8."""
+    random = np.random.default_rng(0)
+    table = (1060 + random.normal(0, 0.8, (50, 5000))).astype(np.float32) - 4
+    table[:, :50][np.arange(50), random.integers(0, 50, 50)] += 8
+    run = tt.Run([[n] for n in range(16)], max_new_tokens=16, temperature=1, top_k=top_k)
+    for request, (token,) in run.prompts.items():
+        for _ in range(16):
+            row = log_softmax(table[token % 50].astype(ml_dtypes.bfloat16).astype(float))
+            chances = np.exp(row) * (row >= np.sort(row)[-top_k])
+            token = random.choice(5000, p=chances / chances.sum())
+            best = np.argsort(-row)[:10].tolist()
+            run.add(request, [token], top_log_probs=[{each: row[each] for each in best}])
+    golden = tt.score(lambda tokens: table[np.remainder(tokens, 50)], run)
+    assert tt.verify(golden, run, "w4a16").failures == []

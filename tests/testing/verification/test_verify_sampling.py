@@ -426,3 +426,13 @@ def test_one_seed_for_every_request_favours_no_ids(seed):
 
 def test_a_sampler_that_normalises_after_the_cut_passes():
     scored(sampled(lambda *key: sampler(key, top_p=0.9), prompts(32), top_p=0.9)).check()
+
+
+@pytest.mark.parametrize("count", [3, 7, 9, 11])
+def test_draws_among_tokens_that_all_tie_are_neither_hot_nor_cold(count):
+    def model(tokens):
+        return np.tile(np.float32([0] * count + [-np.inf] * 3), (len(tokens), 1))
+
+    run = sampled_from(model, sampler, 8)
+    report = tt.verify(tt.score(model, run), run, "fp32")
+    assert (report.failures, report.stats["sampling_sigmas"]) == ([], 0)

@@ -178,7 +178,8 @@ class Moments(NamedTuple):
     @property
     def sigmas(self) -> float:
         """How many standard deviations the total lies above its expectation."""
-        return (self.total - self.mean) / math.sqrt(self.variance) if self.variance > 0 else 0.0
+        # Tokens that all tie leave only the sum's own rounding.
+        return (self.total - self.mean) / math.sqrt(self.variance) if self.variance > 1e-12 else 0.0
 
 
 # Beyond this factor on the temperature, rounding that repeats in a loop looks like a fixed seed.

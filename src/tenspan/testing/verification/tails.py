@@ -12,6 +12,7 @@ _ROUNDED = 0.01  # Rounded entries may seem to leave this much more or less for 
 # The golden's tail gives the shape of the engine's. On average its weight is right to within this
 # factor, and to within less where the temperature is nearer to 1 than the second number.
 _OTHER_SHAPE, _COOL = 2.0, 0.7
+_LONG_STEP = 1.5  # bfloat16 has a longer one from 256 on, and Pythia's logits lie near 1,000.
 
 
 class Tail(NamedTuple):
@@ -31,8 +32,9 @@ def tail_of(listed: np.ndarray, golden: np.ndarray, temperature: float, top_k: i
     slack = _ROUNDED + math.expm1(greatest_shifts(listed, golden.max(keepdims=True)))
     most = math.log(max(left, 0) + slack)
     least = math.log(left - slack) if left > slack else -math.inf
-    # Ties may keep more than top_k tokens.
-    count = math.log(max(2 * top_k - len(listed), top_k) if top_k else len(golden))
+    # Ties may keep more than top_k tokens, and thousands more where the logits have long steps.
+    is_bounded = top_k and np.diff(np.unique(listed)).min(initial=np.inf) < _LONG_STEP
+    count = math.log(max(2 * top_k - len(listed), top_k) if is_bounded else len(golden))
     # A high temperature favours a flat tail, and a low one a tail of few likely tokens.
     level = min(ceiling, most - count) if temperature > 1 else ceiling
     greatest = min(most - level, count) + level * power
