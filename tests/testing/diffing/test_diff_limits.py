@@ -333,3 +333,30 @@ def test_two_logits_of_a_classifier_show_no_pattern(expected, actual):
     narrow = {"pooler": features, "classifier": np.float32(actual)}
     narrow = {name: ts.asarray(t).to(dtype=ts.bfloat16) for name, t in narrow.items()}
     assert diff(wide, narrow).verdict != "fail"
+
+
+@pytest.mark.parametrize("where", [np.s_[5], np.s_[:, 5]])
+@pytest.mark.parametrize(("factor", "verdict"), [(3.4, "pass"), (7, "fail")])
+def test_a_baseline_allows_more_in_one_row_or_column(where, factor, verdict):
+    """Eager and fused attention in bfloat16 differ by up to 3.4 times there."""
+    expected = np.sign(normal(16, 64))
+    noise = 1e-3 * np.sign(normal(16, 64, seed=1))
+    larger = noise.copy()
+    larger[where] *= factor
+    assert diff(expected, expected + larger, baseline=expected + noise).verdict == verdict
+
+
+@pytest.mark.parametrize(("width", "verdict"), [(10, "inconclusive"), (50, "fail")])
+def test_the_best_log_probs_are_no_offset_with_a_shape_on_it(width, verdict):
+    expected = np.linspace([-3.6], [-4.4], width, axis=1, dtype=np.float32)
+    actual = (expected + 0.08 * (-1) ** np.arange(width)).astype(BFLOAT16)
+    assert diff(expected, actual).verdict == verdict
+
+
+def test_the_best_tokens_probability_is_no_bad_element():
+    logits = normal(5000)
+    logits[7] = 9
+    errors = 0.08 * normal(5000, seed=1)
+    errors[7] = 0.15
+    expected, actual = (np.exp(row) / np.exp(row).sum() for row in (logits, logits + errors))
+    assert diff(expected, actual.astype(BFLOAT16)).verdict == "inconclusive"

@@ -23,6 +23,7 @@ UNRELATED = 0.7  # If the typical row is this far off, it has little to do with 
 UNRELATED_JUMP = 20
 MIN_ROWS = 4  # Other experts can make fewer rows than this unrelated, all at once.
 MOST_ROWS = 0.75
+MOST_BEST = 32  # So short a row may hold the best log-probs, which rounding can shuffle.
 FINE = 1e-4  # Errors this small are float32's, at which two experts hardly ever tie.
 AMPLIFIED = 1e-2  # Large attention scores can raise float32's error in one row, but not so far.
 
@@ -165,7 +166,8 @@ def _is_extreme(errors: Errors, before: Level) -> bool:
     found = errors.extremes
     most_tops_changed = found.changed_tops >= MOST_ROWS * len(errors.by_row)
     margin = found.median_margin if most_tops_changed else 0.0
-    return max(margin, found.centred) > JUMP * before.typical_row or found.outlier > JUMP * max(
+    centred = 0.0 if errors.is_coarse and errors.shape[-1:] <= (MOST_BEST,) else found.centred
+    return max(margin, centred) > JUMP * before.typical_row or found.outlier > JUMP * max(
         before.worst_row, before.worst_column
     )
 

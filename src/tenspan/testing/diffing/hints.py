@@ -102,8 +102,12 @@ def _confined(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]
         return _residual((peak.value / errors.tally.error_norm) ** 2)
 
     row, column = errors.largest_row_error, errors.largest_column_error
+    # A huge value, such as the best token's probability, has most of the error in any case.
+    shows_in: Literal["worst_column", "none"] = (
+        "worst_column" if column.place == errors.worst_column.place else "none"
+    )
     if expected.ndim == 1:
-        yield Fit(residual(column), f"one bad element ({column.place})", "worst_column")
+        yield Fit(residual(column), f"one bad element ({column.place})", shows_in)
         return
     if residual(row) < MAX_RESIDUAL:
         index = tuple(map(int, np.unravel_index(row.place, expected.shape[:-1])))
@@ -118,9 +122,6 @@ def _confined(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]
             "worst_row" if is_worst and not _may_be_padding(alone, index, expected) else "none",
             not _is_multiple(alone) and errors.by_row[row.place] < MAX_REROUTED,
         )
-    shows_in: Literal["worst_column", "none"] = (
-        "worst_column" if column.place == errors.worst_column.place else "none"
-    )
     yield Fit(residual(column), f"one bad column ({column.place})", shows_in)
 
 

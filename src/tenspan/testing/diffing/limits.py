@@ -4,6 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from tenspan._core.dtype import DType, as_dtype, float32
 from tenspan.ops.comparison.report import unravel
 from tenspan.ops.comparison.tolerances import EXACT, choose_tolerance
@@ -18,7 +20,8 @@ SUMMED_STEPS = 128
 # With fewer rows than this, a column is so few elements that its error varies widely.
 FULL_COLUMN = 9
 ALONE_SHARE = 0.9  # An element is off alone if it has this share of the error's norm.
-BASELINE_FACTOR = 2
+BASELINE_FACTOR, FEW_ROWS_FACTOR = 2, 3
+WORST_FACTOR = 4  # The worst row or column of one correct run can have 3.4 times another's error.
 MAX_CHANGED_CHOICES = 0.5  # No correct run chooses other experts more often than this.
 SPARE_CHOICES = 2  # So many more may differ by chance.
 # An output of zeros has a relative error of 1, and must fail even where the format is very coarse.
@@ -95,16 +98,20 @@ def for_dtype(errors: Errors, dtype: DType, slack: float) -> RelativeErrors:
     return _in_eps(slack * summed_eps(dtype), len(errors.by_row))
 
 
-def for_baseline(errors: Errors, baseline: RelativeErrors, slack: float) -> RelativeErrors:
+def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErrors:
     # A correct run may be exact by luck, so float32's own rounding is always allowed.
     floors = _in_eps(min(eps_of(_coarser_dtype(errors)), eps_of(float32)), len(errors.by_row))
-    each = zip(baseline, floors, strict=True)
-    whole, row, column = (slack * max(BASELINE_FACTOR * error, floor) for error, floor in each)
+    # Unless most rows are further off, the whole tensor's error may be that of a few.
+    is_general = np.median(errors.by_row) > slack * BASELINE_FACTOR * np.median(baseline.by_row)
+    has_few = errors.is_coarse and len(errors.by_row) < FULL_COLUMN
+    general = FEW_ROWS_FACTOR if has_few else BASELINE_FACTOR
+    factors = general if is_general else WORST_FACTOR, WORST_FACTOR, WORST_FACTOR
+    each = zip(factors, baseline.relative, floors, strict=True)
+    whole, row, column = (slack * max(factor * error, floor) for factor, error, floor in each)
     return RelativeErrors(min(whole, MAX_LIMIT), row, column)
 
 
-def extremes_for_baseline(baseline: Extremes, slack: float) -> Extremes:
-    factor = slack * BASELINE_FACTOR
+def extremes_for_baseline(baseline: Extremes, factor: float) -> Extremes:
     return Extremes(
         outlier=factor * baseline.outlier,
         median_margin=factor * baseline.median_margin,

@@ -73,7 +73,8 @@ class ByBaseline(Rule):
     slack: float
 
     def describe(self) -> str:
-        return f"{self.slack * limits.BASELINE_FACTOR:g} times the errors of {self.baseline.label}"
+        whole, worst = (self.slack * n for n in (limits.BASELINE_FACTOR, limits.WORST_FACTOR))
+        return f"{whole:g} times the errors of {self.baseline.label}, or {worst:g} in a few rows"
 
     def judge_for(self, name: str, expected: Handle) -> Judge | None:
         if name not in self.partners:
@@ -92,10 +93,8 @@ class ByBaseline(Rule):
     def _judge(self, noise: Errors, errors: Errors) -> Judgement:
         if _has_other_choices(noise) and errors.changed_choices is not None:
             return limits.judge_choices(errors, noise, self.slack)
-        allowed = limits.extremes_for_baseline(noise.extremes, self.slack)
-        return limits.judge(
-            errors, limits.for_baseline(errors, noise.relative, self.slack), allowed
-        )
+        allowed = limits.extremes_for_baseline(noise.extremes, self.slack * limits.WORST_FACTOR)
+        return limits.judge(errors, limits.for_baseline(errors, noise, self.slack), allowed)
 
     def _refusal(self, name: str, problem: str | None) -> ValueError:
         return ValueError(

@@ -50,7 +50,7 @@ class Noise:
     def judge(self, eps: float, slack: float, errors: Errors) -> Judgement:
         allowed = self.limits(eps, slack)
         allowed = allowed._replace(rel_l2=min(allowed.rel_l2, limits.MAX_LIMIT))
-        extremes = limits.extremes_for_baseline(self.extremes, slack * FACTORS.rel_l2 / 2)
+        extremes = limits.extremes_for_baseline(self.extremes, slack * FACTORS.rel_l2)
         if not self.is_logits:  # Elsewhere a row's offset and its top mean nothing special.
             extremes = extremes._replace(median_margin=allowed.worst_row, centred=allowed.worst_row)
         found = limits.judge(errors, allowed, extremes)
