@@ -418,6 +418,20 @@ def test_a_stop_after_a_divergence_is_inconclusive_if_no_end_token_is_shown():
     assert "stops without an end token" in report.doubts[0]
 
 
+@pytest.mark.parametrize("diverges", [False, True])
+def test_a_stop_after_a_divergence_is_named_if_the_engine_leaves_out_its_end_tokens(diverges):
+    model = copy.deepcopy(reference())
+    model.generation_config.eos_token_id = end = recorded()[1].tokens[9]
+    golden = tt.record(model, PROMPTS, max_new_tokens=16)
+    run = golden.blank()
+    for request in golden.prompts:
+        tokens = [token for token in golden[request].tokens if token != end]
+        run.add(request, [*tokens[:3], tokens[3] ^ 1] if diverges and not request else tokens)
+    report = tt.verify(golden, run, tt.Policy("bf16", margin=100))
+    assert report.failures == []
+    assert any("cut short" in name for name in report.blind_to) == diverges
+
+
 @pytest.mark.parametrize("policy", ["exact", "bf16"])
 def test_sampled_tokens_alone_are_inconclusive_under_any_policy(policy):
     run = generate(reference(), [], choose=sampler(0), temperature=1.0)

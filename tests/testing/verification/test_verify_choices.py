@@ -44,6 +44,18 @@ def test_copies_of_one_request_count_once():
     assert report.failures == []
 
 
+def test_one_swap_of_two_tokens_counts_once_in_prompts_of_one_template():
+    model = copy.deepcopy(reference())
+    model.lm_head.weight.data[:] *= 0.3
+    model.lm_head.bias = needs("torch").nn.Parameter(needs("torch").zeros(300))
+    model.lm_head.weight.data[[7, 8]] = 0
+    model.lm_head.bias.data[:] = 1040
+    model.lm_head.bias.data[[7, 8]] = needs("torch").tensor([1060.2, 1067.8])  # Both round to 1064.
+    run = generate(in_dtype(model, "bfloat16"), [], prompts=PROMPTS)
+    assert run[0].tokens == [7] * 16
+    assert tt.verify(tt.score(model, run, precisions=["bf16"]), run, "bf16").failures == []
+
+
 @pytest.mark.parametrize(("fields", "has_note"), [(["log_probs"], True), (["logits"], False)])
 def test_a_correct_engine_passes_and_is_told_what_rows_would_show(fields, has_note):
     (report := verified(fields)).check()

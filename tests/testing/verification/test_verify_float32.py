@@ -13,10 +13,11 @@ pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.parametrize("field", ["log_probs", "top_log_probs"])
-def test_a_float32_softmax_may_sum_in_one_variable(field):
+@pytest.mark.parametrize("precision", ["fp32", "fp16"], ids=["calibrated", "fixed limits"])
+def test_a_float32_softmax_may_sum_in_one_variable(field, precision):
     torch, model = needs("torch"), reference(vocab_size=100_000, initializer_range=0.25)
     rows = generate(model, ["logits"], prompts=PROMPTS[:3], steps=8)
-    golden = tt.score(model, rows, precisions=["fp32"]).compact()
+    golden = tt.score(model, rows, precisions=[precision]).compact()
     for scale, verdict in ((1.0, "pass"), (0.999, "fail")):
         run = rows.blank()
         for request in run.prompts:

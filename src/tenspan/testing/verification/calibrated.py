@@ -26,7 +26,6 @@ from tenspan.testing.verification.noise import (
     TYPICAL_LIMIT,
     FieldNoise,
     allowed_error,
-    greatest_lift,
 )
 from tenspan.testing.verification.rules import StepError
 from tenspan.testing.verification.sampler_canaries import blur_doubts, missed_samplers
@@ -36,6 +35,7 @@ from tenspan.testing.verification.strength import (
     blindness_doubts,
     coverage_doubts,
     missed_lengths,
+    missed_stops,
     stop_doubts,
 )
 from tenspan.testing.verification.tolerant import OWN_SUM, own_sum, value_message
@@ -46,7 +46,6 @@ _NOISE_RATIOS = {"fp32": 10.0, "w4a16": 2.0}
 _PRINTED = 1e-4  # A sum of log-probs may be printed with this few digits.
 # Each step may round a running sum to bfloat16, and its own log-prob to two decimals.
 _SUM_STEP, _PRINTED_STEP = 0.75 * PRECISIONS["bf16"].eps, 0.02
-_USUAL_LIFT = 5e-4  # A softmax that sums in one float32 lifts the average log-prob by less.
 _OTHER_EXPERTS = (
     "the errors are larger than a twin's, but other experts for a token of the prompts would do "
     "that: check the engine in fp32, or if many prompts start alike, give them different starts"
@@ -94,14 +93,6 @@ class Calibrated(Preset):
         spike = float(allowed_error(max(noise), match.flip))
         return sum(noise) + spike + rounding + self._softmax_lift(match)
 
-    def _softmax_lift(self, match: Match) -> float:
-        """Of an output's sum. Its own log-probs show it, and are judged one by one."""
-        if not (most := greatest_lift(self.precision, match.vocab_size or 0)):
-            return 0.0
-        count = len(match.golden_log_probs)
-        lifts = np.clip(np.nan_to_num(match.log_probs[:count] - match.golden_log_probs), 0, most)
-        return float(lifts.sum()) + (len(match.aligned.tokens) - count) * min(most, _USUAL_LIFT)
-
     def step_errors(self, match: Match, steps: Sequence[int]) -> Iterator[StepError]:
         yield from super().step_errors(match, steps)
         for field, first_step, ratios, limits in match.noise_ratios:
@@ -136,7 +127,7 @@ class Calibrated(Preset):
         doubts = doubts or list(blindness_doubts(measured, self.precision, missed, True))
         doubts = doubts or list(blur_doubts(measured))
         names = [*(CANARIES[name] for name in missed), *missed_lengths(measured)]
-        names += [*missed_samplers(measured), *missed_searches(measured)]
+        names += [*missed_stops(measured), *missed_samplers(measured), *missed_searches(measured)]
         return Strength(self.precision, names, doubts, True, noise.ratio, limit)
 
     def _noise(self, match: Match, step: int) -> float:

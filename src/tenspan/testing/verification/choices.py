@@ -49,7 +49,8 @@ def _far_choices(measured: Measurement, tolerance: float) -> Count:
     """An output's own rows would show whether each token was their best."""
     if measured.noise is None or not measured.is_greedy:
         return Count(0, 0)
-    steps, chosen = measured.noise.new, set()
+    steps = measured.noise.new
+    chosen: dict[int, tuple[int, ...]] = {}
     expected: dict[int, float] = {}
     for part in steps.by_output:
         match, log_probs = measured.matches[steps.owners[part.start]], steps.rows.log_probs[part]
@@ -62,8 +63,9 @@ def _far_choices(measured: Measurement, tolerance: float) -> Count:
         contexts = steps.contexts[part].tolist()
         expected |= dict(zip(contexts, chances.tolist(), strict=True))
         chosen |= {
-            contexts[step]
-            for step, (_, gap) in match.margins.items()
+            contexts[step]: (best, *match.aligned.tokens[step : step + 1])
+            for step, (best, gap) in match.margins.items()
             if step < len(scales) and gap > FAR * scales[step]
         }
-    return Count(len(chosen), sum(expected.values()))
+    # Prompts of one template give the same two tokens the same error, which is evidence once.
+    return Count(len(set(chosen.values())), sum(expected.values()))

@@ -21,6 +21,7 @@ from tenspan.testing.verification.measurement import (
     Summary,
     is_distinctive,
 )
+from tenspan.testing.verification.noise import greatest_lift
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.search import search_differences
 from tenspan.testing.verification.strength import (
@@ -28,6 +29,7 @@ from tenspan.testing.verification.strength import (
     Strength,
     blindness_doubts,
     missed_lengths,
+    missed_stops,
     missed_under_limits,
 )
 from tenspan.testing.verification.tolerant import Tolerant, shares_of, value_message
@@ -45,6 +47,7 @@ _PRESETS = {  # The strictest comes first.
 }
 _TELLING = ("fp32", "fp16", "bf16")  # The other rows are so wide that gross faults pass them.
 _MARGIN_OVER_ROUNDING = 8
+_USUAL_LIFT = 5e-4  # A softmax that sums in one float32 lifts the average log-prob by less.
 _COVERAGE = {"min_coverage": 0.25}
 _EXACT_SUM = Tolerance(0.2, 5e-2)
 _RESCORE = "the golden scored another run's tokens: score this one"
@@ -110,7 +113,8 @@ class Preset(Tolerant):
     def method(self, scope: Scope) -> Method:
         _require_scored_samples(scope)
         margin = self.limits["margin"] if math.isfinite(self.limits["margin"]) else 0.0
-        return Method(nearest_beam=scope.is_search, rounding=margin / _MARGIN_OVER_ROUNDING)
+        lift, rounding = greatest_lift(PRECISIONS[self.name], 1), margin / _MARGIN_OVER_ROUNDING
+        return Method(nearest_beam=scope.is_search, lift=lift, rounding=rounding)
 
     def looser_policies(self, scope: Scope) -> list[str]:
         looser = list(_PRESETS)[list(_PRESETS).index(self.name) + 1 :]
@@ -122,6 +126,7 @@ class Preset(Tolerant):
         precision = PRECISIONS[self.name]
         doubts = list(blindness_doubts(measured, precision, missed, False))
         names = [*(CANARIES[name] for name in missed), *missed_lengths(measured)]
+        names += missed_stops(measured)
         return Strength(precision, names, doubts)
 
     def allowed_margin(self, match: Match, step: int) -> float:
@@ -136,7 +141,14 @@ class Preset(Tolerant):
     def allowed_sum_error(self, match: Match, total: float) -> float:
         factor = float(match.factors.mean()) if len(match.factors) else FACTOR_WITHOUT_LOGITS
         mean, largest = self.limits["mean_log_prob"], self.limits["max_log_prob"]
-        return (len(match.aligned.tokens) * mean + largest) * factor
+        return (len(match.aligned.tokens) * mean + largest) * factor + self._softmax_lift(match)
+
+    def _softmax_lift(self, match: Match) -> float:
+        """Of an output's sum. Its own log-probs show it, and are judged one by one."""
+        if not match.most_lift:
+            return 0.0
+        unshown = len(match.aligned.tokens) - len(match.golden_log_probs)
+        return float(match.lifts.sum()) + unshown * min(match.most_lift, _USUAL_LIFT)
 
     def _row_shares(self, errors: RowErrors) -> np.ndarray:
         return shares_of(errors.kl, self.limits["max_kl"])

@@ -296,6 +296,7 @@ def _match(
             implied = next(iter(top.log_probs[-1:]), None)
     compared = aligned.shared if method.compares_values and len(log_probs) else 0
     widths = [side.shape[1] for side in (actual, expected) if side is not None and side.shape[1]]
+    vocab_size = widths[0] if widths else scope.vocab_size
     return Match(
         aligned,
         factors,
@@ -306,7 +307,7 @@ def _match(
         _golden_sum(pair, aligned, golden_log_probs) if method.compares_values else None,
         logits.errors,
         context,
-        widths[0] if widths else scope.vocab_size,
+        vocab_size,
         lesser_choice,
         leading_tops,
         implied,
@@ -314,6 +315,7 @@ def _match(
         top.odd_entry,
         top.omissions,
         actual is not None or top.has_rivals,
+        method.lift * (vocab_size or 0),
     )
 
 
@@ -392,5 +394,7 @@ def _log_prob_errors(matches: list[Match]) -> np.ndarray:
         joined(match.compared_log_probs for match in matches),
         joined(match.golden_log_probs for match in matches),
     )
+    if any(match.most_lift for match in matches):
+        errors -= joined(match.lifts for match in matches)
     errors /= joined(match.factors[: len(match.golden_log_probs)] for match in matches)
     return errors

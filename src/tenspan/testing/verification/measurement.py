@@ -31,6 +31,7 @@ class Method(NamedTuple):
     nearest_beam: bool = False  # Pair a beam with the most similar golden beam, whatever its rank.
     tolerance: Tolerance | None = None  # Count the logits that lie outside this.
     precision: Precision | None = None  # Measure the errors beside those of its twins.
+    lift: float = 0.0  # As `Match.most_lift`, for each token of the vocabulary.
     rounding: float = 0.0  # The typical error of a logit, before the factor, if there is no twin.
     leeway: float = 1.0  # An engine may be so many times noisier than the usual limit allows.
 
@@ -90,6 +91,7 @@ class Match(NamedTuple):
     odd_entry: OddEntry | None
     omissions: Sequence[Omission]
     shows_choices: bool  # The run's own values tell whether each token was their best.
+    most_lift: float  # A softmax that loses its smallest terms may add this much to a log-prob.
     noise: np.ndarray = NO_VALUES  # For each of the golden's steps, if the method has a precision.
     rivals: np.ndarray = NO_VALUES  # This and the next are as in `Noise`.
     flip: float = 0.0
@@ -119,10 +121,17 @@ class Match(NamedTuple):
         return self.log_probs[: len(self.golden_log_probs)]
 
     @property
+    def lifts(self) -> np.ndarray:
+        """The part of each compared log-prob's error that its softmax may have added."""
+        with np.errstate(invalid="ignore"):
+            errors = np.nan_to_num(self.compared_log_probs - self.golden_log_probs)
+        return np.asarray(np.clip(errors, 0, self.most_lift))
+
+    @property
     def log_prob_errors(self) -> np.ndarray:
-        """Absolute, and divided by the factors."""
-        factors = self.factors[: len(self.golden_log_probs)]
-        return np.asarray(distance(self.compared_log_probs, self.golden_log_probs) / factors)
+        """Absolute, without the lifts, and divided by the factors."""
+        errors = distance(self.compared_log_probs, self.golden_log_probs) - self.lifts
+        return np.asarray(errors / self.factors[: len(self.golden_log_probs)])
 
 
 class Summary(NamedTuple):

@@ -95,7 +95,8 @@ class Policy:
         if as_real("slack", slack) < 1:
             raise ValueError(f"slack={slack} would fail the trusted run itself: pass 1 or more")
         scope = scope_of(golden, honest_run, sequences=sequences, vocab_size=vocab_size)
-        unlimited = Preset("fp32", dict.fromkeys(LIMITS, math.inf))
+        # Under fp32 a part of the errors would not count, but the limits may go to any preset.
+        unlimited = Preset("bf16", dict.fromkeys(LIMITS, math.inf))
         findings = judge(scope, unlimited)
         if findings.failures:
             report = "\n".join(Text(findings, "any limits").lines())

@@ -90,6 +90,14 @@ def missed_lengths(measured: Measurement) -> Iterator[str]:
             yield fault.format(length)
 
 
+def missed_stops(measured: Measurement) -> Iterator[str]:
+    """The golden has no row for the step at which an output stops after it has diverged."""
+    if measured.leaves_out_ends and any(
+        measured.may_end_unseen(match.aligned) for match in measured.matches
+    ):
+        yield "an output that is cut short after it has diverged"
+
+
 def blindness_doubts(
     measured: Measurement, precision: Precision, missed: list[str], is_calibrated: bool
 ) -> Iterator[str]:
