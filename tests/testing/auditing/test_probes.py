@@ -14,6 +14,7 @@ from tenspan.cli.app import app
 from tests.support import stand_ins
 from tests.support.browser import open_page
 from tests.support.common import needs
+from tests.support.engine import in_dtype
 from tests.support.stand_ins import Raw, serving
 
 pytestmark = pytest.mark.heavy
@@ -92,6 +93,23 @@ def test_a_window_that_most_short_prompts_reach_is_still_a_fault_of_the_length(
     (finding,) = audit(model.engine(faults.MisplacedWindow), model, probes=["length"]).findings
     assert finding.probe == "length"
     assert window <= finding.position <= window + 3
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.04, "inconclusive"), (0.3, "fail")])
+def test_errors_that_a_long_float16_sum_explains_are_inconclusive(tiny, faults, error, verdict):
+    torch, model = needs("torch"), tiny("llama")
+    random = torch.Generator().manual_seed(0)
+
+    class Drifting(faults.Engine):
+        def feed(self, tokens, positions):
+            rows = super().feed(tokens, positions).float()
+            size = error * (positions[-1] // 400) / 3
+            return rows + size * torch.randn(rows.shape, generator=random)
+
+    engine = Drifting(in_dtype(model.reference, "float16"), model.tokenizer)
+    report = audit(engine, model, precision="fp16", probes=["length"], max_context=1500)
+    assert report.verdict == verdict
+    assert ("sums in float16" in str(report)) == (verdict == "inconclusive")
 
 
 def test_a_missing_soft_cap_is_named(tiny, faults):

@@ -223,6 +223,28 @@ def test_what_acts_only_on_longer_sequences_is_named(family, changes, name, poli
         assert [each for each in report.blind_to if "24 tokens" in each] == [name] * bool(is_named)
 
 
+@pytest.mark.parametrize(
+    ("length", "size", "verdict"),
+    [(2000, 1, "pass"), (2000, 4, "inconclusive"), (2000, 20, "fail"), (30, 4, "fail")],
+)
+def test_errors_that_a_long_float16_sum_explains_are_inconclusive(length, size, verdict):
+    """llama.cpp's flash attention gives 4 times the noise at position 2,000."""
+    model = reference(max_position_embeddings=4096)
+    prompt = np.random.default_rng(0).integers(3, 300, length).tolist()
+    rounded = generate(in_dtype(model, "float16"), ["logits"], prompts=[prompt])
+    golden = tt.score(model, rounded, precisions=["fp16"])
+    exact = golden[0].logits.to_numpy()
+    run = rounded.blank()
+    run.add(0, rounded[0].tokens, logits=exact + size * (rounded[0].logits.to_numpy() - exact))
+    report = tt.verify(golden, run, "fp16")
+    assert report.verdict == verdict
+    assert ("sums in float16" in str(report)) == (verdict == "inconclusive")
+
+
+def test_a_pass_under_exact_says_that_it_tried_no_canaries():
+    assert "exact tries no canaries" in str(tt.verify(recorded(), recorded()))
+
+
 def test_what_a_check_is_blind_to_really_passes_it():
     options = {"prompts": PROMPTS[-1:], "steps": 3}
     report = verdicts(generate(narrow(), ["log_probs"], **options))

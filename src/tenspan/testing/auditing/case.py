@@ -50,6 +50,7 @@ class Case:
     baseline: Baseline | None = None
     wrong_from: float = math.inf  # The position from which the `length` probe found a fault.
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    excuses: list[str] = field(default_factory=list)  # Why some checks neither failed nor passed.
 
     @property
     def tolerance(self) -> float:
@@ -83,7 +84,9 @@ class Case:
         precision = self.baseline.shown_precision if self.baseline else None
         if not (found := scorable(exchanges)) or precision is None:
             return None
-        return self.evidence(found).screened(precision, self.tolerance)
+        check = self.evidence(found).screened(precision, self.tolerance)
+        self.excuses += filter(None, [check.findings.excuse])
+        return check
 
     def blame(self, outcome: Outcome, found: Finding, controls: list[Exchange], cause: str) -> None:
         """`controls` lack the probe's condition. If they fail too, `cause` is all that is known."""

@@ -205,7 +205,9 @@ class Evidence:
     def screened(self, precision: str, tolerance: float) -> Check:
         """A failure must stand against both twins, but a pass needs only the cheaper check."""
         check = self.check(precision, tolerance, twins="fused")
-        return self.check(precision, tolerance) if check.failures else check
+        return (
+            self.check(precision, tolerance) if check.failures or check.findings.excuse else check
+        )
 
     def _first_other_split(self, exchange: Exchange) -> int:
         """The first step at which the reference's best token would spell the same text."""

@@ -60,6 +60,7 @@ def _outcome(case: Case, name: str) -> Outcome:
 def _doubts(case: Case) -> Iterator[str]:
     for name, error in list(case.transcript.errors.items())[:1]:
         yield f"the {name} probe was cut short: {error}"
+    yield from case.excuses
     if case.subject is None:
         yield "the engine was compared only with itself: give the model (--model) to settle it"
     elif case.baseline is None:

@@ -23,6 +23,7 @@ from tenspan.testing.verification.failure import Failure, Kind, and_later, failu
 from tenspan.testing.verification.fixed_limits import LIMITS, Preset
 from tenspan.testing.verification.measurement import Match, Measurement, Method
 from tenspan.testing.verification.noise import (
+    HALF_SUM_TERMS,
     TYPICAL_LIMIT,
     FieldNoise,
     allowed_error,
@@ -49,6 +50,10 @@ _SUM_STEP, _PRINTED_STEP = 0.75 * PRECISIONS["bf16"].eps, 0.02
 _OTHER_EXPERTS = (
     "the errors are larger than a twin's, but other experts for a token of the prompts would do "
     "that: check the engine in fp32, or if many prompts start alike, give them different starts"
+)
+_HALF_SUMS = (
+    "the errors at late positions are larger than a twin's, but attention that sums in float16 "
+    "would do that, as llama.cpp's flash attention does: turn that off, or check under bf16"
 )
 
 
@@ -80,6 +85,11 @@ class Calibrated(Preset):
 
     def looser_policies(self, scope: Scope) -> list[str]:
         return [name for name in super().looser_policies(scope) if name in scope.precisions]
+
+    def alternative(self, measured: Measurement) -> tuple[Method, str] | None:
+        if self.name != "fp16" or measured.reach <= HALF_SUM_TERMS:
+            return None
+        return measured.method._replace(sums_in_half=True), _HALF_SUMS
 
     def allowed_margin(self, match: Match, step: int) -> float:
         if "margin" in self._given:

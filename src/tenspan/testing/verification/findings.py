@@ -67,6 +67,7 @@ class Findings:
     matches: list[Match]
     strength: Strength | None
     doubts: list[str]
+    excuse: str | None  # The first of the doubts, if it stands in the place of failures.
 
     @property
     def verdict(self) -> Verdict:
@@ -100,16 +101,25 @@ class Findings:
 def judge(
     scope: Scope, rule: Rule, is_excused: Callable[[Failure], bool] = lambda _: False
 ) -> Findings:
-    measured = measure(scope, rule.method(scope))
-    found = _distinct(itertools.filterfalse(is_excused, rule.failures(measured)))
-    failures = sorted(found, key=lambda failure: KINDS.index(failure.kind))
+    def failures_of(measured: Measurement) -> Iterator[Failure]:
+        return _distinct(itertools.filterfalse(is_excused, rule.failures(measured)))
+
+    measured, excuse = measure(scope, rule.method(scope)), None
+    failures = sorted(failures_of(measured), key=lambda failure: KINDS.index(failure.kind))
+    if failures and (alternative := rule.alternative(measured)):
+        method, doubt = alternative
+        if not any(failures_of(measure(scope, method))):
+            failures, excuse = [], doubt
     if failures and rule.follows_golden:
         failures = with_causes(failures, measured, rule)
     divergences = list(rule.divergences(measured))
     extent = _extent(measured, divergences)
     stats, strength = measured.stats(), rule.strength(measured)
-    doubts = [] if failures else [*rule.doubts(measured), *(strength.doubts if strength else ())]
-    return Findings(rule, failures, divergences, stats, extent, measured.matches, strength, doubts)
+    doubts = [excuse] if excuse else []
+    if not failures:
+        doubts += [*rule.doubts(measured), *(strength.doubts if strength else ())]
+    matches = measured.matches
+    return Findings(rule, failures, divergences, stats, extent, matches, strength, doubts, excuse)
 
 
 def _distinct(failures: Iterable[Failure]) -> Iterator[Failure]:

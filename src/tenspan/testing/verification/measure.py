@@ -89,7 +89,9 @@ def measure(scope: Scope, method: Method) -> Measurement:
         _match(scope, method, pair, logits, context_errors.get(pair.key, ()))
         for pair, logits in zip(pairs, generated, strict=True)
     ]
-    noise = method.precision and measure_noise(scope, alignments, method.precision)
+    noise = method.precision and measure_noise(
+        scope, alignments, method.precision, method.sums_in_half
+    )
     if noise is not None:
         matches = _with_noise(matches, noise)
 

@@ -33,6 +33,7 @@ class Method(NamedTuple):
     precision: Precision | None = None  # Measure the errors beside those of its twins.
     lift: float = 0.0  # As `Match.most_lift`, for each token of the vocabulary.
     rounding: float = 0.0  # The typical error of a logit, before the factor, if there is no twin.
+    sums_in_half: bool = False  # Attention adds up its values in float16, which the twins do not.
     leeway: float = 1.0  # An engine may be so many times noisier than the usual limit allows.
 
 

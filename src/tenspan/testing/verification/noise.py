@@ -25,6 +25,8 @@ SIGMAS = 4.5  # A test of a mean allows this many standard errors.
 FAR = 3.0  # Times the noise. Rounding explains one error of this size, but not many.
 OUT_OF_REACH = 1e3  # Times the noise. Such an error has no chance at all.
 SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many times `Noise.flip`.
+# A sum in float16 loses more with each term. Every so many positions add a twin's noise once more.
+HALF_SUM_TERMS, _MOST_GROWTH = 400, 32
 
 _LOST_TERM = 2.0**-24  # A softmax that sums in one float32 may lose this share with each token.
 _SPIKE = 8.0
@@ -188,23 +190,29 @@ def chance_of_error(sizes: np.ndarray) -> np.ndarray:
 
 
 def measure_noise(
-    scope: Scope, alignments: Sequence[Alignment], precision: Precision
+    scope: Scope, alignments: Sequence[Alignment], precision: Precision, sums_in_half: bool
 ) -> Noise | None:
+    def growth(positions: np.ndarray) -> np.ndarray:
+        most = _MOST_GROWTH if sums_in_half else 1
+        return np.asarray(np.clip(positions / HALF_SUM_TERMS, 1, most))
+
     if (new := new_steps(scope, alignments)) is None:
         return None
     fields, flip = [], _flip(scope, precision)
     held = [scope.golden_top_rows(scope.golden[aligned.golden_key]) for aligned in alignments]
     whole = [NO_VALUES if rows is None else _noise_scales(rows, precision) for rows in held]
+    starts = map(scope.first_position, alignments)
+    whole = [own * growth(at + np.arange(len(own))) for own, at in zip(whole, starts, strict=True)]
     rivals, is_quantised = list(map(_rivals, held, whole)), precision.weights is not None
     for steps in filter(None, (new, prompt_steps(scope, alignments))):
-        twins = _twins(steps.rows, precision)
+        twins = _twins(steps.rows, precision) * growth(steps.positions)[:, None, None]
         # An engine quantises otherwise than the twin, and a loop repeats that difference.
         clusters = steps.bigrams if is_quantised else steps.contexts
         scales = np.concatenate(
             [
                 whole[steps.owners[part.start]][: part.stop - part.start]
                 if steps is new
-                else _noise_scales(steps.rows[part], precision)
+                else _noise_scales(steps.rows[part], precision) * growth(steps.positions[part])
                 for part in steps.by_output
             ]
         )

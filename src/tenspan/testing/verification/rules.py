@@ -57,6 +57,10 @@ class Rule(abc.ABC):
         """Its doubts make a run without failures inconclusive too."""
         return None
 
+    def alternative(self, measured: Measurement) -> tuple[Method, str] | None:
+        """How else a correct engine may round, and the doubt if the run has no failures by that."""
+        return None
+
     def looser_policies(self, scope: Scope) -> list[str]:
         """The presets to try, strictest first, to learn whether rounding explains a failure."""
         return []

@@ -162,6 +162,8 @@ def _more(count: int) -> list[str]:
 def _limits_of_pass(found: Findings) -> Iterator[str]:
     """What could pass too, beside the canaries."""
     extent = found.extent
+    if found.rule.name == "exact" and extent.precisions:
+        yield "exact tries no canaries: name the engine's precision to learn what could pass too"
     if extent.unseen_from is not None:
         yield f"no position from {extent.unseen_from} on was compared"
     if extent.unlikely_from is not None:
