@@ -18,7 +18,7 @@ def diff(
     baseline: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="A correct run on the same input: allow twice its errors."
+            metavar="FILE", help="A correct run on the same input, whose errors set the limits."
         ),
     ] = None,
     precision: Annotated[

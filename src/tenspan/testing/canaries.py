@@ -7,7 +7,7 @@ PRESENCE = 0.2  # It is taken from the logits of the output's earlier tokens.
 LEAKED = 1.1  # A penalty or a temperature that one request leaves behind for some others.
 EPSILON = 1e-4  # It is added to the model's own.
 ROPE_BASE = 0.8  # Times the model's own.
-TOP_K = 40  # Of the filters that servers apply by default, this cuts least.
+TOP_K, TOP_P = 40, 0.95  # Of the filters that servers apply by default, these cut least.
 
 # What reports call each one, by the name under which a golden stores it.
 CANARIES = {
@@ -29,6 +29,7 @@ CANARIES = {
     "leaked repetition": f"a repetition penalty of {LEAKED} in a quarter of the requests",
     "leaked temperature": f"a temperature of {LEAKED} in a quarter of the requests",
     "truncation": f"a softmax of the best {TOP_K} tokens alone",
+    "nucleus": f"a softmax of the tokens within a top_p of {TOP_P} alone",
 }
 
 # Only a long sequence shows these. Each is under the key of a golden's `meta` that has its length.

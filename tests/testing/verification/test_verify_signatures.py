@@ -99,3 +99,21 @@ def test_a_mild_setting_in_one_request_of_many_is_found_there(setting, words):
     assert [(each.request, "follow those of" in each.message) for each in report.failures] == [
         (5, True)
     ]
+
+
+def test_values_that_are_normalised_after_a_mild_top_p_fail():
+    def process(row, seen):
+        ranked = row.softmax(-1).sort(descending=True)
+        beyond = ranked.indices[ranked.values.cumsum(0) - ranked.values >= 0.95]
+        return row.index_fill(0, beyond, -np.inf)
+
+    def best_five(entries):
+        return dict(sorted(entries.items(), key=lambda pair: -pair[1])[:5])
+
+    whole = generate(narrow(), process=process, steps=32)
+    run = whole.blank()
+    for request in run.prompts:
+        rows = [best_five(row) for row in whole[request].top_log_probs]
+        rows = [{token: value for token, value in row.items() if value > -np.inf} for row in rows]
+        run.add(request, whole[request].tokens, top_log_probs=rows)
+    assert "top_p of 0.95" in str(verdicts(run).failures)

@@ -50,7 +50,7 @@ def diff(
     name, or a jump in the error that has a pattern. Otherwise the verdict is inconclusive, and
     `replay` can settle it.
 
-    `baseline`, a correct run on the same input, sets the limits to twice its errors, and `atol` or
+    `baseline`, a correct run on the same input, sets the limits by its own errors, and `atol` or
     `rtol` judges every element. With these, each tensor passes or fails. `slack` multiplies the
     limits. `map` joins names by rules such as `"l_out-{n}=h.{n}"`, and the globs of `only` and
     `exclude` select them. `progress(done, total, name)` is called before each pair.

@@ -157,6 +157,9 @@ def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -
     field, found = next((pair for pair in judged if pair[1]), (None, []))
     if field is None or field.steps is not noise.new:
         return None
+    if any(anomaly.subject == "truncation" for anomaly in found):
+        # In a flat row, a top_k removes many times what a top_p does.
+        found = [anomaly for anomaly in found if anomaly.subject != "nucleus"]
     if all(anomaly.test == "signature" and abs(anomaly.value) < _MAX_SHARE for anomaly in found):
         clearest = max(found, key=lambda anomaly: abs(anomaly.value) / anomaly.limit)
         return SIGNATURES[clearest.subject].cause(clearest.value)

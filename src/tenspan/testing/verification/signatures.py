@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.canaries import ATTENTION_SCALE, PENALTY, PRESENCE, TEMPERATURE, TOP_K
+from tenspan.testing.canaries import ATTENTION_SCALE, PENALTY, PRESENCE, TEMPERATURE, TOP_K, TOP_P
 from tenspan.testing.runs import TopRows
 from tenspan.testing.softmax import log_sum_exp
 
@@ -69,6 +69,15 @@ def _truncation(rows: TopRows, _: Occurrences) -> np.ndarray | None:
     return _change(rows, rows.log_probs - log_sum_exp(best)[:, None])
 
 
+def _nucleus(rows: TopRows, _: Occurrences) -> np.ndarray | None:
+    if rows.tokens.shape[1] < TOP_K:
+        return None
+    masses = np.cumsum(np.exp(-np.sort(-rows.log_probs.astype(np.float64))), 1)
+    # The token that crosses top_p stays. One beyond the kept entries adds almost nothing.
+    kept = np.where(masses >= TOP_P, masses, np.inf).min(1, keepdims=True)
+    return _change(rows, rows.log_probs - np.log(np.where(kept < np.inf, kept, TOP_P)))
+
+
 def _change(rows: TopRows, log_probs: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         return np.asarray(np.nan_to_num(log_probs - rows.log_probs))
@@ -95,6 +104,7 @@ SIGNATURES = {
     ),
     "presence": Signature(_presence, lambda share: _PRESENCE_CAUSE.format(share * PRESENCE)),
     "truncation": Signature(_truncation, lambda share: UNNORMALISED),
+    "nucleus": Signature(_nucleus, lambda share: UNNORMALISED),
     "attention": _in_model(
         "attention", lambda share: f"{ATTENTION_SCALE**share:.2f} times the attention scale"
     ),
