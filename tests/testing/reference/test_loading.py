@@ -176,6 +176,7 @@ def test_a_transformers_that_is_too_old_is_named(monkeypatch):
 
 
 def test_a_folder_that_does_not_exist_is_not_taken_for_a_name(tmp_path):
+    needs("transformers")
     with pytest.raises(OSError, match="no such folder"):
         recorded(tmp_path / "model")
 
