@@ -263,10 +263,14 @@ def test_a_nan_in_the_expected_dump_is_not_blamed_on_the_baseline():
         (lambda rows: np.vstack([rows[:-1], rows[-1, ::-1]]), False),
     ],
 )
-def test_logits_on_a_large_offset_are_judged_without_it(change, passes):
-    logits = np.random.default_rng(0).normal(-100, 2, (8, 2000)).astype(np.float32)
-    actual = ts.asarray(change(logits)).astype("bfloat16")
-    assert diff({"logits": logits}, {"logits": actual}).ok == passes
+@pytest.mark.parametrize("masks", [[], [-np.inf] * 48, [-1e9] * 48])
+def test_logits_on_a_large_offset_are_judged_without_it(change, passes, masks):
+    logits = np.random.default_rng(0).normal(-100, 2, (8, 2000))
+    expected, actual = (
+        ts.asarray(np.hstack([rows, [masks] * 8], dtype=np.float32))
+        for rows in (logits, change(logits))
+    )
+    assert diff({"logits": expected}, {"logits": actual.astype("bfloat16")}).ok == passes
 
 
 @pytest.mark.parametrize(("error", "verdict"), [(0, "pass"), (0.1, "pass"), (1, "inconclusive")])
@@ -276,6 +280,15 @@ def test_logits_whose_offset_hides_their_error_do_not_pass(error, verdict):
     logits[:, -20:] = 0
     actual = (logits + error * normal(2, 5000, seed=1)).astype(np.float16)
     assert diff({"logits": logits}, {"logits": actual}).verdict == verdict
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(-100, "pass"), (1060, "inconclusive")])
+def test_logits_that_their_own_rounding_ruins_do_not_pass(offset, verdict):
+    """Near 1,060, bfloat16 has steps of 8, which would hide a skipped layer too."""
+    logits = offset + 3 * normal(2, 5000)
+    logits[:, -20:] = 0
+    rounded = ts.asarray(logits).astype("bfloat16")
+    assert diff({"logits": logits}, {"logits": rounded}).verdict == verdict
 
 
 def test_an_outlier_that_an_activation_brings_out_is_no_proof_of_a_fault():

@@ -18,6 +18,8 @@ _VOCABULARY = 1000  # A row with an offset that is so long probably holds logits
 # In eps, rounding alone gives under the first share of the offset, and the model's own error is
 # under the second multiple of the spread.
 _OF_OFFSET, _OF_SPREAD = 0.5, 8
+_GROSS = 1.0  # Logits that are so far off give another distribution, whatever rounded them.
+_SAMPLE, _ONE_SIGMA = 500, (0.16, 0.84)
 
 
 class Sizes(NamedTuple):
@@ -59,7 +61,7 @@ def find_extremes(actual: Handle, expected: Handle, sizes: Sizes, min_outlier: f
         columns, row_margins = _changed_tops(a, e, row_sizes)
         changes.append(columns)
         margins.append(row_margins)
-        lost, drifted = _centred_errors(a, e, row_sizes, rows.start)
+        lost, drifted = _centred_errors(*_filled(a, e, row_sizes, sizes.masks), rows.start)
         centred, drift = max(centred, lost), max(drift, drifted)
         # Few rows have an error that could be an outlier's. A mask of -inf makes it NaN.
         suspects = np.flatnonzero(~(abs(a - e).max(1) <= min_outlier * row_sizes))
@@ -73,6 +75,20 @@ def find_extremes(actual: Handle, expected: Handle, sizes: Sizes, min_outlier: f
     median = np.quantile(np.concatenate(margins), 0.5, method="lower") if len(changed) else 0
     tops = len(changed), len(np.unique(changed)), float(median)
     return Extremes(outlier, index, *tops, *centred, *drift)
+
+
+def _filled(
+    a: np.ndarray, e: np.ndarray, sizes: np.ndarray, masks: MaskRange | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows with their own means in place of their masks, and the sizes that they then have."""
+    if masks is None and np.isfinite(e.min()):
+        return a, e, sizes
+    is_live = np.isfinite(e) & (True if masks is None else ~masks.holds(e))
+    counts = is_live.sum(1)
+    a, e = (np.where(is_live, x, (x.sum(1, where=is_live) / counts)[:, None]) for x in (a, e))
+    # The few scores that a causal mask leaves may lie close together by chance.
+    is_judged = counts >= min(_VOCABULARY, e.shape[1])
+    return a, e, np.where(is_judged, sizes * np.sqrt(e.shape[1] / counts), np.inf)
 
 
 def _centred_errors(
@@ -90,8 +106,11 @@ def _centred_errors(
     # A row that is constant within rounding has no shape to lose.
     is_lost = (errors > _LOST_SPREAD * spreads) & (spreads > errors / 2)
     lost = np.where(is_lost, errors / offsets[rows], 0)
-    drift = errors / np.maximum(_OF_OFFSET * offsets[rows], _OF_SPREAD * spreads)
-    drift *= e.shape[1] >= _VOCABULARY
+    # A few dead tokens at 0 would swell the standard deviation of the others.
+    low, high = np.quantile(e[rows, :: max(e.shape[1] // _SAMPLE, 1)], _ONE_SIGMA, axis=1)
+    by_offset = _OF_OFFSET * offsets[rows] * (errors < _GROSS)
+    drift = errors / np.maximum(by_offset, _OF_SPREAD * (high - low) / 2)
+    drift = np.where((errors > 0) & (e.shape[1] >= _VOCABULARY), drift, 0)
     return [(float(each.max()), first + int(rows[each.argmax()])) for each in (lost, drift)]
 
 

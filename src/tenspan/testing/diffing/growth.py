@@ -95,12 +95,11 @@ class Growth:
             is_sure = _is_extreme(errors, before) and not self._is_handed_on(tensor, errors)
         else:
             may_reroute = self._has_experts or before.worst_row > FINE or errors.is_coarse
-            has_pattern = fit is not None and jumps.get(fit.shows_in, False)
-            if may_reroute and fit and self._is_rerouted(tensor.name, errors, fit, jumps):
-                has_pattern = False
-            if fit and fit.like_other_experts and level.worst_row < AMPLIFIED:
-                has_pattern = False
-            is_sure = has_pattern or (
+            is_innocent = fit is not None and (
+                (may_reroute and self._is_rerouted(tensor.name, errors, fit, jumps))
+                or (fit.like_other_experts and level.worst_row < AMPLIFIED)
+            )
+            is_sure = (fit is not None and jumps.get(fit.shows_in, False) and not is_innocent) or (
                 (fit is None or fit.shows_in != "none")
                 and level.typical_row > max(UNRELATED, UNRELATED_JUMP * before.typical_row)
                 and (len(errors.by_row) >= MIN_ROWS or not may_reroute)
