@@ -2,6 +2,7 @@
 
 import types
 
+import numpy as np
 import pytest
 
 from tenspan import testing as tt
@@ -27,6 +28,7 @@ def encoded(prompts, words=None):
         ([USER, REPLY, USER], [f"{ASKED} café </s> user the river </s> assistant"]),
         ([USER | {"content": [{"type": "text", "text": "the river"}]}], [ASKED]),
         ([ASKED], [ASKED]),
+        (np.array(["the", "river"]), ["<s> the", "<s> river"]),
     ],
 )
 def test_chat_messages_go_through_the_template(prompts, expected):

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import tenspan as ts
 from tenspan import testing as tt
+from tests.support.common import needs
 from tests.support.runs import (
     GOLDENS,
     assert_same,
@@ -53,6 +54,13 @@ def test_mappings_of_any_size_are_kept_streamed_and_saved(tmp_path):
     assert run[0].fields == ("top_log_probs",)
     run.save(tmp_path)
     assert_same(tt.Run.load(tmp_path), run)
+
+
+def test_the_elements_of_a_tensor_serve_as_keys():
+    best = needs("torch").tensor([-3.0, -0.5, -1.0]).topk(2)
+    run = tt.Run([[1]])
+    run.add(0, [1], top_log_probs=[dict(zip(best.indices, best.values, strict=True))])
+    assert run[0].top_log_probs == [{1: -0.5, 2: -1.0}]
 
 
 @pytest.mark.parametrize(

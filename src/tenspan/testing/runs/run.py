@@ -314,7 +314,8 @@ def by_request(prompts: Iterable[Any] | Mapping[Any, Any]) -> dict[RequestId, An
         raise TypeError("prompts must be a list of prompts, not one string")
     pairs = prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts)
     found = {as_request(request): prompt for request, prompt in pairs}
-    if any(isinstance(p, int) or getattr(p, "ndim", None) == 0 for p in found.values()):
+    others = (prompt for prompt in found.values() if not isinstance(prompt, str))
+    if any(isinstance(p, int) or getattr(p, "ndim", None) == 0 for p in others):
         raise TypeError("prompts must be a list of prompts, each a list of ids: [[1, 2], [3]]")
     return found
 

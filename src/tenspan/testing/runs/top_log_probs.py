@@ -103,7 +103,9 @@ def _wrong_form(given: object) -> str:
     )
 
 
-def _as_token(token: object) -> int:
+def _as_token(token: Any) -> int:
+    if getattr(token, "ndim", None) == 0:  # Iterating over a tensor gives these.
+        token = token.item()
     # The text "12" may be a token's own text, so it cannot be taken for an id.
     if not isinstance(token, numbers.Integral) or isinstance(token, bool):
         raise TypeError(
