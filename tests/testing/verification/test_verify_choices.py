@@ -100,6 +100,13 @@ def test_a_log_prob_below_the_one_listed_entry_is_a_lesser_choice():
     assert any("below the best of the run's own" in each.message for each in report.failures)
 
 
+@pytest.mark.parametrize(("reach", "cause"), [(0.05, "another pass"), (2, "not chosen by the")])
+def test_lesser_choices_within_rounding_may_come_from_another_pass(reach, cause):
+    report = verified(["top_log_probs"], choose=second_best_within(reach))
+    assert "sampler" in {failure.kind for failure in report.failures}
+    assert all(cause in failure.cause for failure in report.failures)
+
+
 def test_fixed_limits_see_less_in_one_entry_than_in_ten():
     policy = tt.Policy("bf16", mean_kl=2e-3, max_kl=1, mean_log_prob=9, max_log_prob=9, margin=9)
     few, many = (with_entries(pick, policy=policy) for pick in (chosen_only, lambda row, _: row))
@@ -127,3 +134,12 @@ def test_the_lift_of_tokens_that_tie_for_the_best_is_no_penalty(count):
 def test_two_greedy_entries_are_the_best_two_as_three_are_the_best_three():
     two, three = (cut_to(count, *with_coarse_logits(600)).noise_ratio for count in (2, 3))
     assert two == pytest.approx(three, rel=0.15)
+
+
+def test_an_end_token_that_is_forced_at_the_last_step_is_named():
+    golden = tt.Run([[1, 2]], max_new_tokens=3, end_id=9)
+    golden.add(0, [4, 5, 6], logits=9 * np.eye(10, dtype=np.float32)[[4, 5, 6]])
+    run = golden.blank()
+    run.add(0, [4, 5, 9])
+    (failure,) = tt.verify(golden, run, "bf16").failures
+    assert "forced_eos_token_id" in failure.cause

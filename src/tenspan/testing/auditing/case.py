@@ -85,7 +85,8 @@ class Case:
         if not (found := scorable(exchanges)) or precision is None:
             return None
         check = self.evidence(found).screened(precision, self.tolerance)
-        self.excuses += filter(None, [check.findings.excuse])
+        if check.findings.is_excused:
+            self.excuses.append(check.findings.doubts[0])
         return check
 
     def blame(self, outcome: Outcome, found: Finding, controls: list[Exchange], cause: str) -> None:

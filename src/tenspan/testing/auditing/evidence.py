@@ -205,9 +205,8 @@ class Evidence:
     def screened(self, precision: str, tolerance: float) -> Check:
         """A failure must stand against both twins, but a pass needs only the cheaper check."""
         check = self.check(precision, tolerance, twins="fused")
-        return (
-            self.check(precision, tolerance) if check.failures or check.findings.excuse else check
-        )
+        is_off = check.failures or check.findings.is_excused
+        return self.check(precision, tolerance) if is_off else check
 
     def _first_other_split(self, exchange: Exchange) -> int:
         """The first step at which the reference's best token would spell the same text."""

@@ -184,7 +184,7 @@ def _errors(
     base = [_own_values(each) for each in batch] if is_one_pass else values(UNROUNDED, True)
     errors: list[_Errors] = [{field: {} for field in each.tops} for each in batch]
     attentions = (False, True) if wanted.has_eager_twin else (True,)
-    for precision in wanted.precisions:
+    for precision in (each for each in wanted.precisions if TWIN + each.name not in seen.failed):
         try:
             twins = zip(*(values(precision, fused) for fused in attentions), strict=True)
         except _MODEL_ERRORS as error:

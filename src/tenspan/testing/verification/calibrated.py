@@ -35,8 +35,7 @@ from tenspan.testing.verification.strength import (
     Strength,
     blindness_doubts,
     coverage_doubts,
-    missed_lengths,
-    missed_stops,
+    missed_faults,
     stop_doubts,
 )
 from tenspan.testing.verification.tolerant import OWN_SUM, own_sum, value_message
@@ -136,8 +135,8 @@ class Calibrated(Preset):
         doubts += stop_doubts(measured)
         doubts = doubts or list(blindness_doubts(measured, self.precision, missed, True))
         doubts = doubts or list(blur_doubts(measured))
-        names = [*(CANARIES[name] for name in missed), *missed_lengths(measured)]
-        names += [*missed_stops(measured), *missed_samplers(measured), *missed_searches(measured)]
+        names = missed_faults(measured, missed)
+        names += [*missed_samplers(measured), *missed_searches(measured)]
         return Strength(self.precision, names, doubts, True, noise.ratio, limit)
 
     def _noise(self, match: Match, step: int) -> float:

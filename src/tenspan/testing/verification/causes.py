@@ -11,7 +11,7 @@ from tenspan.testing.runs import FIELDS, Entries, Key, RequestId, describe
 from tenspan.testing.verification.batches import Job, compare_rows
 from tenspan.testing.verification.biases import bias_cause
 from tenspan.testing.verification.calibrated import Calibrated, preset_rule
-from tenspan.testing.verification.detection import anomalies
+from tenspan.testing.verification.detection import Anomaly, anomalies
 from tenspan.testing.verification.distortions import distortion
 from tenspan.testing.verification.entries import MAX_LOG_PROB, errors_of
 from tenspan.testing.verification.failure import Failure
@@ -28,6 +28,7 @@ from tenspan.testing.verification.rules import Rule
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.signatures import SIGNATURES, TEMPERATURE_CAUSE, UNNORMALISED
 from tenspan.testing.verification.steps import new_steps
+from tenspan.testing.verification.tolerant import Tolerant
 
 PASSES_UNDER = "it passes under"
 
@@ -40,6 +41,11 @@ _LEFT_OVER = 0.25  # A fit explains an error if it leaves less than this share o
 _CONTRAST = 4  # A group of steps is at fault if its errors are this many times another's.
 
 _PENALTY = "tokens are not chosen by the logits: a penalty or a bias left on, or a bad draft taken"
+_OTHER_PASS = (
+    "tokens miss the best of their own values only by as much as rounding: the values are from "
+    "another pass than the tokens, or a mild penalty or bias is left on"
+)
+_FORCED_END = "an end token is forced at the last step, as by forced_eos_token_id: turn that off"
 _NO_LOG_PROBS = "the engine gives NaN, null or a stand-in where a log-prob belongs"
 _SHIFTED = "rows are one step off: each holds what belongs to the token before or after it"
 
@@ -67,13 +73,16 @@ def with_causes(failures: list[Failure], measured: Measurement, rule: Rule) -> l
             found = filter(None, (common, _rounding(measured, rule)))
             common = "; ".join(found) or _padding_by_tokens(measured, failed)
     penalised = {(failure.request, failure.beam) for failure in chooses_badly}
+    choice = _OTHER_PASS if not blamed and _are_near_ties(measured, rule) else _PENALTY
 
     def cause_of(failure: Failure) -> str | None:
         key = (failure.request, failure.beam)
         if key in own and failure.kind in (*_EXPLAINED_KINDS, "sampler", "length"):
             return own[key]
+        if _is_forced_end(measured.scope, failure):
+            return _FORCED_END
         if key in penalised and failure.kind in ("sampler", "token") and common is None:
-            return _PENALTY
+            return choice
         if failure.kind in _EXPLAINED_KINDS or (key in penalised and failure.kind == "sampler"):
             return common
         return failure.cause
@@ -112,6 +121,19 @@ def _pattern(
     if _short_prompts_only(measured, failed):
         return PADDING
     return DECODE if _decode_only(failed or measured.matches, blamed) else None
+
+
+def _is_forced_end(scope: Scope, failure: Failure) -> bool:
+    is_last = failure.step is not None and failure.step + 1 == scope.stopping.max_new_tokens
+    return is_last and failure.kind in ("token", "sampler") and failure.actual in scope.end_ids
+
+
+def _are_near_ties(measured: Measurement, rule: Rule) -> bool:
+    """Whether another pass of a correct engine could have chosen each lesser token."""
+    lesser = ((m, *m.lesser_choice) for m in measured.matches if m.lesser_choice)
+    return isinstance(rule, Tolerant) and all(
+        gap <= rule.allowed_gap(match, step, 0) for match, step, (_, gap) in lesser
+    )
 
 
 def _has_stand_ins(measured: Measurement) -> bool:
@@ -157,13 +179,21 @@ def _calibrated_pattern(measured: Measurement, noise: Noise, tolerance: float) -
     field, found = next((pair for pair in judged if pair[1]), (None, []))
     if field is None or field.steps is not noise.new:
         return None
-    if any(anomaly.subject == "truncation" for anomaly in found):
-        # In a flat row, a top_k removes many times what a top_p does.
-        found = [anomaly for anomaly in found if anomaly.subject != "nucleus"]
-    if all(anomaly.test == "signature" and abs(anomaly.value) < _MAX_SHARE for anomaly in found):
-        clearest = max(found, key=lambda anomaly: abs(anomaly.value) / anomaly.limit)
-        return SIGNATURES[clearest.subject].cause(clearest.value)
-    return step_pattern(field, [match.aligned for match in measured.matches], tolerance)
+    alignments = [match.aligned for match in measured.matches]
+    return _signature_cause(found) or step_pattern(field, alignments, tolerance)
+
+
+def _signature_cause(found: list[Anomaly]) -> str | None:
+    """Signatures may share a cause, and one of them that fits speaks for the others."""
+
+    def causes(some: list[Anomaly]) -> set[str]:
+        return {SIGNATURES[anomaly.subject].cause(1) for anomaly in some}
+
+    fitting = [anomaly for anomaly in found if abs(anomaly.value) < _MAX_SHARE]
+    if any(anomaly.test != "signature" for anomaly in found) or causes(fitting) != causes(found):
+        return None
+    clearest = max(fitting, key=lambda anomaly: abs(anomaly.value) / anomaly.limit)
+    return SIGNATURES[clearest.subject].cause(clearest.value)
 
 
 def _rounding(measured: Measurement, rule: Rule) -> str | None:

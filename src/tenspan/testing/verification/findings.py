@@ -67,7 +67,7 @@ class Findings:
     matches: list[Match]
     strength: Strength | None
     doubts: list[str]
-    excuse: str | None  # The first of the doubts, if it stands in the place of failures.
+    is_excused: bool  # The first of the doubts stands in the place of failures.
 
     @property
     def verdict(self) -> Verdict:
@@ -104,22 +104,22 @@ def judge(
     def failures_of(measured: Measurement) -> Iterator[Failure]:
         return _distinct(itertools.filterfalse(is_excused, rule.failures(measured)))
 
-    measured, excuse = measure(scope, rule.method(scope)), None
+    measured, excuses = measure(scope, rule.method(scope)), []
     failures = sorted(failures_of(measured), key=lambda failure: KINDS.index(failure.kind))
     if failures and (alternative := rule.alternative(measured)):
         method, doubt = alternative
         if not any(failures_of(measure(scope, method))):
-            failures, excuse = [], doubt
+            failures, excuses = [], [doubt]
     if failures and rule.follows_golden:
         failures = with_causes(failures, measured, rule)
     divergences = list(rule.divergences(measured))
     extent = _extent(measured, divergences)
     stats, strength = measured.stats(), rule.strength(measured)
-    doubts = [excuse] if excuse else []
+    doubts = []
     if not failures:
-        doubts += [*rule.doubts(measured), *(strength.doubts if strength else ())]
-    matches = measured.matches
-    return Findings(rule, failures, divergences, stats, extent, matches, strength, doubts, excuse)
+        doubts = [*excuses, *rule.doubts(measured), *(strength.doubts if strength else ())]
+    found = failures, divergences, stats, extent, measured.matches, strength, doubts
+    return Findings(rule, *found, is_excused=bool(excuses))
 
 
 def _distinct(failures: Iterable[Failure]) -> Iterator[Failure]:

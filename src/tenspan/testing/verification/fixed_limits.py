@@ -8,7 +8,6 @@ from typing import ClassVar
 import numpy as np
 
 from tenspan.ops.comparison.tolerances import LOGITS_TOLERANCE, Tolerance
-from tenspan.testing.canaries import CANARIES
 from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS
 from tenspan.testing.verification.best_beams import greedy_failures
@@ -28,8 +27,7 @@ from tenspan.testing.verification.strength import (
     NO_VALUES_REMEDY,
     Strength,
     blindness_doubts,
-    missed_lengths,
-    missed_stops,
+    missed_faults,
     missed_under_limits,
 )
 from tenspan.testing.verification.tolerant import Tolerant, shares_of, value_message
@@ -125,9 +123,7 @@ class Preset(Tolerant):
             return None
         precision = PRECISIONS[self.name]
         doubts = list(blindness_doubts(measured, precision, missed, False))
-        names = [*(CANARIES[name] for name in missed), *missed_lengths(measured)]
-        names += missed_stops(measured)
-        return Strength(precision, names, doubts)
+        return Strength(precision, missed_faults(measured, missed), doubts)
 
     def allowed_margin(self, match: Match, step: int) -> float:
         return self.limits["margin"]

@@ -43,8 +43,8 @@ from tenspan.testing.verification.measurement import (
     NoiseRatios,
     RowErrors,
     Summary,
-    distance,
     joined,
+    joined_log_prob_errors,
 )
 from tenspan.testing.verification.noise import Noise, measure_noise
 from tenspan.testing.verification.scope import NO_VALUES, Alignment, Pair, Scope, log_probs_in
@@ -115,7 +115,7 @@ def measure(scope: Scope, method: Method) -> Measurement:
         method,
         matches,
         margins=Summary.of([np.array([0.0, *margins])] if has_margins else []),
-        log_prob_errors=Summary.of(map(_log_prob_errors, groups)),
+        log_prob_errors=Summary.of(map(joined_log_prob_errors, groups)),
         kl=Summary.of(joined(e.kl for m in group for e in m.row_errors) for group in groups),
         generated_fit=generated_fit,
         context_fit=context_fit,
@@ -389,14 +389,3 @@ def _golden_sum(pair: Pair, aligned: Alignment, golden_log_probs: np.ndarray) ->
         without_end = expected - float(golden_log_probs[-1])
         return min(expected, without_end, key=lambda total: abs(total - actual))
     return expected if aligned.is_whole else None
-
-
-def _log_prob_errors(matches: list[Match]) -> np.ndarray:
-    errors = distance(
-        joined(match.compared_log_probs for match in matches),
-        joined(match.golden_log_probs for match in matches),
-    )
-    if any(match.most_lift for match in matches):
-        errors -= joined(match.lifts for match in matches)
-    errors /= joined(match.factors[: len(match.golden_log_probs)] for match in matches)
-    return errors

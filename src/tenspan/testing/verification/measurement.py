@@ -130,9 +130,7 @@ class Match(NamedTuple):
 
     @property
     def log_prob_errors(self) -> np.ndarray:
-        """Absolute, without the lifts, and divided by the factors."""
-        errors = distance(self.compared_log_probs, self.golden_log_probs) - self.lifts
-        return np.asarray(errors / self.factors[: len(self.golden_log_probs)])
+        return joined_log_prob_errors([self])
 
 
 class Summary(NamedTuple):
@@ -382,7 +380,7 @@ class Measurement:
         aligned = (match.aligned for match in self.matches if match.aligned.tokens)
         return sum(each.compared + each.drops_end for each in aligned)
 
-    @property
+    @functools.cached_property
     def reach(self) -> int:
         """No position from this one on was compared."""
         aligned = (match.aligned for match in self.matches)
@@ -438,6 +436,18 @@ class Measurement:
 def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
     """One new float64 array."""
     return np.concatenate([np.empty(0), *parts])
+
+
+def joined_log_prob_errors(matches: Sequence[Match]) -> np.ndarray:
+    """Absolute, without the lifts, and divided by the factors."""
+    errors = distance(
+        joined(match.compared_log_probs for match in matches),
+        joined(match.golden_log_probs for match in matches),
+    )
+    if any(match.most_lift for match in matches):
+        errors -= joined(match.lifts for match in matches)
+    errors /= joined(match.factors[: len(match.golden_log_probs)] for match in matches)
+    return errors
 
 
 def distance(actual: np.ndarray | float, expected: np.ndarray | float) -> np.ndarray:

@@ -192,9 +192,10 @@ def chance_of_error(sizes: np.ndarray) -> np.ndarray:
 def measure_noise(
     scope: Scope, alignments: Sequence[Alignment], precision: Precision, sums_in_half: bool
 ) -> Noise | None:
-    def growth(positions: np.ndarray) -> np.ndarray:
-        most = _MOST_GROWTH if sums_in_half else 1
-        return np.asarray(np.clip(positions / HALF_SUM_TERMS, 1, most))
+    def grown(errors: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        if not sums_in_half:
+            return errors
+        return np.asarray((errors.T * np.clip(positions / HALF_SUM_TERMS, 1, _MOST_GROWTH)).T)
 
     if (new := new_steps(scope, alignments)) is None:
         return None
@@ -202,17 +203,17 @@ def measure_noise(
     held = [scope.golden_top_rows(scope.golden[aligned.golden_key]) for aligned in alignments]
     whole = [NO_VALUES if rows is None else _noise_scales(rows, precision) for rows in held]
     starts = map(scope.first_position, alignments)
-    whole = [own * growth(at + np.arange(len(own))) for own, at in zip(whole, starts, strict=True)]
+    whole = [grown(own, at + np.arange(len(own))) for own, at in zip(whole, starts, strict=True)]
     rivals, is_quantised = list(map(_rivals, held, whole)), precision.weights is not None
     for steps in filter(None, (new, prompt_steps(scope, alignments))):
-        twins = _twins(steps.rows, precision) * growth(steps.positions)[:, None, None]
+        twins = grown(_twins(steps.rows, precision), steps.positions)
         # An engine quantises otherwise than the twin, and a loop repeats that difference.
         clusters = steps.bigrams if is_quantised else steps.contexts
         scales = np.concatenate(
             [
                 whole[steps.owners[part.start]][: part.stop - part.start]
                 if steps is new
-                else _noise_scales(steps.rows[part], precision) * growth(steps.positions[part])
+                else grown(_noise_scales(steps.rows[part], precision), steps.positions[part])
                 for part in steps.by_output
             ]
         )

@@ -77,7 +77,13 @@ def missed_under_limits(measured: Measurement, limits: Mapping[str, float]) -> l
     return [name for name, errors in steps.canaries.items() if not is_caught(name, errors)]
 
 
-def missed_lengths(measured: Measurement) -> Iterator[str]:
+def missed_faults(measured: Measurement, canaries: list[str]) -> list[str]:
+    """In words, these canaries and the faults at steps that the check did not reach."""
+    names = [CANARIES[name] for name in canaries]
+    return [*names, *_missed_lengths(measured), *_missed_stops(measured)]
+
+
+def _missed_lengths(measured: Measurement) -> Iterator[str]:
     """Faults in what the model does only to sequences that are longer than those compared.
 
     An engine's pass over a prompt has its own code, so a long output does not stand for that.
@@ -90,7 +96,7 @@ def missed_lengths(measured: Measurement) -> Iterator[str]:
             yield fault.format(length)
 
 
-def missed_stops(measured: Measurement) -> Iterator[str]:
+def _missed_stops(measured: Measurement) -> Iterator[str]:
     """The golden has no row for the step at which an output stops after it has diverged."""
     if measured.leaves_out_ends and any(
         measured.may_end_unseen(match.aligned) for match in measured.matches
