@@ -14,6 +14,9 @@ OTHER_PYTHON ?= python
 # How long `make fuzz` gives each parser, in seconds.
 FUZZ_SECONDS ?= 60
 
+# Tests start many processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # With an NVIDIA driver: its CUDA major version, 12 or 13.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),cu$(CUDA))
