@@ -26,6 +26,12 @@ def on_gpu(name):
     return pytest.param(name, marks=pytest.mark.gpu)
 
 
+def pytest_collection_finish():
+    """Many tests collect garbage, which is slow if it walks all the tests and libraries."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and ts.device_count() == 0:
         pytest.skip("no NVIDIA GPU on this machine")
