@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePath
 
 from tenspan.io.entry import Contents, Entry
@@ -22,8 +22,7 @@ def checkpoint_in(folder: Path, allow_pickle: bool = False) -> Path:
     """The index in a folder, or else its one safetensors file."""
     # Hidden files are unfinished saves, or macOS's notes on the others.
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    if {f"model{_INDEX}", "model.safetensors"} <= set(names) and any(map(_is_model_shard, names)):
-        # One is left from an earlier save, and transformers would take the single file.
+    if has_two_saves(names):
         raise bad_file(folder, f"it holds both model.safetensors and model{_INDEX}; name one")
     for suffix in (_INDEX, ".safetensors"):
         found = [name for name in names if name.lower().endswith(suffix)]
@@ -49,8 +48,10 @@ def checkpoint_in(folder: Path, allow_pickle: bool = False) -> Path:
     raise bad_file(folder, f"the folder has no *{_INDEX} and no *.safetensors; name a file in it")
 
 
-def _is_model_shard(name: str) -> bool:
-    return name.startswith("model-") and bool(_SHARD.search(name))
+def has_two_saves(names: Collection[str]) -> bool:
+    """Whether a folder's files are a whole model and a sharded one, of which one is out of date."""
+    has_shard = any(name.startswith("model-") and _SHARD.search(name) for name in names)
+    return has_shard and {f"model{_INDEX}", "model.safetensors"} <= set(names)
 
 
 def _snapshot_in(repository: Path) -> Path:

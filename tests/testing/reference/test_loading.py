@@ -114,6 +114,18 @@ def test_a_generation_config_without_an_end_token_leaves_it_to_the_config(tmp_pa
     assert tt.record(tmp_path, [PROMPT], max_new_tokens=3).end_ids == (1,)
 
 
+@pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
+def test_a_loaded_model_keeps_the_special_tokens_of_its_config(kind):
+    model = small(kind)
+    model.config.eos_token_id = end = recorded(model, ignore_eos=True).tokens[0]
+    model.generation_config = needs("transformers").GenerationConfig(do_sample=False)
+    golden = tt.record(model, [PROMPT], max_new_tokens=3)
+    assert (golden.end_ids, golden[0].tokens) == ((end,), [end])
+    (run := tt.Run([PROMPT], max_new_tokens=3)).add(0, [end])
+    assert tt.score(model, run).end_ids == (end,)
+    assert model.generation_config.eos_token_id is None
+
+
 def with_vision(family):
     transformers = needs("transformers")
     vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
@@ -181,9 +193,23 @@ def test_a_folder_that_does_not_exist_is_not_taken_for_a_name(tmp_path):
         recorded(tmp_path / "model")
 
 
-def test_a_folder_with_only_an_adapter_is_named(tmp_path):
+def test_a_folder_with_an_adapter_is_named_even_beside_the_merged_model(tmp_path):
     peft = needs("peft")
-    lora = peft.LoraConfig(target_modules=["q_proj"])
-    peft.get_peft_model(decoder(), lora).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"only an adapter: load it with peft"):
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    (tuned := peft.get_peft_model(decoder(), lora)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"an adapter.*load it with peft"):
         recorded(tmp_path)
+    (merged := tuned.merge_and_unload()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"an adapter.*a folder of its own"):
+        recorded(tmp_path)
+    merged.save_pretrained(tmp_path / "merged")
+    assert_greedy(recorded(tmp_path / "merged"), merged, PROMPT)
+
+
+def test_shards_beside_an_older_save_are_refused(tmp_path):
+    decoder(initializer_range=0.1).save_pretrained(tmp_path)
+    (model := decoder()).save_pretrained(tmp_path, max_shard_size="40KB")
+    with pytest.raises(ValueError, match="remove the older save"):
+        recorded(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    assert_greedy(recorded(tmp_path), model, PROMPT)

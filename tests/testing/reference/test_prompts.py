@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tenspan import testing as tt
+from tests.support.common import needs
 from tests.support.models import TEMPLATE, WORDS, decoder, tokenizer
 
 USER = {"role": "user", "content": "the river"}
@@ -29,6 +30,7 @@ def encoded(prompts, words=None):
         ([USER | {"content": [{"type": "text", "text": "the river"}]}], [ASKED]),
         ([ASKED], [ASKED]),
         (np.array(["the", "river"]), ["<s> the", "<s> river"]),
+        ([np.array([USER])], [ASKED]),
     ],
 )
 def test_chat_messages_go_through_the_template(prompts, expected):
@@ -51,6 +53,31 @@ def test_chat_messages_go_through_the_template(prompts, expected):
 )
 def test_a_special_token_that_the_text_has_is_not_added_again(adds, text, expected):
     assert encoded([text], tokenizer(adds)) == [expected]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("given", [lambda column: column, list])
+@pytest.mark.parametrize(
+    ("cell", "expected"), [("the river", "<s> the river"), ([7, 8], "the river"), ([USER], ASKED)]
+)
+def test_an_arrow_column_gives_the_prompts_that_it_holds(cell, expected, given):
+    column = needs("pyarrow").table({"prompt": [cell, cell]})["prompt"]
+    assert encoded(given(column)) == [expected] * 2
+
+
+def test_a_table_or_a_run_is_not_taken_for_its_prompts():
+    (run := tt.Run([[3, 4]])).add(0, [5])
+    table = needs("pyarrow").table({"prompt": [[3, 4]]})
+    for prompts, words in [(run, "not a Run"), (table, "not a table")]:
+        with pytest.raises(TypeError, match=words):
+            tt.record("./no-model", prompts)
+        with pytest.raises(TypeError, match=words):
+            tt.Run(prompts)
+
+
+@pytest.mark.heavy
+def test_a_tokenizer_of_the_tokenizers_library():
+    assert encoded(["the river"], tokenizer().backend_tokenizer) == ["<s> the river"]
 
 
 @pytest.mark.heavy
@@ -97,6 +124,7 @@ def test_a_template_that_cannot_serve(template, words):
         ([[{"role": "user"}]], "not one text"),
         ([[USER | {"role": "User"}]], "the role .User."),
         ({"input_ids": [1, 2], "attention_mask": [1, 1]}, "tokenizer's output"),
+        ({"prompt": "the", "model": "llama"}, "a request's body"),
         ([{"prompt": "the"}], "request 0 must be text"),
         (["the", ["the", "river"]], "request 1 must be text"),
         ([None], "request 0 must be text"),

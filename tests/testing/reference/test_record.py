@@ -126,7 +126,7 @@ def test_the_token_that_ends_a_turn_ends_an_output_though_the_config_leaves_it_o
     assert kinds(tt.verify(golden, run, "fp32")) == {"length"}
     assert tt.record(model, ["the river"], **options).end_ids == (0,)
     model.generation_config = needs("transformers").GenerationConfig()
-    assert tt.record(model, [chat], **options).end_ids == (2,)
+    assert tt.record(model, [chat], **options).end_ids == (0, 2)
     assert tt.record(decoder(), [chat], **options).end_ids == ()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from safetensors import safe_open
 
+from tenspan.io.sharded import has_two_saves
 from tenspan.testing.reference.libraries import import_hub, import_transformers
 
 _ALIGNMENT = 64
@@ -37,11 +38,7 @@ def load_model(
     """
     transformers = import_transformers()
     with _loading("model", name), _no_bars_in_logs():
-        if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
-            raise ValueError(
-                "it holds only an adapter: load it with peft.AutoPeftModelForCausalLM and pass "
-                "that model, or merge it into its base model and save that"
-            )
+        _require_one_model(name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         quantization = getattr(config, "quantization_config", None)
         if isinstance(quantization, dict) and quantization.get("quant_method") in ("fp8", "mxfp4"):
@@ -59,11 +56,6 @@ def load_model(
         if (folder / "generation_config.json").exists():
             # The model ignores this file if it is broken, and then lacks some of its end tokens.
             transformers.GenerationConfig.from_pretrained(folder)
-        settings = getattr(model, "generation_config", None)
-        if settings is not None and settings.eos_token_id is None:
-            # That file may hold only sampling defaults, and engines then still stop.
-            text_config = model.config.get_text_config(decoder=True)
-            settings.eos_token_id = getattr(text_config, "eos_token_id", None)
         _require_whole(model, report, folder)
         # Weights are mapped from their file, at any address. Misaligned, they round differently
         # and can be four times slower.
@@ -93,6 +85,17 @@ def _auto_class(config: Any) -> Any:
     ):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def _require_one_model(name: str) -> None:
+    """Saving into a used folder leaves older files there, and transformers would load them."""
+    if import_transformers().utils.find_adapter_config_file(name):
+        raise ValueError(
+            "it holds an adapter, which any weights beside it may already include: load it with "
+            "peft and pass that model, or merge it and save the result in a folder of its own"
+        )
+    if os.path.isdir(name) and has_two_saves(os.listdir(name)):
+        raise ValueError("it holds both model.safetensors and shards: remove the older save")
 
 
 def _require_whole(model: Any, report: dict[str, Any], folder: Path) -> None:

@@ -86,8 +86,13 @@ class Reference:
         return self._dtype_name in ("float32", "float64") and not is_quantized
 
     def special_ids(self, name: str) -> list[int]:
-        """The ids that the model's generation config has for "eos", "pad" and so on."""
-        found = getattr(self._own_settings, f"{name}_token_id", None)
+        """The ids that the model has for "eos", "pad" and so on."""
+        sources = [self._own_settings]
+        if name in ("eos", "decoder_start"):
+            # A generation config may hold only sampling defaults, and engines then read the config.
+            sources += [self.module.config, self.module.config.get_text_config(decoder=True)]
+        stated = (getattr(source, f"{name}_token_id", None) for source in sources)
+        found = next((ids for ids in stated if ids is not None), None)
         return [] if found is None else self._torch.as_tensor(found).ravel().tolist()
 
     def forced_tokens(self, prompt: list[int]) -> list[int]:

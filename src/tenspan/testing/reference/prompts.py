@@ -29,6 +29,8 @@ def checked_prompts(prompts: Iterable[Any] | Mapping[Any, Any]) -> dict[RequestI
             raise ValueError(f"the prompts are one chat message: put it in a list, [{_MESSAGE}]")
         if "input_ids" in prompts and len(prompts) > 1:
             raise ValueError("the prompts are a tokenizer's output: pass its unpadded input_ids")
+        if "model" in prompts and prompts.keys() & {"prompt", "messages"}:
+            raise ValueError("the prompts are a request's body: pass a list of its prompt alone")
     found = by_request(prompts)
     if not isinstance(prompts, Mapping) and is_chat(messages := list(found.values())):
         if len(messages) > 1 and all(message["role"] == "user" for message in messages):
@@ -97,7 +99,7 @@ def _encode_text(text: str, tokenizer: Any) -> Any:
     """Adds the tokenizer's start and end tokens, unless the text has them from a chat template."""
     whole = tokenizer.encode(text)
     if not hasattr(tokenizer, "all_special_ids"):  # not a Hugging Face tokenizer
-        return whole
+        return getattr(whole, "ids", whole)  # The tokenizers library gives an Encoding.
     bare = tokenizer.encode(text, add_special_tokens=False)
     for at in range(len(whole) - len(bare) + 1):
         if whole[at : at + len(bare)] == bare:

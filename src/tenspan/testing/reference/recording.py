@@ -98,9 +98,8 @@ def record(
 def _end_ids(reference: Reference, tokenizer: Any, texts: list[Any]) -> list[int]:
     """Some chat models end a turn with the tokenizer's end token, which their config leaves out."""
     stated, own = reference.special_ids("eos"), getattr(tokenizer, "eos_token_id", None)
-    in_config = getattr(reference.module.config.get_text_config(), "eos_token_id", None)
-    has_ends = bool(stated) or in_config is not None  # Otherwise the model is not meant to stop.
-    if has_ends and own is not None and own not in stated and any(own in ids for ids in texts):
+    # A model that states none is not meant to stop.
+    if stated and own is not None and own not in stated and any(own in ids for ids in texts):
         return [*stated, own]
     return stated
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from tenspan.interop.values import item
 from tenspan.testing.arguments import as_integer, as_optional_integer
 from tenspan.testing.runs.compacting import compact_output
@@ -312,12 +314,24 @@ def without_copies(run: Run) -> Run:
 def by_request(prompts: Iterable[Any] | Mapping[Any, Any]) -> dict[RequestId, Any]:
     if isinstance(prompts, str):
         raise TypeError("prompts must be a list of prompts, not one string")
+    # Iterating over these gives their keys or their columns, which could pass for prompts.
+    if isinstance(prompts, Run):
+        raise TypeError("prompts must be a list of prompts, not a Run: pass its `prompts`")
+    if hasattr(prompts, "columns"):
+        raise TypeError("prompts must be a list of prompts, not a table: pass one of its columns")
     pairs = prompts.items() if isinstance(prompts, Mapping) else enumerate(prompts)
-    found = {as_request(request): prompt for request, prompt in pairs}
+    found = {as_request(request): _from_cell(prompt) for request, prompt in pairs}
     others = (prompt for prompt in found.values() if not isinstance(prompt, str))
     if any(isinstance(p, int) or getattr(p, "ndim", None) == 0 for p in others):
         raise TypeError("prompts must be a list of prompts, each a list of ids: [[1, 2], [3]]")
     return found
+
+
+def _from_cell(prompt: Any) -> Any:
+    """Arrow's text would be read as an array of bytes, and pandas keeps messages in an array."""
+    if hasattr(prompt, "as_py"):
+        return prompt.as_py()
+    return prompt.tolist() if isinstance(prompt, np.ndarray) and prompt.dtype == object else prompt
 
 
 def _as_sum(given: object) -> float:
