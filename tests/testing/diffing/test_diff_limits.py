@@ -58,6 +58,25 @@ def test_finite_masks_hide_no_error(mask, dtype):
     assert not diff(expected, masked(scores + 9 * noise), baseline=masked(scores + noise))
 
 
+@pytest.mark.parametrize("mask", [-np.inf, -1e4, -1e9])
+@pytest.mark.parametrize(
+    ("change", "verdict", "hint"),
+    [
+        (lambda x: x + 0.3 * normal(16, 2000, seed=1), "inconclusive", ""),
+        (lambda x: 1.2 * x, "fail", "scaled by 1.2"),
+        (lambda x: x + normal(2000, seed=1), "fail", "missing bias"),
+        (lambda x: x * np.where(np.arange(16) == 5, 2, 1)[:, None], "fail", "one bad row (5)"),
+        (lambda x: np.roll(x, 1, 0), "fail", "shifted by one row"),
+    ],
+)
+def test_the_rounding_of_a_mask_is_no_pattern_and_hides_none(mask, change, verdict, hint):
+    logits, masks = 3 * normal(16, 2000), np.full((16, 64), mask)
+    expected, actual = (np.hstack([x, masks], dtype=np.float32) for x in (logits, change(logits)))
+    found = one(expected, actual.astype(BFLOAT16))
+    assert (found.verdict, bool(found.hint)) == (verdict, bool(hint))
+    assert (found.hint or "").startswith(hint)
+
+
 @pytest.mark.parametrize("huge", [1e9, np.finfo(np.float32).max, [1e9, -1e30], [-1e4, -1e30]])
 @pytest.mark.parametrize("size", [1, 1000])
 def test_other_huge_values_hide_no_error(huge, size):
@@ -282,11 +301,12 @@ def test_logits_whose_offset_hides_their_error_do_not_pass(error, verdict):
     assert diff({"logits": logits}, {"logits": actual}).verdict == verdict
 
 
+@pytest.mark.parametrize("last", [0, -1e4])
 @pytest.mark.parametrize(("offset", "verdict"), [(-100, "pass"), (1060, "inconclusive")])
-def test_logits_that_their_own_rounding_ruins_do_not_pass(offset, verdict):
+def test_logits_that_their_own_rounding_ruins_do_not_pass(offset, verdict, last):
     """Near 1,060, bfloat16 has steps of 8, which would hide a skipped layer too."""
     logits = offset + 3 * normal(2, 5000)
-    logits[:, -20:] = 0
+    logits[:, -20:] = last
     rounded = ts.asarray(logits).astype("bfloat16")
     assert diff({"logits": logits}, {"logits": rounded}).verdict == verdict
 

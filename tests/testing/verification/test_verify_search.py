@@ -37,7 +37,8 @@ def search(prompt, model=toy_model, *, ends=(), length_penalty=0.0, width=WIDTH,
                 row[[b for a, b in itertools.pairwise(tokens) if a == tokens[-1]]] = -np.inf
             candidates += [(score + value, [*tokens, token]) for token, value in enumerate(row)]
         candidates.sort(reverse=True)
-        finished += [each for each in candidates[:width] if finishes and each[1][-1] in ends]
+        ending = candidates[: faults.get("may_end", width)]
+        finished += [each for each in ending if finishes and each[1][-1] in ends]
         running = [each for each in candidates if each[1][-1] not in ends][:width]
     ranked = sorted(finished + running, key=lambda c: -c[0] / len(c[1]) ** length_penalty)
     return [tokens for _, tokens in ranked[:width]]
@@ -115,6 +116,29 @@ def test_beams_of_different_lengths_must_share_one_length_penalty(verify):
 def test_a_beam_that_is_cut_short_fails(verify):
     run = searched(lambda beams: [*beams[:3], beams[3][:-1]], ends=[49])
     assert "length" in kinds(verify(run, ends=[49]))
+
+
+def test_a_search_that_stops_a_step_early_fails_though_it_leaves_out_its_end_tokens(verify):
+    def cut(beams):
+        return [tokens[:-1] for tokens in beams]
+
+    options = {"ends": ENDS, "length_penalty": 1}
+    assert {len(each.tokens) < STEPS for each in searched(**options).outputs.values()} == {0, 1}
+    assert kinds(verify(searched(cut, **options), **options)) & {"length", "sampler"}
+
+
+@pytest.mark.parametrize("length_penalty", [0, 0.7])
+def test_a_search_that_ends_more_candidates_may_stop_inside_the_goldens_beams(length_penalty):
+    def cut(beams):
+        return [tokens[: len(tokens) - (tokens[-1] in ENDS)] for tokens in beams]
+
+    prompts = [[3, n] for n in range(24)]
+    options = {"ends": ENDS, "length_penalty": length_penalty, "prompts": prompts}
+    run = searched(cut, may_end=2 * WIDTH, **options)
+    assert length_penalty or any(not output.tokens for output in run.outputs.values())
+    report = tt.verify(searched(**options), run, "bf16")
+    report.check()
+    assert any("as if by an end token" in each.message for each in report.divergences)
 
 
 def test_a_search_that_never_ends_a_beam_fails(verify):
@@ -322,6 +346,20 @@ def test_a_beam_may_stop_unseen_only_where_an_end_token_is_a_candidate(rank, ver
     for beam, length in enumerate([6, 5]):
         run.add(0, golden[0, beam].tokens[:length], beam=beam)
     assert tt.verify(golden, run, "fp32").verdict == verdict
+
+
+@pytest.mark.heavy
+def test_a_calibrated_check_fails_beams_that_stop_early_and_names_the_stops_it_would_excuse():
+    model, options = copy.deepcopy(reference()), {"max_new_tokens": 6, "beam_width": 2}
+    model.generation_config.eos_token_id = 111
+    golden = tt.record(model, [[5, 9, 33], [40, 41]], precisions=["fp32"], **options).compact()
+    assert {output.tokens[-1] == 111 for output in golden.outputs.values()} == {False, True}
+    run = golden.blank()
+    for (request, beam), output in golden.outputs.items():
+        run.add(request, output.tokens[:-1], beam=beam, log_probs=output.log_probs[:-1])
+    report = tt.verify(golden, run, "fp32")
+    assert "length" in kinds(report)
+    assert "a beam that is cut short where an end token is a candidate" in report.blind_to
 
 
 @pytest.mark.heavy

@@ -238,6 +238,13 @@ def test_replacing_a_goldens_notes_leaves_it_scored():
     assert "token" in kinds(tt.verify(golden, run, "bf16"))
 
 
+def test_replacing_a_goldens_notes_keeps_what_reports_say_of_the_model():
+    golden = tt.Run()
+    golden.meta = notes = {"sliding_window": 64, "unscaled_context": 128, "loaded_in": "bfloat16"}
+    golden.meta = {"commit": "abc"}
+    assert golden.meta == notes | {"commit": "abc"}
+
+
 @pytest.mark.parametrize(("listed", "verdict"), [(0, "fail"), (1, "inconclusive"), (4, "pass")])
 @pytest.mark.parametrize("policy", ["exact", "bf16"])
 def test_entries_that_most_steps_lack_do_not_make_a_pass(listed, verdict, policy):

@@ -47,6 +47,16 @@ class Peak(NamedTuple):
     place: int = 0
 
 
+class ErrorNorms(NamedTuple):
+    """The norms that a hint must explain. They are not divided by anything."""
+
+    error: float
+    expected: float
+    largest_row: Peak
+    largest_column: Peak
+    masks: MaskRange | None = None  # These are left out, as their rounding would look like a scale.
+
+
 @dataclass(frozen=True)
 class Errors:
     """How far a tensor is from the expected one, over the pairs that are finite on both sides."""
@@ -58,8 +68,7 @@ class Errors:
     rel_l2: float
     by_row: np.ndarray  # This has each row's relative error.
     worst_column: Peak  # This is a relative error too.
-    largest_row_error: Peak  # These two are norms of the error, not divided by anything.
-    largest_column_error: Peak
+    to_explain: ErrorNorms
     nonfinite_rows: np.ndarray  # These rows have a NaN, or an infinity that does not match.
     # Of short rows of integers, the share that the expected row has in none of its places.
     changed_choices: float | None
@@ -126,12 +135,16 @@ def measure(
             sums = _Sums(np.zeros((2, tiles.row_count(expected))))
         rel_l2 = float(_ratios(tally.error_norm, tally.expected_norm))
         by_row, worst_column = _ratios(*np.sqrt(sums.rows)), sums.worst_column
+        to_explain = ErrorNorms(tally.error_norm, tally.expected_norm, *_largest_errors(sums))
         rest, masks = sums, _masks_of(actual, expected, sums) if tolerance is None else None
         if masks is not None:
             rest = _sums(actual, expected, functools.partial(_scan_without, masks))
             error, size = np.sqrt(rest.rows.sum(1))
+            rest_by_row = _ratios(*np.sqrt(rest.rows))
+            if rest_by_row.max() > by_row.max() or rest.worst_column.value > worst_column.value:
+                to_explain = ErrorNorms(float(error), float(size), *_largest_errors(rest), masks)
             rel_l2 = max(rel_l2, float(error / (size or tally.expected_norm)))
-            by_row = np.maximum(by_row, _ratios(*np.sqrt(rest.rows)))
+            by_row = np.maximum(by_row, rest_by_row)
             worst_column = _higher(worst_column, rest.worst_column)
         errors = Errors(
             actual.dtype,
@@ -141,8 +154,7 @@ def measure(
             rel_l2,
             by_row,
             worst_column,
-            _peak(np.sqrt(sums.rows[0])),
-            sums.largest_column_error,
+            to_explain,
             _nonfinite_rows(actual, expected, tally),
             _changed_choices(actual, expected),
         )
@@ -151,6 +163,10 @@ def measure(
             return errors
         extremes = _extremes(actual, expected, rest, masks, float(by_row.max()))
     return replace(errors, extremes=extremes)
+
+
+def _largest_errors(sums: _Sums) -> tuple[Peak, Peak]:
+    return _peak(np.sqrt(sums.rows[0])), sums.largest_column_error
 
 
 def _changed_choices(actual: Handle, expected: Handle) -> float | None:

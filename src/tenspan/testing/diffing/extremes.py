@@ -7,7 +7,7 @@ import numpy as np
 from tenspan._core.dtype import float32, float64
 from tenspan._core.handle import Handle
 from tenspan.testing.diffing import tiles
-from tenspan.testing.masks import MaskRange
+from tenspan.testing.masks import MILDEST_MASK, MaskRange
 
 TILE_ELEMENTS = 1 << 18
 FEW_VALUES = 8  # Fewer, such as a classifier's logits, tie or fit a pattern by chance.
@@ -81,14 +81,18 @@ def _filled(
     a: np.ndarray, e: np.ndarray, sizes: np.ndarray, masks: MaskRange | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows with their own means in place of their masks, and the sizes that they then have."""
-    if masks is None and np.isfinite(e.min()):
+    if masks is None and e.min() > MILDEST_MASK:
         return a, e, sizes
     is_live = np.isfinite(e) & (True if masks is None else ~masks.holds(e))
+    # Beside logits on a large offset, a mild mask leaves too small a gap to be among `masks`.
+    is_above = is_live & (e > MILDEST_MASK)
+    is_live = np.where((is_above.sum(1) >= _VOCABULARY)[:, None], is_above, is_live)
     counts = is_live.sum(1)
+    sizes = np.sqrt(np.square(e, dtype=np.float64).sum(1, where=is_live) / counts)
     a, e = (np.where(is_live, x, (x.sum(1, where=is_live) / counts)[:, None]) for x in (a, e))
     # The few scores that a causal mask leaves may lie close together by chance.
     is_judged = counts >= min(_VOCABULARY, e.shape[1])
-    return a, e, np.where(is_judged, sizes * np.sqrt(e.shape[1] / counts), np.inf)
+    return a, e, np.where(is_judged, sizes, np.inf)
 
 
 def _centred_errors(

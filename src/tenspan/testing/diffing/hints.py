@@ -22,6 +22,7 @@ from tenspan.testing.diffing.tiles import (
     stripes,
     without_unit_axes,
 )
+from tenspan.testing.masks import MaskRange
 
 MAX_RESIDUAL = 0.2  # A fit that leaves more of the error unexplained is not mentioned.
 MAX_NORM = 1e150  # The fits of a larger error could overflow.
@@ -43,7 +44,7 @@ def for_values(actual: Handle, expected: Handle, errors: Errors) -> Fit | None:
     tally = errors.tally
     if tally.nonfinite_mismatches:
         return _best(_padding(actual, expected, errors))
-    if not 0 < tally.error_norm < MAX_NORM or expected.size == 1:
+    if not 0 < errors.to_explain.error < MAX_NORM or expected.size == 1:
         return None
     if tally.actual_norm == 0:
         return Fit(0, "all zeros")
@@ -77,19 +78,37 @@ def _residual(explained_share: float) -> float:
     return math.sqrt(max(1 - explained_share, 0.0))
 
 
-def _distance(actual: Handle, expected: Handle) -> float:
-    tally = norms(actual, expected)
+def _distance(actual: Handle, expected: Handle, masks: MaskRange | None = None) -> float:
+    tally = _norms(actual, expected, masks)
     return math.inf if tally.nonfinite_mismatches else tally.error_norm
 
 
+def _norms(actual: Handle, expected: Handle, masks: MaskRange | None) -> Tally:
+    tally = norms(actual, expected)
+    if masks is None:
+        return tally
+    squares = [
+        [np.vdot(x, x) for x in (d, e, d + e)] for d, e in _differences(actual, expected, masks)
+    ]
+    tally.error_norm, tally.expected_norm, tally.actual_norm = np.sqrt(np.sum(squares, 0)).tolist()
+    return tally
+
+
+def _differences(
+    actual: Handle, expected: Handle, masks: MaskRange | None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The errors and the expected values, a tile at a time."""
+    for _, ours, theirs in stripes(actual, expected):
+        yield from (tile[1:] for tile in error_tiles(ours, theirs, np.float64, masks))
+
+
 def _scaled(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
-    error_norm, size = errors.tally.error_norm, errors.tally.expected_norm
+    error_norm, size, _, _, masks = errors.to_explain
     if not size:
         return
     cosine = sum(
         float(np.vdot(values / size, differences / error_norm).real)
-        for _, ours, theirs in stripes(actual, expected)
-        for _, differences, values in error_tiles(ours, theirs, np.float64)
+        for differences, values in _differences(actual, expected, masks)
     )
     excess = cosine * error_norm / size
     if 1e-12 < abs(excess) < math.inf:  # A scale nearer to 1 would print as 1.
@@ -99,9 +118,9 @@ def _scaled(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
 
 def _confined(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
     def residual(peak: Peak) -> float:
-        return _residual((peak.value / errors.tally.error_norm) ** 2)
+        return _residual((peak.value / errors.to_explain.error) ** 2)
 
-    row, column = errors.largest_row_error, errors.largest_column_error
+    row, column = errors.to_explain.largest_row, errors.to_explain.largest_column
     # A huge value, such as the best token's probability, has most of the error in any case.
     shows_in: Literal["worst_column", "none"] = (
         "worst_column" if column.place == errors.worst_column.place else "none"
@@ -115,7 +134,7 @@ def _confined(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]
         # So has one of only two tokens, since a rotary table is exact at the first position.
         is_pair = len(errors.by_row) == errors.shape[-2] == 2
         is_worst = row.place == errors.by_row.argmax() and not is_pair
-        alone = norms(actual._select(index), expected._select(index))
+        alone = _norms(actual._select(index), expected._select(index), errors.to_explain.masks)
         yield Fit(
             residual(row),
             f"one bad row ({', '.join(map(str, index))})",
@@ -170,37 +189,38 @@ def _reordered(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit
 def _biased(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
     if expected.ndim == 1:
         return  # A bias explains any error of a single row.
-    explained = 0.0
+    explained, masks = 0.0, errors.to_explain.masks
     for _, ours, theirs in stripes(actual, expected):
-        sums = sum(
-            differences.sum(0) for _, differences, _ in error_tiles(ours, theirs, np.float64)
-        )
-        explained += np.sum(np.abs(sums / errors.tally.error_norm) ** 2) / row_count(expected)
+        sums = sum(differences.sum(0) for differences, _ in _differences(ours, theirs, masks))
+        explained += np.sum(np.abs(sums / errors.to_explain.error) ** 2) / row_count(expected)
     yield Fit(_residual(explained), "missing bias (every row is off by the same vector)")
 
 
 def _shifted(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
     unit, rest = ("row", (slice(None),)) if expected.ndim > 1 else ("element", ())
     early, late = (..., slice(None, -1), *rest), (..., slice(1, None), *rest)
+    masks = errors.to_explain.masks
     for ours, theirs, sign in ((late, early, "-"), (early, late, "+")):
         # The row at the edge has no partner, so it counts on neither side of the ratio.
-        if error := _distance(actual._select(ours), expected._select(ours)):
-            residual = _distance(actual._select(ours), expected._select(theirs)) / error
+        if error := _distance(actual._select(ours), expected._select(ours), masks):
+            residual = _distance(actual._select(ours), expected._select(theirs), masks) / error
             yield Fit(residual, f"shifted by one {unit} (actual's i is expected's i {sign} 1)")
 
 
 def _transposed(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
-    return _axis_swaps(actual, expected, errors.tally.error_norm)
+    return _axis_swaps(actual, expected, errors.to_explain.error, errors.to_explain.masks)
 
 
-def _axis_swaps(actual: Handle, expected: Handle, error_norm: float) -> Iterator[Fit]:
+def _axis_swaps(
+    actual: Handle, expected: Handle, error_norm: float, masks: MaskRange | None = None
+) -> Iterator[Fit]:
     rank = expected.ndim
     for first, second in itertools.combinations(range(rank)[-SWAPPED_AXES:], 2):
         axes = list(range(rank))
         axes[first], axes[second] = second, first
         swapped = expected.permute(axes)
         if actual.shape == swapped.shape or actual.is_contiguous:
-            residual = _distance(actual.reshape(swapped.shape), swapped) / error_norm
+            residual = _distance(actual.reshape(swapped.shape), swapped, masks) / error_norm
             detail = f" (axes {first - rank} and {second - rank})" if rank > 2 else ""
             yield Fit(residual, f"transposed{detail}")
 

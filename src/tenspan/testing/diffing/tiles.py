@@ -66,15 +66,17 @@ def array_tiles(actual: Handle, expected: Handle) -> Iterator[tuple[slice, np.nd
 
 
 def error_tiles(
-    actual: Handle, expected: Handle, real: type[np.floating]
+    actual: Handle, expected: Handle, real: type[np.floating], masks: MaskRange | None = None
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     """Each tile's rows, errors and expected values, with zeros where either side is not finite.
 
-    The arrays are of type `real`, or of its complex partner.
+    So are any `masks`. The arrays are of type `real`, or of its complex partner.
     """
     for rows, *pair in array_tiles(actual, expected):
         a, e = (np.asarray(array, np.promote_types(array.dtype, real)) for array in pair)
-        if not (finite := np.isfinite(a) & np.isfinite(e)).all():
+        if masks is not None:
+            a, e = without_masks(a, e, masks)
+        elif not (finite := np.isfinite(a) & np.isfinite(e)).all():
             a, e = np.where(finite, a, 0), np.where(finite, e, 0)
         yield rows, a - e, e
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tenspan.interop.values import item
 from tenspan.testing.arguments import as_integer, as_optional_integer
+from tenspan.testing.canaries import LENGTH_CANARIES
 from tenspan.testing.runs.compacting import compact_output
 from tenspan.testing.runs.folder import read_run, write_run
 from tenspan.testing.runs.format1 import Options
@@ -30,7 +31,10 @@ from tenspan.testing.runs.values import (
 
 PathLike = str | os.PathLike[str]
 
-_OWN_NOTES = ("scored", "forced_tokens", "encoder_decoder", "experts", "transformers")
+_OWN_NOTES = (
+    *("scored", "forced_tokens", "encoder_decoder", "experts", "transformers", "loaded_in"),
+    *LENGTH_CANARIES,
+)
 
 
 class Run:

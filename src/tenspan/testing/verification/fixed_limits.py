@@ -177,7 +177,9 @@ class Preset(Tolerant):
         if measured.scope.golden.scored:
             return super()._may_stop(measured, match)
         if measured.scope.is_search:
-            return measured.accounts_for_stop(match)
+            shortfall = measured.end_shortfall(match.aligned)
+            is_candidate = not shortfall or shortfall <= self.allowed_gap(match, step, 0)
+            return is_candidate and measured.accounts_for_stop(match)
         is_near_tie = step in match.margins and self._judge_margin(match, step)[0]
         return is_near_tie and not measured.shows_ends
 

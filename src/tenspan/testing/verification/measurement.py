@@ -358,21 +358,37 @@ class Measurement:
 
     def accounts_for_stop(self, match: Match) -> bool:
         """Whether its log-probs and another beam's missing end token explain a beam's stop."""
-        return self.leaves_out_ends and len(match.log_probs) > 0
+        aligned = match.aligned
+        # The golden's first row alone gives the score of an empty beam.
+        is_known_empty = not aligned.tokens and self.end_shortfall(aligned) is not None
+        return self.leaves_out_ends and (len(match.log_probs) > 0 or is_known_empty)
 
     def may_end_beam(self, aligned: Alignment) -> bool:
         """Whether a beam stops inside a recorded one, where an end token was a candidate."""
+        return self.stops_inside_beam(aligned) and self.end_shortfall(aligned) == 0
+
+    def stops_inside_beam(self, aligned: Alignment) -> bool:
+        """Whether a beam stops inside a recorded one, and no other shows an end token."""
+        is_recorded = self.scope.is_search and not self.scope.golden.scored
+        return is_recorded and aligned.stops_early and not (aligned.drops_end or self.shows_ends)
+
+    def end_shortfall(self, aligned: Alignment) -> float | None:
+        """At a beam's stop, how far at least the best end token lies below the last candidate.
+
+        It is None if the golden has no row for that step.
+        """
         scope, step = self.scope, aligned.shared
-        if not scope.is_search or scope.golden.scored or self.shows_ends:
-            return False
         rows = scope.golden_top_rows(scope.golden[aligned.golden_key])
-        if rows is None or not aligned.stops_early or aligned.drops_end or step >= len(rows):
-            return False
-        row = rows.log_probs[step]
-        end = row[np.isin(rows.tokens[step], scope.end_ids)].max(initial=-np.inf)
+        if rows is None or step >= len(rows):
+            return None
+        row, is_end = rows.log_probs[step], np.isin(rows.tokens[step], scope.end_ids)
+        ranked = np.sort(row[row > -np.inf])[::-1]
+        if not len(ranked):
+            return None
         # transformers takes the most candidates, and rounding may add a few.
         most = (2 + len(scope.end_ids)) * scope.golden.beam_width
-        return bool(end > -np.inf and (row > end).sum() < most)
+        end = row[is_end].max() if is_end.any() else ranked[-1]
+        return max(float(ranked[:most][-1] - end), 0.0)
 
     @property
     def compared_tokens(self) -> int:

@@ -97,11 +97,12 @@ def _missed_lengths(measured: Measurement) -> Iterator[str]:
 
 
 def _missed_stops(measured: Measurement) -> Iterator[str]:
-    """The golden has no row for the step at which an output stops after it has diverged."""
-    if measured.leaves_out_ends and any(
-        measured.may_end_unseen(match.aligned) for match in measured.matches
-    ):
+    """An end token that the engine leaves out may excuse a stop that the golden does not have."""
+    aligned = [match.aligned for match in measured.matches] if measured.leaves_out_ends else []
+    if any(map(measured.may_end_unseen, aligned)):
         yield "an output that is cut short after it has diverged"
+    if any(map(measured.stops_inside_beam, aligned)):
+        yield "a beam that is cut short where an end token is a candidate"
 
 
 def blindness_doubts(
