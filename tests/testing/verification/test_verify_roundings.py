@@ -35,13 +35,15 @@ def scored(precision, inputs=None, temperature=0.0, top_p=1.0):
     return tt.score(confident(), whole, precisions=[precision]).compact(), whole
 
 
-def reported(whole, precision, field, denominator=None, lift=0):
+def reported(whole, precision, field, denominator=None, lift=0, printed=None):
     torch = needs("torch")
     run, dtype = whole.blank(), getattr(torch, DTYPES[precision])
     for (request, _), output in whole.outputs.items():
         logits = torch.tensor(output.logits.to_numpy()) + lift
         subtracted = denominator(logits) if denominator else logits.logsumexp(-1, True)
         log_probs = (logits.to(dtype) - subtracted.to(dtype)).float()
+        if printed:
+            log_probs.apply_(lambda value: float(format(value, printed)))
         values, tokens = (part.tolist() for part in log_probs.topk(10))
         fields = {
             "top_log_probs": [
@@ -62,6 +64,16 @@ def verified(precision, field, denominator=None, **options):
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
 def test_a_rounded_denominator_is_no_fault(precision, field):
     assert verified(precision, field).failures == []
+
+
+@pytest.mark.parametrize("field", ["top_log_probs", "log_probs"])
+@pytest.mark.parametrize(
+    ("precision", "printed"), [("bf16", ".3f"), ("bf16", ".4f"), ("fp16", ".4f"), ("fp16", "g")]
+)
+def test_nor_is_one_whose_results_are_printed_with_few_digits(precision, printed, field):
+    golden, whole = scored(precision)
+    run = reported(whole, precision, field, printed=printed)
+    assert tt.verify(golden, run, precision).failures == []
 
 
 @pytest.mark.parametrize("top_p", [1.0, 0.9])
