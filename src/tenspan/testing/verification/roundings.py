@@ -18,9 +18,9 @@ FLOAT32_STEP = 2.0**-23
 _DECIMALS = range(2, 6)
 _ON_GRID = 0.9  # Of the steps, as the engine's denominator may have another exponent than ours.
 _FEW_VALUES = 3
-# Four, three and two decimals still show these grids, and move a value by no more than this.
-_PRINTED_GRIDS = (2.0**-11, 5.5e-5), (2.0**-7, 5.1e-4), (2.0**-4, 5.1e-3)
-_MOST_DECIMALS, _SAMPLE = 7, 256
+# So many decimals still show this grid, and move a value by this much at most. The last entry
+# stands for six significant digits too.
+_PRINTED_GRIDS = {2: (2.0**-4, 5.1e-3), 3: (2.0**-7, 5.1e-4), 8: (2.0**-11, 5.5e-5)}
 _USUAL_LOGIT = 16.0  # A golden need not know the size of its logits.
 
 Rounding = Callable[[np.ndarray], np.ndarray]  # Of some entries of each step.
@@ -43,13 +43,13 @@ def rounding_of(
         best = x.max(1)
         return rounded(x + ((best / spacings).round() * spacings - best)[:, None])
 
-    def keeps(rounding: Rounding, values: np.ndarray = values) -> bool:
+    def keeps(rounding: Rounding) -> bool:
         return bool(np.allclose(rounding(values), values, FLOAT32_STEP, 0))
 
     # A logit or its distance from the denominator is at least half as large as the denominator.
     grids = _grids(computed := _before_printing(log_probs))
-    is_on_grid = (grids < spacings / 2).sum() <= (1 - _ON_GRID) * np.isfinite(grids).sum()
-    if is_on_grid and keeps(rounded, _values(computed)):
+    is_on_grid = _mostly((grids >= spacings / 2)[np.isfinite(grids)])
+    if is_on_grid and _mostly(np.isclose(rounded(own := _values(computed)), own, FLOAT32_STEP, 0)):
         return shifted
     return next(
         filter(keeps, (functools.partial(rounded, decimals=n) for n in (*_DECIMALS, None))), None
@@ -78,14 +78,20 @@ def _values(log_probs: np.ndarray) -> np.ndarray:
 
 def _before_printing(log_probs: np.ndarray) -> np.ndarray:
     """Multiples of a power of two, if the log-probs are those printed with a few decimals."""
-    sample = _values(log_probs)[:_SAMPLE].astype(np.float64)
-    is_printed = (abs(sample.round(_MOST_DECIMALS) - sample) <= -FLOAT32_STEP * sample).all()
-    for grid, error in _PRINTED_GRIDS if is_printed else ():
-        nearest = (sample / grid).round() * grid
-        if (abs(nearest - sample) <= error).all() and len(np.unique(nearest)) > _FEW_VALUES + 1:
-            every = (log_probs.astype(np.float64) / grid).round() * grid
-            return np.where(np.isclose(every, log_probs, 0, error), every, log_probs)
-    return log_probs
+    sample = _values(log_probs).astype(np.float64)
+    fits = (n for n in _PRINTED_GRIDS if np.allclose(sample.round(n), sample, FLOAT32_STEP, 0))
+    if (decimals := next(fits, None)) is None:
+        return log_probs
+    grid, error = _PRINTED_GRIDS[decimals]
+    nearest = (log_probs.astype(np.float64) / grid).round() * grid
+    is_near = np.isclose(nearest, log_probs, 0, error)
+    shown = (nearest < 0) & (nearest > MILDEST_MASK)
+    is_snapped = len(np.unique(nearest[shown])) > _FEW_VALUES and _mostly(is_near[shown])
+    return np.where(is_near & is_snapped, nearest, log_probs)
+
+
+def _mostly(flags: np.ndarray) -> bool:
+    return bool(flags.sum() >= _ON_GRID * flags.size)
 
 
 def _spacings(values: np.ndarray, precision: Precision) -> np.ndarray:
