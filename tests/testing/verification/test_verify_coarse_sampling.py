@@ -135,9 +135,10 @@ def test_many_draws_just_past_a_cut_fail_though_rounding_explains_each(top_k):
         cut = np.sort(row)[-3] - (0 if top_k else 0.3)
         return draw(np.where(row >= cut, row, -np.inf))
 
-    draw, narrow = sampler(0), in_dtype(reference(), "bfloat16")
+    # Its model must add no rounding to that, which would differ from one processor to the next.
+    draw, model = sampler(0), in_dtype(reference(), "bfloat16" if top_k else "float32")
     options = {"prompts": PROMPTS, "steps": 48, "temperature": 1.0, "top_k": 3}
-    report = verdicts(generate(narrow, ["log_probs"], choose=choose, **options))
+    report = verdicts(generate(model, ["log_probs"], choose=choose, **options))
     assert ["lie far below" in f.message for f in report.failures] == [True] * (not top_k)
 
 
