@@ -143,3 +143,19 @@ def test_an_end_token_that_is_forced_at_the_last_step_is_named():
     run.add(0, [4, 5, 9])
     (failure,) = tt.verify(golden, run, "bf16").failures
     assert "forced_eos_token_id" in failure.cause
+
+
+@pytest.mark.parametrize("appended", [8, 7])
+@pytest.mark.parametrize("owner", ["golden", "run"])
+def test_an_engine_that_appends_to_its_prompts_is_named(owner, appended):
+    tokens = list(range(10, 18))
+    golden = tt.Run([[1, 2], [3]], max_new_tokens=8)
+    run = golden.blank()
+    for request, prompt in {"golden": golden, "run": run}[owner].prompts.items():
+        golden.add(request, tokens)
+        run.add(request, tokens)
+        prompt += tokens[:appended]
+    failures = tt.verify(golden, run).failures
+    assert [(each.kind, "list(prompt)" in each.cause) for each in failures] == [
+        ("prompt", True)
+    ] * 2

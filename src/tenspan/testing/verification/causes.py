@@ -25,7 +25,7 @@ from tenspan.testing.verification.measurement import (
 from tenspan.testing.verification.noise import Noise
 from tenspan.testing.verification.patterns import DECODE, EVERY_STEP, PADDING, step_pattern
 from tenspan.testing.verification.rules import Rule
-from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.scope import Pair, Scope
 from tenspan.testing.verification.signatures import SIGNATURES, TEMPERATURE_CAUSE, UNNORMALISED
 from tenspan.testing.verification.steps import new_steps
 from tenspan.testing.verification.tolerant import Tolerant
@@ -46,11 +46,17 @@ _OTHER_PASS = (
     "another pass than the tokens, or a mild penalty or bias is left on"
 )
 _FORCED_END = "an end token is forced at the last step, as by forced_eos_token_id: turn that off"
+_GROWN_PROMPTS = (
+    "each prompt ends with its own output: the engine appends to the list that it is given, so "
+    "give it list(prompt)"
+)
 _NO_LOG_PROBS = "the engine gives NaN, null or a stand-in where a log-prob belongs"
 _SHIFTED = "rows are one step off: each holds what belongs to the token before or after it"
 
 
 def with_causes(failures: list[Failure], measured: Measurement, rule: Rule) -> list[Failure]:
+    if failures and _has_grown_prompts(measured.scope):
+        return [dataclasses.replace(failure, cause=_GROWN_PROMPTS) for failure in failures]
     blamed = [failure for failure in failures if failure.kind in _EXPLAINED_KINDS]
     # Of the sampler's failures, only that of a greedy token has both a step and a right answer.
     chooses_badly = [
@@ -121,6 +127,18 @@ def _pattern(
     if _short_prompts_only(measured, failed):
         return PADDING
     return DECODE if _decode_only(failed or measured.matches, blamed) else None
+
+
+def _has_grown_prompts(scope: Scope) -> bool:
+    """A loop may append the last token too, or stop before that."""
+
+    def has_grown(pair: Pair) -> bool:
+        tokens = pair.output.tokens
+        prompts = [each.prompts.get(pair.key[0], []) for each in (scope.golden, scope.run)]
+        return any(p[-len(added) :] == added for p in prompts for added in (tokens, tokens[:-1]))
+
+    telling = [pair for pair in scope.pairs if is_distinctive(pair.output.tokens)]
+    return bool(telling) and all(map(has_grown, telling))
 
 
 def _is_forced_end(scope: Scope, failure: Failure) -> bool:
