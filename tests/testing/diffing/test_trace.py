@@ -209,3 +209,25 @@ def test_watch_records_code_that_is_already_compiled(torch, capped, how):
     assert list(actual) == list(expected)
     assert diff(expected, actual)
     assert runs or how == "submodule"  # torch compiles none of its own layers alone.
+
+
+@pytest.mark.parametrize("only", [None, "layers.0"])
+def test_watch_records_torchs_own_encoder_on_a_padded_batch(torch, only):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 16)
+    is_pad = torch.arange(5) >= torch.tensor([[5], [3]])
+    expected = model.layers[0](x, src_key_padding_mask=is_pad).detach()
+    with torch.no_grad(), Trace().watch(model, only=only) as trace:
+        model(x, src_key_padding_mask=is_pad)
+    np.testing.assert_allclose(trace["layers.0"].to_numpy(), expected.numpy(), atol=1e-5)
+    assert model.use_nested_tensor
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_watch_dequantises_an_output_and_names_one_that_it_cannot_record(torch):
+    model = torch.nn.Sequential(torch.nn.Identity())
+    with Trace().watch(model) as trace:
+        model(torch.quantize_per_tensor(torch.tensor([1.5, -2.0]), 0.5, 0, torch.qint8))
+        with pytest.raises(BufferError, match=r"cannot record '0'.*only="):
+            model(torch.eye(2).to_sparse())
+    assert trace["0"].to_numpy().tolist() == [1.5, -2.0]

@@ -360,3 +360,14 @@ def test_a_model_on_the_gpu():
     assert replay(model, traced(model=model, ids=ids))
     port = layers_of(dumped({"layers.2": scaled}, model=model, ids=ids))
     assert replay(model, port, inputs=IDS).bad == ["layers.2"]
+
+
+def test_torchs_own_encoder_is_replayed_on_a_padded_batch():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(WIDTH, 4, 128, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, TOKENS, WIDTH)
+    is_pad = torch.arange(TOKENS) >= torch.tensor([[TOKENS], [9]])
+    port = copy.deepcopy(model)
+    with torch.no_grad(), Trace().watch(port) as trace:
+        port(x, src_key_padding_mask=is_pad)
+    assert replay(model, trace)

@@ -11,7 +11,7 @@ from tenspan.io.files import save
 from tenspan.tensor import Tensor
 from tenspan.testing.diffing.inputs import METADATA_KEY, Inputs
 from tenspan.testing.diffing.names import Globs, numbered, one_or_several
-from tenspan.testing.diffing.watching import named_outputs, named_parts, watching
+from tenspan.testing.diffing.watching import named_outputs, named_parts, watching, without_nesting
 
 
 class Trace(Mapping[str, Tensor]):
@@ -58,6 +58,7 @@ class Trace(Mapping[str, Tensor]):
                 f"only={list(globs)} matches no submodule; one is named {parts[0][0]!r}"
             )
         with contextlib.ExitStack() as hooks:
+            hooks.enter_context(without_nesting(torch_module))
             for name, part in wanted:
                 hooks.enter_context(watching(part, functools.partial(self._add_outputs, name)))
             inputs = self._inputs
@@ -66,7 +67,12 @@ class Trace(Mapping[str, Tensor]):
 
     def _add_outputs(self, name: str, output: object) -> None:
         for full_name, t in named_outputs(name, output):
-            self.add(full_name, t)
+            try:
+                self.add(full_name, t.dequantize() if t.is_quantized else t)
+            except BufferError as error:
+                raise BufferError(
+                    f"cannot record {full_name!r}, so leave it out with only=: {error}"
+                ) from error
 
     def save(
         self, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None

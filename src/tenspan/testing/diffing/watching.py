@@ -61,6 +61,17 @@ def watching(module: Any, after: After, before: Before | None = None) -> Iterato
                 vars(module)["forward"] = own_forward
 
 
+@contextlib.contextmanager
+def without_nesting(model: Any) -> Iterator[None]:
+    """torch's own encoder would give its layers ragged tensors, which no other engine's match."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            if vars(module).get("use_nested_tensor"):
+                undo.callback(setattr, module, "use_nested_tensor", True)
+                module.use_nested_tensor = False
+        yield
+
+
 class _Watcher:
     def __init__(self, forward: Callable[..., object], before: Before | None, after: After) -> None:
         self._forward, self._before, self._after = forward, before, after

@@ -12,7 +12,13 @@ import torch
 
 from tenspan.testing.diffing.inputs import cache_in
 from tenspan.testing.diffing.names import numbered
-from tenspan.testing.diffing.watching import named_outputs, named_parts, tensors_in, watching
+from tenspan.testing.diffing.watching import (
+    named_outputs,
+    named_parts,
+    tensors_in,
+    watching,
+    without_nesting,
+)
 from tenspan.testing.precisions import PRECISIONS, Precision
 from tenspan.testing.reference.borrowing import borrowed
 from tenspan.testing.reference.computed import unrounded_frequencies
@@ -86,6 +92,7 @@ class Reference:
             stack.enter_context(full_precision(self._device))
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(borrowed(self.model, self.frequencies, None))
+            stack.enter_context(without_nesting(self.model))
             stack.enter_context(self._state_kept(dtype))
             for name, part in self.parts.items():
                 after = functools.partial(self._after, visit, uses, name, has_matrix(part))
