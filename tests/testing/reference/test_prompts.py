@@ -1,5 +1,6 @@
 """Text and chat messages become the token ids that the model was trained on."""
 
+import copy
 import types
 
 import numpy as np
@@ -77,7 +78,12 @@ def test_a_table_or_a_run_is_not_taken_for_its_prompts():
 
 @pytest.mark.heavy
 def test_a_tokenizer_of_the_tokenizers_library():
-    assert encoded(["the river"], tokenizer().backend_tokenizer) == ["<s> the river"]
+    raw = copy.deepcopy(tokenizer().backend_tokenizer)
+    assert encoded(["the river"], raw) == ["<s> the river"]
+    raw.enable_padding(length=8)
+    raw.enable_truncation(2)
+    assert encoded(["the river"], raw) == ["<s> the river"]
+    assert len(raw.encode("the river")) == 8
 
 
 @pytest.mark.heavy
@@ -133,3 +139,11 @@ def test_a_template_that_cannot_serve(template, words):
 def test_what_is_no_prompt_is_refused_before_the_model_loads(prompts, words):
     with pytest.raises(ValueError, match=words):
         tt.record("./no-model", prompts)
+
+
+@pytest.mark.parametrize(
+    "prompt", ["cut \ud83d", [USER | {"content": "\ude00"}]], ids=["text", "chat"]
+)
+def test_half_an_emoji_is_refused_before_the_model_loads(prompt):
+    with pytest.raises(ValueError, match="request 1 has half of a UTF-16 surrogate pair"):
+        tt.record("./no-model", ["whole \U0001f600", prompt])

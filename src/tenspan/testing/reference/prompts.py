@@ -1,5 +1,6 @@
 """Turning prompts into token ids. A prompt is text, a list of chat messages, or ids already."""
 
+import copy
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from tenspan.io.opened import quoted
 from tenspan.testing.runs import RequestId, by_request, describe
 
 _MESSAGE = '{"role": "user", "content": "Hi"}'
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def is_message(value: object) -> bool:
@@ -48,6 +50,12 @@ def checked_prompts(prompts: Iterable[Any] | Mapping[Any, Any]) -> dict[RequestI
             raise ValueError(
                 f"the prompt of {describe(request)} must be text, a list of token ids, "
                 f"or a list of chat messages such as [{_MESSAGE}]"
+            )
+        texts = [m.get("content") for m in found[request]] if is_chat(prompt) else [prompt]
+        if any(isinstance(text, str) and _SURROGATE.search(text) for text in texts):
+            raise ValueError(
+                f"the prompt of {describe(request)} has half of a UTF-16 surrogate pair, as when "
+                "text is cut inside an emoji: remove it"
             )
     return found
 
@@ -97,6 +105,11 @@ def encode(request: RequestId, prompt: Any, tokenizer: Any, **variables: Any) ->
 
 def _encode_text(text: str, tokenizer: Any) -> Any:
     """Adds the tokenizer's start and end tokens, unless the text has them from a chat template."""
+    if isinstance(getattr(tokenizer, "padding", 0) or getattr(tokenizer, "truncation", 0), dict):
+        # The tokenizers library applies whatever padding and truncation its file was saved with.
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
     whole = tokenizer.encode(text)
     if not hasattr(tokenizer, "all_special_ids"):  # not a Hugging Face tokenizer
         return getattr(whole, "ids", whole)  # The tokenizers library gives an Encoding.
