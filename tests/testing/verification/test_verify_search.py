@@ -53,6 +53,10 @@ def searched(change=list, model=toy_model, *, prompts=PROMPTS, stated=None, **op
     return run
 
 
+def without_ends(beams, ends=ENDS):
+    return [tokens[: len(tokens) - (tokens[-1] in ends)] for tokens in beams]
+
+
 def noisy(seed, size, model=toy_model):
     errors = np.random.default_rng(seed).normal(0, size, (2, 64, 50)).astype("f4")
     return lambda tokens: model(tokens) + errors[0, tokens] + errors[1, : len(tokens)]
@@ -129,12 +133,9 @@ def test_a_search_that_stops_a_step_early_fails_though_it_leaves_out_its_end_tok
 
 @pytest.mark.parametrize("length_penalty", [0, 0.7])
 def test_a_search_that_ends_more_candidates_may_stop_inside_the_goldens_beams(length_penalty):
-    def cut(beams):
-        return [tokens[: len(tokens) - (tokens[-1] in ENDS)] for tokens in beams]
-
     prompts = [[3, n] for n in range(24)]
     options = {"ends": ENDS, "length_penalty": length_penalty, "prompts": prompts}
-    run = searched(cut, may_end=2 * WIDTH, **options)
+    run = searched(without_ends, may_end=2 * WIDTH, **options)
     assert length_penalty or any(not output.tokens for output in run.outputs.values())
     report = tt.verify(searched(**options), run, "bf16")
     report.check()
@@ -321,12 +322,9 @@ def test_all_the_beams_show_no_less_than_the_best_one():
 
 
 def test_two_beams_may_differ_only_in_the_end_tokens_that_they_leave_out(verify):
-    def cut(beams):
-        return [tokens[: len(tokens) - (tokens[-1] in ends)] for tokens in beams]
-
     ends = tuple(range(0, 48, 2))
     options = {"ends": ends, "prompts": [[2, n] for n in range(24)], "length_penalty": 0.7}
-    run = searched(cut, **options)
+    run = searched(lambda beams: without_ends(beams, ends), **options)
     assert any(len({tuple(run[n, b].tokens) for b in range(WIDTH)}) < WIDTH for n in run.prompts)
     verify(run, **options).check()
     twice = searched(lambda beams: [beams[0], *beams[:3]], **options)
@@ -378,3 +376,70 @@ def test_a_length_penalty_that_loses_only_a_lower_beam_is_named():
         assert [run[key].tokens != golden[key].tokens for key in golden] == [0, 0, 0, penalty]
         report = tt.verify(golden, run, "fp32")
         assert any("length_penalty" in name for name in report.blind_to) == penalty
+
+
+@pytest.mark.parametrize("keep", [None, ["log_probs"]])
+@pytest.mark.parametrize("policy", ["exact", "fp32", "bf16"])
+def test_ended_beams_that_come_twice_do_not_pass_without_their_end_tokens(verify, policy, keep):
+    def doubled(beams):
+        return without_ends([b for b in beams for _ in range(1 + (b[-1] in ENDS))][:WIDTH])
+
+    options = {"ends": ENDS, "prompts": [[3, n] for n in range(12)]}
+    assert verify(edited(searched(without_ends, **options), keep=keep), policy, **options)
+    assert not verify(edited(searched(doubled, **options), keep=keep), policy, **options)
+
+
+def test_an_engines_own_golden_shows_how_many_equal_beams_there_may_be():
+    ends = tuple(range(0, 48, 2))
+    options = {"ends": ends, "prompts": [[2, n] for n in range(24)], "length_penalty": 0.7}
+    golden = searched(lambda beams: without_ends(beams, ends), **options)
+    tt.verify(golden, edited(golden), "bf16").check()
+    run = searched(lambda beams: without_ends([beams[0], *beams[:3]], ends), **options)
+    assert not tt.verify(golden, run, "bf16")
+
+
+def as_a_server(run, fields, change=list):
+    """`change` damages a beam's tokens, and leaves its values as they were."""
+    served = run.blank()
+    for (request, beam), output in run.outputs.items():
+        rows = log_softmax(output.logits.to_numpy())
+        tops = [{int(t): row[t] for t in np.argsort(-row)[:10]} for row in rows]
+        values = {"log_probs": output.log_probs, "top_log_probs": tops}
+        served.add(request, change(output.tokens), beam=beam, **{n: values[n] for n in fields})
+    return served
+
+
+BOTH = ("log_probs", "top_log_probs")
+
+
+@pytest.mark.parametrize(
+    ("in_golden", "in_run", "verdict"),
+    [
+        (BOTH, BOTH, "fail"),
+        (["log_probs"], BOTH, "fail"),
+        (BOTH, ["log_probs"], "fail"),
+        (BOTH, ["top_log_probs"], "inconclusive"),
+        (["log_probs"], ["log_probs"], "inconclusive"),
+    ],
+)
+def test_wrong_last_tokens_with_right_values_do_not_pass_an_own_golden(in_golden, in_run, verdict):
+    golden = as_a_server(searched(), in_golden)
+    tt.verify(golden, as_a_server(searched(model=noisy(0, 0.04)), in_run), "bf16").check()
+    best = searched(lambda beams: beams[:1])
+    run = as_a_server(best, in_run, lambda tokens: [*tokens[:-1], 49])
+    assert tt.verify(golden, run, "bf16", sequences=1).verdict == verdict
+
+
+def test_a_token_that_its_own_entries_contradict_fails_anywhere_after_a_divergence():
+    golden, best = as_a_server(searched(), ["log_probs"]), searched(lambda beams: beams[:1])
+    run = as_a_server(best, BOTH, lambda tokens: [*tokens[:5], 49, *tokens[6:]])
+    failures = tt.verify(golden, run, "fp16", sequences=1).failures
+    assert {(each.kind, each.step) for each in failures} == {("log_probs", 5)}
+
+
+def test_a_pass_says_that_log_probs_alone_cannot_judge_a_diverging_token():
+    golden, run = searched(), searched(model=noisy(0, 0.3))
+    for fields in (["log_probs"], BOTH):
+        report = tt.verify(as_a_server(golden, fields), as_a_server(run, fields), "w8a16")
+        assert (report.verdict, bool(report.divergences)) == ("pass", True)
+        assert ("a beam with wrong tokens" in str(report)) == (fields != BOTH)

@@ -40,7 +40,7 @@ def score(
     Nothing diverges from it, so every step is judged. The arguments are as for `record`. `model`
     may also be a function from a list of tokens to a row of logits for each, which predicts the
     next, but its golden has no noise. An output that stops early without an end token is scored
-    with the likeliest one added.
+    with the likeliest one added, and an equal beam of a search with the next.
     """
     if not isinstance(run, Run):
         raise TypeError(f"run must be a Run, not a {type(run).__name__}; see Run.load")
@@ -79,7 +79,7 @@ def score(
         if is_short and (reference is None or reference.fits(prompt, len(tokens) + 1)):
             # The engine may have left out its end token, and only the next row can show that.
             context, logits = logits_for(prompt, [*tokens, golden.end_ids[0]])
-            tokens = [*tokens, *_best_of(golden.end_ids, operand(logits)[-1])]
+            tokens = [*tokens, *_best_of(_unused_ends(golden, key, tokens), operand(logits)[-1])]
             logits = logits[: len(tokens)]
         else:
             context, logits = logits_for(prompt, tokens)
@@ -100,7 +100,14 @@ def score_outputs(reference: Reference, run: Run) -> Run:
     return golden
 
 
-def _best_of(tokens: tuple[int, ...], row: Handle) -> list[int]:
+def _unused_ends(golden: Run, key: Key, tokens: list[int]) -> list[int]:
+    """A search gives no sequence twice, so equal beams have left out different end tokens."""
+    better = [(key[0], beam) for beam in range(key[1] if golden.is_search else 0)]
+    taken = [golden[each].tokens for each in better if each in golden]
+    return [end for end in golden.end_ids if [*tokens, end] not in taken] or list(golden.end_ids)
+
+
+def _best_of(tokens: list[int], row: Handle) -> list[int]:
     """The one with the largest logit, or none if the row has none of them."""
     known = [token for token in tokens if 0 <= token < len(row)]
     values = on_host(row)

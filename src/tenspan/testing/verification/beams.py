@@ -46,7 +46,7 @@ def measure_searches(scope: Scope, matches: list[Match]) -> list[Search]:
     searches = []
     for request, group in itertools.groupby(matches, lambda match: match.key[0]):
         own = list(group)
-        beams = _with_rivals(scope, [_run_beam(scope, match, own) for match in own])
+        beams = _with_rivals(scope, [_run_beam(scope, match) for match in own])
         keys = [(request, beam) for beam in range(scope.golden.beam_width if recorded else 0)]
         outputs = [scope.golden[key] for key in keys if key in scope.golden]
         golden_beams = _with_rivals(scope, [_golden_beam(scope, output) for output in outputs])
@@ -58,9 +58,7 @@ def _is_golden_beam(match: Match) -> bool:
     return match.aligned.is_whole and match.aligned.golden_key == match.key
 
 
-def _run_beam(
-    scope: Scope, match: Match, group: list[Match]
-) -> tuple[Beam, Tensor | TopRows | None]:
+def _run_beam(scope: Scope, match: Match) -> tuple[Beam, Tensor | TopRows | None]:
     """The beam, and the golden's rows for as many of its tokens as it has."""
     aligned, golden = match.aligned, scope.golden[match.aligned.golden_key]
     tokens = aligned.golden_tokens if aligned.drops_end else aligned.tokens
@@ -68,7 +66,7 @@ def _run_beam(
     is_own, drops_end = len(log_probs) == len(tokens), aligned.drops_end
     if aligned.is_whole and not is_own:
         log_probs = np.concatenate([log_probs, log_probs_in(golden)[len(log_probs) :]])
-    elif is_own and (end := _unseen_end(scope, match, group)):
+    elif is_own and (end := _unseen_end(scope, match)):
         tokens, log_probs = [*tokens, end[1]], np.append(log_probs, end[0])
         is_own, drops_end = False, True
     if drops_end:
@@ -78,17 +76,20 @@ def _run_beam(
     return _beam(scope, tokens, log_probs, total, is_own), rows
 
 
-def _unseen_end(scope: Scope, match: Match, group: list[Match]) -> tuple[float, int] | None:
-    """The log-prob and id of the best end token, where a beam stops inside one of the golden's."""
+def _unseen_end(scope: Scope, match: Match) -> tuple[float, int] | None:
+    """The log-prob and id of its end token, where a beam stops inside one of the golden's."""
     aligned, step = match.aligned, match.aligned.shared
-    # Equal beams have left out different end tokens, and only one of those is the best.
-    if not aligned.stops_early or sum(m.aligned.tokens == aligned.tokens for m in group) > 1:
+    if not aligned.stops_early:
         return None
     rows = scope.golden_top_rows(scope.golden[aligned.golden_key])
     if rows is None or step >= len(rows) or scope.is_finished(aligned.tokens):
         return None
     entries = zip(rows.log_probs[step].tolist(), rows.tokens[step].tolist(), strict=True)
-    return max((entry for entry in entries if entry[1] in scope.end_ids), default=None)
+    # Of equal beams, each has the end token of the golden's that it is paired with.
+    is_paired = match.key in scope.lookalikes and aligned.drops_end
+    ends = aligned.golden_tokens[-1:] if is_paired else scope.end_ids
+    ranked = sorted((entry for entry in entries if entry[1] in ends), reverse=True)
+    return next(iter(ranked[aligned.end_rank :]), None)
 
 
 def _golden_beam(scope: Scope, output: Output) -> tuple[Beam, Tensor | TopRows | None]:

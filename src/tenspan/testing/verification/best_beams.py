@@ -51,6 +51,7 @@ def best_beam_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
         )
     for doubt in itertools.islice(_missing_traits(measured), 1):
         yield f"{doubt}: {_SETTINGS}"
+    yield from _same_last_token(measured)
 
 
 def missed_searches(measured: Measurement) -> list[str]:
@@ -97,6 +98,24 @@ def _longest_repeat(before: list[int], tokens: list[int]) -> int:
         if len(set(runs)) - len(set(runs[:old])) < len(runs) - old:
             return size
     return 0
+
+
+def _same_last_token(measured: Measurement) -> Iterator[str]:
+    """Without the golden's rows, nothing else shows a last token that is forced or not written."""
+
+    def last_tokens(beams: list[Beam]) -> set[int]:
+        most = measured.scope.stopping.max_new_tokens
+        return {beam.tokens[-1] for beam in beams if beam.tokens and len(beam.tokens) == most}
+
+    ends = [(last_tokens(s.beams), last_tokens(s.golden_beams)) for s in _distinct(measured)]
+    if len(tokens := {token for ours, _ in ends for token in ours}) == 1:
+        count = sum(bool(ours and theirs) and ours.isdisjoint(theirs) for ours, theirs in ends)
+        if count > 2:
+            yield (
+                f"every beam of full length ends with token {min(tokens)}, which in {count} "
+                "requests none of the golden's does: check whether the last token is forced, as by "
+                "forced_eos_token_id, or never written"
+            )
 
 
 _BAN = "than any beam of the run, as under a ban on repeats"

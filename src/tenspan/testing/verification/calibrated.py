@@ -21,6 +21,7 @@ from tenspan.testing.verification.detection import (
 )
 from tenspan.testing.verification.failure import Failure, Kind, and_later, failure_at
 from tenspan.testing.verification.fixed_limits import LIMITS, Preset
+from tenspan.testing.verification.jumps import with_jumps
 from tenspan.testing.verification.measurement import Match, Measurement, Method
 from tenspan.testing.verification.noise import (
     HALF_SUM_TERMS,
@@ -85,10 +86,13 @@ class Calibrated(Preset):
     def looser_policies(self, scope: Scope) -> list[str]:
         return [name for name in super().looser_policies(scope) if name in scope.precisions]
 
-    def alternative(self, measured: Measurement) -> tuple[Method, str] | None:
-        if self.name != "fp16" or measured.reach <= HALF_SUM_TERMS:
-            return None
-        return measured.method._replace(sums_in_half=True), _HALF_SUMS
+    def alternatives(
+        self, measured: Measurement, failures: list[Failure]
+    ) -> Iterator[tuple[Method, str]]:
+        if self.name == "fp16" and measured.reach > HALF_SUM_TERMS:
+            yield measured.method._replace(sums_in_half=True), _HALF_SUMS
+        if jumping := with_jumps(measured, failures):
+            yield jumping
 
     def allowed_margin(self, match: Match, step: int) -> float:
         if "margin" in self._given:

@@ -224,7 +224,7 @@ def _rounding(measured: Measurement, rule: Rule) -> str | None:
             measured = measure(scope, method)
         if not any(looser.failures(measured)):
             strength = looser.strength(measured)
-            if strength and strength.doubts:
+            if any(looser.doubts(measured)) or (strength and strength.doubts):
                 return None
             return (
                 f"{PASSES_UNDER} {looser.name}, so the engine is either that coarse or has a "

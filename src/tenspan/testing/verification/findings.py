@@ -43,6 +43,7 @@ class Extent(NamedTuple):
     is_self_comparison: bool
     has_beams: bool
     lacks_beams: bool
+    has_unweighed_beams: bool  # They diverge where the golden has only its own token's log-prob.
     lacks_rows: bool  # It is greedy, and only the golden shows which tokens were the best.
     has_experts: bool
     has_draws: bool
@@ -106,10 +107,10 @@ def judge(
 
     measured, excuses = measure(scope, rule.method(scope)), []
     failures = sorted(failures_of(measured), key=lambda failure: KINDS.index(failure.kind))
-    if failures and (alternative := rule.alternative(measured)):
-        method, doubt = alternative
+    for method, doubt in rule.alternatives(measured, failures) if failures else ():
         if not any(failures_of(measure(scope, method))):
             failures, excuses = [], [doubt]
+            break
     if failures and rule.follows_golden:
         failures = with_causes(failures, measured, rule)
     divergences = list(rule.divergences(measured))
@@ -167,6 +168,8 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         is_self_comparison=scope.golden is scope.run,
         has_beams=scope.beams > 1,
         lacks_beams=scope.lacks_beams,
+        has_unweighed_beams=scope.is_search
+        and any(m.aligned.diverges and not m.margins for m in measured.matches),
         lacks_rows=measured.is_greedy and not any(m.shows_choices for m in measured.matches),
         has_draws=bool(measured.draws),
         has_blurred_draws=is_blurred(measured.draws or {}, measured.own_draws),

@@ -188,10 +188,10 @@ class Preset(Tolerant):
         return 2 * self.limits["max_log_prob"] * match.factor(step)
 
     def _after_divergence(self, match: Match) -> Iterator[Failure]:
-        if (implied := match.implied_log_prob) is not None:
-            step, given = len(match.log_probs) - 1, float(match.log_probs[-1])
+        for step, implied, source in match.implied:
+            given = float(match.log_probs[step])
             if abs(given - implied) > (allowed := self._allowed_own_error(match, step)):
-                message = value_message("log-prob", implied, given, allowed, "its own row's")
+                message = value_message("log-prob", implied, given, allowed, source)
                 yield failure_at("log_probs", match.key, message, step, implied, given)
 
     def _own_failures(self, measured: Measurement) -> Iterator[Failure]:

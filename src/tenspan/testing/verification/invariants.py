@@ -149,7 +149,8 @@ def _equal_beams(scope: Scope) -> Iterator[Failure]:
     for _, beams in itertools.groupby(judged, lambda pair: pair.key[0]):
         first_with: dict[tuple[int, ...], int] = {}
         for key, output, _, _ in beams:
-            if (first := first_with.setdefault(tuple(output.tokens), key[1])) != key[1]:
+            first = first_with.setdefault(tuple(output.tokens), key[1])
+            if first != key[1] and key not in scope.lookalikes:
                 message = f"it equals beam {first}, and a search never gives a sequence twice"
                 yield failure_at("sampler", key, message)
 

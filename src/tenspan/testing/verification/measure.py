@@ -35,6 +35,7 @@ from tenspan.testing.verification.draws import measure_draws, measure_own_draws
 from tenspan.testing.verification.entries import chosen_log_probs
 from tenspan.testing.verification.measurement import (
     LEADING_TOKENS,
+    Implied,
     LogitsField,
     Margin,
     Match,
@@ -47,8 +48,15 @@ from tenspan.testing.verification.measurement import (
     joined_log_prob_errors,
 )
 from tenspan.testing.verification.noise import Noise, measure_noise
-from tenspan.testing.verification.scope import NO_VALUES, Alignment, Pair, Scope, log_probs_in
-from tenspan.testing.verification.top_errors import measure_top
+from tenspan.testing.verification.scope import (
+    NO_VALUES,
+    Alignment,
+    Pair,
+    Scope,
+    has_whole_rows,
+    log_probs_in,
+)
+from tenspan.testing.verification.top_errors import OWN_ROW, implied_by_golden, measure_top
 
 _GROUP_SIZE = 32  # The errors of this many outputs are summed at once.
 
@@ -72,7 +80,7 @@ class _Field(NamedTuple):
 def measure(scope: Scope, method: Method) -> Measurement:
     pairs = scope.judged_pairs
     if scope.is_search and method.nearest_beam:
-        pairs = [_with_nearest_beam(scope, pair) for pair in pairs]
+        pairs = [nearest for pair in pairs if (nearest := _with_nearest_beam(scope, pair))]
     alignments = [_align(scope, pair) for pair in pairs]
     sides = [
         _Sides(
@@ -90,7 +98,7 @@ def measure(scope: Scope, method: Method) -> Measurement:
         for pair, logits in zip(pairs, generated, strict=True)
     ]
     noise = method.precision and measure_noise(
-        scope, alignments, method.precision, method.sums_in_half
+        scope, alignments, method.precision, method.sums_in_half, dict(method.noise_factors)
     )
     if noise is not None:
         matches = _with_noise(matches, noise)
@@ -156,23 +164,34 @@ def _align(scope: Scope, pair: Pair) -> Alignment:
         is_one_short = shared == len(tokens) == len(golden_tokens) - 1
         drops_end = is_one_short and golden_tokens[-1] in scope.end_ids
     prompt = list(scope.golden.prompts[pair.key[0]])
-    return Alignment(
+    aligned = Alignment(
         pair.key, pair.golden_key, prompt, tokens, golden_tokens, shared, diverges, drops_end
     )
+    if (own := scope.lookalikes.get(pair.key)) and own.end_rank and own.golden_key is None:
+        return aligned._replace(drops_end=False, end_rank=own.end_rank)
+    return aligned
 
 
-def _with_nearest_beam(scope: Scope, pair: Pair) -> Pair:
-    """The golden beam with the longest shared prefix; of several, the one of the same rank."""
-    if pair.output.tokens == pair.golden_output.tokens:
+def _with_nearest_beam(scope: Scope, pair: Pair) -> Pair | None:
+    """The golden beam with the longest shared prefix; of several, the one of the same rank.
+
+    A repeat of a golden beam has none, unless the golden shows which other end token it could have.
+    """
+    golden, own = scope.golden, scope.lookalikes.get(pair.key)
+    if own and own.golden_key:
+        return Pair(*pair[:2], own.golden_key, golden[own.golden_key])
+    if not own and pair.output.tokens == pair.golden_output.tokens:
         return pair
 
     def nearness(other: Pair) -> tuple[int, bool, bool]:
         aligned = _align(scope, other)
         return aligned.shared, aligned.is_whole, other.golden_key == pair.key
 
-    golden = scope.golden
     keys = [(pair.key[0], beam) for beam in range(golden.beam_width)]
-    return max((Pair(*pair[:2], key, golden[key]) for key in keys if key in golden), key=nearness)
+    found = max((Pair(*pair[:2], key, golden[key]) for key in keys if key in golden), key=nearness)
+    aligned = _align(scope, found)
+    shows_ends = aligned.stops_early and has_whole_rows(found.golden_output)
+    return found if not aligned.end_rank or aligned.diverges or shows_ends else None
 
 
 def _context_sides(scope: Scope, alignments: list[Alignment]) -> Iterator[_Sides]:
@@ -284,7 +303,7 @@ def _match(
     log_probs, golden_log_probs = log_probs_in(pair.output), log_probs_in(pair.golden_output)
     if not len(log_probs):
         log_probs = top.log_probs
-    implied = None
+    implied = list(top.implied)
     if method.compares_values and (len(log_probs) or len(golden_log_probs)):
         # If one side has only logits and the other only log-probs, they can still be compared.
         if expected is None and not len(log_probs):
@@ -293,9 +312,9 @@ def _match(
             golden_log_probs = _implied_log_probs(expected, aligned.golden_tokens)
         elif aligned.diverges and actual is not None and len(log_probs):
             # The host computes this, so one row stands for all those after the divergence.
-            implied = next(iter(_implied_log_probs(actual[-1:], aligned.tokens[-1:])), None)
-        elif aligned.diverges and len(log_probs):
-            implied = next(iter(top.log_probs[-1:]), None)
+            last = _implied_log_probs(actual[-1:], aligned.tokens[-1:])
+            implied += [Implied(len(log_probs) - 1, float(each), OWN_ROW) for each in last]
+        implied += implied_by_golden(scope, aligned, expected, log_probs)
     compared = aligned.shared if method.compares_values and len(log_probs) else 0
     widths = [side.shape[1] for side in (actual, expected) if side is not None and side.shape[1]]
     vocab_size = widths[0] if widths else scope.vocab_size

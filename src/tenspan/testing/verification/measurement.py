@@ -10,7 +10,7 @@ import numpy as np
 
 from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.testing.precisions import Precision
-from tenspan.testing.runs import Key, stop_length
+from tenspan.testing.runs import Key, RequestId, stop_length
 from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS, LineFit
 from tenspan.testing.verification.entries import OddEntry, Omission
 from tenspan.testing.verification.noise import Noise
@@ -34,6 +34,7 @@ class Method(NamedTuple):
     lift: float = 0.0  # As `Match.most_lift`, for each token of the vocabulary.
     rounding: float = 0.0  # The typical error of a logit, before the factor, if there is no twin.
     sums_in_half: bool = False  # Attention adds up its values in float16, which the twins do not.
+    noise_factors: tuple[tuple[RequestId, float], ...] = ()  # They multiply these requests' noise.
     leeway: float = 1.0  # An engine may be so many times noisier than the usual limit allows.
 
 
@@ -42,6 +43,14 @@ class Margin(NamedTuple):
 
     best: int
     gap: float
+
+
+class Implied(NamedTuple):
+    """What a row says of the log-prob of a token from a divergence on."""
+
+    step: int
+    log_prob: float
+    source: str  # The row, in words.
 
 
 class RowErrors(NamedTuple):
@@ -86,8 +95,7 @@ class Match(NamedTuple):
     # The first step of a greedy run whose token is not the best of the run's own logits.
     lesser_choice: tuple[int, Margin] | None
     leading_tops: Sequence[int]  # The best tokens of the run's first rows, unless it chose those.
-    # After a divergence, the last token's log-prob according to the run's own row.
-    implied_log_prob: float | None
+    implied: Sequence[Implied]
     top: RowErrors | None  # Of `top_log_probs`, whose KL leaves out the other tokens.
     odd_entry: OddEntry | None
     omissions: Sequence[Omission]
@@ -373,7 +381,7 @@ class Measurement:
         return is_recorded and aligned.stops_early and not (aligned.drops_end or self.shows_ends)
 
     def end_shortfall(self, aligned: Alignment) -> float | None:
-        """At a beam's stop, how far at least the best end token lies below the last candidate.
+        """At a beam's stop, how far at least its end token lies below the last candidate.
 
         It is None if the golden has no row for that step.
         """
@@ -387,7 +395,7 @@ class Measurement:
             return None
         # transformers takes the most candidates, and rounding may add a few.
         most = (2 + len(scope.end_ids)) * scope.golden.beam_width
-        end = row[is_end].max() if is_end.any() else ranked[-1]
+        end = next(iter(np.sort(row[is_end])[::-1][aligned.end_rank :]), ranked[-1])
         return max(float(ranked[:most][-1] - end), 0.0)
 
     @property

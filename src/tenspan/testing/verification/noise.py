@@ -1,14 +1,14 @@
 """Measuring a run's errors beside those of the golden's twins, step by step."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tenspan.testing.precisions import Precision
-from tenspan.testing.runs import TopRows
+from tenspan.testing.runs import RequestId, TopRows
 from tenspan.testing.verification.entries import Errors
 from tenspan.testing.verification.roundings import (
     FLOAT32_STEP,
@@ -24,12 +24,12 @@ TYPICAL_LIMIT = 1.5  # Of the noise ratio of a long run. A shorter one gets more
 SIGMAS = 4.5  # A test of a mean allows this many standard errors.
 FAR = 3.0  # Times the noise. Rounding explains one error of this size, but not many.
 OUT_OF_REACH = 1e3  # Times the noise. Such an error has no chance at all.
+SPIKE = 8.0  # Times the noise. No step of a correct engine is farther off.
 SPIKE_OF_FLIP = 4.0  # Other experts change their own step by at most this many times `Noise.flip`.
 # A sum in float16 loses more with each term. Every so many positions add a twin's noise once more.
 HALF_SUM_TERMS, _MOST_GROWTH = 400, 32
 
 _LOST_TERM = 2.0**-24  # A softmax that sums in one float32 may lose this share with each token.
-_SPIKE = 8.0
 # The log-prob of a token that is nearly certain has almost no error, and its ratios mean nothing.
 _LONE_FLOOR = 0.1
 _WITHIN_REACH = 16  # A token that is this many times the noise below the best is its rival.
@@ -177,7 +177,7 @@ class Noise:
 
 def allowed_error(noise: np.ndarray | float, flip: np.ndarray | float) -> np.ndarray:
     """The greatest error that a correct engine has at a step with this noise."""
-    return np.asarray(np.maximum(_SPIKE * noise, SPIKE_OF_FLIP * flip))
+    return np.asarray(np.maximum(SPIKE * noise, SPIKE_OF_FLIP * flip))
 
 
 def chance_of_error(sizes: np.ndarray) -> np.ndarray:
@@ -190,39 +190,43 @@ def chance_of_error(sizes: np.ndarray) -> np.ndarray:
 
 
 def measure_noise(
-    scope: Scope, alignments: Sequence[Alignment], precision: Precision, sums_in_half: bool
+    scope: Scope,
+    alignments: Sequence[Alignment],
+    precision: Precision,
+    sums_in_half: bool,
+    factors: Mapping[RequestId, float],
 ) -> Noise | None:
-    def grown(errors: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        if not sums_in_half:
-            return errors
-        return np.asarray((errors.T * np.clip(positions / HALF_SUM_TERMS, 1, _MOST_GROWTH)).T)
+    """The last two arguments are as in `Method`."""
+    by_output = np.array([factors.get(aligned.key[0], 1.0) for aligned in alignments])
+
+    def grown(errors: np.ndarray, positions: np.ndarray, owners: np.ndarray | int) -> np.ndarray:
+        growth = np.clip(positions / HALF_SUM_TERMS, 1, _MOST_GROWTH) if sums_in_half else 1
+        return np.asarray((errors.T * growth * by_output[owners]).T)
 
     if (new := new_steps(scope, alignments)) is None:
         return None
     fields, flip = [], _flip(scope, precision)
     held = [scope.golden_top_rows(scope.golden[aligned.golden_key]) for aligned in alignments]
     whole = [NO_VALUES if rows is None else _noise_scales(rows, precision) for rows in held]
-    starts = map(scope.first_position, alignments)
-    whole = [grown(own, at + np.arange(len(own))) for own, at in zip(whole, starts, strict=True)]
+    starts = [scope.first_position(aligned) for aligned in alignments]
+    whole = [grown(own, starts[n] + np.arange(len(own)), n) for n, own in enumerate(whole)]
     rivals, is_quantised = list(map(_rivals, held, whole)), precision.weights is not None
     for steps in filter(None, (new, prompt_steps(scope, alignments))):
-        twins = grown(_twins(steps.rows, precision), steps.positions)
+        twins = grown(_twins(steps.rows, precision), steps.positions, steps.owners)
         # An engine quantises otherwise than the twin, and a loop repeats that difference.
         clusters = steps.bigrams if is_quantised else steps.contexts
-        scales = np.concatenate(
-            [
-                whole[steps.owners[part.start]][: part.stop - part.start]
-                if steps is new
-                else grown(_noise_scales(steps.rows[part], precision), steps.positions[part])
-                for part in steps.by_output
-            ]
-        )
+        parts = steps.by_output
+        if steps is new:
+            scales = np.concatenate([whole[new.owners[p.start]][: p.stop - p.start] for p in parts])
+        else:
+            scales = np.concatenate([_noise_scales(steps.rows[part], precision) for part in parts])
+            scales = grown(scales, steps.positions, steps.owners)
         for field, entries in steps.entries.items():
             rounding = rounding_of(entries.log_probs, steps.rows.normalizers, precision)
             own = scales
             if rounding is not None:
                 expected = steps.rows.log_probs[:, :BEST_ENTRIES].astype(np.float64)
-                added = _sizes(steps.rows, rounded_errors(expected, 0, rounding))
+                added = error_sizes(steps.rows, rounded_errors(expected, 0, rounding))
                 own = np.hypot(scales, np.maximum(added, np.median(added)))
             temperature = scope.run.temperature if steps is new else 0.0
             settings = is_quantised, temperature, _lost_shares(steps.rows, field, precision)
@@ -254,15 +258,20 @@ def _noise_scales(rows: TopRows, precision: Precision) -> np.ndarray:
     That is the noisier twin's error in the best entries. One sample of noise may be small by luck,
     so it is at least the output's median.
     """
-    sizes = [_sizes(rows, errors) for errors in _twins(rows, precision).transpose(1, 0, 2)]
     # Large logits may all round to one value, and a twin then shows less error than it can have.
     best = np.nan_to_num(abs(rows.normalizers + rows.log_probs.max(1)))
     least = precision.eps * best / 8
-    noise = np.hypot(np.maximum(np.max(sizes, 0), least), _resolution(rows))
+    noise = np.hypot(np.maximum(twin_sizes(rows, precision), least), _resolution(rows))
     return np.asarray(np.maximum(noise, np.median(noise) if len(noise) else 0))
 
 
-def _sizes(rows: TopRows, errors: np.ndarray) -> np.ndarray:
+def twin_sizes(rows: TopRows, precision: Precision) -> np.ndarray:
+    """The noisier twin's error in each row."""
+    twins = _twins(rows, precision).transpose(1, 0, 2)
+    return np.asarray(np.max([error_sizes(rows, errors) for errors in twins], 0))
+
+
+def error_sizes(rows: TopRows, errors: np.ndarray) -> np.ndarray:
     best = errors[:, :BEST_ENTRIES].astype(np.float64)
     is_live = np.isfinite(rows.log_probs[:, : best.shape[1]])
     return Errors(best, is_live, is_live).sizes
@@ -275,7 +284,7 @@ def _flip(scope: Scope, precision: Precision) -> float:
     held = map(scope.golden_top_rows, scope.golden.outputs.values())
     rows = TopRows.joined([each for each in held if each is not None])
     coarse = rows.canaries.get("weights")
-    return 0.0 if coarse is None else float(np.median(_sizes(rows, coarse)))
+    return 0.0 if coarse is None else float(np.median(error_sizes(rows, coarse)))
 
 
 def _twins(rows: TopRows, precision: Precision) -> np.ndarray:

@@ -57,9 +57,11 @@ class Rule(abc.ABC):
         """Its doubts make a run without failures inconclusive too."""
         return None
 
-    def alternative(self, measured: Measurement) -> tuple[Method, str] | None:
+    def alternatives(
+        self, measured: Measurement, failures: list[Failure]
+    ) -> Iterator[tuple[Method, str]]:
         """How else a correct engine may round, and the doubt if the run has no failures by that."""
-        return None
+        return iter(())
 
     def looser_policies(self, scope: Scope) -> list[str]:
         """The presets to try, strictest first, to learn whether rounding explains a failure."""

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,6 +42,13 @@ class Pair(NamedTuple):
     golden_output: Output
 
 
+class Lookalike(NamedTuple):
+    """A beam that equals another."""
+
+    end_rank: int  # Its place among those, which is that of its end token among the end tokens.
+    golden_key: Key | None  # Of the golden's beam with that place, if there is one.
+
+
 class Alignment(NamedTuple):
     """An output's tokens beside the golden's."""
 
@@ -53,6 +60,7 @@ class Alignment(NamedTuple):
     shared: int  # The number of leading tokens that are equal.
     diverges: bool  # Both have a token at step `shared`, and those differ.
     drops_end: bool  # The output is the golden's without its final end token.
+    end_rank: int = 0  # As in `Lookalike`, for a beam that the golden lacks.
 
     @property
     def compared(self) -> int:
@@ -166,17 +174,31 @@ class Scope:
 
     @functools.cached_property
     def judged_pairs(self) -> list[Pair]:
-        """Those that are not flaky.
+        """Those that are not flaky."""
+        return [pair for pair in self.pairs if pair.key not in self.flaky]
 
-        Beams may differ only in an end token that they leave out. Which one each had is not known,
-        so the first is compared for them all.
+    @functools.cached_property
+    def lookalikes(self) -> dict[Key, Lookalike]:
+        """The equal beams that may have left out different end tokens.
+
+        A better end token ranks higher, so both runs have such beams in the same order.
         """
-        skipped, copies = set(self.flaky), Counter[tuple[object, ...]]()
+        groups = defaultdict(list)
         for key, output, _, _ in self.pairs if self.is_search else ():
-            copies[same := (key[0], *output.tokens)] += 1
-            if 1 < copies[same] <= len(self.end_ids) and not self.is_finished(output.tokens):
-                skipped.add(key)
-        return [pair for pair in self.pairs if pair.key not in skipped]
+            if not self.is_finished(output.tokens):
+                groups[key[0], *output.tokens].append(key)
+        found: dict[Key, Lookalike] = {}
+        for keys in (each[: len(self.end_ids)] for each in groups.values() if len(each) > 1):
+            shown = self._golden_lookalikes(keys[0])
+            found |= {key: Lookalike(rank, next(shown, None)) for rank, key in enumerate(keys)}
+        return found
+
+    def _golden_lookalikes(self, key: Key) -> Iterator[Key]:
+        tokens = self.run[key].tokens
+        forms = [tokens, *([*tokens, end] for end in self.end_ids)]
+        for other in ((key[0], beam) for beam in range(self.golden.beam_width)):
+            if other in self.golden and self.golden[other].tokens in forms:
+                yield other
 
     @functools.cached_property
     def golden_tokens(self) -> int:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.testing.runs import shared_prefix
+from tenspan.testing.runs import describe, shared_prefix
 from tenspan.testing.verification.failure import Failure, failure_at
 from tenspan.testing.verification.measurement import Beam, Match, Measurement, Search, Slack
+from tenspan.testing.verification.scope import has_whole_rows
 
 # If no run states its length penalty, one of these must explain the ranks of all the requests.
 _PENALTY_STEP = 0.01
@@ -47,6 +48,31 @@ def search_differences(measured: Measurement, slack: Slack) -> Iterator[Failure]
             yield Failure("coverage", matches[0].key[0], message=message)
         if is_ranked and len(matches) == measured.scope.beams:
             yield from _lost_beams(search, possible_penalties(measured), slack)
+
+
+def search_doubts(measured: Measurement) -> Iterator[str]:
+    """The first beam of each kind that neither run gives a way to judge."""
+    scope = measured.scope
+    if not measured.method.nearest_beam:
+        return
+    judged = {match.key for match in measured.matches}
+    for key in [pair.key for pair in scope.judged_pairs if pair.key not in judged][:1]:
+        yield (
+            f"{describe(*key)} equals a better beam, which is right only if they left out "
+            "different end tokens: keep those in the run, or verify against score(model, run)"
+        )
+    unscored = [
+        match.key
+        for match in measured.matches
+        if match.aligned.diverges
+        and not len(match.log_probs)
+        and not has_whole_rows(scope.golden[match.aligned.golden_key])
+    ]
+    for key in unscored[:1]:
+        yield (
+            f"{describe(*key)} diverges, and its top_log_probs leave out some of its own tokens: "
+            "give the run log_probs too"
+        )
 
 
 def possible_penalties(measured: Measurement) -> np.ndarray:

@@ -189,6 +189,11 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
         yield "only the draws were judged, so a faulty model could pass too: give log-probs"
     if extent.lacks_beams:
         yield "a search with a few beams more or fewer could pass too: check all the beams"
+    if extent.has_unweighed_beams:
+        yield (
+            "a beam with wrong tokens and right log-probs could pass too, as one that diverges: "
+            "give the golden and the run top_log_probs"
+        )
     if extent.has_experts:
         yield (
             "a fault in some steps or in one request could pass as a change of experts; "

@@ -17,7 +17,7 @@ from tenspan.testing.verification.measurement import (
 from tenspan.testing.verification.rules import Rule, StepError, divergence_of
 from tenspan.testing.verification.sampling import coincidence_doubts, sampling_failures, seed_doubts
 from tenspan.testing.verification.scope import Scope, has_whole_rows
-from tenspan.testing.verification.search import search_failures
+from tenspan.testing.verification.search import search_doubts, search_failures
 from tenspan.testing.verification.strength import sparse_entry_doubts
 
 OWN_SUM = "the sum of its own log_probs"
@@ -76,6 +76,7 @@ class Tolerant(Rule):
 
     def doubts(self, measured: Measurement) -> Iterator[str]:
         yield from best_beam_doubts(measured, self)
+        yield from search_doubts(measured)
         yield from seed_doubts(measured)
         yield from coincidence_doubts(measured)
         yield from sparse_entry_doubts(measured)
@@ -148,7 +149,7 @@ class Tolerant(Rule):
 
     def _judge_margin(self, match: Match, step: int) -> tuple[bool, str]:
         allowed = self.allowed_margin(match, step) * match.factors[step]
-        return self._margin_share(match, step) <= 1, f"{allowed:.3g} is allowed"
+        return self._margin_share(match, step) <= 1, f"a margin of {allowed:.3g} is allowed"
 
     def _log_prob_shares(self, match: Match) -> np.ndarray:
         return shares_of(match.log_prob_errors, self.allowed_log_prob_errors(match))

@@ -1,11 +1,13 @@
 """Measuring one output's `top_log_probs`, in the terms that logits are measured in."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tenspan.ops.comparison.tolerances import Tolerance
+from tenspan.tensor import Tensor
 from tenspan.testing.runs import NEW_ROWS, NO_TOKEN, Entries, TopRows, top_entries
 from tenspan.testing.verification.compact_rows import divergence_terms
 from tenspan.testing.verification.entries import (
@@ -16,10 +18,19 @@ from tenspan.testing.verification.entries import (
     first_odd_entry,
     omissions,
 )
-from tenspan.testing.verification.measurement import LEADING_TOKENS, Margin, Method, RowErrors
+from tenspan.testing.verification.measurement import (
+    LEADING_TOKENS,
+    Implied,
+    Margin,
+    Method,
+    RowErrors,
+    distance,
+)
 from tenspan.testing.verification.scope import NO_VALUES, Alignment, Pair, Scope, log_probs_in
 
+OWN_ROW = "its own row's"
 EXACT_LOG_PROBS = Tolerance(5e-2, 5e-2)
+_AT_MOST = " at most"
 _ROUNDING = Tolerance(5e-3, 2.0**-8)  # Of a log-prob with two decimals, or in bfloat16.
 
 
@@ -31,6 +42,7 @@ class Top(NamedTuple):
     leading_tops: Sequence[int] = ()
     omissions: Sequence[Omission] = ()
     has_rivals: bool = False  # A lone entry may be the best token or the chosen one.
+    implied: Sequence[Implied] = ()
 
 
 def measure_top(
@@ -55,7 +67,10 @@ def measure_top(
     is_listed = entries.tokens != NO_TOKEN
     # A token that is left out is no likelier than the last one listed.
     most = np.where(is_listed, entries.log_probs, np.inf).min(1)
+    implied = []
     if len(own := log_probs_in(pair.output)):
+        if aligned.diverges and method.compares_values:
+            implied = _least_agreeing(own, chosen, most, aligned.shared)
         most = np.where(own + _ROUNDING.atol + _ROUNDING.rtol * abs(own) < most, own, most)
     with np.errstate(invalid="ignore"):
         gaps = entries.log_probs[:, 0] - np.where(np.isnan(chosen), most, chosen)
@@ -65,7 +80,34 @@ def measure_top(
     log_probs = NO_VALUES if np.isnan(chosen).any() else chosen
     leading_tops = entries.tokens[:LEADING_TOKENS, 0].tolist()
     has_rivals = bool(np.median(is_listed.sum(1)) >= 2)
-    return Top(errors, None, log_probs, lesser_choice, leading_tops, left_out, has_rivals)
+    return Top(errors, None, log_probs, lesser_choice, leading_tops, left_out, has_rivals, implied)
+
+
+def implied_by_golden(
+    scope: Scope, aligned: Alignment, rows: Tensor | TopRows | None, log_probs: np.ndarray
+) -> list[Implied]:
+    """For the token at which a beam diverges, if the golden has only an engine's top_log_probs.
+
+    Whole rows judge that token by the candidates that it was chosen over.
+    """
+    is_partial = isinstance(rows, TopRows) and not rows.shape[1]
+    if not (scope.is_search and aligned.diverges and is_partial and len(log_probs)):
+        return []
+    assert isinstance(rows, TopRows)
+    step = aligned.shared
+    entry = Entries(np.array([[aligned.tokens[step]]]), log_probs[None, step : step + 1])
+    errors = errors_of(entry, rows[step : step + 1])
+    source = "the golden's" + _AT_MOST * bool(errors.columns.item() < 0)
+    return [Implied(step, float(log_probs[step] - errors.values.item()), source)]
+
+
+def _least_agreeing(
+    own: np.ndarray, listed: np.ndarray, most: np.ndarray, first: int
+) -> list[Implied]:
+    """The step, from `first` on, whose entries are farthest from the run's own log-prob."""
+    implied = np.where(np.isnan(listed), np.minimum(most, own), listed)
+    step = first + int(np.nan_to_num(distance(own, implied))[first:].argmax())
+    return [Implied(step, float(implied[step]), OWN_ROW + _AT_MOST * math.isnan(listed[step]))]
 
 
 def _row_errors(

@@ -1,0 +1,64 @@
+"""Finding the requests that rounding changes in jumps, which two twins may both miss at a step.
+
+After a repeated or rare token, a model may be on the edge of making a position an attention sink.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tenspan.testing.precisions import Precision
+from tenspan.testing.runs import RequestId, TopRows, context_top_rows_of, describe
+from tenspan.testing.verification.failure import Failure
+from tenspan.testing.verification.measurement import Measurement, Method, is_distinctive, joined
+from tenspan.testing.verification.noise import SPIKE, error_sizes, twin_sizes
+
+_MOST_SHARE = 0.25  # Of the requests. An engine seldom jumps unlike the twins in so many.
+_REACH = 4  # An engine's jump may be this many times as large as the largest that is known.
+_LEAST_REPEATS = 3
+
+
+def with_jumps(measured: Measurement, failures: Iterable[Failure]) -> tuple[Method, str] | None:
+    """If only a few such requests fail, a method that allows for jumps, and the doubt it leaves."""
+    noise, failed = measured.noise, {f.request: None for f in failures if f.request is not None}
+    # A mixture of experts has its own allowance, and float32 almost never crosses an edge.
+    if noise is None or noise.flip or noise.precision.name == "fp32":
+        return None
+    if not 0 < len(failed) <= max(_MOST_SHARE * len({m.key[0] for m in measured.matches}), 1):
+        return None
+    jumps = {request: _jump(measured, request, noise.precision) for request in failed}
+    if not all(jump > SPIKE for jump in jumps.values()):
+        return None
+    factors = tuple((request, _REACH * jump / SPIKE) for request, jump in jumps.items())
+    doubt = (
+        f"the errors of {', '.join(map(describe, failed))} are larger than a twin's, but "
+        "rounding can change such a request in jumps, as it does after repeated or rare tokens: "
+        "check the engine in fp32, or use another prompt"
+    )
+    return measured.method._replace(noise_factors=factors), doubt
+
+
+def _jump(measured: Measurement, request: RequestId, precision: Precision) -> float:
+    """The largest error that rounding is known to give any row of a request, over the usual one."""
+    scope = measured.scope
+    keys = (match.aligned.golden_key for match in measured.matches if match.key[0] == request)
+    new = [rows for key in keys if (rows := scope.golden_top_rows(scope.golden[key])) is not None]
+    # A first token's row is far noisier than the others in most models.
+    context = context_top_rows_of(scope.golden, request)
+    held = new + ([context[1:]] if context is not None and precision.name in context.twins else [])
+    sizes = joined(twin_sizes(rows, precision) for rows in held)
+    if not new or not (usual := float(np.median(sizes[: sum(map(len, new))]))):
+        return 0.0
+    if precision.dtype == "bfloat16" and _is_repetitive(scope.golden.prompts[request]):
+        sizes = joined([sizes, *map(_coarse_sizes, new)])
+    return float(sizes.max()) / usual
+
+
+def _is_repetitive(prompt: list[int]) -> bool:
+    return not is_distinctive(prompt) and len(prompt) >= _LEAST_REPEATS * len(set(prompt))
+
+
+def _coarse_sizes(rows: TopRows) -> np.ndarray:
+    """4-bit weights cross an edge that both twins stay short of."""
+    errors = rows.canaries.get("weights")
+    return np.empty(0) if errors is None else error_sizes(rows, errors)
