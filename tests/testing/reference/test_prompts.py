@@ -147,3 +147,13 @@ def test_what_is_no_prompt_is_refused_before_the_model_loads(prompts, words):
 def test_half_an_emoji_is_refused_before_the_model_loads(prompt):
     with pytest.raises(ValueError, match="request 1 has half of a UTF-16 surrogate pair"):
         tt.record("./no-model", ["whole \U0001f600", prompt])
+
+
+def test_a_file_or_a_list_of_a_tokenizers_outputs_is_named(tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("the river\n")
+    with path.open() as lines:
+        for prompts in (path, lines):
+            with pytest.raises(TypeError, match="not a file"):
+                tt.record("./no-model", prompts)
+    with pytest.raises(ValueError, match="request 0 is a tokenizer's output"):
+        tt.record("./no-model", [{"input_ids": [3, 4], "attention_mask": [1, 1]}])

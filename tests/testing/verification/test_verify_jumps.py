@@ -40,8 +40,10 @@ def test_only_a_jump_in_a_repetitive_prompt_is_inconclusive(policy, hit, size, e
     assert verdict(policy, [*PROMPTS, [40, 41], REPEATED], hit.__contains__, size) == expected
 
 
-def test_jumps_in_many_requests_fail():
+def test_jumps_in_many_requests_fail_unless_their_prompts_start_alike():
     assert verdict("bf16", [[n, 9] * 6 for n in range(10, 14)], bool, 1.5) == "fail"
+    alike = [[*REPEATED, n] for n in range(10, 14)]
+    assert verdict("bf16", alike, bool, 1.5) == "inconclusive"
 
 
 def test_transformers_in_bfloat16_does_not_fail_where_the_twins_jump_in_other_rows():

@@ -1,6 +1,8 @@
 """Turning prompts into token ids. A prompt is text, a list of chat messages, or ids already."""
 
 import copy
+import io
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -26,6 +28,8 @@ def needs_tokenizer(prompt: object) -> bool:
 
 def checked_prompts(prompts: Iterable[Any] | Mapping[Any, Any]) -> dict[RequestId, Any]:
     """Each request's prompt. This needs no tokenizer, so it can come before a model is loaded."""
+    if isinstance(prompts, os.PathLike | io.IOBase):
+        raise TypeError("prompts must be a list of prompts, not a file: `tenspan record` reads one")
     if isinstance(prompts, Mapping):
         if is_message(prompts) and "content" in prompts:
             raise ValueError(f"the prompts are one chat message: put it in a list, [{_MESSAGE}]")
@@ -46,6 +50,8 @@ def checked_prompts(prompts: Iterable[Any] | Mapping[Any, Any]) -> dict[RequestI
     for request, prompt in found.items():
         if is_chat(prompt):
             found[request] = _checked_chat(describe(request), prompt)
+        elif isinstance(prompt, Mapping) and "input_ids" in prompt:
+            raise ValueError(f"{describe(request)} is a tokenizer's output: pass its input_ids")
         elif _has_objects_or_text(prompt):
             raise ValueError(
                 f"the prompt of {describe(request)} must be text, a list of token ids, "
