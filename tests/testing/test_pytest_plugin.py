@@ -243,3 +243,12 @@ def test_long_names_get_folders_of_their_own(tmp_path):
     for folder in folders:
         folder.mkdir(parents=True)
     assert len(os.listdir(tmp_path / "goldens")) == 2
+
+
+def test_a_golden_that_a_parametrised_test_does_not_use_is_named(tmp_path):
+    toy_run().save(tmp_path / "goldens" / "test_engine")
+    (test_file := tmp_path / "test_it.py").write_text(SUITE)
+    golden = Golden(test_file, [], "test_engine[plain]", is_inherited=False)
+    with pytest.raises(AssertionError, match="test_engine is not used"):
+        golden.check(toy_run(), "exact", {})
+    assert "test_engine is not used" in golden.update(toy_run(), "exact", {})

@@ -44,6 +44,7 @@ class Golden:
             first = "" if can_be_golden(policy) else greedy_first
             raise AssertionError(
                 f"there is no golden at {folder}: {first}write it with pytest --tenspan-update"
+                + self._about_unused_golden()
             )
         golden = Run.load(folder)
         if report := verify(golden, run, policy, **options):
@@ -77,7 +78,13 @@ class Golden:
         golden.save(target)
         if target != folder and holds_run(folder):
             return f"wrote {target}; other tests of this name may still use {folder}"
-        return f"wrote {target}"
+        return f"wrote {target}{self._about_unused_golden()}"
+
+    def _about_unused_golden(self) -> str:
+        plain = golden_folder(self._test_file, self._name.partition("[")[0])
+        if plain == self._shared or not holds_run(plain):
+            return ""
+        return f"; {plain} is not used, as each set of parameters has a golden of its own"
 
     def _name_is_shared(self) -> bool:
         """This reads the source files, because pytest may have collected only some of them."""
