@@ -3,19 +3,17 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from tenspan._core.dtype import float32
 from tenspan._core.handle import Handle
 from tenspan.ops.comparison.tolerances import choose_tolerance
 from tenspan.testing.diffing import notes
+from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.growth import Growth, sharpest_jump
-from tenspan.testing.diffing.inputs import Inputs
 from tenspan.testing.diffing.judging import judge_pair
 from tenspan.testing.diffing.limits import as_precision, as_slack
-from tenspan.testing.diffing.names import Renaming, Selection
+from tenspan.testing.diffing.names import Renaming, Selection, earlier_uses
 from tenspan.testing.diffing.pairing import NameMatcher, Pairing
 from tenspan.testing.diffing.residuals import nearer_sum, second_output
 from tenspan.testing.diffing.result import Diff
@@ -82,7 +80,8 @@ class _Walk:
         self._expected, self._actual, self._rule = expected, actual, rule
         self._unmatched, self._spare = pairing.unmatched, dict.fromkeys(pairing.spare)
         self._tensors: list[TensorDiff] = []
-        self._growth, self._all_ok = Growth(), True
+        self._calls = Calls(expected, actual)
+        self._growth, self._all_ok = Growth(self._calls), True
         self._summed: list[str] = []
         self._without_limits: list[str] = []
         is_default = rule == ByPrecision() and not pairing.unmatched
@@ -139,17 +138,8 @@ class _Walk:
         )
         return found if self._rule.is_decisive else self._with_doubts(found)
 
-    def _have_other_tokens(self) -> bool:
-        firsts = [
-            np.asarray(t).ravel()
-            for dump in (self._expected, self._actual)
-            for t in (dump.inputs() or Inputs()).tensors[:1]
-            if t.dtype._category == "int"
-        ]
-        return len(firsts) == 2 and not np.array_equal(firsts[0], firsts[1])
-
     def _with_doubts(self, found: Diff) -> Diff:
-        has_other_tokens = not found.ok and self._have_other_tokens()
+        has_other_tokens = not found.ok and self._calls.first_unlike == 0
         if self._growth.is_unrelated or has_other_tokens:
             tensors = (t if t.ok else replace(t, is_doubtful=True) for t in found.tensors)
             return replace(
@@ -161,6 +151,10 @@ class _Walk:
                 "another input do",
                 remedy="record both dumps with the same weights and the same input",
             )
+        if not found.ok and (unlike := self._calls.first_unlike):
+            found = _doubtful_from(unlike, found)
+            if found.doubt:
+                return found
         suspect = sharpest_jump(found.tensors)
         if found.verdict == "inconclusive":
             return replace(
@@ -178,6 +172,27 @@ class _Walk:
             earlier = f"the error jumps earlier, at {suspect.name}, so look there too"
             return replace(found, notes=(*found.notes, earlier))
         return found
+
+
+def _doubtful_from(call: int, found: Diff) -> Diff:
+    """A near tie may give a correct port other tokens to go on from, but it gives no NaN."""
+
+    def is_excused(tensor: TensorDiff) -> bool:
+        is_later = (
+            earlier_uses(tensor.name) >= call and tensor.expected_shape == tensor.actual_shape
+        )
+        return is_later and not tensor.ok and not tensor.nonfinite_mismatches
+
+    tensors = (replace(t, is_doubtful=True) if is_excused(t) else t for t in found.tensors)
+    found = replace(found, tensors=tuple(tensors))
+    if found.bad or not any(map(is_excused, found.tensors)):
+        return found
+    return replace(
+        found,
+        doubt=f"from call {call + 1} on, the dumps may continue other tokens or beams, as a near "
+        "tie makes a correct port do",
+        remedy="give both models the same tokens at each step, or settle a greedy one with replay",
+    )
 
 
 def _rule_from_options(

@@ -88,11 +88,13 @@ class Dump:
         if not self.remembers_inputs:
             return None
         try:
-            return Inputs.restored(self._file.metadata[METADATA_KEY], self.read)
+            inputs = Inputs.restored(self._file.metadata[METADATA_KEY], self.read)
+            inputs.arguments()  # This raises if a call is damaged.
         except (ValueError, TypeError, LookupError) as error:
             raise ValueError(
                 f"{self.label}: the inputs that it remembers are damaged; pass them yourself"
             ) from error
+        return inputs
 
     def _make_room(self, shape_and_dtype: object) -> None:
         """The last tensor's memory serves one like it. Otherwise it would pile up in the cache."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenspan.testing.diffing import hints
+from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors
 from tenspan.testing.diffing.findings import TensorDiff, relative_errors
 from tenspan.testing.diffing.judging import Pair
@@ -39,7 +40,8 @@ class Level(NamedTuple):
 class Growth:
     """Weighs the pairs of one diff, in the order of execution."""
 
-    def __init__(self) -> None:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
         self._rounding = Level()
         # A fault's error is handed on, until a tensor of its shape is within the limits again.
         self._faults: dict[object, Level] = {}
@@ -86,6 +88,11 @@ class Growth:
 
         if errors.tally.nonfinite_mismatches:
             is_sure = True
+        elif self._is_in_padding(tensor, errors):
+            tensor, is_sure = (
+                replace(tensor, hint="mostly in padding, which has no right values"),
+                False,
+            )
         elif is_inside_experts(tensor.name) and any(before):
             is_sure = False
         elif not (tensor.limits and any(tensor.limits)):
@@ -105,6 +112,14 @@ class Growth:
                 and (len(errors.by_row) >= MIN_ROWS or not may_reroute)
             )
         return replace(tensor, is_doubtful=not is_sure)
+
+    def _is_in_padding(self, tensor: TensorDiff, errors: Errors) -> bool:
+        """A padding token attends to nothing, and each kind of attention gives it other values."""
+        rows = errors.by_row
+        return any(
+            len(is_pad) == len(rows) and rows[is_pad].max() > JUMP * rows[~is_pad].max()
+            for is_pad in self._calls.paddings(tensor.expected_shape or ())
+        )
 
     def _is_rerouted(
         self, name: str, errors: Errors, fit: hints.Fit, jumps: dict[str, bool]

@@ -21,6 +21,7 @@ METADATA_KEY = "tenspan.inputs"
 # Inputs that are too large for a file's metadata follow its other tensors, under such names.
 TENSOR_PREFIX = "<input>:"
 MAX_INLINE_BYTES = 16 << 10
+REORDERED_CACHE = {"other": "cache that was reordered, as a beam search's is,"}
 
 
 @dataclass
@@ -70,10 +71,21 @@ class Inputs:
         if self._cache_left == state:
             return {"carried": None}
         if self._cache_left is not None and self._cache_left[:2] == state[:2]:
-            return {"other": "cache that was reordered, as a beam search's is,"}
+            return dict(REORDERED_CACHE)
         if not layers or any(keys is None or keys.shape[-2] != length for keys, _ in layers):
             return {"other": type(cache).__name__}
         return {"cache": self._described(layers)}
+
+    def arguments(self) -> list[dict[object, Any]]:
+        """By place or name, each call's tensors, and its other objects as they are described."""
+        return [
+            {
+                name: self.tensors[value["tensor"]] if "tensor" in value else value
+                for name, value in (dict(enumerate(positional["tuple"])) | keywords["dict"]).items()
+                if isinstance(value, dict)
+            }
+            for positional, keywords in self.calls
+        ]
 
     def stored(self) -> tuple[str, dict[str, Handle]]:
         """The text for a file's metadata, and the tensors that it has no room for."""

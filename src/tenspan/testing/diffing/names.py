@@ -33,6 +33,10 @@ def first_use(name: str) -> str:
     return _REPEAT.sub("", name)
 
 
+def earlier_uses(name: str) -> int:
+    return int(repeat[0][1:]) - 1 if (repeat := _REPEAT.search(name)) else 0
+
+
 def names_experts(name: str) -> bool:
     return bool(_EXPERTS.search(name))
 

@@ -1,0 +1,107 @@
+"""What `diff` takes from the inputs that two traces remember: padding, and other tokens."""
+
+import copy
+
+import pytest
+
+from examples.support.caches import with_cache
+from tenspan.testing import Trace, diff
+from tests.support import models
+from tests.support.common import needs
+
+torch = needs("torch")
+
+
+class Lookup(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.mix = torch.nn.Embedding(50, 32), torch.nn.Linear(32, 32)
+
+    def forward(self, input_ids, attention_mask=None):
+        return self.mix(self.embed(input_ids))
+
+
+def traced(*calls, change=lambda out: out, **keywords):
+    model = Lookup()
+    model.mix.register_forward_hook(lambda _, __, out: change(out))
+    with torch.no_grad(), Trace().watch(model) as trace:
+        for ids in calls:
+            model(torch.tensor(ids), **keywords)
+    return trace
+
+
+def with_row(place, value=3.0):
+    def change(out):
+        out[place] = value
+        return out
+
+    return change
+
+
+PROMPTS = [list(range(8)), list(range(10, 18))]
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        (with_row((1, 0)), "inconclusive"),
+        (with_row((1, 1)), "fail"),
+        (with_row((0, 0)), "fail"),
+        (with_row((1, 0), torch.nan), "fail"),
+        (lambda out: 1.1 * out, "fail"),
+    ],
+)
+def test_an_error_that_lies_in_the_padding_is_no_sure_fault(change, verdict):
+    mask = torch.tensor([[1] * 8, [0] + [1] * 7])
+    found = diff(
+        traced(PROMPTS, attention_mask=mask), traced(PROMPTS, attention_mask=mask, change=change)
+    )
+    assert found.verdict == verdict
+    assert ("padding" in (found.tensor("mix").hint or "")) == (verdict == "inconclusive")
+
+
+def test_calls_that_go_on_from_other_tokens_are_no_sure_fault(tmp_path):
+    steps = [[[n] for n in range(20, 26)], [[n] for n in (20, 21, 22, 40, 24, 25)]]
+    expected = traced(PROMPTS, steps[0], steps[0])
+    traced(PROMPTS, steps[1]).save(tmp_path / "port.safetensors")
+    found = diff(expected, tmp_path / "port.safetensors")
+    assert (found.verdict, found.doubt[:14]) == ("inconclusive", "from call 2 on")
+    scaled = traced(PROMPTS, steps[1], steps[1], change=lambda out: 1.1 * out)
+    assert diff(expected, scaled).bad[:1] == ["mix"]
+
+
+def test_a_fault_in_a_later_call_with_the_same_tokens_fails():
+    def scaled_step(out):
+        return out * (1.1 if out.shape[1] == 1 else 1)
+
+    step = [[n] for n in range(20, 26)]
+    found = diff(traced(PROMPTS, step), traced(PROMPTS, step, change=scaled_step))
+    assert found.first_bad == "mix#2"
+
+
+@pytest.mark.heavy
+def test_eager_and_fused_attention_do_not_fail_for_one_padding_token():
+    fused = models.decoder("Llama")
+    eager = copy.deepcopy(fused)
+    eager.config._attn_implementation = "eager"
+    traces = []
+    for model in (fused, eager):
+        with torch.no_grad(), Trace().watch(model) as trace:
+            model(torch.tensor(PROMPTS), attention_mask=torch.tensor([[1] * 8, [0] + [1] * 7]))
+        traces.append(trace)
+    assert diff(*traces).verdict != "fail"
+
+
+@pytest.mark.heavy
+def test_beams_that_come_from_other_parents_are_no_sure_fault():
+    model, traces = models.decoder("Llama"), []
+    for parents in ([0, 1], [1, 0]):
+        with torch.no_grad(), Trace().watch(model) as trace:
+            cache = needs("transformers").DynamicCache()
+            model(torch.tensor(PROMPTS), **with_cache(model, cache))
+            cache.reorder_cache(torch.tensor(parents))
+            model(torch.tensor([[5], [5]]), **with_cache(model, cache))
+        traces.append(trace)
+    found = diff(*traces)
+    assert (found.verdict, found.doubt[:14]) == ("inconclusive", "from call 2 on")
