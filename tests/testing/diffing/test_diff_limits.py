@@ -183,6 +183,18 @@ def test_logits_whose_top_token_is_wrong_in_most_rows_fail(rows, fault, offset):
     assert not diff(expected, fault(expected).astype(BFLOAT16))
 
 
+@pytest.mark.parametrize(("earlier_error", "verdict"), [(0.0, "fail"), (0.2, "inconclusive")])
+def test_one_changed_top_is_no_sure_fault_after_an_element_as_far_off(earlier_error, verdict):
+    """A decode step's hidden rows have a largest value too, which rounding can change."""
+    earlier, row = np.ones((2, 1, 768), np.float32)
+    row[0, :2] = 3, 2.7
+    rounded = earlier + earlier_error * (np.arange(768, dtype=np.float32) == 9)
+    actual = {"earlier": rounded, "row": second_best_on_top(row)}
+    found = diff({"earlier": earlier, "row": row}, actual, precision="bfloat16")
+    assert "top token" in found.tensor("row").problem
+    assert found.verdict == verdict
+
+
 def test_changed_top_tokens_are_counted():
     expected = 4 * normal(40, 32_000)
     actual = np.concatenate([second_best_on_top(expected[:35]), expected[35:]])

@@ -181,8 +181,13 @@ def _is_extreme(errors: Errors, before: Level) -> bool:
     most_tops_changed = found.changed_tops >= MOST_ROWS * len(errors.by_row)
     margin = found.median_margin if most_tops_changed else 0.0
     centred = 0.0 if errors.is_coarse and errors.shape[-1:] <= (MOST_BEST,) else found.centred
-    return max(margin, centred) > JUMP * before.typical_row or found.outlier > JUMP * max(
-        before.worst_row, before.worst_column
+    of_elements = max(before.worst_row, before.worst_column)
+    # In a decode step one swap changes most tops, and the error of one element can cause it.
+    of_tops = of_elements if len(errors.by_row) < MIN_ROWS else before.typical_row
+    return (
+        margin > JUMP * of_tops
+        or centred > JUMP * before.typical_row
+        or found.outlier > JUMP * of_elements
     )
 
 
