@@ -105,3 +105,41 @@ def test_beams_that_come_from_other_parents_are_no_sure_fault():
         traces.append(trace)
     found = diff(*traces)
     assert (found.verdict, found.doubt[:14]) == ("inconclusive", "from call 2 on")
+
+
+def rounded(change=lambda out: out):
+    return lambda out: change(out).bfloat16()
+
+
+def test_a_baselines_padding_neither_hides_a_fault_nor_makes_one():
+    def padded(change):
+        return traced(PROMPTS, attention_mask=torch.tensor([[1] * 8, [0] + [1] * 7]), change=change)
+
+    expected, plain, other = map(padded, (lambda out: out, rounded(), rounded(with_row((1, 0)))))
+    assert diff(expected, other, baseline=plain)
+    assert (
+        diff(expected, padded(rounded(lambda out: 1.05 * out)), baseline=other).first_bad == "mix"
+    )
+    assert diff(expected, padded(rounded(with_row((1, 1)))), baseline=other).first_bad == "mix"
+
+
+def test_a_row_is_left_out_only_if_it_is_padding_in_every_call_of_its_shape():
+    def twice(change):
+        model = Lookup()
+        model.mix.register_forward_hook(lambda _, __, out: change(out))
+        with torch.no_grad(), Trace().watch(model) as trace:
+            model(torch.tensor(PROMPTS), attention_mask=torch.tensor([[1] * 8, [0] + [1] * 7]))
+            model(torch.tensor(PROMPTS))
+        return trace
+
+    faulty = twice(rounded(with_row((1, 0))))
+    assert "mix#2" in diff(twice(lambda out: out), faulty, baseline=twice(rounded())).bad
+
+
+@pytest.mark.parametrize(("port", "baseline"), [(40, 20), (20, 40)])
+def test_a_baseline_judges_only_the_calls_before_other_tokens(port, baseline):
+    expected, correct = traced(PROMPTS, [[20]]), traced(PROMPTS, [[baseline]], change=rounded())
+    found = diff(expected, traced(PROMPTS, [[port]], change=rounded()), baseline=correct)
+    assert (found.verdict, found.doubt[:14]) == ("inconclusive", "from call 2 on")
+    scaled = traced(PROMPTS, [[port]], change=rounded(lambda out: 1.05 * out))
+    assert diff(expected, scaled, baseline=correct).first_bad == "mix"

@@ -405,3 +405,13 @@ def test_the_best_tokens_probability_is_no_bad_element():
     errors[7] = 0.15
     expected, actual = (np.exp(row) / np.exp(row).sum() for row in (logits, logits + errors))
     assert diff(expected, actual.astype(BFLOAT16)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("rows", "size", "times", "passes"),
+    [(1, 0.004, 4, True), (1, 0.004, 7, False), (1, 0.01, 4, False), (16, 0.004, 4, False)],
+)
+def test_a_lone_row_may_be_further_from_a_baseline_within_plain_rounding(rows, size, times, passes):
+    expected, error = normal(rows, 512), size * normal(rows, 512, seed=1)
+    baseline, port = ((expected + n * error).astype(BFLOAT16) for n in (1, times))
+    assert diff(expected, port, baseline=baseline).ok == passes

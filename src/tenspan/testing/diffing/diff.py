@@ -60,12 +60,13 @@ def diff(
     correct = None if baseline is None else Dump(baseline, "baseline", dtype, shape, allow_pickle)
     pairing = matcher.pair(reference, candidate, correct)
     remarks = [*pairing.notes, *notes.about_dumps(reference, candidate, correct, pairing.partners)]
+    calls = Calls(reference, candidate, *([] if correct is None else [correct]))
     if correct is not None:
-        rule = ByBaseline(correct, pairing.in_baseline, float(slack))
+        rule = ByBaseline(correct, pairing.in_baseline, float(slack), calls)
         if precision is not None:
             remarks.append("the baseline sets the limits, so the precision is not used")
 
-    walk = _Walk(reference, candidate, rule, pairing)
+    walk = _Walk(reference, candidate, rule, pairing, calls)
     for done, (name, partner) in enumerate(pairing.partners.items()):
         if progress is not None:
             progress(done, len(pairing.partners), name)
@@ -76,11 +77,15 @@ def diff(
 class _Walk:
     """What a diff keeps from one pair to the next. It holds no tensor."""
 
-    def __init__(self, expected: Dump, actual: Dump, rule: Rule, pairing: Pairing) -> None:
+    def __init__(
+        self, expected: Dump, actual: Dump, rule: Rule, pairing: Pairing, calls: Calls
+    ) -> None:
         self._expected, self._actual, self._rule = expected, actual, rule
         self._unmatched, self._spare = pairing.unmatched, dict.fromkeys(pairing.spare)
         self._tensors: list[TensorDiff] = []
-        self._calls = Calls(expected, actual)
+        self._calls = calls
+        # A baseline sets no limits for a call that goes on from other tokens.
+        self._first_unjudged = calls.first_unlike if isinstance(rule, ByBaseline) else None
         self._growth, self._all_ok = Growth(self._calls), True
         self._summed: list[str] = []
         self._without_limits: list[str] = []
@@ -88,12 +93,14 @@ class _Walk:
         self._precisions = notes.PRECISIONS if is_default else ()
 
     def compare(self, name: str, partner: str) -> None:
-        expected = self._expected.read(name)
+        if self._first_unjudged and earlier_uses(name) >= self._first_unjudged:
+            return
+        expected = self._rule.compared_part(self._expected.read(name))
         judge = self._rule.judge_for(name, expected)
         if judge is None:
             self._without_limits.append(name)
             return
-        actual = self._actual.read(partner)
+        actual = self._rule.compared_part(self._actual.read(partner))
         if self._spare:
             actual = self._whole(self._actual, partner, actual, expected)
             expected = self._whole(self._expected, name, expected, actual)
@@ -110,7 +117,7 @@ class _Walk:
         second = second_output(name)
         if second not in self._spare or second not in dump.names:
             return t
-        whole = nearer_sum(t, dump.read(second), other)
+        whole = nearer_sum(t, self._rule.compared_part(dump.read(second)), other)
         if whole is None:
             return t
         del self._spare[second]
@@ -136,7 +143,11 @@ class _Walk:
             tuple(remarks),
             unmatched=tuple(self._spare),
         )
-        return found if self._rule.is_decisive else self._with_doubts(found)
+        if not self._rule.is_decisive:
+            return self._with_doubts(found)
+        if self._first_unjudged:
+            return _doubtful_from(self._first_unjudged, found, is_cut=True)
+        return found
 
     def _with_doubts(self, found: Diff) -> Diff:
         has_other_tokens = not found.ok and self._calls.first_unlike == 0
@@ -174,8 +185,11 @@ class _Walk:
         return found
 
 
-def _doubtful_from(call: int, found: Diff) -> Diff:
-    """A near tie may give a correct port other tokens to go on from, but it gives no NaN."""
+def _doubtful_from(call: int, found: Diff, *, is_cut: bool = False) -> Diff:
+    """A near tie may give a correct port other tokens to go on from, but it gives no NaN.
+
+    If `is_cut`, the later tensors were not compared, which leaves the doubt by itself.
+    """
 
     def is_excused(tensor: TensorDiff) -> bool:
         is_later = (
@@ -185,7 +199,7 @@ def _doubtful_from(call: int, found: Diff) -> Diff:
 
     tensors = (replace(t, is_doubtful=True) if is_excused(t) else t for t in found.tensors)
     found = replace(found, tensors=tuple(tensors))
-    if found.bad or not any(map(is_excused, found.tensors)):
+    if found.bad or not (is_cut or any(map(is_excused, found.tensors))):
         return found
     return replace(
         found,

@@ -115,11 +115,10 @@ class Growth:
 
     def _is_in_padding(self, tensor: TensorDiff, errors: Errors) -> bool:
         """A padding token attends to nothing, and each kind of attention gives it other values."""
-        rows = errors.by_row
-        return any(
-            len(is_pad) == len(rows) and rows[is_pad].max() > JUMP * rows[~is_pad].max()
-            for is_pad in self._calls.paddings(tensor.expected_shape or ())
-        )
+        rows, is_pad = errors.by_row, self._calls.padding(tensor.expected_shape or ())
+        if is_pad is None or len(is_pad) != len(rows):
+            return False
+        return bool(rows[is_pad].max() > JUMP * rows[~is_pad].max())
 
     def _is_rerouted(
         self, name: str, errors: Errors, fit: hints.Fit, jumps: dict[str, bool]

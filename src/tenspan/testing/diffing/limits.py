@@ -19,9 +19,11 @@ LIMITS_IN_EPS = RelativeErrors(4, 8, 32)
 SUMMED_STEPS = 128
 # With fewer rows than this, a column is so few elements that its error varies widely.
 FULL_COLUMN = 9
+SETTLED_COLUMN = 16
 ALONE_SHARE = 0.9  # An element is off alone if it has this share of the error's norm.
 BASELINE_FACTOR, FEW_ROWS_FACTOR = 2, 3
 WORST_FACTOR = 4  # The worst row or column of one correct run can have 3.4 times another's error.
+FEW_ROWS_LUCK = 2  # A baseline's few rows may be this much closer still, by luck.
 MAX_CHANGED_CHOICES = 0.5  # No correct run chooses other experts more often than this.
 SPARE_CHOICES = 2  # So many more may differ by chance.
 # An output of zeros has a relative error of 1, and must fail even where the format is very coarse.
@@ -108,14 +110,23 @@ def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErro
     factors = general if is_general else WORST_FACTOR, WORST_FACTOR, WORST_FACTOR
     each = zip(factors, baseline.relative, floors, strict=True)
     whole, row, column = (slack * max(factor * error, floor) for factor, error, floor in each)
-    return RelativeErrors(min(whole, MAX_LIMIT), row, column)
+    if has_few:  # Luck excuses no more than plain rounding does.
+        plain = for_dtype(errors, _coarser_dtype(errors), slack).rel_l2
+        whole = max(whole, min(FEW_ROWS_LUCK * whole, plain))
+    # A column has only one element in each row, so its error takes more rows to settle.
+    if errors.is_coarse and len(errors.by_row) < SETTLED_COLUMN:
+        column *= FEW_ROWS_LUCK
+    return RelativeErrors(min(whole, MAX_LIMIT), max(row, whole * has_few), column)
 
 
-def extremes_for_baseline(baseline: Extremes, factor: float) -> Extremes:
+def extremes_for_baseline(baseline: Errors, factor: float) -> Extremes:
+    found = baseline.extremes
+    # The error of one element can change the top of a lone row.
+    swap = baseline.worst_column.value * (baseline.is_coarse and len(baseline.by_row) == 1)
     return Extremes(
-        outlier=factor * baseline.outlier,
-        median_margin=factor * baseline.median_margin,
-        centred=factor * baseline.centred,
+        outlier=factor * found.outlier,
+        median_margin=max(factor * found.median_margin, FEW_ROWS_LUCK * swap),
+        centred=factor * found.centred,
     )
 
 

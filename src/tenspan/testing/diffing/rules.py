@@ -11,6 +11,7 @@ from tenspan._core.dtype import DType
 from tenspan._core.handle import Handle
 from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.testing.diffing import limits
+from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import Errors, measure, norms, shape_problem
 from tenspan.testing.diffing.limits import Judgement
@@ -27,6 +28,10 @@ class Rule(abc.ABC):
     def tolerance(self) -> Tolerance | None:
         """The tolerance whose mismatches the rule needs counted."""
         return None
+
+    def compared_part(self, t: Handle) -> Handle:
+        """The tensor, with zeros for any values that the rule must not see."""
+        return t
 
     @abc.abstractmethod
     def describe(self) -> str:
@@ -71,15 +76,19 @@ class ByBaseline(Rule):
     baseline: Dump
     partners: Mapping[str, str]  # These are the baseline's names for the expected tensors.
     slack: float
+    calls: Calls
 
     def describe(self) -> str:
         whole, worst = (self.slack * n for n in (limits.BASELINE_FACTOR, limits.WORST_FACTOR))
         return f"{whole:g} times the errors of {self.baseline.label}, or {worst:g} in a few rows"
 
+    def compared_part(self, t: Handle) -> Handle:
+        return self.calls.without_padding(t)
+
     def judge_for(self, name: str, expected: Handle) -> Judge | None:
         if name not in self.partners:
             return None
-        correct = self.baseline.read(self.partners[name])
+        correct = self.compared_part(self.baseline.read(self.partners[name]))
         problem = shape_problem(correct, expected)
         if not problem and not expected.size:
             return ByPrecision().judge  # There is nothing to judge but the shape.
@@ -93,7 +102,7 @@ class ByBaseline(Rule):
     def _judge(self, noise: Errors, errors: Errors) -> Judgement:
         if _has_other_choices(noise) and errors.changed_choices is not None:
             return limits.judge_choices(errors, noise, self.slack)
-        allowed = limits.extremes_for_baseline(noise.extremes, self.slack * limits.WORST_FACTOR)
+        allowed = limits.extremes_for_baseline(noise, self.slack * limits.WORST_FACTOR)
         return limits.judge(errors, limits.for_baseline(errors, noise, self.slack), allowed)
 
     def _refusal(self, name: str, problem: str | None) -> ValueError:
