@@ -123,7 +123,7 @@ def test_a_baselines_padding_neither_hides_a_fault_nor_makes_one():
     assert diff(expected, padded(rounded(with_row((1, 1)))), baseline=other).first_bad == "mix"
 
 
-def test_a_row_is_left_out_only_if_it_is_padding_in_every_call_of_its_shape():
+def test_a_row_is_left_out_only_in_the_call_in_which_it_is_padding():
     def twice(change):
         model = Lookup()
         model.mix.register_forward_hook(lambda _, __, out: change(out))
@@ -133,7 +133,43 @@ def test_a_row_is_left_out_only_if_it_is_padding_in_every_call_of_its_shape():
         return trace
 
     faulty = twice(rounded(with_row((1, 0))))
-    assert "mix#2" in diff(twice(lambda out: out), faulty, baseline=twice(rounded())).bad
+    found = diff(twice(lambda out: out), faulty, baseline=twice(rounded()))
+    assert found.bad == ["mix#2", "<output>#2"]
+
+
+IS_REAL = torch.tensor([[1] * 8, [0] + [1] * 7]).bool()
+ATTENDS = IS_REAL[:, None, None] & torch.ones(8, 8).tril().bool()
+
+
+@pytest.mark.parametrize(
+    ("positional", "mask"),
+    [
+        (True, IS_REAL.long()),
+        (False, torch.cat([torch.zeros(2, 3), IS_REAL], 1)),
+        (False, ATTENDS),
+        (False, torch.where(ATTENDS, 0, -1e30)),
+    ],
+    ids=["by position", "after a cache", "flags for each query", "a bias"],
+)
+def test_padding_is_found_in_each_form_of_mask(positional, mask):
+    def padded(change):
+        model = Lookup()
+        model.mix.register_forward_hook(lambda _, __, out: change(out))
+        arguments, keywords = ([mask], {}) if positional else ([], {"attention_mask": mask})
+        with torch.no_grad(), Trace().watch(model) as trace:
+            model(torch.tensor(PROMPTS), *arguments, **keywords)
+        return trace
+
+    expected, port = padded(lambda out: out), padded(rounded(with_row((1, 0))))
+    assert diff(expected, port).verdict == "inconclusive"
+    assert diff(expected, port, baseline=padded(rounded()))
+    assert not diff(expected, padded(rounded(with_row((1, 1)))), baseline=port)
+
+
+def test_a_baseline_of_other_tokens_cannot_pass_a_port():
+    stale = traced([PROMPTS[0], [40, *PROMPTS[1][1:]]], change=rounded())
+    port = traced(PROMPTS, change=rounded())
+    assert diff(traced(PROMPTS), port, baseline=stale).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(("port", "baseline"), [(40, 20), (20, 40)])

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from tenspan._core.handle import Handle
 from tenspan.interop.intake import asarray
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.inputs import REORDERED_CACHE, Inputs
+from tenspan.testing.diffing.names import earlier_uses, first_use
+from tenspan.testing.masks import MILDEST_MASK
 
 _TOKENS = ("input_ids", "decoder_input_ids")
 _MASKS = ("attention_mask", "decoder_attention_mask")
@@ -41,10 +44,13 @@ class Calls:
         )
         return min(unlike, default=None)
 
-    def padding(self, shape: tuple[int, ...]) -> np.ndarray | None:
-        """Whether each row of such a tensor is padding by every input that it could belong to."""
-        rows, found = shape[:-1], []
-        for is_pad in self._pads.values():
+    def padding(self, name: str) -> np.ndarray | None:
+        """Whether each row of an expected tensor is padding by every input that it may be of."""
+        pads = self._pads_for(name)
+        if not any(is_pad.any() for is_pad in pads):
+            return None
+        rows, found = self._dumps[0].describe(name)[0][:-1], []
+        for is_pad in pads:
             if rows[:2] == is_pad.shape or (len(rows) == 1 and rows[0] == is_pad.size):
                 found.append(is_pad.ravel().repeat(math.prod(rows[2:])))
             if len(rows) == 3 and rows[::2] == is_pad.shape:  # The heads come before the tokens.
@@ -52,34 +58,51 @@ class Calls:
         is_pad = np.all(found, 0)
         return is_pad if found and is_pad.any() and not is_pad.all() else None
 
-    def without_padding(self, t: Handle) -> Handle:
-        if (is_pad := self.padding(t.shape)) is None:
+    def without_padding(self, name: str, t: Handle) -> Handle:
+        """`t` is any dump's tensor for an expected name."""
+        if (is_pad := self.padding(name)) is None or t.size % len(is_pad):
             return t
-        values = np.array(asarray(t, device="cpu"))
-        values[is_pad.reshape(t.shape[:-1])] = 0
+        values = np.array(asarray(t, device="cpu"), order="C")
+        values.reshape(len(is_pad), -1)[is_pad] = 0
         return asarray(values)
 
+    def _pads_for(self, name: str) -> list[np.ndarray]:
+        """Those of its own call, if its module runs equally often in each, or else those of all."""
+        per_call, others = divmod(self._uses[first_use(name)], len(self._pads) or 1)
+        if self._pads and not others and (call := earlier_uses(name) // per_call) < len(self._pads):
+            return self._pads[call]
+        return [is_pad for pads in self._pads for is_pad in pads]
+
     @functools.cached_property
-    def _pads(self) -> dict[tuple[int, ...], np.ndarray]:
-        """By the shape of the tokens, the places that are padding in every input of that shape."""
-        found: dict[tuple[int, ...], np.ndarray] = {}
-        calls = (call for inputs in self._inputs for call in inputs.arguments())
-        for is_pad in (each for call in calls for each in _pads(call)):
-            found[is_pad.shape] = is_pad & found.get(is_pad.shape, True)
-        return found
+    def _uses(self) -> Counter[str]:
+        return Counter(map(first_use, self._dumps[0].names))
+
+    @functools.cached_property
+    def _pads(self) -> list[list[np.ndarray]]:
+        """For each call, by the first dump that remembers its calls."""
+        inputs = next((each for each in self._inputs if each.calls), Inputs())
+        return [list(_pads(call)) for call in inputs.arguments()]
 
 
 def _pads(call: dict[object, Any]) -> Iterator[np.ndarray]:
     """For the tokens of a call, and for those of its decoder, which of them are padding."""
-    for ids, mask in zip(
-        (call.get(_TOKENS[0], call.get(0)), call.get(_TOKENS[1])),
-        map(call.get, _MASKS),
-        strict=True,
-    ):
-        if isinstance(mask, Handle) and mask.ndim == 2 and np.isin(np.asarray(mask), (0, 1)).all():
-            yield np.asarray(mask) == 0
-        elif isinstance(ids, Handle) and ids.ndim >= 2:
-            yield np.zeros(ids.shape[:2], bool)
+    ids = call.get(_TOKENS[0], call.get(0)), call.get(_TOKENS[1])
+    masks = call.get(_MASKS[0], call.get(1)), call.get(_MASKS[1])
+    for own, given in zip(ids, masks, strict=True):
+        shape = own.shape[:2] if isinstance(own, Handle) and own.ndim >= 2 else None
+        mask = np.asarray(given) if isinstance(given, Handle) else np.empty(0)
+        if (
+            mask.ndim == 2
+            and np.isin(mask, (0, 1)).all()
+            and (_MASKS[0] in call or mask.any(1).all())
+        ):
+            # After a KV cache, the mask also covers the tokens in it.
+            yield mask[:, -shape[1] if shape else 0 :] == 0
+        elif mask.ndim == 4 and mask.shape[::2] == shape and _MASKS[0] in call:
+            is_hidden = ~mask if mask.dtype == bool else mask <= MILDEST_MASK
+            yield is_hidden.all((1, 3))
+        elif shape:
+            yield np.zeros(shape, bool)
 
 
 def _tokens(call: dict[object, Any]) -> dict[str, np.ndarray] | None:

@@ -95,15 +95,15 @@ class _Walk:
     def compare(self, name: str, partner: str) -> None:
         if self._first_unjudged and earlier_uses(name) >= self._first_unjudged:
             return
-        expected = self._rule.compared_part(self._expected.read(name))
+        expected = self._rule.compared_part(name, self._expected.read(name))
         judge = self._rule.judge_for(name, expected)
         if judge is None:
             self._without_limits.append(name)
             return
-        actual = self._rule.compared_part(self._actual.read(partner))
+        actual = self._rule.compared_part(name, self._actual.read(partner))
         if self._spare:
-            actual = self._whole(self._actual, partner, actual, expected)
-            expected = self._whole(self._expected, name, expected, actual)
+            actual = self._whole(name, self._actual, partner, actual, expected)
+            expected = self._whole(name, self._expected, name, expected, actual)
         pair = judge_pair(name, partner, actual, expected, judge, self._rule.tolerance)
         if self._rule.is_decisive:
             tensor = pair.hinted() if self._all_ok else pair.tensor
@@ -113,15 +113,16 @@ class _Walk:
         self._all_ok &= tensor.ok
         self._precisions = notes.passing_precisions(self._precisions, tensor, pair.errors)
 
-    def _whole(self, dump: Dump, name: str, t: Handle, other: Handle) -> Handle:
-        second = second_output(name)
+    def _whole(self, name: str, dump: Dump, own: str, t: Handle, other: Handle) -> Handle:
+        """`own` is the dump's name for the expected `name`."""
+        second = second_output(own)
         if second not in self._spare or second not in dump.names:
             return t
-        whole = nearer_sum(t, self._rule.compared_part(dump.read(second)), other)
+        whole = nearer_sum(t, self._rule.compared_part(name, dump.read(second)), other)
         if whole is None:
             return t
         del self._spare[second]
-        self._summed.append(f"{name} + {second}")
+        self._summed.append(f"{own} + {second}")
         return whole
 
     def result(self, remarks: list[str]) -> Diff:
@@ -147,6 +148,9 @@ class _Walk:
             return self._with_doubts(found)
         if self._first_unjudged:
             return _doubtful_from(self._first_unjudged, found, is_cut=True)
+        if self._first_unjudged == 0 and found.ok:
+            doubt = "the dumps are not all of one input, which may have widened the limits"
+            return replace(found, doubt=doubt, remedy="record all three with the same input")
         return found
 
     def _with_doubts(self, found: Diff) -> Diff:

@@ -29,7 +29,7 @@ class Rule(abc.ABC):
         """The tolerance whose mismatches the rule needs counted."""
         return None
 
-    def compared_part(self, t: Handle) -> Handle:
+    def compared_part(self, name: str, t: Handle) -> Handle:
         """The tensor, with zeros for any values that the rule must not see."""
         return t
 
@@ -82,13 +82,13 @@ class ByBaseline(Rule):
         whole, worst = (self.slack * n for n in (limits.BASELINE_FACTOR, limits.WORST_FACTOR))
         return f"{whole:g} times the errors of {self.baseline.label}, or {worst:g} in a few rows"
 
-    def compared_part(self, t: Handle) -> Handle:
-        return self.calls.without_padding(t)
+    def compared_part(self, name: str, t: Handle) -> Handle:
+        return self.calls.without_padding(name, t)
 
     def judge_for(self, name: str, expected: Handle) -> Judge | None:
         if name not in self.partners:
             return None
-        correct = self.compared_part(self.baseline.read(self.partners[name]))
+        correct = self.compared_part(name, self.baseline.read(self.partners[name]))
         problem = shape_problem(correct, expected)
         if not problem and not expected.size:
             return ByPrecision().judge  # There is nothing to judge but the shape.
