@@ -90,7 +90,7 @@ def _pads(call: dict[object, Any]) -> Iterator[np.ndarray]:
     masks = call.get(_MASKS[0], call.get(1)), call.get(_MASKS[1])
     for own, given in zip(ids, masks, strict=True):
         shape = own.shape[:2] if isinstance(own, Handle) and own.ndim >= 2 else None
-        mask = np.asarray(given) if isinstance(given, Handle) else np.empty(0)
+        mask: Any = np.asarray(given) if isinstance(given, Handle) else np.empty(0)
         if (
             mask.ndim == 2
             and np.isin(mask, (0, 1)).all()

@@ -119,14 +119,11 @@ def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErro
     return RelativeErrors(min(whole, MAX_LIMIT), max(row, whole * has_few), column)
 
 
-def extremes_for_baseline(baseline: Errors, factor: float) -> Extremes:
-    found = baseline.extremes
-    # The error of one element can change the top of a lone row.
-    swap = baseline.worst_column.value * (baseline.is_coarse and len(baseline.by_row) == 1)
+def extremes_for_baseline(baseline: Extremes, factor: float, least_margin: float = 0.0) -> Extremes:
     return Extremes(
-        outlier=factor * found.outlier,
-        median_margin=max(factor * found.median_margin, FEW_ROWS_LUCK * swap),
-        centred=factor * found.centred,
+        outlier=factor * baseline.outlier,
+        median_margin=max(factor * baseline.median_margin, least_margin),
+        centred=factor * baseline.centred,
     )
 
 

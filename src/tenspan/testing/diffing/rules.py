@@ -102,7 +102,11 @@ class ByBaseline(Rule):
     def _judge(self, noise: Errors, errors: Errors) -> Judgement:
         if _has_other_choices(noise) and errors.changed_choices is not None:
             return limits.judge_choices(errors, noise, self.slack)
-        allowed = limits.extremes_for_baseline(noise, self.slack * limits.WORST_FACTOR)
+        # The error of one element can change the top of a lone row.
+        is_lone = noise.is_coarse and len(noise.by_row) == 1
+        swap = limits.FEW_ROWS_LUCK * noise.worst_column.value if is_lone else 0.0
+        factor = self.slack * limits.WORST_FACTOR
+        allowed = limits.extremes_for_baseline(noise.extremes, factor, swap)
         return limits.judge(errors, limits.for_baseline(errors, noise, self.slack), allowed)
 
     def _refusal(self, name: str, problem: str | None) -> ValueError:
