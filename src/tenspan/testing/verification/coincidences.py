@@ -9,6 +9,7 @@ import numpy as np
 from tenspan.testing.runs import Key, describe
 from tenspan.testing.verification.failure import Kind
 from tenspan.testing.verification.measurement import Draws, Measurement, joined
+from tenspan.testing.verification.penalties import NGRAM_SIZES
 from tenspan.testing.verification.unnormalised import ENDS, tilt_surprise
 
 _SHARE_OF_PROMPTS = 0.9  # The fault may spare the others, so that one of them refutes nothing.
@@ -98,6 +99,35 @@ def fallbacks(draws: dict[Key, Draws]) -> Coincidence:
         f"the {end} token that top_k and top_p keep is drawn far too often",
         ("the temperature is lower, or " if end == "best" else "")
         + "the probabilities are not normalised again after the cut",
+    )
+
+
+def avoided_ngrams(draws: dict[Key, Draws]) -> Coincidence:
+    evidence = np.sum([own.ngram_evidence for own in draws.values()], 0)
+    size = NGRAM_SIZES[evidence.max((1, 2)).argmax()]
+    return Coincidence(
+        float(evidence.max()) - math.log(evidence.size),
+        "sampler",
+        f"n-grams of {size} tokens are repeated far less often than the model predicts",
+        "no_repeat_ngram_size, or a penalty on repeated phrases such as DRY, is left on",
+    )
+
+
+def banned_token(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence:
+    """Each draw stakes an equal share on its tokens, so their number is the price of choosing."""
+    by_token: dict[int, dict[int, float]] = defaultdict(dict)
+    for own in draws.values():
+        for (token, step), ratio in own.ban_evidence.items():
+            # Requests with one seed all miss a token together, so only one counts at each step.
+            by_token[token][step] = max(ratio, by_token[token].get(step, 0.0))
+    drawn = [token for match in measured.matches for token in match.aligned.tokens]
+    undrawn = by_token.keys() - {*drawn, *measured.scope.end_ids}  # Ends have their own tests.
+    evidence, token = max(((sum(by_token[t].values()), t) for t in undrawn), default=(0.0, -1))
+    return Coincidence(
+        evidence - math.log(len(drawn) + 1),
+        "sampler",
+        f"token {token} is never drawn",
+        "a list of banned tokens or a logit bias is left on in the sampler",
     )
 
 

@@ -27,6 +27,7 @@ from tenspan.testing.verification.measurement import (
     Sight,
 )
 from tenspan.testing.verification.own_distributions import OWN_NOISE, own_distributions
+from tenspan.testing.verification.penalties import PenaltyEvidence
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.seeds import SeedEvidence
 from tenspan.testing.verification.unnormalised import fallback_evidence, no_evidence, offset_by_id
@@ -37,7 +38,6 @@ _TINY = 1e-12
 _RARE_OVER_ALLOWED = 4.0
 # Other experts may explain a draw with less than this chance, at this share of the steps.
 _UNLIKELY, _FLIPPED_SHARE = 1e-3, 0.1
-_PENALTIES = np.array([0.5, 1, 2, 4, 8])  # Each is taken from a logit after the temperature.
 # Rounding, and the rough tail of a compact golden, leave at least such a share of a tail's chance.
 _TAIL_SHARES = 0.5, 0.9
 _TAIL_SIGMAS = 2.0  # About the coldness that a token at the end of a cut lacks.
@@ -77,8 +77,7 @@ class _Tally:
     """The sums of one output."""
 
     def __init__(self, scope: Scope, match: Match) -> None:
-        self._scope, self._prompt = scope, match.aligned.prompt
-        self._tokens = match.aligned.drawn_tokens
+        self._scope, self._tokens = scope, match.aligned.drawn_tokens
         self._log_probs, self._tails = np.zeros(len(self._tokens)), np.ones(len(self._tokens))
         self._ceilings = np.zeros(len(self._tokens))
         self._is_lesser = np.zeros(len(self._tokens), bool)
@@ -87,7 +86,7 @@ class _Tally:
         self._lesser, self._last, self._first, self._strays = np.zeros((4, len(Count._fields)))
         self._unlisted, self._coldnesses = np.zeros(2), np.zeros((len(self._tokens), 2))
         self._unlikely = np.zeros((len(USUAL_CUTS), len(Count._fields)))
-        self._penalties = np.zeros((2, len(_PENALTIES)))
+        self._penalties = PenaltyEvidence(match.aligned.prompt, self._tokens)
         self._fallback, self._by_id = no_evidence(), np.zeros((2, len(self._tokens)))
         self._excluded: list[Excluded] = []
         self._seeds, self._ends = SeedEvidence(), 0
@@ -116,7 +115,9 @@ class _Tally:
             Count(*self._unlisted.tolist()),
             tuple(itertools.starmap(Count, self._unlikely.tolist())),
             self._seeds.log_ratios,
-            self._penalties.ravel(),
+            self._penalties.on_tokens.ravel(),
+            self._penalties.on_ngrams,
+            self._penalties.of_bans,
             *self._fallback,
             *self._by_id,
         )
@@ -197,7 +198,7 @@ class _Tally:
             if is_end.any() and not is_end[place]:
                 goes_on = min(float(log_sum_exp(log_probs[~is_end])), -_TINY)
                 self._unended[found.step] = -_greatest_log_prob(goes_on, found.blur, warming)
-            self._add_penalties(found, log_probs, warm, place)
+            self._add_penalties(found, log_probs, warm, warming)
         if warming < MOST_WARMING:
             self._seeds.add(found.ids, np.exp(log_probs), place, found.knows_ids)
 
@@ -207,20 +208,24 @@ class _Tally:
         return bool(is_excused)
 
     def _add_penalties(
-        self, found: Distribution, log_probs: np.ndarray, warm: np.ndarray, place: int
+        self, found: Distribution, log_probs: np.ndarray, warm: np.ndarray, warming: float
     ) -> None:
-        """The log of how much likelier each penalty on the tokens seen makes this draw."""
-        best, earlier = found.best_places(), self._tokens[: found.step]
-        for evidence, seen in zip(self._penalties, (earlier, self._prompt + earlier), strict=True):
-            repeats = best[np.isin(found.ids[best], seen)]
-            chance = min(np.exp(log_probs[repeats]).sum(), np.exp(warm[repeats]).sum(), 1)
-            evidence -= _PENALTIES * (place in repeats) + np.log1p(chance * np.expm1(-_PENALTIES))
+        best = found.best_places()
+        ids, probs = found.ids[best], np.exp(log_probs[best])
+        self._penalties.add_tokens(found.step, ids, probs, np.exp(warm[best]))
+        stays = 1 - np.broadcast_to(found.drops, found.ids.shape)[best]
+        shrinkage = math.exp(-_rare_error(found.blur, warming) - found.flip)
+        self._penalties.add_bans(found.step, ids, probs * stays, shrinkage)
+
+
+def _rare_error(blur: float, warming: float) -> float:
+    """Near a temperature of 0, even a rare error decides every sample in the same way."""
+    return blur * min(warming, _RARE_OVER_ALLOWED)
 
 
 def _greatest_log_prob(log_prob: float, blur: float, warming: float) -> float:
-    """Near a temperature of 0, even a rare error decides every sample in the same way."""
     with np.errstate(divide="ignore"):
-        others = np.log1p(-np.exp(log_prob)) - blur * min(warming, _RARE_OVER_ALLOWED)
+        others = np.log1p(-np.exp(log_prob)) - _rare_error(blur, warming)
     return float(log_prob - np.logaddexp(log_prob, others))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -256,6 +256,8 @@ class Draws(NamedTuple):
     unlikely: tuple[Count, ...]  # Of the tokens that each usual cut would remove, at the fewest.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
     penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.
+    ngram_evidence: np.ndarray  # As in `PenaltyEvidence.on_ngrams`.
+    ban_evidence: Mapping[tuple[int, int], float]  # As in `PenaltyEvidence.of_bans`.
     fallback_evidence: np.ndarray  # Those of one token that gets what the cut removes.
     fallback_power: np.ndarray  # Their means under those faults.
     id_offsets: np.ndarray  # These two are by step, as `offset_by_id` gives them.

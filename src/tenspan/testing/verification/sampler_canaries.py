@@ -20,6 +20,7 @@ from tenspan.testing.verification.measurement import (
     Moments,
     Sight,
 )
+from tenspan.testing.verification.penalties import longest_repeat
 from tenspan.testing.verification.sampling import (
     MAX_SIGMAS,
     MAX_SURPRISE,
@@ -34,6 +35,7 @@ _MARGIN = 1.25  # A fault's mean must lie this far beyond a limit, so that it se
 _SURE = 3.0  # A log-likelihood ratio varies widely, so its mean must be this many times its limit.
 _LIKELY_END = 0.5  # An output that stops without an end token has probably drawn so likely a one.
 _TILT_STEPS = 10  # Fewer steps do not agree beyond chance, however many outputs there are.
+_USUAL_NGRAM = 4  # The configs of models ban repeats of this size at most.
 _FATAL = 5.0  # A fault that gives so many impossible draws on average gives none once in 150 runs.
 
 
@@ -86,6 +88,10 @@ def missed_samplers(measured: Measurement) -> Iterator[str]:
         yield "a sampler that is seeded at every step"
     if is_hidden or not any(map(_shows_mild_cut, (measured.draws, whole))):
         yield "a top_k, top_p or min_p that is left on"
+    # One repeat refutes a ban. Without any, the run passes only where few were due.
+    size = max(longest_repeat(match.aligned.tokens) for match in measured.matches) + 1
+    if size <= _USUAL_NGRAM:
+        yield f"a no_repeat_ngram_size of {size}"
 
 
 def _missed_ends(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[str]:

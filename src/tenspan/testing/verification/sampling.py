@@ -15,6 +15,8 @@ import numpy as np
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
 from tenspan.testing.verification.coincidences import (
     Coincidence,
+    avoided_ngrams,
+    banned_token,
     early_ends,
     fallbacks,
     greedy_output,
@@ -103,13 +105,15 @@ def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]
         or list(_requests(draws))
         or list(_strays(measured, draws))
         or _settings_left_on(draws)
+        or _beyond_chance(banned_token(measured, draws))
         or _shared_starts(measured, draws)
     )
 
 
 def _hot_or_cold(measured: Measurement, draws: dict[Key, Draws]) -> list[Failure]:
-    """A hotter sampler draws the last token more often too, but shows more in the sum."""
-    found, of_sum = fallbacks(draws), list(_whole_run(measured, draws))
+    """Another temperature gives these coincidences too, but shows more in the sum."""
+    found = max(fallbacks(draws), avoided_ngrams(draws), key=lambda each: each.surprise)
+    of_sum = list(_whole_run(measured, draws))
     if of_sum and found.surprise <= _temperature_evidence(draws):
         return of_sum
     return _beyond_chance(found) or of_sum
@@ -168,7 +172,9 @@ def coincidence_doubts(measured: Measurement) -> Iterator[str]:
     views = list(filter(None, (measured.draws, measured.own_draws)))
     tests: list[Callable[[dict[Key, Draws]], Coincidence]]
     tests = [late_ends, early_ends, functools.partial(shared_starts, measured), greedy_output]
-    for test in tests if _shares_seed(measured) else [*tests, fallbacks, tilts]:
+    if not _shares_seed(measured):
+        tests += [fallbacks, tilts, avoided_ngrams, functools.partial(banned_token, measured)]
+    for test in tests:
         found = max(map(test, views), key=lambda each: each.surprise, default=None)
         if found and MAX_SURPRISE / 2 < found.surprise <= MAX_SURPRISE:
             yield f"{found.message}: sample more outputs, or check whether {found.cause}"
@@ -198,8 +204,9 @@ def _repeated_samples(measured: Measurement, draws: dict[Key, Draws]) -> Iterato
 def _penalties(draws: dict[Key, Draws]) -> Iterator[Failure]:
     """An engine may report the model's own values, and draw from penalised ones."""
     evidence = np.sum([own.penalty_evidence for own in draws.values()], 0)
-    # Another temperature changes the number of repeats too, but shows more in the sum.
-    if evidence.max() > max(MAX_SURPRISE + math.log(len(evidence)), _temperature_evidence(draws)):
+    # These faults change the number of repeats too, but show more in their own tests.
+    others = _temperature_evidence(draws), avoided_ngrams(draws).surprise
+    if evidence.max() > max(MAX_SURPRISE + math.log(len(evidence)), *others):
         message = "earlier tokens are drawn again far less often than the model predicts"
         yield Failure("sampler", cause=_PENALTY, message=message)
 
