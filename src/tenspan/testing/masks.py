@@ -1,6 +1,6 @@
-"""Finite masks: values such as -1e4 or -1e9 that stand in for -inf.
+"""Attention masks, and finite masks: values such as -1e4 or -1e9 that stand in for -inf.
 
-They swell any norm or variance that includes them, and so hide the errors beside them.
+The latter swell any norm or variance that includes them, and so hide the errors beside them.
 """
 
 from collections.abc import Iterable
@@ -46,3 +46,14 @@ def finite_masks(values: np.ndarray) -> np.ndarray:
     values = np.asarray(values, np.float64)
     masks = find_masks([values])
     return np.zeros(values.shape, bool) if masks is None else masks.holds(values)
+
+
+def padding_in(mask: np.ndarray, shape: tuple[int, ...] | None) -> np.ndarray | None:
+    """Which tokens an attention mask marks as padding. `shape` is that of their ids, if known."""
+    if mask.ndim == 2 and (mask >= 0).all():
+        # After a KV cache, the mask also covers the tokens in it.
+        return np.asarray(mask[:, -shape[-1] if shape else 0 :] == 0)
+    if mask.ndim == 4 and mask.shape[::2] == shape:
+        is_hidden = ~mask if mask.dtype == bool else mask <= MILDEST_MASK
+        return np.asarray(is_hidden.all((1, 3)))
+    return None

@@ -18,17 +18,20 @@ class Lookup(torch.nn.Module):
         torch.manual_seed(0)
         self.embed, self.mix = torch.nn.Embedding(50, 32), torch.nn.Linear(32, 32)
 
-    def forward(self, input_ids, attention_mask=None):
-        return self.mix(self.embed(input_ids))
+    def forward(self, input_ids, attention_mask=None, logits_to_keep=0):
+        return self.mix(self.embed(input_ids)[:, -logits_to_keep:])
 
 
-def traced(*calls, change=lambda out: out, **keywords):
+def watched(use, change):
     model = Lookup()
     model.mix.register_forward_hook(lambda _, __, out: change(out))
     with torch.no_grad(), Trace().watch(model) as trace:
-        for ids in calls:
-            model(torch.tensor(ids), **keywords)
+        use(model)
     return trace
+
+
+def traced(*calls, change=lambda out: out, **keywords):
+    return watched(lambda model: [model(torch.tensor(ids), **keywords) for ids in calls], change)
 
 
 def with_row(place, value=3.0):
@@ -124,17 +127,23 @@ def test_a_baselines_padding_neither_hides_a_fault_nor_makes_one():
 
 
 def test_a_row_is_left_out_only_in_the_call_in_which_it_is_padding():
-    def twice(change):
-        model = Lookup()
-        model.mix.register_forward_hook(lambda _, __, out: change(out))
-        with torch.no_grad(), Trace().watch(model) as trace:
-            model(torch.tensor(PROMPTS), attention_mask=torch.tensor([[1] * 8, [0] + [1] * 7]))
-            model(torch.tensor(PROMPTS))
-        return trace
+    def twice(model):
+        model(torch.tensor(PROMPTS), attention_mask=torch.tensor([[1] * 8, [0] + [1] * 7]))
+        model(torch.tensor(PROMPTS))
 
-    faulty = twice(rounded(with_row((1, 0))))
-    found = diff(twice(lambda out: out), faulty, baseline=twice(rounded()))
+    expected, faulty = watched(twice, lambda out: out), watched(twice, rounded(with_row((1, 0))))
+    found = diff(expected, faulty, baseline=watched(twice, rounded()))
     assert found.bad == ["mix#2", "<output>#2"]
+
+
+@pytest.mark.parametrize(("real", "bad"), [(0, []), (1, ["mix", "<output>"])])
+def test_the_kept_logits_of_a_chunk_are_left_out_if_they_are_padding(real, bad):
+    def chunk(change):
+        mask = torch.tensor([[1] * 8, [0] * 7 + [real]])
+        return traced(PROMPTS, attention_mask=mask, logits_to_keep=1, change=change)
+
+    port = chunk(rounded(with_row((1, 0))))
+    assert diff(chunk(lambda out: out), port, baseline=chunk(rounded())).bad == bad
 
 
 IS_REAL = torch.tensor([[1] * 8, [0] + [1] * 7]).bool()
@@ -153,12 +162,8 @@ ATTENDS = IS_REAL[:, None, None] & torch.ones(8, 8).tril().bool()
 )
 def test_padding_is_found_in_each_form_of_mask(positional, mask):
     def padded(change):
-        model = Lookup()
-        model.mix.register_forward_hook(lambda _, __, out: change(out))
         arguments, keywords = ([mask], {}) if positional else ([], {"attention_mask": mask})
-        with torch.no_grad(), Trace().watch(model) as trace:
-            model(torch.tensor(PROMPTS), *arguments, **keywords)
-        return trace
+        return watched(lambda model: model(torch.tensor(PROMPTS), *arguments, **keywords), change)
 
     expected, port = padded(lambda out: out), padded(rounded(with_row((1, 0))))
     assert diff(expected, port).verdict == "inconclusive"

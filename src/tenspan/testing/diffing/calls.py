@@ -3,8 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +12,17 @@ from tenspan.interop.intake import asarray
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.inputs import REORDERED_CACHE, Inputs
 from tenspan.testing.diffing.names import earlier_uses, first_use
-from tenspan.testing.masks import MILDEST_MASK
+from tenspan.testing.masks import padding_in
 
 _TOKENS = ("input_ids", "decoder_input_ids")
 _MASKS = ("attention_mask", "decoder_attention_mask")
+
+
+class _Padding(NamedTuple):
+    """Which of a call's tokens are padding."""
+
+    of_tokens: list[np.ndarray]  # Those of an encoder and of its decoder.
+    of_logits: list[np.ndarray]  # The last tokens alone, if only those have logits.
 
 
 class Calls:
@@ -24,39 +30,28 @@ class Calls:
 
     def __init__(self, *dumps: Dump) -> None:
         self._dumps = dumps
+        # A tensor is read from each dump in turn.
+        self.padding = functools.lru_cache(1)(self._padding)
 
     @functools.cached_property
-    def _inputs(self) -> list[Inputs]:
-        return [dump.inputs() or Inputs() for dump in self._dumps]
+    def _arguments(self) -> list[list[dict[object, Any]]]:
+        return [(dump.inputs() or Inputs()).arguments() for dump in self._dumps]
 
     @functools.cached_property
     def first_unlike(self) -> int | None:
         """The number, from 0, of the first call that may continue other tokens in any dump."""
-        expected, *others = ([*map(_tokens, inputs.arguments())] for inputs in self._inputs)
-        unlike = (
-            number
-            for other in others
-            for number, (ours, theirs) in enumerate(zip(expected, other, strict=False))
-            # Nothing says which beam each row of a reordered cache came from.
-            if ours is None
-            or theirs is None
-            or not all(np.array_equal(ours[name], theirs[name]) for name in ours.keys() & theirs)
-        )
-        return min(unlike, default=None)
+        expected, *others = self._arguments
+        for number, call in enumerate(expected):
+            if any(_are_unlike(call, other[number]) for other in others if number < len(other)):
+                return number
+        return None
 
-    def padding(self, name: str) -> np.ndarray | None:
-        """Whether each row of an expected tensor is padding by every input that it may be of."""
-        pads = self._pads_for(name)
-        if not any(is_pad.any() for is_pad in pads):
-            return None
-        rows, found = self._dumps[0].describe(name)[0][:-1], []
-        for is_pad in pads:
-            if rows[:2] == is_pad.shape or (len(rows) == 1 and rows[0] == is_pad.size):
-                found.append(is_pad.ravel().repeat(math.prod(rows[2:])))
-            if len(rows) == 3 and rows[::2] == is_pad.shape:  # The heads come before the tokens.
-                found.append(is_pad[:, None].repeat(rows[1], 1).ravel())
-        is_pad = np.all(found, 0)
-        return is_pad if found and is_pad.any() and not is_pad.all() else None
+    def is_after_other_tokens(self, name: str) -> bool:
+        """Whether the calls were alike at first, and no longer are at an expected tensor."""
+        if not self.first_unlike:
+            return False
+        call = self._call_of(name)
+        return (earlier_uses(name) if call is None else call) >= self.first_unlike
 
     def without_padding(self, name: str, t: Handle) -> Handle:
         """`t` is any dump's tensor for an expected name."""
@@ -66,43 +61,68 @@ class Calls:
         values.reshape(len(is_pad), -1)[is_pad] = 0
         return asarray(values)
 
-    def _pads_for(self, name: str) -> list[np.ndarray]:
-        """Those of its own call, if its module runs equally often in each, or else those of all."""
-        per_call, others = divmod(self._uses[first_use(name)], len(self._pads) or 1)
-        if self._pads and not others and (call := earlier_uses(name) // per_call) < len(self._pads):
-            return self._pads[call]
-        return [is_pad for pads in self._pads for is_pad in pads]
+    def _padding(self, name: str) -> np.ndarray | None:
+        """Whether each row of an expected tensor is padding by every input that it may be of."""
+        call = self._call_of(name)
+        calls = self._paddings if call is None else [self._paddings[call]]
+        if not any(is_pad.any() for each in calls for is_pad in each.of_tokens):
+            return None
+        rows, found = self._dumps[0].describe(name)[0][:-1], []
+        for each in calls:
+            found += [is_pad.ravel() for is_pad in each.of_logits if rows == is_pad.shape]
+            for is_pad in each.of_tokens:
+                if rows[:2] == is_pad.shape or (len(rows) == 1 and rows[0] == is_pad.size):
+                    found.append(is_pad.ravel().repeat(math.prod(rows[2:])))
+                if len(rows) == 3 and rows[::2] == is_pad.shape:  # The heads come first.
+                    found.append(is_pad[:, None].repeat(rows[1], 1).ravel())
+        is_pad = np.all(found, 0)
+        return is_pad if found and is_pad.any() and not is_pad.all() else None
+
+    def _call_of(self, name: str) -> int | None:
+        """It is known only for a module that runs equally often in each call."""
+        count = len(self._paddings)
+        per_call, others = divmod(self._uses[first_use(name)], count or 1)
+        is_known = per_call and not others and earlier_uses(name) < per_call * count
+        return earlier_uses(name) // per_call if is_known else None
 
     @functools.cached_property
     def _uses(self) -> Counter[str]:
         return Counter(map(first_use, self._dumps[0].names))
 
     @functools.cached_property
-    def _pads(self) -> list[list[np.ndarray]]:
+    def _paddings(self) -> list[_Padding]:
         """For each call, by the first dump that remembers its calls."""
-        inputs = next((each for each in self._inputs if each.calls), Inputs())
-        return [list(_pads(call)) for call in inputs.arguments()]
+        return [*map(_padding_of, next(filter(None, self._arguments), []))]
 
 
-def _pads(call: dict[object, Any]) -> Iterator[np.ndarray]:
-    """For the tokens of a call, and for those of its decoder, which of them are padding."""
+def _padding_of(call: dict[object, Any]) -> _Padding:
     ids = call.get(_TOKENS[0], call.get(0)), call.get(_TOKENS[1])
-    masks = call.get(_MASKS[0], call.get(1)), call.get(_MASKS[1])
-    for own, given in zip(ids, masks, strict=True):
+    masks = call.get(_MASKS[0], _mask_by_place(call)), call.get(_MASKS[1])
+    found = []
+    for own, mask in zip(ids, masks, strict=True):
         shape = own.shape[:2] if isinstance(own, Handle) and own.ndim >= 2 else None
-        mask: Any = np.asarray(given) if isinstance(given, Handle) else np.empty(0)
-        if (
-            mask.ndim == 2
-            and np.isin(mask, (0, 1)).all()
-            and (_MASKS[0] in call or mask.any(1).all())
-        ):
-            # After a KV cache, the mask also covers the tokens in it.
-            yield mask[:, -shape[1] if shape else 0 :] == 0
-        elif mask.ndim == 4 and mask.shape[::2] == shape and _MASKS[0] in call:
-            is_hidden = ~mask if mask.dtype == bool else mask <= MILDEST_MASK
-            yield is_hidden.all((1, 3))
+        is_pad = padding_in(np.asarray(mask), shape) if isinstance(mask, Handle) else None
+        if is_pad is not None:
+            found.append(is_pad)
         elif shape:
-            yield np.zeros(shape, bool)
+            found.append(np.zeros(shape, bool))
+    kept = call.get("logits_to_keep")
+    return _Padding(found, [each[:, -kept:] for each in found[-1:] if type(kept) is int and kept])
+
+
+def _mask_by_place(call: dict[object, Any]) -> Handle | None:
+    """A second argument counts only if it looks like a mask."""
+    if not isinstance(second := call.get(1), Handle) or second.ndim != 2:
+        return None
+    values = np.asarray(second)
+    return second if np.isin(values, (0, 1)).all() and values.any(1).all() else None
+
+
+def _are_unlike(first: dict[object, Any], second: dict[object, Any]) -> bool:
+    ours, theirs = _tokens(first), _tokens(second)
+    if ours is None or theirs is None:
+        return True  # Nothing says which beam each row of a reordered cache came from.
+    return not all(np.array_equal(ours[name], theirs[name]) for name in ours.keys() & theirs)
 
 
 def _tokens(call: dict[object, Any]) -> dict[str, np.ndarray] | None:

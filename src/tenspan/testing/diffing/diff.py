@@ -13,7 +13,7 @@ from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.growth import Growth, sharpest_jump
 from tenspan.testing.diffing.judging import judge_pair
 from tenspan.testing.diffing.limits import as_precision, as_slack
-from tenspan.testing.diffing.names import Renaming, Selection, earlier_uses
+from tenspan.testing.diffing.names import Renaming, Selection
 from tenspan.testing.diffing.pairing import NameMatcher, Pairing
 from tenspan.testing.diffing.residuals import nearer_sum, second_output
 from tenspan.testing.diffing.result import Diff
@@ -83,18 +83,15 @@ class _Walk:
         self._expected, self._actual, self._rule = expected, actual, rule
         self._unmatched, self._spare = pairing.unmatched, dict.fromkeys(pairing.spare)
         self._tensors: list[TensorDiff] = []
-        self._calls = calls
-        # A baseline sets no limits for a call that goes on from other tokens.
-        self._first_unjudged = calls.first_unlike if isinstance(rule, ByBaseline) else None
-        self._growth, self._all_ok = Growth(self._calls), True
+        self._calls, self._growth, self._all_ok = calls, Growth(calls), True
         self._summed: list[str] = []
         self._without_limits: list[str] = []
         is_default = rule == ByPrecision() and not pairing.unmatched
         self._precisions = notes.PRECISIONS if is_default else ()
 
     def compare(self, name: str, partner: str) -> None:
-        if self._first_unjudged and earlier_uses(name) >= self._first_unjudged:
-            return
+        if isinstance(self._rule, ByBaseline) and self._calls.is_after_other_tokens(name):
+            return  # A baseline of other tokens sets no limits.
         expected = self._rule.compared_part(name, self._expected.read(name))
         judge = self._rule.judge_for(name, expected)
         if judge is None:
@@ -146,12 +143,12 @@ class _Walk:
         )
         if not self._rule.is_decisive:
             return self._with_doubts(found)
-        if self._first_unjudged:
-            return _doubtful_from(self._first_unjudged, found, is_cut=True)
-        if self._first_unjudged == 0 and found.ok:
+        if not isinstance(self._rule, ByBaseline):
+            return found
+        if self._calls.first_unlike == 0 and found.ok:
             doubt = "the dumps are not all of one input, which may have widened the limits"
             return replace(found, doubt=doubt, remedy="record all three with the same input")
-        return found
+        return _with_later_excused(found, self._calls)
 
     def _with_doubts(self, found: Diff) -> Diff:
         has_other_tokens = not found.ok and self._calls.first_unlike == 0
@@ -166,8 +163,8 @@ class _Walk:
                 "another input do",
                 remedy="record both dumps with the same weights and the same input",
             )
-        if not found.ok and (unlike := self._calls.first_unlike):
-            found = _doubtful_from(unlike, found)
+        if any(self._calls.is_after_other_tokens(t.name) for t in found.tensors if not t.ok):
+            found = _with_later_excused(found, self._calls)
             if found.doubt:
                 return found
         suspect = sharpest_jump(found.tensors)
@@ -189,26 +186,21 @@ class _Walk:
         return found
 
 
-def _doubtful_from(call: int, found: Diff, *, is_cut: bool = False) -> Diff:
-    """A near tie may give a correct port other tokens to go on from, but it gives no NaN.
+def _with_later_excused(found: Diff, calls: Calls) -> Diff:
+    """A near tie may give a correct port other tokens to go on from, but it gives no NaN."""
 
-    If `is_cut`, the later tensors were not compared, which leaves the doubt by itself.
-    """
-
-    def is_excused(tensor: TensorDiff) -> bool:
-        is_later = (
-            earlier_uses(tensor.name) >= call and tensor.expected_shape == tensor.actual_shape
-        )
-        return is_later and not tensor.ok and not tensor.nonfinite_mismatches
+    def is_excused(t: TensorDiff) -> bool:
+        is_alike = t.expected_shape == t.actual_shape and not t.nonfinite_mismatches
+        return not t.ok and is_alike and calls.is_after_other_tokens(t.name)
 
     tensors = (replace(t, is_doubtful=True) if is_excused(t) else t for t in found.tensors)
     found = replace(found, tensors=tuple(tensors))
-    if found.bad or not (is_cut or any(map(is_excused, found.tensors))):
+    if found.bad or not calls.first_unlike:
         return found
     return replace(
         found,
-        doubt=f"from call {call + 1} on, the dumps may continue other tokens or beams, as a near "
-        "tie makes a correct port do",
+        doubt=f"from call {calls.first_unlike + 1} on, the dumps may continue other tokens or "
+        "beams, as a near tie makes a correct port do",
         remedy="give both models the same tokens at each step, or settle a greedy one with replay",
     )
 

@@ -78,11 +78,16 @@ class Inputs:
 
     def arguments(self) -> list[dict[object, Any]]:
         """By place or name, each call's tensors, and its other objects as they are described."""
+
+        def found(value: Any) -> Any:
+            is_tensor = isinstance(value, dict) and "tensor" in value
+            return self.tensors[value["tensor"]] if is_tensor else value
+
         return [
             {
-                name: self.tensors[value["tensor"]] if "tensor" in value else value
+                name: found(value)
                 for name, value in (dict(enumerate(positional["tuple"])) | keywords["dict"]).items()
-                if isinstance(value, dict)
+                if value is not None
             }
             for positional, keywords in self.calls
         ]

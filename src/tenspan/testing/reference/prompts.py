@@ -1,6 +1,5 @@
 """Turning prompts into token ids. A prompt is text, a list of chat messages, or ids already."""
 
-import copy
 import io
 import os
 import re
@@ -111,11 +110,6 @@ def encode(request: RequestId, prompt: Any, tokenizer: Any, **variables: Any) ->
 
 def _encode_text(text: str, tokenizer: Any) -> Any:
     """Adds the tokenizer's start and end tokens, unless the text has them from a chat template."""
-    if isinstance(getattr(tokenizer, "padding", 0) or getattr(tokenizer, "truncation", 0), dict):
-        # The tokenizers library applies whatever padding and truncation its file was saved with.
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
     whole = tokenizer.encode(text)
     if not hasattr(tokenizer, "all_special_ids"):  # not a Hugging Face tokenizer
         return getattr(whole, "ids", whole)  # The tokenizers library gives an Encoding.

@@ -1,5 +1,6 @@
 """`record`: a golden of a model's own output."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -105,6 +106,11 @@ def _end_ids(reference: Reference, tokenizer: Any, texts: list[Any]) -> list[int
 
 
 def _tokenizer(source: Any, trust_remote_code: bool) -> Any:
+    if isinstance(getattr(source, "padding", 0) or getattr(source, "truncation", 0), dict):
+        # The tokenizers library applies whatever padding and truncation its file was saved with.
+        source = copy.deepcopy(source)
+        source.no_padding()
+        source.no_truncation()
     if hasattr(source, "encode") and not isinstance(source, str):
         return source
     if not source:

@@ -8,8 +8,10 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from tenspan.interop.intake import asarray
 from tenspan.testing.diffing.inputs import cache_in
 from tenspan.testing.diffing.names import numbered
 from tenspan.testing.diffing.watching import (
@@ -19,6 +21,7 @@ from tenspan.testing.diffing.watching import (
     watching,
     without_nesting,
 )
+from tenspan.testing.masks import padding_in
 from tenspan.testing.precisions import PRECISIONS, Precision
 from tenspan.testing.reference.borrowing import borrowed
 from tenspan.testing.reference.computed import unrounded_frequencies
@@ -66,12 +69,12 @@ class Reference:
         is_decoder = getattr(self._config, "is_encoder_decoder", False) and "encoder" not in name
         mask = self._call.keywords.get("decoder_" * is_decoder + "attention_mask")
         ids = self._call.keywords.get("decoder_input_ids") if is_decoder else self._call.token_ids()
-        vocabulary = getattr(self._config, "vocab_size", None)
-        if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or mask.all():
-            return Batch(None, vocabulary)
-        # After a KV cache, the mask also covers the tokens in it.
-        real = mask.cpu().bool() if ids is None else mask.cpu().bool()[:, -ids.shape[-1] :]
-        return Batch(real, vocabulary)
+        is_pad = None
+        if isinstance(mask, torch.Tensor):
+            values = np.asarray(asarray(mask, device="cpu"))
+            is_pad = padding_in(values, None if ids is None else tuple(ids.shape[:2]))
+        real = torch.from_numpy(~is_pad) if is_pad is not None and is_pad.any() else None
+        return Batch(real, getattr(self._config, "vocab_size", None))
 
     def run(
         self,

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from tenspan.testing.precisions import Precision
-from tenspan.testing.runs import RequestId, TopRows, context_top_rows_of, describe
+from tenspan.testing.runs import RequestId, context_top_rows_of, describe
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.measurement import Measurement, Method, is_distinctive, joined
-from tenspan.testing.verification.noise import SPIKE, error_sizes, twin_sizes
+from tenspan.testing.verification.noise import SPIKE, coarse_sizes, twin_sizes
 
 _MOST_SHARE = 0.25  # Of the prompts' starts. An engine seldom jumps unlike the twins in so many.
 _REACH = 4  # An engine's jump may be this many times as large as the largest that is known.
@@ -54,15 +54,10 @@ def _jump(measured: Measurement, request: RequestId, precision: Precision) -> fl
     if not new or not (usual := float(np.median(sizes[: sum(map(len, new))]))):
         return 0.0
     if precision.dtype == "bfloat16" and _is_repetitive(scope.golden.prompts[request]):
-        sizes = joined([sizes, *map(_coarse_sizes, new)])
+        # 4-bit weights cross an edge that both twins stay short of.
+        sizes = joined([sizes, *map(coarse_sizes, new)])
     return float(sizes.max()) / usual
 
 
 def _is_repetitive(prompt: list[int]) -> bool:
     return not is_distinctive(prompt) and len(prompt) >= _LEAST_REPEATS * len(set(prompt))
-
-
-def _coarse_sizes(rows: TopRows) -> np.ndarray:
-    """4-bit weights cross an edge that both twins stay short of."""
-    errors = rows.canaries.get("weights")
-    return np.empty(0) if errors is None else error_sizes(rows, errors)

@@ -282,9 +282,14 @@ def _flip(scope: Scope, precision: Precision) -> float:
     if not scope.golden.meta.get("experts") or precision.name == "fp32":
         return 0.0
     held = map(scope.golden_top_rows, scope.golden.outputs.values())
-    rows = TopRows.joined([each for each in held if each is not None])
-    coarse = rows.canaries.get("weights")
-    return 0.0 if coarse is None else float(np.median(error_sizes(rows, coarse)))
+    sizes = coarse_sizes(TopRows.joined([each for each in held if each is not None]))
+    return float(np.median(sizes)) if len(sizes) else 0.0
+
+
+def coarse_sizes(rows: TopRows) -> np.ndarray:
+    """Those of the errors that 4-bit weights give, if the rows have that canary."""
+    errors = rows.canaries.get("weights")
+    return np.empty(0) if errors is None else error_sizes(rows, errors)
 
 
 def _twins(rows: TopRows, precision: Precision) -> np.ndarray:
