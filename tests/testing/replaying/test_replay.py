@@ -87,6 +87,22 @@ def test_a_correct_port_passes_with_every_tensor_judged(dtype):
     assert all(tensor.noise_ratio < 3 for tensor in found.tensors)
 
 
+@pytest.mark.parametrize(
+    ("most", "worst", "verdict"),
+    [
+        (0.005, 0.005, "pass"),
+        (0.005, 0.04, "inconclusive"),
+        (0, 0.04, "fail"),
+        (0.005, 0.2, "fail"),
+    ],
+)
+def test_a_port_that_is_coarser_in_most_rows_may_be_so_in_its_worst(most, worst, verdict):
+    sizes = torch.tensor([worst] + [most] * (TOKENS - 1))[:, None]
+    signs = torch.randn(TOKENS, VOCABULARY, generator=torch.Generator().manual_seed(0)).sign()
+    port = traced({"head": lambda t: t * (1 + sizes * signs)}, torch.float32)
+    assert replay(MODEL, port, precision="bf16").tensor("head").verdict == verdict
+
+
 def test_every_fault_is_named_and_no_other_tensor():
     faults = {"layers.0.k": garbled, "layers.1": scaled, "layers.3.mlp.0": scaled}
     found = replay(MODEL, traced(faults))

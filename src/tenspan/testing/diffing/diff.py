@@ -6,12 +6,12 @@ from dataclasses import replace
 from tenspan._core.dtype import float32
 from tenspan._core.handle import Handle
 from tenspan.ops.comparison.tolerances import choose_tolerance
-from tenspan.testing.diffing import notes
+from tenspan.testing.diffing import flukes, notes
 from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.growth import Growth, sharpest_jump
-from tenspan.testing.diffing.judging import judge_pair
+from tenspan.testing.diffing.judging import Pair, judge_pair
 from tenspan.testing.diffing.limits import as_precision, as_slack
 from tenspan.testing.diffing.names import Renaming, Selection
 from tenspan.testing.diffing.pairing import NameMatcher, Pairing
@@ -48,10 +48,11 @@ def diff(
     name, or a jump in the error that has a pattern. Otherwise the verdict is inconclusive, and
     `replay` can settle it.
 
-    `baseline`, a correct run on the same input, sets the limits by its own errors, and `atol` or
-    `rtol` judges every element. With these, each tensor passes or fails. `slack` multiplies the
-    limits. `map` joins names by rules such as `"l_out-{n}=h.{n}"`, and the globs of `only` and
-    `exclude` select them. `progress(done, total, name)` is called before each pair.
+    `baseline`, a correct run on the same input, sets the limits by its own errors. A tensor beyond
+    them fails, unless so few rows are so little off that luck explains it. `atol` or `rtol` judges
+    every element, and each tensor then passes or fails. `slack` multiplies the limits. `map` joins
+    names by rules such as `"l_out-{n}=h.{n}"`, and the globs of `only` and `exclude` select them.
+    `progress(done, total, name)` is called before each pair.
     """
     rule = _rule_from_options(atol, rtol, precision, slack, has_baseline=baseline is not None)
     matcher = NameMatcher(Renaming(map), Selection.of(only, exclude))
@@ -83,7 +84,8 @@ class _Walk:
         self._expected, self._actual, self._rule = expected, actual, rule
         self._unmatched, self._spare = pairing.unmatched, dict.fromkeys(pairing.spare)
         self._tensors: list[TensorDiff] = []
-        self._calls, self._growth, self._all_ok = calls, Growth(calls), True
+        self._calls, self._growth = calls, Growth(calls)
+        self._all_ok, self._has_fault = True, False
         self._summed: list[str] = []
         self._without_limits: list[str] = []
         is_default = rule == ByPrecision() and not pairing.unmatched
@@ -102,13 +104,16 @@ class _Walk:
             actual = self._whole(name, self._actual, partner, actual, expected)
             expected = self._whole(name, self._expected, name, expected, actual)
         pair = judge_pair(name, partner, actual, expected, judge, self._rule.tolerance)
-        if self._rule.is_decisive:
-            tensor = pair.hinted() if self._all_ok else pair.tensor
-        else:
-            tensor = self._growth.weigh(pair)
+        tensor = self._hinted(pair) if self._rule.is_decisive else self._growth.weigh(pair)
         self._tensors.append(tensor)
         self._all_ok &= tensor.ok
         self._precisions = notes.passing_precisions(self._precisions, tensor, pair.errors)
+
+    def _hinted(self, pair: Pair) -> TensorDiff:
+        """A hint is slow, so only a tensor that may be the first bad one gets it."""
+        is_onset = self._all_ok or (self._tensors[-1].ok and not self._has_fault)
+        self._has_fault |= pair.tensor.verdict == "fail"
+        return pair.hinted() if is_onset else pair.tensor
 
     def _whole(self, name: str, dump: Dump, own: str, t: Handle, other: Handle) -> Handle:
         """`own` is the dump's name for the expected `name`."""
@@ -124,6 +129,8 @@ class _Walk:
 
     def result(self, remarks: list[str]) -> Diff:
         tensors, unmatched = self._tensors, self._unmatched
+        if isinstance(self._rule, ByBaseline):
+            tensors = flukes.settled(tensors)
         remarks += notes.about_residuals(self._summed)
         remarks += notes.about_spare_outputs(list(self._spare))
         remarks += notes.about_experts(self._without_limits)
@@ -148,7 +155,9 @@ class _Walk:
         if self._calls.first_unlike == 0 and found.ok:
             doubt = "the dumps are not all of one input, which may have widened the limits"
             return replace(found, doubt=doubt, remedy="record all three with the same input")
-        return _with_later_excused(found, self._calls)
+        found = _with_later_excused(found, self._calls)
+        doubt = "a few rows are beyond the baseline's limits, as a correct port's sometimes are"
+        return found if found.doubt else self._with_suspect(found, doubt)
 
     def _with_doubts(self, found: Diff) -> Diff:
         has_other_tokens = not found.ok and self._calls.first_unlike == 0
@@ -167,11 +176,15 @@ class _Walk:
             found = _with_later_excused(found, self._calls)
             if found.doubt:
                 return found
+        doubt = "the errors are beyond plain rounding, but a correct port's can grow so too"
+        return self._with_suspect(found, doubt)
+
+    def _with_suspect(self, found: Diff, doubt: str) -> Diff:
         suspect = sharpest_jump(found.tensors)
         if found.verdict == "inconclusive":
             return replace(
                 found,
-                doubt="the errors are beyond plain rounding, but a correct port's can grow so too",
+                doubt=doubt,
                 remedy=notes.replay_command(self._actual),
                 suspect=None if suspect is None else suspect.name,
             )

@@ -16,16 +16,14 @@ from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors
 from tenspan.testing.diffing.findings import TensorDiff, relative_errors
 from tenspan.testing.diffing.judging import Pair
-from tenspan.testing.diffing.limits import LIMITS_IN_EPS, drift_problem
+from tenspan.testing.diffing.limits import FINE, LIMITS_IN_EPS, UNRELATED, drift_problem
 from tenspan.testing.diffing.names import is_inside_experts, names_experts, names_indexer
 
 JUMP = 4  # An error has jumped if it is this many times the largest one before it.
-UNRELATED = 0.7  # If the typical row is this far off, it has little to do with the expected one.
 UNRELATED_JUMP = 20
 MIN_ROWS = 4  # Other experts can make fewer rows than this unrelated, all at once.
 MOST_ROWS = 0.75
 MOST_BEST = 32  # So short a row may hold the best log-probs, which rounding can shuffle.
-FINE = 1e-4  # Errors this small are float32's, at which two experts hardly ever tie.
 AMPLIFIED = 1e-2  # Large attention scores can raise float32's error in one row, but not so far.
 
 

@@ -20,6 +20,9 @@ SUMMED_STEPS = 128
 # With fewer rows than this, a column is so few elements that its error varies widely.
 FULL_COLUMN = 9
 SETTLED_COLUMN = 16
+STEADY_ROWS = 8  # With fewer rows, the median is no steadier than the rest.
+FINE = 1e-4  # Errors this small are float32's, at which two experts hardly ever tie.
+UNRELATED = 0.7  # A row that is this far off has little to do with the expected one.
 ALONE_SHARE = 0.9  # An element is off alone if it has this share of the error's norm.
 BASELINE_FACTOR, FEW_ROWS_FACTOR = 2, 3
 WORST_FACTOR = 4  # The worst row or column of one correct run can have 3.4 times another's error.
@@ -42,6 +45,7 @@ class Judgement(NamedTuple):
     problem: str | None
     limits: RelativeErrors | None = None
     exceeded: tuple[str, ...] = ()
+    is_doubtful: bool = False
 
 
 @functools.cache
@@ -102,7 +106,7 @@ def for_dtype(errors: Errors, dtype: DType, slack: float) -> RelativeErrors:
 
 def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErrors:
     # A correct run may be exact by luck, so float32's own rounding is always allowed.
-    floors = _in_eps(min(eps_of(_coarser_dtype(errors)), eps_of(float32)), len(errors.by_row))
+    floors = for_dtype(errors, min(_coarser_dtype(errors), float32, key=eps_of), 1)
     # Unless most rows are further off, the whole tensor's error may be that of a few.
     is_general = np.median(errors.by_row) > slack * BASELINE_FACTOR * np.median(baseline.by_row)
     has_few = errors.is_coarse and len(errors.by_row) < FULL_COLUMN

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from tenspan._core.dtype import DType
@@ -14,6 +14,7 @@ from tenspan.testing.diffing import limits
 from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import Errors, measure, norms, shape_problem
+from tenspan.testing.diffing.flukes import Reach
 from tenspan.testing.diffing.limits import Judgement
 from tenspan.testing.diffing.names import is_inside_experts
 
@@ -77,6 +78,7 @@ class ByBaseline(Rule):
     partners: Mapping[str, str]  # These are the baseline's names for the expected tensors.
     slack: float
     calls: Calls
+    reach: Reach = field(default_factory=Reach)
 
     def describe(self) -> str:
         whole, worst = (self.slack * n for n in (limits.BASELINE_FACTOR, limits.WORST_FACTOR))
@@ -94,6 +96,8 @@ class ByBaseline(Rule):
             return ByPrecision().judge  # There is nothing to judge but the shape.
         noise = None if problem else measure(correct, expected)
         if noise is not None and not (problem := _why_incorrect(noise, expected)):
+            if not _has_other_choices(noise):
+                self.reach.add(noise)
             return functools.partial(self._judge, noise)
         if is_inside_experts(name):
             return None
@@ -107,7 +111,10 @@ class ByBaseline(Rule):
         swap = limits.FEW_ROWS_LUCK * noise.worst_column.value if is_lone else 0.0
         factor = self.slack * limits.WORST_FACTOR
         allowed = limits.extremes_for_baseline(noise.extremes, factor, swap)
-        return limits.judge(errors, limits.for_baseline(errors, noise, self.slack), allowed)
+        found = limits.judge(errors, limits.for_baseline(errors, noise, self.slack), allowed)
+        if found.exceeded and all(found.limits or ()):
+            return found._replace(is_doubtful=self.reach.may_explain(errors, noise, self.slack))
+        return found
 
     def _refusal(self, name: str, problem: str | None) -> ValueError:
         return ValueError(

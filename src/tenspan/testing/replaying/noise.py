@@ -17,7 +17,6 @@ MAX_PEAK_SHARE = 5  # It is over 1 where a layer cancels a huge activation that 
 # A few huge activations rule the whole tensor's norm, and a few rows are far noisier than the rest.
 # The median row is steadier than either, so it has a limit of its own.
 TYPICAL_FACTOR = 4
-MIN_ROWS = 8  # With fewer rows, the median is no steadier than the rest.
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,13 @@ class Noise:
         if not self.is_logits:  # Elsewhere a row's offset and its top mean nothing special.
             extremes = extremes._replace(median_margin=allowed.worst_row, centred=allowed.worst_row)
         found = limits.judge(errors, allowed, extremes)
-        limit = slack * TYPICAL_FACTOR * max(self.typical_row, FLOORS_IN_EPS.worst_row * eps)
-        if found.problem is None and (error := typical_row(errors)) > limit:
+        usual, error = max(self.typical_row, FLOORS_IN_EPS.worst_row * eps), typical_row(errors)
+        limit = slack * TYPICAL_FACTOR * usual
+        if found.exceeded == ("worst_row",) and not errors.tally.nonfinite_mismatches:
+            # A port that rounds more coarsely in most rows does so in its most sensitive one too.
+            is_in_step = errors.relative.worst_row * usual <= allowed.worst_row * error
+            return found._replace(is_doubtful=is_in_step and error <= limit)
+        if found.problem is None and error > limit:
             problem = f"the typical row is {percent(error)} off, over its limit of {percent(limit)}"
             return found._replace(problem=problem)
         return found
@@ -64,7 +68,7 @@ class Noise:
 def typical_row(errors: Errors) -> float:
     """Rows without any error are mostly padding."""
     rows = errors.by_row[errors.by_row > 0]
-    return float(np.median(rows)) if len(rows) >= MIN_ROWS else 0.0
+    return float(np.median(rows)) if len(rows) >= limits.STEADY_ROWS else 0.0
 
 
 def describe(precision: str, slack: float) -> str:

@@ -1,0 +1,64 @@
+"""Telling a fault from a correct port's bad luck, where a baseline's limits are exceeded.
+
+A baseline is one sample of rounding. A model amplifies a few rows' errors far more than the rest,
+so some tensor of a correct port often exceeds it. A fault shows in most rows or in most calls, or
+is far larger.
+"""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tenspan.testing.diffing.errors import Errors, RelativeErrors
+from tenspan.testing.diffing.findings import TensorDiff
+from tenspan.testing.diffing.limits import (
+    BASELINE_FACTOR,
+    FINE,
+    STEADY_ROWS,
+    UNRELATED,
+    WORST_FACTOR,
+)
+from tenspan.testing.diffing.names import first_use
+
+RECENT = 16  # So many tensors of a trace span about one layer.
+FAR_FACTORS = RelativeErrors(6, 12, 12)  # Of the baseline's largest errors in those tensors.
+MIN_CALLS, SHARE_OF_CALLS = 3, 0.25
+
+
+class Reach:
+    """How far the baseline's errors have reached lately, in the order of execution."""
+
+    def __init__(self) -> None:
+        self._recent: deque[RelativeErrors] = deque(maxlen=RECENT)
+
+    def add(self, baseline: Errors) -> None:
+        self._recent.append(baseline.relative)
+
+    def may_explain(self, errors: Errors, baseline: Errors, slack: float) -> bool:
+        """`baseline` is the one that was added last."""
+        earlier = list(self._recent)[:-1]
+        # Only a rounding error that was handed on can have been amplified.
+        if errors.tally.nonfinite_mismatches or all(each.rel_l2 <= FINE for each in earlier):
+            return False
+        usual = slack * BASELINE_FACTOR * np.median(baseline.by_row)
+        if len(errors.by_row) >= STEADY_ROWS and np.median(errors.by_row) > usual:
+            return False
+        reach = RelativeErrors(*slack * np.max(self._recent, 0))
+        if errors.relative.worst_row > max(UNRELATED, WORST_FACTOR * reach.worst_row):
+            return False
+        return bool((errors.relative <= np.multiply(FAR_FACTORS, reach)).all())
+
+
+def settled(tensors: Sequence[TensorDiff]) -> list[TensorDiff]:
+    """No doubt is left in a module that is off in many calls, or after the first fault."""
+    calls = Counter(first_use(tensor.name) for tensor in tensors)
+    off = Counter(first_use(tensor.name) for tensor in tensors if not tensor.ok)
+    found, has_fault = [], False
+    for tensor in tensors:
+        module = first_use(tensor.name)
+        is_lasting = off[module] >= max(MIN_CALLS, SHARE_OF_CALLS * calls[module])
+        has_fault |= not tensor.ok and (is_lasting or not tensor.is_doubtful)
+        found.append(replace(tensor, is_doubtful=False) if has_fault else tensor)
+    return found

@@ -1,0 +1,69 @@
+"""A port that exceeds a baseline in a few rows, which may be a fault or bad luck."""
+
+import numpy as np
+import pytest
+
+from tenspan.testing import diff
+from tests.support.diffs import normal
+
+NOISE = 0.02
+
+
+def against_baseline(factors, rows=16, calls=1, **options):
+    """`factors` gives some tensors' errors as multiples of the baseline's, for each row."""
+    names = [f"h.{n}" + f"#{call + 1}" * bool(call) for call in range(calls) for n in range(4)]
+    expected = {name: normal(rows, 256, seed=n) for n, name in enumerate(names)}
+    errors = {name: NOISE * normal(rows, 256, seed=100 + n) for n, name in enumerate(names)}
+    port = {
+        name: expected[name] + np.float32(factors.get(name, 1)).reshape(-1, 1) * errors[name]
+        for name in names
+    }
+    return diff(expected, port, baseline={n: expected[n] - errors[n] for n in names}, **options)
+
+
+def one_row(factor):
+    return [factor, *[1] * 15]
+
+
+@pytest.mark.parametrize(
+    ("factors", "verdict"),
+    [(one_row(3), "pass"), (one_row(7), "inconclusive"), (one_row(15), "fail"), (2.5, "fail")],
+)
+def test_one_row_that_is_a_little_beyond_the_limits_is_no_sure_fault(factors, verdict):
+    found = against_baseline({"h.2": factors})
+    assert found.verdict == verdict
+    assert (found.suspect or found.first_bad) == (None if found.ok else "h.2")
+    assert ("tenspan replay" in str(found)) == (verdict == "inconclusive")
+
+
+def test_a_first_tensor_has_no_earlier_rounding_to_amplify():
+    assert against_baseline({"h.0": one_row(7)}).first_bad == "h.0"
+
+
+def test_an_unrelated_row_fails_however_far_the_limits_reach():
+    assert against_baseline({"h.2": one_row(50)}, slack=5).first_bad == "h.2"
+
+
+@pytest.mark.parametrize(
+    ("names", "calls", "bad"),
+    [
+        (["h.2", "h.2#3"], 4, []),
+        (["h.2#2", "h.2#3", "h.2#4"], 4, ["h.2#2", "h.2#3", "h.2#4"]),
+        (["h.2#2", "h.2#3", "h.2#4"], 20, []),
+    ],
+)
+def test_a_module_that_is_off_in_many_decode_steps_fails(names, calls, bad):
+    found = against_baseline(dict.fromkeys(names, 5), rows=1, calls=calls)
+    assert (found.ok, found.bad) == (False, bad)
+
+
+def test_bad_luck_before_a_fault_is_not_named_in_its_place():
+    found = against_baseline({"h.1": one_row(7), "h.3": 30})
+    assert found.bad == ["h.3"]
+    assert found.tensor("h.1").verdict == "inconclusive"
+
+
+def test_float32_in_another_order_passes_beside_an_exact_baseline():
+    rows, weights = normal(16, 4096), normal(4096, 64, seed=1)
+    expected, other = rows @ weights, np.cumsum(rows[:, :, None] * weights, 1)[:, -1]
+    assert diff(expected, other, baseline=expected)
