@@ -58,19 +58,21 @@ def check_golden(request: pytest.FixtureRequest) -> "Iterator[Callable[..., Repo
     from tenspan.testing.fixture import Golden, can_be_golden
 
     node = request.node
-    was_called = was_updated = False
+    was_called = has_first_run = False
 
     def check(run: "Run", policy: "str | Policy" = "exact", **options: Any) -> "Report":
         __tracebackhide__ = True
-        nonlocal was_called, was_updated
+        nonlocal was_called, has_first_run
         was_called = True
         classes = [parent.name for parent in node.listchain() if isinstance(parent, pytest.Class)]
         golden = Golden(request.path, classes, node.name, _is_inherited(node, classes))
-        if request.config.getoption(_UPDATE) and can_be_golden(policy) and not was_updated:
+        # An update stores the test's first run, and checks the others against that one.
+        is_stored = can_be_golden(policy) and not has_first_run
+        has_first_run |= is_stored
+        if is_stored and request.config.getoption(_UPDATE):
             done = golden.update(run, policy, options, is_known_bad=_is_expected_to_fail(node))
             node.user_properties.append((_UPDATE, done))
-            was_updated = True  # The test's other runs are checked against this one.
-        return golden.check(run, policy, options)
+        return golden.check(run, policy, options, is_stored)
 
     yield check
     if node.stash.get(_PASSED, False) and not was_called:  # A loop over no runs, for example.

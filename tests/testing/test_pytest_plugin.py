@@ -238,6 +238,13 @@ def test_a_test_that_is_expected_to_fail_keeps_its_golden(mark, token, tmp_path)
     assert tt.Run.load(folder)[0].tokens == [token]
 
 
+def test_an_update_is_not_offered_for_a_tests_second_run(tmp_path):
+    second = "    (other := run.blank()).add(0, [9])\n    check_golden(other)\n"
+    (tmp_path / "test_it.py").write_text(SUITE + second)
+    for options in (["--tenspan-update"], []):
+        assert "a test has one golden" in run_pytest(tmp_path, *options).stdout
+
+
 def test_long_names_get_folders_of_their_own(tmp_path):
     folders = {golden_folder(tmp_path / "test_it.py", "é" * 300 + end) for end in "ab"}
     for folder in folders:

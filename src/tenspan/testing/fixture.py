@@ -36,8 +36,10 @@ class Golden:
     def folder(self) -> Path:
         return self._own if holds_run(self._own) else self._shared
 
-    def check(self, run: Run, policy: str | Policy, options: dict[str, Any]) -> Report:
-        """Raises `AssertionError` unless `run` passes."""
+    def check(
+        self, run: Run, policy: str | Policy, options: dict[str, Any], is_stored: bool = True
+    ) -> Report:
+        """Raises `AssertionError` unless `run` passes. `is_stored` says that an update takes it."""
         __tracebackhide__ = True
         if not holds_run(folder := self.folder):
             greedy_first = 'check a greedy run before the one that "differs", and '
@@ -51,8 +53,10 @@ class Golden:
             return report
         if reason := _reason_to_keep(golden, run):
             remedy = f"--tenspan-update keeps it, because {reason}: delete it to replace it"
-        else:
+        elif is_stored:
             remedy = "--tenspan-update replaces it"
+        else:
+            remedy = "a test has one golden, its first run: to store another, parametrise the test"
         raise AssertionError(f"{report}\nthe golden is {folder}; {remedy}")
 
     def update(

@@ -101,6 +101,11 @@ def test_an_fp8_checkpoint_is_dequantised_if_it_has_every_scale(tmp_path):
         recorded(tmp_path)
 
 
+def test_a_config_that_asks_for_flash_attention_loads_without_it(tmp_path):
+    save(model := decoder("Llama"), tmp_path, attn_implementation="flash_attention_2")
+    assert_greedy(recorded(tmp_path), model, PROMPT)
+
+
 def test_a_broken_generation_config_loses_no_end_token(tmp_path):
     save(small("decoder"), tmp_path)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 2,]}')

@@ -198,7 +198,7 @@ def test_end_id_takes_one_id_or_several(given, ids):
 
 
 def test_how_outputs_end_survives_blank_and_save(tmp_path):
-    golden = tt.Run([[1]], end_id=[7, 9], ignore_eos=True, length_penalty=-0.5)
+    golden = tt.Run([[1]], end_id=[7, 9], ignore_eos=np.True_, length_penalty=-0.5)
     golden.save(tmp_path)
     run = tt.Run.load(tmp_path).blank()
     assert (run.end_ids, run.ignore_eos, run.length_penalty) == ((7, 9), True, -0.5)

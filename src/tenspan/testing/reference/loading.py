@@ -40,6 +40,8 @@ def load_model(
     with _loading("model", name), _no_bars_in_logs():
         _require_one_model(name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        if config._attn_implementation != "eager":
+            config._attn_implementation = None  # Flash attention runs only in 16 bits on a GPU.
         quantization = getattr(config, "quantization_config", None)
         if isinstance(quantization, dict) and quantization.get("quant_method") in ("fp8", "mxfp4"):
             quantization["dequantize"] = True  # a GPU would otherwise multiply in that format

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
@@ -76,9 +78,9 @@ def is_finite_number(value: Any) -> bool:
 
 
 def as_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be true or false, not {quoted(value)}")
-    return value
+    return bool(value)
 
 
 def _as_length_penalty(name: str, value: Any) -> float | None:
