@@ -51,9 +51,12 @@ def finite_masks(values: np.ndarray) -> np.ndarray:
 def padding_in(mask: np.ndarray, shape: tuple[int, ...] | None) -> np.ndarray | None:
     """Which tokens an attention mask marks as padding. `shape` is that of their ids, if known."""
     if mask.ndim == 2 and (mask >= 0).all():
-        # After a KV cache, the mask also covers the tokens in it.
-        return np.asarray(mask[:, -shape[-1] if shape else 0 :] == 0)
+        # The mask also covers the tokens in a KV cache, and the free slots of a static one.
+        count = shape[-1] if shape else mask.shape[1]
+        end = max(np.nonzero(mask)[1].max(initial=-1) + 1, count)
+        return np.asarray(mask[:, end - count : end] == 0)
     if mask.ndim == 4 and mask.shape[::2] == shape:
-        is_hidden = ~mask if mask.dtype == bool else mask <= MILDEST_MASK
-        return np.asarray(is_hidden.all((1, 3)))
+        seen = (mask if mask.dtype == bool else mask > MILDEST_MASK).sum((1, 3))
+        # Megatron's flags mark the hidden keys, so its last query would seem to see none.
+        return np.asarray(seen == 0) if seen[:, -1].any() else None
     return None

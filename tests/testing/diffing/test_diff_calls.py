@@ -1,6 +1,7 @@
 """What `diff` takes from the inputs that two traces remember: padding, and other tokens."""
 
 import copy
+import types
 
 import pytest
 
@@ -119,7 +120,8 @@ def test_a_baselines_padding_neither_hides_a_fault_nor_makes_one():
         return traced(PROMPTS, attention_mask=torch.tensor([[1] * 8, [0] + [1] * 7]), change=change)
 
     expected, plain, other = map(padded, (lambda out: out, rounded(), rounded(with_row((1, 0)))))
-    assert diff(expected, other, baseline=plain)
+    assert (found := diff(expected, other, baseline=plain))
+    assert "padding were left out of embed, mix" in str(found)
     assert (
         diff(expected, padded(rounded(lambda out: 1.05 * out)), baseline=other).first_bad == "mix"
     )
@@ -155,10 +157,11 @@ ATTENDS = IS_REAL[:, None, None] & torch.ones(8, 8).tril().bool()
     [
         (True, IS_REAL.long()),
         (False, torch.cat([torch.zeros(2, 3), IS_REAL], 1)),
+        (False, torch.cat([IS_REAL, torch.zeros(2, 3)], 1)),
         (False, ATTENDS),
         (False, torch.where(ATTENDS, 0, -1e30)),
     ],
-    ids=["by position", "after a cache", "flags for each query", "a bias"],
+    ids=["by position", "after a cache", "before free slots", "flags for each query", "a bias"],
 )
 def test_padding_is_found_in_each_form_of_mask(positional, mask):
     def padded(change):
@@ -169,6 +172,50 @@ def test_padding_is_found_in_each_form_of_mask(positional, mask):
     assert diff(expected, port).verdict == "inconclusive"
     assert diff(expected, port, baseline=padded(rounded()))
     assert not diff(expected, padded(rounded(with_row((1, 1)))), baseline=port)
+
+
+def bad_beside_baseline(model, use, change):
+    def trace(change):
+        hook = model.mix.register_forward_hook(lambda _, __, out: change(out))
+        with torch.no_grad(), hook, Trace().watch(model) as trace:
+            use(model)
+        return trace
+
+    return diff(trace(lambda out: out), trace(rounded(change)), baseline=trace(rounded())).first_bad
+
+
+class OwnMask(Lookup):
+    def forward(self, ids, pad):
+        return super().forward(ids)
+
+
+class WithDecoder(Lookup):
+    config = types.SimpleNamespace(is_encoder_decoder=True)
+
+    def forward(self, input_ids, attention_mask, labels):
+        return super().forward(labels)
+
+
+IDS = torch.tensor(PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "row"),
+    [
+        (Lookup, [torch.cat([torch.ones(2, 8), torch.zeros(2, 3)], 1)], 7),
+        (Lookup, [torch.ones(2, 1, 8, 8).triu(1).bool()], 7),
+        (OwnMask, [torch.arange(8).expand(2, 8) >= 6], 0),
+        (WithDecoder, [IS_REAL, IDS], 0),
+    ],
+    ids=["a static cache", "flags for hidden keys", "flags for padding", "a decoder's labels"],
+)
+def test_no_real_token_is_taken_for_padding(model, arguments, row):
+    assert bad_beside_baseline(model(), lambda m: m(IDS, *arguments), with_row((1, row))) == "mix"
+
+
+def test_a_batch_that_is_mostly_padding_has_the_limits_of_its_real_rows():
+    ids, mask = IDS.repeat(4, 2), torch.arange(16) >= torch.tensor([[0]] + [[15]] * 7)
+    assert bad_beside_baseline(Lookup(), lambda m: m(ids, mask), lambda out: 1.005 * out) == "mix"
 
 
 def test_a_baseline_of_other_tokens_cannot_pass_a_port():

@@ -58,9 +58,14 @@ def test_a_module_that_is_off_in_many_decode_steps_fails(names, calls, bad):
 
 
 def test_bad_luck_before_a_fault_is_not_named_in_its_place():
-    found = against_baseline({"h.1": one_row(7), "h.3": 30})
+    found = against_baseline({"h.1": one_row(7), "h.3": 40})
     assert found.bad == ["h.3"]
     assert found.tensor("h.1").verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("later", "verdict"), [(5, "inconclusive"), (40, "fail")])
+def test_an_unlucky_row_may_be_handed_on_to_the_others(later, verdict):
+    assert against_baseline({"h.1": one_row(7), "h.2": later}).verdict == verdict
 
 
 def test_float32_in_another_order_passes_beside_an_exact_baseline():

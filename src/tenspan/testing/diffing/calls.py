@@ -34,13 +34,13 @@ class Calls:
         self.padding = functools.lru_cache(1)(self._padding)
 
     @functools.cached_property
-    def _arguments(self) -> list[list[dict[object, Any]]]:
-        return [(dump.inputs() or Inputs()).arguments() for dump in self._dumps]
+    def _inputs(self) -> list[Inputs]:
+        return [dump.inputs() or Inputs() for dump in self._dumps]
 
     @functools.cached_property
     def first_unlike(self) -> int | None:
         """The number, from 0, of the first call that may continue other tokens in any dump."""
-        expected, *others = self._arguments
+        expected, *others = (inputs.arguments() for inputs in self._inputs)
         for number, call in enumerate(expected):
             if any(_are_unlike(call, other[number]) for other in others if number < len(other)):
                 return number
@@ -92,15 +92,17 @@ class Calls:
     @functools.cached_property
     def _paddings(self) -> list[_Padding]:
         """For each call, by the first dump that remembers its calls."""
-        return [*map(_padding_of, next(filter(None, self._arguments), []))]
+        inputs = next((each for each in self._inputs if each.calls), Inputs())
+        return [_padding_of(call, inputs.has_encoder) for call in inputs.arguments()]
 
 
-def _padding_of(call: dict[object, Any]) -> _Padding:
-    ids = call.get(_TOKENS[0], call.get(0)), call.get(_TOKENS[1])
-    masks = call.get(_MASKS[0], _mask_by_place(call)), call.get(_MASKS[1])
+def _padding_of(call: dict[object, Any], has_encoder: bool) -> _Padding:
+    """Only a mask's name says which of its values mean padding."""
+    ids = _first_input(call), call.get(_TOKENS[1], call.get("labels") if has_encoder else None)
     found = []
-    for own, mask in zip(ids, masks, strict=True):
+    for own, name in zip(ids, _MASKS, strict=True):
         shape = own.shape[:2] if isinstance(own, Handle) and own.ndim >= 2 else None
+        mask = call.get(name)
         is_pad = padding_in(np.asarray(mask), shape) if isinstance(mask, Handle) else None
         if is_pad is not None:
             found.append(is_pad)
@@ -110,12 +112,13 @@ def _padding_of(call: dict[object, Any]) -> _Padding:
     return _Padding(found, [each[:, -kept:] for each in found[-1:] if type(kept) is int and kept])
 
 
-def _mask_by_place(call: dict[object, Any]) -> Handle | None:
-    """A second argument counts only if it looks like a mask."""
-    if not isinstance(second := call.get(1), Handle) or second.ndim != 2:
-        return None
-    values = np.asarray(second)
-    return second if np.isin(values, (0, 1)).all() and values.any(1).all() else None
+def _first_input(call: dict[object, Any]) -> Handle | None:
+    """A model of the user's own may call its ids anything."""
+    arrays = {name: value for name, value in call.items() if isinstance(value, Handle)}
+    if known := [arrays[name] for name in (_TOKENS[0], "inputs_embeds") if name in arrays]:
+        return known[0]
+    others = (t for name, t in arrays.items() if name not in _MASKS)
+    return None if _TOKENS[1] in arrays else next(others, None)
 
 
 def _are_unlike(first: dict[object, Any], second: dict[object, Any]) -> bool:
@@ -129,9 +132,9 @@ def _tokens(call: dict[object, Any]) -> dict[str, np.ndarray] | None:
     """It is None after a reordered cache."""
     if any(isinstance(value, dict) and value == REORDERED_CACHE for value in call.values()):
         return None
-    arrays = {name: value for name, value in call.items() if isinstance(value, Handle)}
-    found = {name: arrays[name] for name in _TOKENS if name in arrays}
-    for name in list(arrays)[:1]:  # A model of the user's own may call its ids anything.
-        if name not in (*_TOKENS, *_MASKS) and (name == 0 or not found):
-            found[_TOKENS[0]] = arrays[name]
-    return {name: np.asarray(t).ravel() for name, t in found.items() if t.dtype._category == "int"}
+    found = zip(_TOKENS, (_first_input(call), call.get(_TOKENS[1])), strict=True)
+    return {
+        name: np.asarray(t).ravel()
+        for name, t in found
+        if isinstance(t, Handle) and t.dtype._category == "int"
+    }

@@ -131,6 +131,8 @@ class _Walk:
         tensors, unmatched = self._tensors, self._unmatched
         if isinstance(self._rule, ByBaseline):
             tensors = flukes.settled(tensors)
+            padded = [t.name for t in tensors if self._calls.padding(t.name) is not None]
+            remarks += notes.about_padding(padded)
         remarks += notes.about_residuals(self._summed)
         remarks += notes.about_spare_outputs(list(self._spare))
         remarks += notes.about_experts(self._without_limits)

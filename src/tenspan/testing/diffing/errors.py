@@ -69,6 +69,7 @@ class Errors:
     by_row: np.ndarray  # This has each row's relative error.
     worst_column: Peak  # This is a relative error too.
     to_explain: ErrorNorms
+    is_dead: np.ndarray  # For each row; see `live_rows`.
     nonfinite_rows: np.ndarray  # These rows have a NaN, or an infinity that does not match.
     # Of short rows of integers, the share that the expected row has in none of its places.
     changed_choices: float | None
@@ -82,6 +83,11 @@ class Errors:
         """
         lengths = [1, 1, *(length for length in self.shape if length != 1)]
         return np.where(self.nonfinite_rows, np.nan, self.by_row).reshape(-1, lengths[-2])
+
+    @property
+    def live_rows(self) -> np.ndarray:
+        """`by_row` without the rows that are all zeros on both sides, as left-out padding is."""
+        return self.by_row if self.is_dead.all() else self.by_row[~self.is_dead]
 
     @property
     def is_coarse(self) -> bool:
@@ -155,6 +161,7 @@ def measure(
             by_row,
             worst_column,
             to_explain,
+            sums.rows.sum(0) == 0,
             _nonfinite_rows(actual, expected, tally),
             _changed_choices(actual, expected),
         )

@@ -5,6 +5,7 @@ so some tensor of a correct port often exceeds it. A fault shows in most rows or
 is far larger.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from tenspan.testing.diffing.names import first_use
 
 RECENT = 16  # So many tensors of a trace span about one layer.
 FAR_FACTORS = RelativeErrors(6, 12, 12)  # Of the baseline's largest errors in those tensors.
+HANDED_ON = 4  # A later tensor may multiply the error of an unlucky row by this much.
 MIN_CALLS, SHARE_OF_CALLS = 3, 0.25
 
 
@@ -42,8 +44,8 @@ class Reach:
         # Only a rounding error that was handed on can have been amplified.
         if errors.tally.nonfinite_mismatches or all(each.rel_l2 <= FINE for each in earlier):
             return False
-        usual = slack * BASELINE_FACTOR * np.median(baseline.by_row)
-        if len(errors.by_row) >= STEADY_ROWS and np.median(errors.by_row) > usual:
+        usual = slack * BASELINE_FACTOR * np.median(baseline.live_rows)
+        if len(errors.live_rows) >= STEADY_ROWS and np.median(errors.live_rows) > usual:
             return False
         reach = RelativeErrors(*slack * np.max(self._recent, 0))
         if errors.relative.worst_row > max(UNRELATED, WORST_FACTOR * reach.worst_row):
@@ -52,13 +54,21 @@ class Reach:
 
 
 def settled(tensors: Sequence[TensorDiff]) -> list[TensorDiff]:
-    """No doubt is left in a module that is off in many calls, or after the first fault."""
+    """No doubt is left in a module that is off in many calls, or after the first fault.
+
+    Attention hands one unlucky row of a prompt on to all later tokens, which is no fault either.
+    """
     calls = Counter(first_use(tensor.name) for tensor in tensors)
     off = Counter(first_use(tensor.name) for tensor in tensors if not tensor.ok)
-    found, has_fault = [], False
+    found, has_fault, unlucky_row = [], False, 0.0
     for tensor in tensors:
-        module = first_use(tensor.name)
+        module, row = first_use(tensor.name), tensor.worst_row or 0.0
         is_lasting = off[module] >= max(MIN_CALLS, SHARE_OF_CALLS * calls[module])
-        has_fault |= not tensor.ok and (is_lasting or not tensor.is_doubtful)
-        found.append(replace(tensor, is_doubtful=False) if has_fault else tensor)
+        is_finite = bool(tensor.exceeded) and not tensor.nonfinite_mismatches
+        is_handed_on = is_finite and 0 < row <= HANDED_ON * unlucky_row
+        if not tensor.ok:
+            has_fault |= not is_handed_on and (is_lasting or not tensor.is_doubtful)
+            if math.prod((tensor.expected_shape or ())[:-1]) >= STEADY_ROWS:
+                unlucky_row = max(unlucky_row, row)
+        found.append(replace(tensor, is_doubtful=not (tensor.ok or has_fault)))
     return found

@@ -5,6 +5,7 @@ Nothing is pickled, so opening a dump runs no code.
 """
 
 import base64
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -30,8 +31,15 @@ class Inputs:
 
     calls: list[Any] = field(default_factory=list)
     tensors: list[Handle] = field(default_factory=list)
+    parameters: list[str] = field(default_factory=list)  # The model's, in order.
+    has_encoder: bool = False  # Then the tokens of `labels` are also those of its decoder.
     # The identity of the KV cache that the last call returned, its length, and its keys' identity.
     _cache_left: tuple[int, int, int] | None = None
+
+    def describe_model(self, model: Any) -> None:
+        found = inspect.signature(model.forward).parameters.values()
+        self.parameters = [each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
+        self.has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", 0) is True
 
     def add_call(self, arguments: tuple[object, ...], keywords: Mapping[str, object]) -> None:
         self.calls.append([self._described(tuple(arguments)), self._described(dict(keywords))])
@@ -77,7 +85,8 @@ class Inputs:
         return {"cache": self._described(layers)}
 
     def arguments(self) -> list[dict[object, Any]]:
-        """By place or name, each call's tensors, and its other objects as they are described."""
+        """By name or else place, each call's tensors, and its other objects as described."""
+        names = dict(enumerate(self.parameters))
 
         def found(value: Any) -> Any:
             is_tensor = isinstance(value, dict) and "tensor" in value
@@ -85,7 +94,7 @@ class Inputs:
 
         return [
             {
-                name: found(value)
+                names.get(name, name): found(value)
                 for name, value in (dict(enumerate(positional["tuple"])) | keywords["dict"]).items()
                 if value is not None
             }
@@ -104,7 +113,9 @@ class Inputs:
             else:
                 apart[f"{TENSOR_PREFIX}{number}"] = t
                 inline.append(None)
-        return json.dumps({"calls": self.calls, "tensors": inline}, separators=(",", ":")), apart
+        model = {"parameters": self.parameters, "has_encoder": self.has_encoder}
+        whole = {"calls": self.calls, "tensors": inline, "model": model}
+        return json.dumps(whole, separators=(",", ":")), apart
 
     @classmethod
     def restored(cls, text: str, read: Callable[[str], Handle]) -> Self:
@@ -116,7 +127,8 @@ class Inputs:
                 dtype, shape, data = inline
                 values = np.frombuffer(base64.b64decode(data), as_dtype(dtype)._numpy)
                 tensors.append(asarray(values.reshape(shape), copy=True))
-        return cls([(arguments, keywords) for arguments, keywords in stored["calls"]], tensors)
+        calls = [(arguments, keywords) for arguments, keywords in stored["calls"]]
+        return cls(calls, tensors, **stored.get("model", {}))
 
 
 def _state_of(cache: Any) -> tuple[int, int, int]:

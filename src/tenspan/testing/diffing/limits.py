@@ -101,15 +101,17 @@ def rounding_dtype(errors: Errors, precision: DType | None) -> DType:
 
 
 def for_dtype(errors: Errors, dtype: DType, slack: float) -> RelativeErrors:
-    return _in_eps(slack * summed_eps(dtype), len(errors.by_row))
+    return _in_eps(slack * summed_eps(dtype), len(errors.live_rows))
 
 
 def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErrors:
     # A correct run may be exact by luck, so float32's own rounding is always allowed.
     floors = for_dtype(errors, min(_coarser_dtype(errors), float32, key=eps_of), 1)
     # Unless most rows are further off, the whole tensor's error may be that of a few.
-    is_general = np.median(errors.by_row) > slack * BASELINE_FACTOR * np.median(baseline.by_row)
-    has_few = errors.is_coarse and len(errors.by_row) < FULL_COLUMN
+    is_general = np.median(errors.live_rows) > slack * BASELINE_FACTOR * np.median(
+        baseline.live_rows
+    )
+    has_few = errors.is_coarse and len(errors.live_rows) < FULL_COLUMN
     general = FEW_ROWS_FACTOR if has_few else BASELINE_FACTOR
     factors = general if is_general else WORST_FACTOR, WORST_FACTOR, WORST_FACTOR
     each = zip(factors, baseline.relative, floors, strict=True)
@@ -118,7 +120,7 @@ def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErro
         plain = for_dtype(errors, _coarser_dtype(errors), slack).rel_l2
         whole = max(whole, min(FEW_ROWS_LUCK * whole, plain))
     # A column has only one element in each row, so its error takes more rows to settle.
-    if errors.is_coarse and len(errors.by_row) < SETTLED_COLUMN:
+    if errors.is_coarse and len(errors.live_rows) < SETTLED_COLUMN:
         column *= FEW_ROWS_LUCK
     return RelativeErrors(min(whole, MAX_LIMIT), max(row, whole * has_few), column)
 
@@ -166,7 +168,7 @@ def _extreme_problem(errors: Errors, row_limit: float, allowed: Extremes) -> str
         if found.median_margin > max(limit, allowed.median_margin):
             return (
                 f"the largest value, or top token, is another one in {found.changed_tops:,} of "
-                f"{len(errors.by_row):,} rows"
+                f"{len(errors.live_rows):,} rows"
             )
     if found.centred > max(row_limit / LIMITS_IN_EPS.worst_row, allowed.centred):
         return f"row {found.centred_row} has kept its offset, but not the values on top of it"

@@ -51,6 +51,11 @@ def about_spare_outputs(names: Sequence[str]) -> Iterator[str]:
         yield f"only one dump has these further outputs, which were not compared: {listed(names)}"
 
 
+def about_padding(names: Sequence[str]) -> Iterator[str]:
+    if names:
+        yield f"the rows that the attention_mask marks as padding were left out of {listed(names)}"
+
+
 def about_experts(names: Sequence[str]) -> Iterator[str]:
     if names:
         yield f"the baseline chose other experts, so it sets no limits for {listed(names)}"

@@ -61,7 +61,7 @@ class Trace(Mapping[str, Tensor]):
             hooks.enter_context(without_nesting(torch_module))
             for name, part in wanted:
                 hooks.enter_context(watching(part, functools.partial(self._add_outputs, name)))
-            inputs = self._inputs
+            (inputs := self._inputs).describe_model(parts[-1][1])
             hooks.enter_context(watching(parts[-1][1], inputs.add_output, inputs.add_call))
             yield self
 
