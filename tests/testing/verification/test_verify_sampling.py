@@ -156,8 +156,14 @@ def test_one_seed_for_all_the_prompts_is_no_fault():
     assert all(report or "its own seed" in report.doubts[0] for report in reports)
 
 
+@pytest.mark.parametrize("steps", [4, 8])
+def test_one_seed_is_no_fault_in_short_outputs(steps):
+    runs = (sampled_from(toy_model, lambda _, n=n: sampler(n), 48, steps) for n in range(8))
+    assert "fail" not in {scored(run).verdict for run in runs}
+
+
 def test_one_seed_is_named_where_outputs_are_too_short_to_show_it():
-    report = scored(sampled_from(toy_model, lambda _: sampler(5), 48, 1))
+    report = scored(sampled_from(toy_model, lambda _: np.argmax, 48, 1))
     assert "were given one seed" in report.failures[0].cause
 
 

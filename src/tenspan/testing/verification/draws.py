@@ -89,7 +89,7 @@ class _Tally:
         self._penalties = PenaltyEvidence(match.aligned.prompt, self._tokens)
         self._fallback, self._by_id = no_evidence(), np.zeros((2, len(self._tokens)))
         self._excluded: list[Excluded] = []
-        self._seeds, self._ends = SeedEvidence(), 0
+        self._seeds, self._ends = SeedEvidence(len(self._tokens)), 0
         self._unended, self._end_chances = np.zeros((2, len(self._tokens)))
         self._flips_left = math.ceil(_FLIPPED_SHARE * len(self._tokens))
 
@@ -115,6 +115,7 @@ class _Tally:
             Count(*self._unlisted.tolist()),
             tuple(itertools.starmap(Count, self._unlikely.tolist())),
             self._seeds.log_ratios,
+            self._seeds.shares,
             self._penalties.on_tokens.ravel(),
             self._penalties.on_ngrams,
             self._penalties.of_bans,
@@ -200,7 +201,7 @@ class _Tally:
                 self._unended[found.step] = -_greatest_log_prob(goes_on, found.blur, warming)
             self._add_penalties(found, log_probs, warm, warming)
         if warming < MOST_WARMING:
-            self._seeds.add(found.ids, np.exp(log_probs), place, found.knows_ids)
+            self._seeds.add(found.step, found.ids, np.exp(log_probs), place, found.knows_ids)
 
     def _excuses_as_flip(self, found: Distribution, place: int) -> bool:
         is_excused = self._flips_left > 0 and found.scaled.max() - found.scaled[place] < found.flip

@@ -255,6 +255,7 @@ class Draws(NamedTuple):
     unlisted: Count  # Of draws below a step's `top_log_probs`. It expects the fewest possible.
     unlikely: tuple[Count, ...]  # Of the tokens that each usual cut would remove, at the fewest.
     seed_evidence: np.ndarray  # As in `SeedEvidence.log_ratios`.
+    shares: np.ndarray  # As in `SeedEvidence.shares`.
     penalty_evidence: np.ndarray  # The log-likelihood ratios of several penalties on repeats.
     ngram_evidence: np.ndarray  # As in `PenaltyEvidence.on_ngrams`.
     ban_evidence: Mapping[tuple[int, int], float]  # As in `PenaltyEvidence.of_bans`.

@@ -35,12 +35,12 @@ from tenspan.testing.verification.measurement import (
     Moments,
     Slack,
 )
-from tenspan.testing.verification.seeds import share_numbers, sigmas_of_mean_square
+from tenspan.testing.verification.seeds import share_numbers, share_points, sigmas_of_mean_square
 
 MAX_SIGMAS = 4
 MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
 _LAST_SHARE = 0.5  # Rounding may put another token in the last place, or move the cut.
-_FEW_STEPS = 8  # In shorter outputs, one seed for all requests can look like any other fault.
+_FEW_STEPS = 16  # In shorter outputs, one seed for all requests can look like any other fault.
 
 _COLD = "a lower temperature, top_k or top_p than the run states, or a min_p"
 _HOT = "a higher temperature than the run states, or tokens not drawn from these logits"
@@ -86,10 +86,15 @@ def seed_doubts(measured: Measurement) -> Iterator[str]:
 
 
 def _shares_seed(measured: Measurement) -> bool:
-    if len({tuple(match.aligned.prompt) for match in measured.matches}) < 2:
+    by_prompt = {tuple(match.aligned.prompt): match.key for match in measured.matches}
+    if len(by_prompt) < 2:
         return False  # Samples of one prompt would then be equal, which has its own test.
     views = filter(None, (measured.draws, measured.own_draws))
-    return any(share_numbers([own.coldnesses for own in draws.values()]) for draws in views)
+    return any(
+        share_numbers([own.coldnesses for own in draws.values()])
+        or share_points([draws[key].shares for key in by_prompt.values()])
+        for draws in views
+    )
 
 
 def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:

@@ -13,6 +13,8 @@ _POINTS = np.linspace(0, 1, 201)  # The values that the repeated uniform number 
 _WINDOW = 0.03  # Rounding moves a token's share of the unit interval by about this much.
 _STRAY, _UNBOOSTED = 0.2, 0.5  # These shares of the steps may be drawn as if nothing were wrong.
 _SHARING_SIGMAS, _ONE_WAY_SIGMAS = 2.5, 3.5
+_LEAST_OUTPUTS = 3  # Two often agree by chance, and hardly distort a test if they do share.
+_LEAST_LESSER, _AGREEING = 4, 0.9  # So many lesser tokens, and this share of them, show sharing.
 
 
 class SeedEvidence:
@@ -21,7 +23,9 @@ class SeedEvidence:
     The evidence is a log likelihood ratio, which exceeds x with a chance of at most exp(−x).
     """
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int) -> None:
+        # For each step, the start of its token's share by rank, that by id, and its size.
+        self.shares = np.full((steps, 3), np.nan)
         self._by_rank, self._by_id = np.zeros((2, len(_POINTS)))
         self._by_noise = 0.0
         self._boosts: dict[int, float] = {}
@@ -32,15 +36,19 @@ class SeedEvidence:
         uniform = log_sum_exp(np.stack([self._by_rank, self._by_id])) - math.log(len(_POINTS))
         return np.append(uniform, self._by_noise)
 
-    def add(self, tokens: np.ndarray, probs: np.ndarray, drawn: int, knows_ids: bool) -> None:
+    def add(
+        self, step: int, tokens: np.ndarray, probs: np.ndarray, drawn: int, knows_ids: bool
+    ) -> None:
         """`tokens` are in ascending order, and `drawn` is the drawn one's place among them."""
         if not (own := float(probs[drawn])) > 0:
             return
         is_ahead = probs > own
         is_ahead[:drawn] |= probs[:drawn] == own
-        self._by_rank += _uniform_evidence(float(probs @ is_ahead), own)
+        by_rank, by_id = float(probs @ is_ahead), float(probs[:drawn].sum())
+        self.shares[step] = by_rank, by_id if knows_ids else np.nan, own
+        self._by_rank += _uniform_evidence(by_rank, own)
         if knows_ids:
-            self._by_id += _uniform_evidence(float(probs[:drawn].sum()), own)
+            self._by_id += _uniform_evidence(by_id, own)
             self._add_noise_evidence(tokens, probs, drawn)
 
     def _add_noise_evidence(self, tokens: np.ndarray, probs: np.ndarray, drawn: int) -> None:
@@ -58,6 +66,25 @@ def _uniform_evidence(start: float, share: float) -> np.ndarray:
     overlap = np.minimum(start + share, _POINTS + _WINDOW) - np.maximum(start, _POINTS - _WINDOW)
     chance = np.maximum(overlap, 0) / (2 * _WINDOW)
     return np.asarray(np.log(_STRAY + (1 - _STRAY) * chance / max(share, 1e-12)))
+
+
+def share_points(outputs: list[np.ndarray]) -> bool:
+    """Whether one uniform number for each step explains the draws. Each output has its `shares`.
+
+    A low number explains every best token, as a low temperature does, so only the others count.
+    """
+    steps = np.concatenate([np.arange(len(each)) for each in outputs])
+    shares = np.concatenate(outputs)
+    counts = np.zeros((2, 2))
+    for rows in np.split(shares[steps.argsort()], np.cumsum(np.bincount(steps))):
+        for order, count in enumerate(counts):
+            if len(known := rows[~np.isnan(rows[:, order])]) >= _LEAST_OUTPUTS:
+                start, size = known[:, [order]], known[:, [2]]
+                fits = abs(_POINTS - start - size / 2) <= size / 2 + _WINDOW
+                agrees = fits[known[:, 0] > 0, fits.sum(0).argmax()]
+                # One draw agrees with itself, so the others must do so too.
+                count += agrees.sum() * fits.mean(0).max(), len(agrees)
+    return any(total >= _LEAST_LESSER and agreed >= _AGREEING * total for agreed, total in counts)
 
 
 def share_numbers(outputs: list[np.ndarray]) -> bool:
