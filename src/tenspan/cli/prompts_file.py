@@ -20,13 +20,14 @@ _UNSUPPORTED_FIELDS = (
     *("system", "system_prompt", "system_message", "history", "suffix", "decoder_input_ids"),
     *("tools", "functions", "documents", "image", "images", "multi_modal_data", "reasoning_effort"),
     *("chat_template", "chat_template_kwargs", "continue_final_message"),
+    *("image_data", "truncate_prompt_tokens"),
 )
 # So would ignoring one of these that is turned off. The last matters only for text.
-_SWITCHES = ("add_generation_prompt", "enable_thinking")
+_SWITCHES = ("add_generation_prompt", "enable_thinking", "think")
 _TEXT_SWITCHES = (*_SWITCHES, "add_special_tokens")
 # An object with several of these is one example of a data set, and does not map ids to prompts.
 _EXAMPLE_FIELDS = {
-    *("question", "instruction", "input", "context", "query"),
+    *("question", "instruction", "instructions", "input", "context", "query"),
     *("answer", "output", "response", "completion", "target"),
     *("system", "system_prompt", "user", "user_prompt", "assistant", "tokens", "attention_mask"),
     *("text_input", "bad_words", "stop_words"),

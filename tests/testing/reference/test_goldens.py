@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tenspan as ts
 from tenspan import testing as tt
+from tests.support.common import needs
 from tests.support.runs import (
     END,
     edited,
@@ -202,3 +203,9 @@ def test_the_sum_of_a_cut_output_is_not_rounded_to_its_log_probs_dtype():
 def test_a_length_penalty_that_cannot_be_saved_is_refused_first():
     with pytest.raises(ValueError, match="length_penalty"):
         tt.record("no-model", [[1]], length_penalty=math.nan)
+
+
+def test_a_torch_module_that_takes_no_list_of_tokens_is_named():
+    (run := tt.Run([[1, 2]])).add(0, [3])
+    with pytest.raises(TypeError, match="this Embedding is no Hugging Face model"):
+        tt.score(needs("torch").nn.Embedding(8, 8), run)

@@ -127,6 +127,7 @@ def test_a_template_that_cannot_serve(template, words):
         ([USER, USER], "one conversation or several"),
         ([[USER, REPLY]], "ends with the assistant's message"),
         ([[USER | {"content": [{"type": "image", "url": "a.png"}]}]], "without images"),
+        ([[USER | {"images": ["aGk="]}]], "without images"),
         ([[{"role": "user"}]], "not one text"),
         ([[USER | {"role": "User"}]], "the role .User."),
         ({"input_ids": [1, 2], "attention_mask": [1, 1]}, "tokenizer's output"),

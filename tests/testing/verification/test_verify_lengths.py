@@ -5,6 +5,7 @@ import pytest
 
 from tenspan import testing as tt
 from tests.support.runs import (
+    END,
     PROMPTS,
     decode,
     edited,
@@ -180,3 +181,9 @@ def test_a_forced_first_token_is_required_and_not_judged_by_its_margin(is_scored
         golden = tt.score(toy_model, run) if is_scored else edited(started_with(forced))
         golden.meta["forced_tokens"] = [forced]
         assert places(tt.verify(golden, run, "fp32")) == found
+
+
+def test_a_scored_run_that_states_no_limit_is_told_so():
+    emit(run := tt.Run([[3]], end_id=END), 0, decode([3], 4))
+    (failure,) = tt.verify(tt.score(toy_model, run), run, "fp32").failures
+    assert failure.message.endswith("would go on, and the run states no max_new_tokens")

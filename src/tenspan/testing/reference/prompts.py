@@ -86,7 +86,7 @@ def _checked_chat(what: str, messages: Any) -> list[dict[str, Any]]:
                 f"{what} has the role {quoted(role)}: use a lower-case word, as 'user'"
             )
         match message:
-            case {"content": str()} | {"tool_calls": [_, *_]}:
+            case {"content": str()} | {"tool_calls": [_, *_]} if not message.get("images"):
                 checked.append(dict(message))
             case {"content": [{"type": "text", "text": str(text)}]}:
                 checked.append({**message, "content": text})

@@ -120,7 +120,15 @@ def _call(
     if not prompt:
         raise ValueError("a prompt is empty, so no row chooses its first token: add a start token")
     count = len(prompt) + len(tokens[:-1])
-    rows = operand(function(prompt + tokens[:-1]))
+    try:
+        rows = operand(function(prompt + tokens[:-1]))
+    except (TypeError, AttributeError) as error:
+        if not hasattr(function, "named_modules"):
+            raise
+        raise TypeError(
+            f"this {type(function).__name__} is no Hugging Face model that generates, and takes no "
+            "list of tokens: pass such a model, or a function that calls this one"
+        ) from error
     if rows.ndim == 3 and len(rows) == 1:
         rows = rows[0]
     if rows.ndim != 2 or len(rows) != count:

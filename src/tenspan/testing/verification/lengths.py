@@ -33,6 +33,8 @@ def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) ->
                 message = f"it stops after {length} new tokens, where the model would go on"
                 if scope.is_sampled and aligned.golden_tokens[-1] in measured.kept_ends:
                     message = f"it stops after {length} new tokens, and lacks the others' end token"
+                if scope.stopping.max_new_tokens is None:
+                    message += ", and the run states no max_new_tokens"
             yield failure_at("length", match.key, message, aligned.shared, expected, length)
 
 
