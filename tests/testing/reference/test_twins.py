@@ -250,3 +250,14 @@ def test_a_soft_cap_on_the_attention_is_kept():
     assert model.config._attn_implementation == before
     model.set_attn_implementation("eager")
     models.assert_greedy(golden[0], model, golden.prompts[0])
+
+
+def test_an_encoders_soft_cap_is_kept_too():
+    transformers, sizes = needs("transformers"), models.SIZES | {"head_dim": 16}
+    sizes |= {"attn_logit_softcapping": 0.01, "bos_token_id": 0}
+    parts = {name: transformers.T5GemmaModuleConfig(**sizes) for name in ("encoder", "decoder")}
+    config = transformers.T5GemmaConfig(**parts, vocab_size=sizes["vocab_size"])
+    model = models.seeded("T5GemmaForConditionalGeneration", config)
+    golden = tt.record(model, [[3, 4, 5, 6, 7]], max_new_tokens=3, precisions=())
+    model.config.encoder._attn_implementation = model.config.decoder._attn_implementation = "eager"
+    models.assert_greedy(golden[0], model, golden.prompts[0])

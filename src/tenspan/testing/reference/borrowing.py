@@ -30,13 +30,11 @@ def borrowed(model: Any, frequencies: dict[Any, dict[str, Any]], settings: Any) 
                 attributes.pop("generate", None)
             if "generation_config" in attributes:  # a wrapper, such as PEFT's, forwards the name
                 module.generation_config = settings
-        config: Any = getattr(model, "config", None)
-        if hasattr(config, "get_text_config"):
-            config = config.get_text_config()
-        if getattr(config, "attn_logit_softcapping", None):
-            # transformers' default attention leaves out a soft cap, such as Gemma 2's.
-            undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-            config._attn_implementation = "eager"
+            config: Any = attributes.get("config")  # An encoder and its decoder each have one.
+            if getattr(config, "attn_logit_softcapping", None):
+                # transformers' default attention leaves out a soft cap, such as Gemma 2's.
+                undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+                config._attn_implementation = "eager"
         for module, buffers in frequencies.items():
             # Scaled embeddings rewrite their frequencies, and remember the longest sequence.
             undo.callback(_replace, vars(module), dict(vars(module)))
