@@ -142,6 +142,7 @@ def test_the_field_can_be_named(name, text, read):
         ("p.jsonl", '{"text": "a", "image_data": "a.png"}', "'image_data', which would"),
         ("p.jsonl", '{"prompt": "a", "truncate_prompt_tokens": 9}', "which would be left out"),
         ("p.json", '{"input": "Hi", "instructions": "Be brief"}', "with --prompt-field"),
+        ("p.csv", "prompt\nHello\nOnce upon a time,\n", "line 3 ends with ','"),
         ("p.csv", "prompt,add_special_tokens\na,FALSE\n", "turns off 'add_special"),
         ("p.jsonl", '{"prompt": "a", "extra_body": {"documents": ["b"]}}', "'documents', which"),
         ("p.json5", "[\n'a',\n]", "this format is not read"),

@@ -20,7 +20,7 @@ _UNSUPPORTED_FIELDS = (
     *("system", "system_prompt", "system_message", "history", "suffix", "decoder_input_ids"),
     *("tools", "functions", "documents", "image", "images", "multi_modal_data", "reasoning_effort"),
     *("chat_template", "chat_template_kwargs", "continue_final_message"),
-    *("image_data", "truncate_prompt_tokens"),
+    *("image_data", "truncate_prompt_tokens", "instructions", "prefix"),
 )
 # So would ignoring one of these that is turned off. The last matters only for text.
 _SWITCHES = ("add_generation_prompt", "enable_thinking", "think")
@@ -237,6 +237,7 @@ def _from_csv(text: str, fields: tuple[str, ...], delimiters: str) -> list[Any]:
         strict=True,
     )
     prompts = []
+    lines_by_width: dict[int, str] = {}
     try:
         header = next(reader)
         name = _chosen(header, "its header", fields)
@@ -249,10 +250,16 @@ def _from_csv(text: str, fields: tuple[str, ...], delimiters: str) -> list[Any]:
                     f"{where} has {len(row)} cells, and the header {len(header)}: "
                     f"put double quotes around a prompt that holds {delimiter!r} or a line break"
                 )
+            lines_by_width.setdefault(len(row), where)
             cell = _field_of(dict(zip(header, row, strict=False)), where, fields)
             prompts.append(_from_cell(cell, name, where, fields))
     except csv.Error as error:
         raise ValueError(f"line {start + reader.line_num} is not valid CSV: {error}") from None
+    if len(lines_by_width) > 1 and len(header) == 1:
+        raise ValueError(
+            f"{lines_by_width[max(lines_by_width)]} ends with {delimiter!r}, which could be part "
+            "of its prompt: remove it, or put it inside double quotes with the prompt"
+        )
     return prompts
 
 
