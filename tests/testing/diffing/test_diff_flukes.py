@@ -68,6 +68,17 @@ def test_an_unlucky_row_may_be_handed_on_to_the_others(later, verdict):
     assert against_baseline({"h.1": one_row(7), "h.2": later}).verdict == verdict
 
 
+@pytest.mark.parametrize("shape", [(1, 12, 1, 256), (1, 1, 12, 256), (12, 256)])
+def test_the_heads_or_copies_of_one_token_are_no_steady_median(shape):
+    def dump(seed, factor):
+        rows = 12 if len(shape) > 2 else 1
+        last = normal(rows, 256) + factor * NOISE * normal(rows, 256, seed=seed)
+        first = normal(16, 256) + bool(factor) * NOISE * normal(16, 256, seed=seed)
+        return {"first": first, "last": np.broadcast_to(last, (12, 256)).reshape(shape)}
+
+    assert diff(dump(0, 0), dump(1, 3.5), baseline=dump(2, 1)).verdict == "inconclusive"
+
+
 def test_float32_in_another_order_passes_beside_an_exact_baseline():
     rows, weights = normal(16, 4096), normal(4096, 64, seed=1)
     expected, other = rows @ weights, np.cumsum(rows[:, :, None] * weights, 1)[:, -1]

@@ -89,6 +89,12 @@ class Errors:
         """`by_row` without the rows that are all zeros on both sides, as left-out padding is."""
         return self.by_row if self.is_dead.all() else self.by_row[~self.is_dead]
 
+    @functools.cached_property
+    def independent_rows(self) -> int:
+        """The copies of a token share one rounding error, and so do its heads."""
+        heads = max(self.shape[1:-1]) if len(self.shape) > 3 else 1
+        return max(len(np.unique(self.live_rows)) // heads, 1)
+
     @property
     def is_coarse(self) -> bool:
         return min(self.actual_dtype.bits, self.expected_dtype.bits) <= 16

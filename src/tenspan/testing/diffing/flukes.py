@@ -5,7 +5,6 @@ so some tensor of a correct port often exceeds it. A fault shows in most rows or
 is far larger.
 """
 
-import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,7 +44,7 @@ class Reach:
         if errors.tally.nonfinite_mismatches or all(each.rel_l2 <= FINE for each in earlier):
             return False
         usual = slack * BASELINE_FACTOR * np.median(baseline.live_rows)
-        if len(errors.live_rows) >= STEADY_ROWS and np.median(errors.live_rows) > usual:
+        if baseline.independent_rows >= STEADY_ROWS and np.median(errors.live_rows) > usual:
             return False
         reach = RelativeErrors(*slack * np.max(self._recent, 0))
         if errors.relative.worst_row > max(UNRELATED, WORST_FACTOR * reach.worst_row):
@@ -56,7 +55,7 @@ class Reach:
 def settled(tensors: Sequence[TensorDiff]) -> list[TensorDiff]:
     """No doubt is left in a module that is off in many calls, or after the first fault.
 
-    Attention hands one unlucky row of a prompt on to all later tokens, which is no fault either.
+    Attention hands one unlucky row on to all later tokens, which is no fault either.
     """
     calls = Counter(first_use(tensor.name) for tensor in tensors)
     off = Counter(first_use(tensor.name) for tensor in tensors if not tensor.ok)
@@ -68,7 +67,6 @@ def settled(tensors: Sequence[TensorDiff]) -> list[TensorDiff]:
         is_handed_on = is_finite and 0 < row <= HANDED_ON * unlucky_row
         if not tensor.ok:
             has_fault |= not is_handed_on and (is_lasting or not tensor.is_doubtful)
-            if math.prod((tensor.expected_shape or ())[:-1]) >= STEADY_ROWS:
-                unlucky_row = max(unlucky_row, row)
+            unlucky_row = max(unlucky_row, row)
         found.append(replace(tensor, is_doubtful=not (tensor.ok or has_fault)))
     return found

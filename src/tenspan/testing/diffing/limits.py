@@ -111,7 +111,7 @@ def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErro
     is_general = np.median(errors.live_rows) > slack * BASELINE_FACTOR * np.median(
         baseline.live_rows
     )
-    has_few = errors.is_coarse and len(errors.live_rows) < FULL_COLUMN
+    has_few = errors.is_coarse and baseline.independent_rows < FULL_COLUMN
     general = FEW_ROWS_FACTOR if has_few else BASELINE_FACTOR
     factors = general if is_general else WORST_FACTOR, WORST_FACTOR, WORST_FACTOR
     each = zip(factors, baseline.relative, floors, strict=True)
@@ -120,7 +120,7 @@ def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErro
         plain = for_dtype(errors, _coarser_dtype(errors), slack).rel_l2
         whole = max(whole, min(FEW_ROWS_LUCK * whole, plain))
     # A column has only one element in each row, so its error takes more rows to settle.
-    if errors.is_coarse and len(errors.live_rows) < SETTLED_COLUMN:
+    if errors.is_coarse and baseline.independent_rows < SETTLED_COLUMN:
         column *= FEW_ROWS_LUCK
     return RelativeErrors(min(whole, MAX_LIMIT), max(row, whole * has_few), column)
 

@@ -107,7 +107,7 @@ class ByBaseline(Rule):
         if _has_other_choices(noise) and errors.changed_choices is not None:
             return limits.judge_choices(errors, noise, self.slack)
         # The error of one element can change the top of a lone row.
-        is_lone = noise.is_coarse and len(noise.live_rows) == 1
+        is_lone = noise.is_coarse and noise.independent_rows == 1
         swap = limits.FEW_ROWS_LUCK * noise.worst_column.value if is_lone else 0.0
         factor = self.slack * limits.WORST_FACTOR
         allowed = limits.extremes_for_baseline(noise.extremes, factor, swap)
