@@ -162,6 +162,26 @@ def test_one_seed_is_no_fault_in_short_outputs(steps):
     assert "fail" not in {scored(run).verdict for run in runs}
 
 
+def test_one_vector_of_noise_for_all_the_prompts_is_no_fault():
+    """Prompts that end alike then draw alike, as with torch.multinomial and one seed."""
+
+    def race(seed, temperature=1.0):
+        random = np.random.default_rng(seed)
+        return lambda row: (row / temperature + random.gumbel(size=len(row))).argmax()
+
+    def model(tokens):
+        own = np.float32(np.random.default_rng(tokens[1]).normal(size=50))
+        return 2 * toy_model([1, 1, *tokens[2:]]) + own
+
+    def verdict(choose):
+        run = sampled_from(model, choose, 16, 16)
+        return tt.verify(tt.score(model, run), run, "fp32").verdict
+
+    # These two seeds happen to favour the best tokens.
+    assert {verdict(lambda _, n=n: race(n)) for n in (23, 61)} == {"inconclusive"}
+    assert verdict(lambda request: race(request, 0.5)) == "fail"
+
+
 def test_one_seed_is_named_where_outputs_are_too_short_to_show_it():
     report = scored(sampled_from(toy_model, lambda _: np.argmax, 48, 1))
     assert "were given one seed" in report.failures[0].cause

@@ -35,7 +35,12 @@ from tenspan.testing.verification.measurement import (
     Moments,
     Slack,
 )
-from tenspan.testing.verification.seeds import share_numbers, share_points, sigmas_of_mean_square
+from tenspan.testing.verification.seeds import (
+    share_noise,
+    share_numbers,
+    share_points,
+    sigmas_of_mean_square,
+)
 
 MAX_SIGMAS = 4
 MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
@@ -89,12 +94,12 @@ def _shares_seed(measured: Measurement) -> bool:
     by_prompt = {tuple(match.aligned.prompt): match.key for match in measured.matches}
     if len(by_prompt) < 2:
         return False  # Samples of one prompt would then be equal, which has its own test.
-    views = filter(None, (measured.draws, measured.own_draws))
-    return any(
-        share_numbers([own.coldnesses for own in draws.values()])
-        or share_points([draws[key].shares for key in by_prompt.values()])
-        for draws in views
-    )
+    for draws in filter(None, (measured.draws, measured.own_draws)):
+        shares = [draws[key].shares for key in by_prompt.values()]
+        coldnesses = [own.coldnesses for own in draws.values()]
+        if share_numbers(coldnesses) or share_points(shares) or share_noise(shares):
+            return True
+    return False
 
 
 def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:

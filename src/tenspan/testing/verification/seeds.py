@@ -4,6 +4,7 @@ Each draw of such a sampler is as likely as it should be, so only their sequence
 """
 
 import math
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -13,6 +14,8 @@ _POINTS = np.linspace(0, 1, 201)  # The values that the repeated uniform number 
 _WINDOW = 0.03  # Rounding moves a token's share of the unit interval by about this much.
 _STRAY, _UNBOOSTED = 0.2, 0.5  # These shares of the steps may be drawn as if nothing were wrong.
 _SHARING_SIGMAS, _ONE_WAY_SIGMAS = 2.5, 3.5
+# Shared noise repeats this share of draws or more. A fault that favours a token repeats fewer.
+_COPIED, _SHARING_EVIDENCE = 0.25, 3.0
 _LEAST_OUTPUTS = 3  # Two often agree by chance, and hardly distort a test if they do share.
 _LEAST_LESSER, _AGREEING = 4, 0.9  # So many lesser tokens, and this share of them, show sharing.
 
@@ -24,8 +27,8 @@ class SeedEvidence:
     """
 
     def __init__(self, steps: int) -> None:
-        # For each step, the start of its token's share by rank, that by id, and its size.
-        self.shares = np.full((steps, 3), np.nan)
+        # For each step: where its token's share starts by rank and by id, its size, and the token.
+        self.shares = np.full((steps, 4), np.nan)
         self._by_rank, self._by_id = np.zeros((2, len(_POINTS)))
         self._by_noise = 0.0
         self._boosts: dict[int, float] = {}
@@ -45,7 +48,7 @@ class SeedEvidence:
         is_ahead = probs > own
         is_ahead[:drawn] |= probs[:drawn] == own
         by_rank, by_id = float(probs @ is_ahead), float(probs[:drawn].sum())
-        self.shares[step] = by_rank, by_id if knows_ids else np.nan, own
+        self.shares[step] = by_rank, by_id if knows_ids else np.nan, own, tokens[drawn]
         self._by_rank += _uniform_evidence(by_rank, own)
         if knows_ids:
             self._by_id += _uniform_evidence(by_id, own)
@@ -73,10 +76,8 @@ def share_points(outputs: list[np.ndarray]) -> bool:
 
     A low number explains every best token, as a low temperature does, so only the others count.
     """
-    steps = np.concatenate([np.arange(len(each)) for each in outputs])
-    shares = np.concatenate(outputs)
     counts = np.zeros((2, 2))
-    for rows in np.split(shares[steps.argsort()], np.cumsum(np.bincount(steps))):
+    for rows in _by_step(outputs):
         for order, count in enumerate(counts):
             if len(known := rows[~np.isnan(rows[:, order])]) >= _LEAST_OUTPUTS:
                 start, size = known[:, [order]], known[:, [2]]
@@ -85,6 +86,31 @@ def share_points(outputs: list[np.ndarray]) -> bool:
                 # One draw agrees with itself, so the others must do so too.
                 count += agrees.sum() * fits.mean(0).max(), len(agrees)
     return any(total >= _LEAST_LESSER and agreed >= _AGREEING * total for agreed, total in counts)
+
+
+def share_noise(outputs: list[np.ndarray]) -> bool:
+    """Whether outputs draw the same lesser tokens at the same steps, as with one vector of noise.
+
+    That noise matters only where their rows are alike, as they are after the same token. The
+    evidence is the log-likelihood ratio of copying such an output's draw now and then.
+    """
+    evidence = 0.0
+    with_last = [np.column_stack([each, np.append(-1, each[:, 3])[:-1]]) for each in outputs]
+    for rows in _by_step(with_last):
+        lesser: dict[float, Counter[float]] = defaultdict(Counter)
+        for start, _, size, token, last in rows[~np.isnan(rows[:, 0])].tolist():
+            if earlier := lesser[last]:
+                ratio = (start > 0) * earlier[token] / earlier.total() / size
+                evidence += math.log1p(_COPIED * (ratio - 1))
+            if start > 0:
+                earlier[token] += 1
+    return evidence > _SHARING_EVIDENCE
+
+
+def _by_step(outputs: list[np.ndarray]) -> list[np.ndarray]:
+    steps = np.concatenate([np.arange(len(each)) for each in outputs])
+    rows = np.concatenate(outputs)[steps.argsort(kind="stable")]
+    return np.split(rows, np.cumsum(np.bincount(steps)))
 
 
 def share_numbers(outputs: list[np.ndarray]) -> bool:
