@@ -42,7 +42,15 @@ def test_greedy_decoding_ignores_the_models_settings(model, ignore_eos):
     assert tt.verify(tt.score(model, edited(golden, keep=())), golden, "fp32")
 
 
-def test_beams_are_those_of_a_plain_search(model, tmp_path):
+def refusing(self, parents):
+    raise ValueError("no beams with this cache")
+
+
+@pytest.mark.parametrize("reorder", [None, lambda self, parents: None, refusing])
+def test_beams_are_those_of_a_plain_search(model, reorder, tmp_path, monkeypatch):
+    """It is so even where the cache does not follow the beams, as a recurrent state may not."""
+    if reorder:
+        monkeypatch.setattr(needs("transformers").cache_utils.Cache, "reorder_cache", reorder)
     golden = tt.record(model, PROMPTS, max_new_tokens=4, beam_width=3, ignore_eos=True)
     for request, prompt in enumerate(PROMPTS):
         beams = [(0, [])]

@@ -60,7 +60,7 @@ def find_extremes(actual: Handle, expected: Handle, sizes: Sizes, min_outlier: f
         row_sizes = sizes.rows[rows]
         columns, row_margins = _changed_tops(a, e, row_sizes)
         changes.append(columns)
-        margins.append(row_margins[e.any(1)])  # A row of zeros has no top.
+        margins.append(row_margins[(row_sizes != 0) | (row_margins > 0)])  # Zeros have no top.
         lost, drifted = _centred_errors(*_filled(a, e, row_sizes, sizes.masks), rows.start)
         centred, drift = max(centred, lost), max(drift, drifted)
         # Few rows have an error that could be an outlier's. A mask of -inf makes it NaN.

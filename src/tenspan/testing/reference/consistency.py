@@ -44,6 +44,18 @@ def require_decodable(reference: Reference, prompts: Iterable[list[int]], count:
         )
 
 
+def cache_follows_beams(reference: Reference) -> bool:
+    """For some models, transformers does not move a recurrent state when beams change places."""
+    prompt, (token, *_) = _short_request(reference)
+    if not reference.fits(prompt, 3):
+        return False
+    try:
+        rows = [reference.row_of_beam(prompt, token, token + 1, lead) for lead in (-1, 1)]
+    except Exception:  # Others raise, each in a way of its own.
+        return False
+    return _gap(*rows) <= _LEAST_LEAK
+
+
 def require_scorable(reference: Reference, run: Run, keys: Iterable[Key]) -> None:
     """A cache that is broken from the start casts no doubt on a whole pass."""
     require_sound_pass(reference)

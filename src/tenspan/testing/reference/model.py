@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tenspan._core.device import as_device
@@ -164,7 +164,13 @@ class Reference:
         return tokens + later, self._torch.cat([rows, later_rows])
 
     def beam_search(
-        self, prompt: list[int], count: int, end_ids: list[int], width: int, length_penalty: float
+        self,
+        prompt: list[int],
+        count: int,
+        end_ids: list[int],
+        width: int,
+        length_penalty: float,
+        may_cache: bool,
     ) -> list[list[int]]:
         """Each beam's tokens, the best first."""
         return self._generate(
@@ -174,8 +180,27 @@ class Reference:
             num_beams=width,
             num_return_sequences=width,
             length_penalty=length_penalty,
-            use_cache=self._steps_before_switch(prompt, count) == count,
+            use_cache=may_cache and self._steps_before_switch(prompt, count) == count,
         )[0]
+
+    def row_of_beam(self, prompt: list[int], token: int, rival: int, lead: float) -> Any:
+        """The log-probs after a beam of twice `token`, which the search puts first at step 1.
+
+        At step 0, the beam of `rival` is `lead` ahead of it.
+        """
+        rows = []
+
+        def steer(ids: Any, scores: Any) -> Any:
+            rows.append(scores[:1].float().clone())
+            scores = self._torch.full_like(scores, -math.inf)
+            if len(rows) == 1:
+                scores[:, token], scores[:, rival] = -2, lead - 2
+            else:
+                scores[:, token] = self._torch.where(ids[:, -1] == token, 0, -9)
+            return scores
+
+        self._generate(prompt, 3, [], steer=steer, num_beams=2, use_cache=True)
+        return rows[-1]
 
     def _positions(self, prompt: list[int], count: int) -> int:
         return max(len(prompt), count) if self.has_encoder else len(prompt) + count - 1
@@ -201,6 +226,7 @@ class Reference:
         count: int,
         end_ids: list[int],
         given: Sequence[int] = (),
+        steer: Callable[[Any, Any], Any] | None = None,
         **options: Any,
     ) -> tuple[list[list[int]], Any]:
         start = 1 if self.has_encoder else len(prompt)
@@ -227,7 +253,7 @@ class Reference:
                 input_ids=ids,
                 attention_mask=self._torch.ones_like(ids),
                 generation_config=settings,
-                logits_processor=self._transformers.LogitsProcessorList([force]),
+                logits_processor=self._transformers.LogitsProcessorList([steer or force]),
             )
         beams = [_up_to_end(tokens, end_ids) for tokens in result.sequences[:, start:].tolist()]
         return beams, result.logits

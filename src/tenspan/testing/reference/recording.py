@@ -7,7 +7,11 @@ from typing import Any
 
 from tenspan.testing.arguments import as_integer
 from tenspan.testing.reference.calibration import DEFAULT_PRECISIONS, calibrate, wanted_precisions
-from tenspan.testing.reference.consistency import require_agreement, require_decodable
+from tenspan.testing.reference.consistency import (
+    cache_follows_beams,
+    require_agreement,
+    require_decodable,
+)
 from tenspan.testing.reference.loading import load_tokenizer
 from tenspan.testing.reference.model import Reference
 from tenspan.testing.reference.progress import Progress, tracked
@@ -81,14 +85,15 @@ def record(
             )
 
     require_decodable(reference, golden.prompts.values(), count)
-    stops = [] if ignore_eos else end_ids
+    stops, penalty = [] if ignore_eos else end_ids, float(length_penalty)
+    may_cache = beam_width > 1 and cache_follows_beams(reference)
     for request in tracked(list(golden.prompts), describe, progress):
         prompt = golden.prompts[request]
         if beam_width == 1:
             tokens, logits = reference.greedy(prompt, count, stops)
             add_output(golden, (request, 0), tokens, reference.context_logits(prompt), logits)
             continue
-        beams = reference.beam_search(prompt, count, stops, beam_width, float(length_penalty))
+        beams = reference.beam_search(prompt, count, stops, beam_width, penalty, may_cache)
         for beam, tokens in enumerate(beams):
             add_output(golden, (request, beam), tokens, *reference.logits(prompt, tokens))
     require_agreement(reference, golden, golden)
