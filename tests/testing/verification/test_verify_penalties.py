@@ -24,10 +24,10 @@ def model(tokens, table=TABLE):
     return rows
 
 
-def checked(change, steps=96, seed=0, error=0.0, policy="fp32"):
+def checked(change, steps=96, count=6, seed=0, error=0.0, policy="fp32"):
     """`change(row, prompt, tokens)` edits the logits that the sampler sees."""
     random = np.random.default_rng(seed)
-    run = tt.Run(random.integers(WIDTH, size=(6, 6)), max_new_tokens=steps, temperature=0.8)
+    run = tt.Run(random.integers(WIDTH, size=(count, 6)), max_new_tokens=steps, temperature=0.8)
     table = TABLE + random.normal(0, error, TABLE.shape).astype(np.float32)
     engine = functools.partial(model, table=table)
     for request, prompt in run.prompts.items():
@@ -76,6 +76,8 @@ def test_a_banned_token_fails():
 
     (failure,) = checked(ban).failures
     assert failure.message.startswith("token 7 is never drawn")
+    (doubt,) = checked(ban, steps=3, count=60).doubts
+    assert doubt.startswith("token 7 is never drawn")
 
 
 @pytest.mark.parametrize("seed", range(4))

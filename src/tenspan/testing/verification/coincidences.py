@@ -1,6 +1,7 @@
 """What a faulty sampler does every time, and a correct one only by a chance that can be told."""
 
 import math
+import operator
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -113,13 +114,16 @@ def avoided_ngrams(draws: dict[Key, Draws]) -> Coincidence:
     )
 
 
-def banned_token(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence:
+def banned_token(
+    measured: Measurement, draws: dict[Key, Draws], *, are_independent: bool = False
+) -> Coincidence:
     """Each draw stakes an equal share on its tokens, so their number is the price of choosing."""
+    # Requests with one seed all miss a token together, so then only one counts at each step.
+    join = operator.add if are_independent else max
     by_token: dict[int, dict[int, float]] = defaultdict(dict)
     for own in draws.values():
         for (token, step), ratio in own.ban_evidence.items():
-            # Requests with one seed all miss a token together, so only one counts at each step.
-            by_token[token][step] = max(ratio, by_token[token].get(step, 0.0))
+            by_token[token][step] = join(ratio, by_token[token].get(step, 0.0))
     drawn = [token for match in measured.matches for token in match.aligned.tokens]
     undrawn = by_token.keys() - {*drawn, *measured.scope.end_ids}  # Ends have their own tests.
     evidence, token = max(((sum(by_token[t].values()), t) for t in undrawn), default=(0.0, -1))

@@ -183,7 +183,10 @@ def coincidence_doubts(measured: Measurement) -> Iterator[str]:
     tests: list[Callable[[dict[Key, Draws]], Coincidence]]
     tests = [late_ends, early_ends, functools.partial(shared_starts, measured), greedy_output]
     if not _shares_seed(measured):
-        tests += [fallbacks, tilts, avoided_ngrams, functools.partial(banned_token, measured)]
+        tests += [fallbacks, tilts, avoided_ngrams]
+        bans = (banned_token(measured, draws, are_independent=True) for draws in views)
+        for ban in [each for each in bans if each.surprise > MAX_SURPRISE / 2][:1]:
+            yield f"{ban.message} if each request has its own seed: check whether {ban.cause}"
     for test in tests:
         found = max(map(test, views), key=lambda each: each.surprise, default=None)
         if found and MAX_SURPRISE / 2 < found.surprise <= MAX_SURPRISE:
