@@ -83,3 +83,30 @@ def test_float32_in_another_order_passes_beside_an_exact_baseline():
     rows, weights = normal(16, 4096), normal(4096, 64, seed=1)
     expected, other = rows @ weights, np.cumsum(rows[:, :, None] * weights, 1)[:, -1]
     assert diff(expected, other, baseline=expected)
+
+
+def with_experts(rerouted=(), dead=()):
+    """Errors of rounding, with another expert for some tokens and a dead one for others."""
+    seed = 1 + len(rerouted) + len(dead)
+    choices, mixed = np.tile(np.int64([0, 1]), (32, 1)), normal(32, 64)
+    rounded = mixed + 0.004 * normal(32, 64, seed=seed)
+    return {
+        "attn": rounded,
+        "mlp.gate": np.where(np.isin(range(32), rerouted)[:, None], choices + 2, choices),
+        "mlp.experts": np.where(np.isin(range(32), rerouted)[:, None], -rounded, rounded)
+        * np.where(np.isin(range(32), dead), np.float32(0.6), 1)[:, None],
+    }
+
+
+EXACT = with_experts() | dict.fromkeys(["attn", "mlp.experts"], normal(32, 64))
+
+
+def test_a_token_that_only_the_port_sends_to_another_expert_is_no_sure_fault():
+    assert diff(EXACT, with_experts([3]), baseline=with_experts()).verdict == "inconclusive"
+    assert diff(EXACT, with_experts(range(30)), baseline=with_experts()).first_bad == "mlp.gate"
+
+
+def test_a_token_that_the_baseline_sends_to_another_expert_excuses_no_other_row():
+    assert diff(EXACT, with_experts(), baseline=with_experts([3]))
+    found = diff(EXACT, with_experts(dead=range(8, 18)), baseline=with_experts([3]))
+    assert found.tensor("mlp.experts").problem.startswith("10 of its rows are over")

@@ -63,7 +63,8 @@ def diff(
     remarks = [*pairing.notes, *notes.about_dumps(reference, candidate, correct, pairing.partners)]
     calls = Calls(reference, candidate, *([] if correct is None else [correct]))
     if correct is not None:
-        rule = ByBaseline(correct, pairing.in_baseline, float(slack), calls)
+        reach = flukes.Reach(reference.names)
+        rule = ByBaseline(correct, pairing.in_baseline, float(slack), calls, reach)
         if precision is not None:
             remarks.append("the baseline sets the limits, so the precision is not used")
 

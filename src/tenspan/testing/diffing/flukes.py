@@ -6,7 +6,7 @@ is far larger.
 """
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,11 +16,13 @@ from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.limits import (
     BASELINE_FACTOR,
     FINE,
+    MAX_CHANGED_CHOICES,
     STEADY_ROWS,
     UNRELATED,
     WORST_FACTOR,
+    eps_of,
 )
-from tenspan.testing.diffing.names import first_use
+from tenspan.testing.diffing.names import first_use, is_inside_experts, names_experts
 
 RECENT = 16  # So many tensors of a trace span about one layer.
 FAR_FACTORS = RelativeErrors(6, 12, 12)  # Of the baseline's largest errors in those tensors.
@@ -31,8 +33,9 @@ MIN_CALLS, SHARE_OF_CALLS = 3, 0.25
 class Reach:
     """How far the baseline's errors have reached lately, in the order of execution."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: Iterable[str]) -> None:
         self._recent: deque[RelativeErrors] = deque(maxlen=RECENT)
+        self._has_experts = any(map(names_experts, names))
 
     def add(self, baseline: Errors) -> None:
         self._recent.append(baseline.relative)
@@ -43,9 +46,15 @@ class Reach:
         # Only a rounding error that was handed on can have been amplified.
         if errors.tally.nonfinite_mismatches or all(each.rel_l2 <= FINE for each in earlier):
             return False
+        if not eps_of(errors.expected_dtype):  # Of integers, only a token's experts may differ.
+            changed = errors.changed_choices
+            is_few = changed is not None and changed <= MAX_CHANGED_CHOICES
+            return self._has_experts and (is_few or len(errors.by_row) < STEADY_ROWS)
         usual = slack * BASELINE_FACTOR * np.median(baseline.live_rows)
         if baseline.independent_rows >= STEADY_ROWS and np.median(errors.live_rows) > usual:
             return False
+        if self._has_experts:  # Another expert at a near tie changes a row by any amount.
+            return True
         reach = RelativeErrors(*slack * np.max(self._recent, 0))
         if errors.relative.worst_row > max(UNRELATED, WORST_FACTOR * reach.worst_row):
             return False
@@ -59,14 +68,18 @@ def settled(tensors: Sequence[TensorDiff]) -> list[TensorDiff]:
     """
     calls = Counter(first_use(tensor.name) for tensor in tensors)
     off = Counter(first_use(tensor.name) for tensor in tensors if not tensor.ok)
-    found, has_fault, unlucky_row = [], False, 0.0
+    has_experts = any(names_experts(tensor.name) for tensor in tensors)
+    found, has_fault, is_rounded, unlucky_row = [], False, False, 0.0
     for tensor in tensors:
         module, row = first_use(tensor.name), tensor.worst_row or 0.0
-        is_lasting = off[module] >= max(MIN_CALLS, SHARE_OF_CALLS * calls[module])
-        is_finite = bool(tensor.exceeded) and not tensor.nonfinite_mismatches
-        is_handed_on = is_finite and 0 < row <= HANDED_ON * unlucky_row
         if not tensor.ok:
-            has_fault |= not is_handed_on and (is_lasting or not tensor.is_doubtful)
+            is_often = off[module] >= max(MIN_CALLS, SHARE_OF_CALLS * calls[module])
+            is_sure = not tensor.is_doubtful or (is_often and not has_experts)
+            is_handed_on = bool(tensor.exceeded) and 0 < row <= HANDED_ON * unlucky_row
+            # An expert's rows are those of the tokens that chose it.
+            is_excused = is_handed_on or (is_rounded and is_inside_experts(tensor.name))
+            has_fault |= bool(tensor.nonfinite_mismatches) or (is_sure and not is_excused)
             unlucky_row = max(unlucky_row, row)
+        is_rounded |= (tensor.rel_l2 or 0.0) > FINE
         found.append(replace(tensor, is_doubtful=not (tensor.ok or has_fault)))
     return found

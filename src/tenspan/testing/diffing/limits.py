@@ -26,6 +26,7 @@ UNRELATED = 0.7  # A row that is this far off has little to do with the expected
 ALONE_SHARE = 0.9  # An element is off alone if it has this share of the error's norm.
 BASELINE_FACTOR, FEW_ROWS_FACTOR = 2, 3
 WORST_FACTOR = 4  # The worst row or column of one correct run can have 3.4 times another's error.
+WILD_FACTOR = 6  # A wild row has this many times the median error.
 FEW_ROWS_LUCK = 2  # A baseline's few rows may be this much closer still, by luck.
 MAX_CHANGED_CHOICES = 0.5  # No correct run chooses other experts more often than this.
 SPARE_CHOICES = 2  # So many more may differ by chance.
@@ -150,6 +151,19 @@ def judge(errors: Errors, limits: RelativeErrors, allowed: Extremes = _NO_EXTREM
     elif problem is None:
         problem = _extreme_problem(errors, limits.worst_row, allowed)
     return Judgement(problem, limits, exceeded)
+
+
+def judge_tame_rows(errors: Errors, baseline: Errors, found: Judgement, slack: float) -> Judgement:
+    """A few wild rows of a baseline, such as those of other experts, must not excuse the others."""
+    is_tame = baseline.by_row <= WILD_FACTOR * np.median(baseline.live_rows)
+    if found.problem or found.limits is None or is_tame.all():
+        return found
+    floor = for_dtype(errors, _coarser_dtype(errors), 1).worst_row
+    limit = slack * max(WORST_FACTOR * baseline.by_row[is_tame].max(), floor)
+    if not (count := np.count_nonzero(errors.by_row[is_tame] > limit)):
+        return found
+    problem = f"{count:,} of its rows are over {percent(limit)} off, where the baseline's are not"
+    return Judgement(problem, found.limits._replace(worst_row=limit), ("worst_row",))
 
 
 def judge_choices(errors: Errors, baseline: Errors, slack: float) -> Judgement:

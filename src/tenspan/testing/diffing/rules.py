@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 from tenspan._core.dtype import DType
@@ -78,7 +78,7 @@ class ByBaseline(Rule):
     partners: Mapping[str, str]  # These are the baseline's names for the expected tensors.
     slack: float
     calls: Calls
-    reach: Reach = field(default_factory=Reach)
+    reach: Reach
 
     def describe(self) -> str:
         whole, worst = (self.slack * n for n in (limits.BASELINE_FACTOR, limits.WORST_FACTOR))
@@ -104,6 +104,12 @@ class ByBaseline(Rule):
         raise self._refusal(self.partners[name], problem)
 
     def _judge(self, noise: Errors, errors: Errors) -> Judgement:
+        found = self._within_limits(noise, errors)
+        if found.exceeded or (found.problem and errors.changed_choices is not None):
+            return found._replace(is_doubtful=self.reach.may_explain(errors, noise, self.slack))
+        return found
+
+    def _within_limits(self, noise: Errors, errors: Errors) -> Judgement:
         if _has_other_choices(noise) and errors.changed_choices is not None:
             return limits.judge_choices(errors, noise, self.slack)
         # The error of one element can change the top of a lone row.
@@ -112,9 +118,7 @@ class ByBaseline(Rule):
         factor = self.slack * limits.WORST_FACTOR
         allowed = limits.extremes_for_baseline(noise.extremes, factor, swap)
         found = limits.judge(errors, limits.for_baseline(errors, noise, self.slack), allowed)
-        if found.exceeded and all(found.limits or ()):
-            return found._replace(is_doubtful=self.reach.may_explain(errors, noise, self.slack))
-        return found
+        return limits.judge_tame_rows(errors, noise, found, self.slack)
 
     def _refusal(self, name: str, problem: str | None) -> ValueError:
         return ValueError(
