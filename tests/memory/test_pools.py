@@ -106,6 +106,7 @@ def test_another_pools_cache_is_trimmed_before_giving_up():
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("pinned", marks=pytest.mark.gpu)])
 def test_large_blocks_round_to_pages_and_go_back_to_the_system(kind):
     ts.full(4, 1, device=kind)
+    gc.collect()  # Earlier tests' garbage must not go while this one measures.
     ts.trim()
     before, reserved = resident_bytes(), ts.memory_stats(kind).reserved
     t = ts.full(320 * MIB + 1, 1, "uint8", device=kind)

@@ -258,6 +258,8 @@ def test_an_encoders_soft_cap_is_kept_too():
     parts = {name: transformers.T5GemmaModuleConfig(**sizes) for name in ("encoder", "decoder")}
     config = transformers.T5GemmaConfig(**parts, vocab_size=sizes["vocab_size"])
     model = models.seeded("T5GemmaForConditionalGeneration", config)
-    golden = tt.record(model, [[3, 4, 5, 6, 7]], max_new_tokens=3, precisions=())
+    model.config.use_cache = False  # transformers 4.56 cannot make this model's cache.
+    (run := tt.Run([[3, 4, 5, 6, 7]], max_new_tokens=1)).add(0, [8])
+    row = tt.score(model, run, precisions=())[0].logits[0]
     model.config.encoder._attn_implementation = model.config.decoder._attn_implementation = "eager"
-    models.assert_greedy(golden[0], model, golden.prompts[0])
+    np.testing.assert_allclose(row, models.next_logits(model, run.prompts[0], []), atol=1e-4)
