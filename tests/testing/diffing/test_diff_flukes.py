@@ -110,3 +110,25 @@ def test_a_token_that_the_baseline_sends_to_another_expert_excuses_no_other_row(
     assert diff(EXACT, with_experts(), baseline=with_experts([3]))
     found = diff(EXACT, with_experts(dead=range(8, 18)), baseline=with_experts([3]))
     assert found.tensor("mlp.experts").problem.startswith("10 of its rows are over")
+
+
+def test_a_token_that_the_baseline_reroutes_hides_no_small_scale():
+    port = with_experts()
+    port["mlp.experts"] = np.float32(1.015) * port["mlp.experts"]
+    assert diff(EXACT, port, baseline=with_experts([3])).first_bad == "mlp.experts"
+
+
+def test_a_baseline_may_reroute_the_only_token_of_a_decode_step():
+    expected, port, baseline = (
+        {name: rows[:1] for name, rows in dump.items() if name != "mlp.gate"}
+        for dump in (EXACT, with_experts(), with_experts([0]))
+    )
+    assert "sets no limits for mlp.experts" in str(diff(expected, port, baseline=baseline))
+
+
+def test_the_weights_of_the_experts_are_too_few_for_a_sure_fault():
+    def dump(factor):
+        return with_experts() | {"weights": normal(32, 2) + factor * 1e-3 * normal(32, 2, seed=1)}
+
+    expected = EXACT | {"weights": normal(32, 2)}
+    assert diff(expected, dump(5), baseline=dump(1)).verdict == "inconclusive"

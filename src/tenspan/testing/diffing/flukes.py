@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tenspan.testing.diffing.errors import Errors, RelativeErrors
+from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, RelativeErrors
 from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.limits import (
     BASELINE_FACTOR,
@@ -35,7 +35,7 @@ class Reach:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._recent: deque[RelativeErrors] = deque(maxlen=RECENT)
-        self._has_experts = any(map(names_experts, names))
+        self.has_experts = any(map(names_experts, names))
 
     def add(self, baseline: Errors) -> None:
         self._recent.append(baseline.relative)
@@ -49,11 +49,13 @@ class Reach:
         if not eps_of(errors.expected_dtype):  # Of integers, only a token's experts may differ.
             changed = errors.changed_choices
             is_few = changed is not None and changed <= MAX_CHANGED_CHOICES
-            return self._has_experts and (is_few or len(errors.by_row) < STEADY_ROWS)
+            return self.has_experts and (is_few or len(errors.by_row) < STEADY_ROWS)
+        if self.has_experts and errors.shape[-1:] <= (MAX_CHOICES,):
+            return True  # The few weights of a token's experts give no steady median.
         usual = slack * BASELINE_FACTOR * np.median(baseline.live_rows)
         if baseline.independent_rows >= STEADY_ROWS and np.median(errors.live_rows) > usual:
             return False
-        if self._has_experts:  # Another expert at a near tie changes a row by any amount.
+        if self.has_experts:  # Another expert at a near tie changes a row by any amount.
             return True
         reach = RelativeErrors(*slack * np.max(self._recent, 0))
         if errors.relative.worst_row > max(UNRELATED, WORST_FACTOR * reach.worst_row):

@@ -155,9 +155,14 @@ def judge(errors: Errors, limits: RelativeErrors, allowed: Extremes = _NO_EXTREM
 
 def judge_tame_rows(errors: Errors, baseline: Errors, found: Judgement, slack: float) -> Judgement:
     """A few wild rows of a baseline, such as those of other experts, must not excuse the others."""
-    is_tame = baseline.by_row <= WILD_FACTOR * np.median(baseline.live_rows)
+    is_tame = baseline.by_row <= WILD_FACTOR * (usual := float(np.median(baseline.live_rows)))
     if found.problem or found.limits is None or is_tame.all():
         return found
+    factor = BASELINE_FACTOR if baseline.independent_rows >= STEADY_ROWS else WILD_FACTOR
+    typical, most = float(np.median(errors.live_rows)), slack * max(factor * usual, FINE)
+    if typical > most:
+        problem = f"the typical row is {percent(typical)} off, over its limit of {percent(most)}"
+        return Judgement(problem, found.limits._replace(rel_l2=most), ("rel_l2",))
     floor = for_dtype(errors, _coarser_dtype(errors), 1).worst_row
     limit = slack * max(WORST_FACTOR * baseline.by_row[is_tame].max(), floor)
     if not (count := np.count_nonzero(errors.by_row[is_tame] > limit)):

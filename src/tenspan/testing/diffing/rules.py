@@ -99,7 +99,10 @@ class ByBaseline(Rule):
             if not _has_other_choices(noise):
                 self.reach.add(noise)
             return functools.partial(self._judge, noise)
-        if is_inside_experts(name):
+        # In a decode step, one token that went to another expert is all of the tensor.
+        has_few = noise is not None and noise.independent_rows < limits.STEADY_ROWS
+        is_finite = noise is not None and not noise.tally.nonfinite_mismatches
+        if is_inside_experts(name) or (self.reach.has_experts and has_few and is_finite):
             return None
         raise self._refusal(self.partners[name], problem)
 
