@@ -90,6 +90,10 @@ class Errors:
         return self.by_row if self.is_dead.all() else self.by_row[~self.is_dead]
 
     @functools.cached_property
+    def median_row(self) -> float:
+        return float(np.median(self.live_rows))
+
+    @functools.cached_property
     def independent_rows(self) -> int:
         """The copies of a token share one rounding error, and so do its heads."""
         heads = max(self.shape[1:-1]) if len(self.shape) > 3 else 1

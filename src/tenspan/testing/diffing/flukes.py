@@ -14,13 +14,13 @@ import numpy as np
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, RelativeErrors
 from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.limits import (
-    BASELINE_FACTOR,
     FINE,
     MAX_CHANGED_CHOICES,
     STEADY_ROWS,
     UNRELATED,
     WORST_FACTOR,
     eps_of,
+    is_off_in_most_rows,
 )
 from tenspan.testing.diffing.names import first_use, is_inside_experts, names_experts
 
@@ -52,8 +52,9 @@ class Reach:
             return self.has_experts and (is_few or len(errors.by_row) < STEADY_ROWS)
         if self.has_experts and errors.shape[-1:] <= (MAX_CHOICES,):
             return True  # The few weights of a token's experts give no steady median.
-        usual = slack * BASELINE_FACTOR * np.median(baseline.live_rows)
-        if baseline.independent_rows >= STEADY_ROWS and np.median(errors.live_rows) > usual:
+        if baseline.independent_rows >= STEADY_ROWS and is_off_in_most_rows(
+            errors, baseline, slack
+        ):
             return False
         if self.has_experts:  # Another expert at a near tie changes a row by any amount.
             return True

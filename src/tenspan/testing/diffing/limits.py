@@ -105,13 +105,15 @@ def for_dtype(errors: Errors, dtype: DType, slack: float) -> RelativeErrors:
     return _in_eps(slack * summed_eps(dtype), len(errors.live_rows))
 
 
+def is_off_in_most_rows(errors: Errors, baseline: Errors, slack: float) -> bool:
+    return errors.median_row > slack * BASELINE_FACTOR * baseline.median_row
+
+
 def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErrors:
     # A correct run may be exact by luck, so float32's own rounding is always allowed.
     floors = for_dtype(errors, min(_coarser_dtype(errors), float32, key=eps_of), 1)
     # Unless most rows are further off, the whole tensor's error may be that of a few.
-    is_general = np.median(errors.live_rows) > slack * BASELINE_FACTOR * np.median(
-        baseline.live_rows
-    )
+    is_general = is_off_in_most_rows(errors, baseline, slack)
     has_few = errors.is_coarse and baseline.independent_rows < FULL_COLUMN
     general = FEW_ROWS_FACTOR if has_few else BASELINE_FACTOR
     factors = general if is_general else WORST_FACTOR, WORST_FACTOR, WORST_FACTOR
@@ -155,11 +157,11 @@ def judge(errors: Errors, limits: RelativeErrors, allowed: Extremes = _NO_EXTREM
 
 def judge_tame_rows(errors: Errors, baseline: Errors, found: Judgement, slack: float) -> Judgement:
     """A few wild rows of a baseline, such as those of other experts, must not excuse the others."""
-    is_tame = baseline.by_row <= WILD_FACTOR * (usual := float(np.median(baseline.live_rows)))
+    is_tame = baseline.by_row <= WILD_FACTOR * baseline.median_row
     if found.problem or found.limits is None or is_tame.all():
         return found
     factor = BASELINE_FACTOR if baseline.independent_rows >= STEADY_ROWS else WILD_FACTOR
-    typical, most = float(np.median(errors.live_rows)), slack * max(factor * usual, FINE)
+    typical, most = errors.median_row, slack * max(factor * baseline.median_row, FINE)
     if typical > most:
         problem = f"the typical row is {percent(typical)} off, over its limit of {percent(most)}"
         return Judgement(problem, found.limits._replace(rel_l2=most), ("rel_l2",))
