@@ -30,8 +30,7 @@ class Calls:
 
     def __init__(self, *dumps: Dump) -> None:
         self._dumps = dumps
-        # A tensor is read from each dump in turn.
-        self.padding = functools.lru_cache(1)(self._padding)
+        self._last_padding: tuple[str | None, np.ndarray | None] = None, None
 
     @functools.cached_property
     def _inputs(self) -> list[Inputs]:
@@ -61,8 +60,13 @@ class Calls:
         values.reshape(len(is_pad), -1)[is_pad] = 0
         return asarray(values)
 
-    def _padding(self, name: str) -> np.ndarray | None:
+    def padding(self, name: str) -> np.ndarray | None:
         """Whether each row of an expected tensor is padding by every input that it may be of."""
+        if self._last_padding[0] != name:  # A tensor is read from each dump in turn.
+            self._last_padding = name, self._padding(name)
+        return self._last_padding[1]
+
+    def _padding(self, name: str) -> np.ndarray | None:
         call = self._call_of(name)
         calls = self._paddings if call is None else [self._paddings[call]]
         if not any(is_pad.any() for each in calls for is_pad in each.of_tokens):

@@ -11,17 +11,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, RelativeErrors
-from tenspan.testing.diffing.findings import TensorDiff
-from tenspan.testing.diffing.limits import (
-    FINE,
+from tenspan.testing.diffing.baseline_limits import (
     MAX_CHANGED_CHOICES,
-    STEADY_ROWS,
-    UNRELATED,
     WORST_FACTOR,
-    eps_of,
     is_off_in_most_rows,
 )
+from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, RelativeErrors
+from tenspan.testing.diffing.findings import TensorDiff
+from tenspan.testing.diffing.limits import FINE, STEADY_ROWS, UNRELATED, eps_of
 from tenspan.testing.diffing.names import first_use, is_inside_experts, names_experts
 
 RECENT = 16  # So many tensors of a trace span about one layer.
@@ -64,14 +61,13 @@ class Reach:
         return bool((errors.relative <= np.multiply(FAR_FACTORS, reach)).all())
 
 
-def settled(tensors: Sequence[TensorDiff]) -> list[TensorDiff]:
+def settled(tensors: Sequence[TensorDiff], has_experts: bool) -> list[TensorDiff]:
     """No doubt is left in a module that is off in many calls, or after the first fault.
 
     Attention hands one unlucky row on to all later tokens, which is no fault either.
     """
     calls = Counter(first_use(tensor.name) for tensor in tensors)
     off = Counter(first_use(tensor.name) for tensor in tensors if not tensor.ok)
-    has_experts = any(names_experts(tensor.name) for tensor in tensors)
     found, has_fault, is_rounded, unlucky_row = [], False, False, 0.0
     for tensor in tensors:
         module, row = first_use(tensor.name), tensor.worst_row or 0.0

@@ -4,8 +4,6 @@ import functools
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from tenspan._core.dtype import DType, as_dtype, float32
 from tenspan.ops.comparison.report import unravel
 from tenspan.ops.comparison.tolerances import EXACT, choose_tolerance
@@ -19,17 +17,10 @@ LIMITS_IN_EPS = RelativeErrors(4, 8, 32)
 SUMMED_STEPS = 128
 # With fewer rows than this, a column is so few elements that its error varies widely.
 FULL_COLUMN = 9
-SETTLED_COLUMN = 16
 STEADY_ROWS = 8  # With fewer rows, the median is no steadier than the rest.
 FINE = 1e-4  # Errors this small are float32's, at which two experts hardly ever tie.
 UNRELATED = 0.7  # A row that is this far off has little to do with the expected one.
 ALONE_SHARE = 0.9  # An element is off alone if it has this share of the error's norm.
-BASELINE_FACTOR, FEW_ROWS_FACTOR = 2, 3
-WORST_FACTOR = 4  # The worst row or column of one correct run can have 3.4 times another's error.
-WILD_FACTOR = 6  # A wild row has this many times the median error.
-FEW_ROWS_LUCK = 2  # A baseline's few rows may be this much closer still, by luck.
-MAX_CHANGED_CHOICES = 0.5  # No correct run chooses other experts more often than this.
-SPARE_CHOICES = 2  # So many more may differ by chance.
 # An output of zeros has a relative error of 1, and must fail even where the format is very coarse.
 MAX_LIMIT = 0.9
 # Where most rows change their top, the more they are, the less chance explains. So their margin may
@@ -98,34 +89,11 @@ def rounding_dtype(errors: Errors, precision: DType | None) -> DType:
     # Token ids and masks carry no rounding, whatever the engine computes in.
     dtypes = errors.actual_dtype, errors.expected_dtype
     is_rounded = all(dtype._category in ("float", "complex") for dtype in dtypes)
-    return precision if precision and is_rounded else _coarser_dtype(errors)
+    return precision if precision and is_rounded else coarser_dtype(errors)
 
 
 def for_dtype(errors: Errors, dtype: DType, slack: float) -> RelativeErrors:
     return _in_eps(slack * summed_eps(dtype), len(errors.live_rows))
-
-
-def is_off_in_most_rows(errors: Errors, baseline: Errors, slack: float) -> bool:
-    return errors.median_row > slack * BASELINE_FACTOR * baseline.median_row
-
-
-def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErrors:
-    # A correct run may be exact by luck, so float32's own rounding is always allowed.
-    floors = for_dtype(errors, min(_coarser_dtype(errors), float32, key=eps_of), 1)
-    # Unless most rows are further off, the whole tensor's error may be that of a few.
-    is_general = is_off_in_most_rows(errors, baseline, slack)
-    has_few = errors.is_coarse and baseline.independent_rows < FULL_COLUMN
-    general = FEW_ROWS_FACTOR if has_few else BASELINE_FACTOR
-    factors = general if is_general else WORST_FACTOR, WORST_FACTOR, WORST_FACTOR
-    each = zip(factors, baseline.relative, floors, strict=True)
-    whole, row, column = (slack * max(factor * error, floor) for factor, error, floor in each)
-    if has_few:  # Luck excuses no more than plain rounding does.
-        plain = for_dtype(errors, _coarser_dtype(errors), slack).rel_l2
-        whole = max(whole, min(FEW_ROWS_LUCK * whole, plain))
-    # A column has only one element in each row, so its error takes more rows to settle.
-    if errors.is_coarse and baseline.independent_rows < SETTLED_COLUMN:
-        column *= FEW_ROWS_LUCK
-    return RelativeErrors(min(whole, MAX_LIMIT), max(row, whole * has_few), column)
 
 
 def extremes_for_baseline(baseline: Extremes, factor: float, least_margin: float = 0.0) -> Extremes:
@@ -136,7 +104,7 @@ def extremes_for_baseline(baseline: Extremes, factor: float, least_margin: float
     )
 
 
-def _coarser_dtype(errors: Errors) -> DType:
+def coarser_dtype(errors: Errors) -> DType:
     return max(errors.actual_dtype, errors.expected_dtype, key=eps_of)
 
 
@@ -153,33 +121,6 @@ def judge(errors: Errors, limits: RelativeErrors, allowed: Extremes = _NO_EXTREM
     elif problem is None:
         problem = _extreme_problem(errors, limits.worst_row, allowed)
     return Judgement(problem, limits, exceeded)
-
-
-def judge_tame_rows(errors: Errors, baseline: Errors, found: Judgement, slack: float) -> Judgement:
-    """A few wild rows of a baseline, such as those of other experts, must not excuse the others."""
-    is_tame = baseline.by_row <= WILD_FACTOR * baseline.median_row
-    if found.problem or found.limits is None or is_tame.all():
-        return found
-    factor = BASELINE_FACTOR if baseline.independent_rows >= STEADY_ROWS else WILD_FACTOR
-    typical, most = errors.median_row, slack * max(factor * baseline.median_row, FINE)
-    if typical > most:
-        problem = f"the typical row is {percent(typical)} off, over its limit of {percent(most)}"
-        return Judgement(problem, found.limits._replace(rel_l2=most), ("rel_l2",))
-    floor = for_dtype(errors, _coarser_dtype(errors), 1).worst_row
-    limit = slack * max(WORST_FACTOR * baseline.by_row[is_tame].max(), floor)
-    if not (count := np.count_nonzero(errors.by_row[is_tame] > limit)):
-        return found
-    problem = f"{count:,} of its rows are over {percent(limit)} off, where the baseline's are not"
-    return Judgement(problem, found.limits._replace(worst_row=limit), ("worst_row",))
-
-
-def judge_choices(errors: Errors, baseline: Errors, slack: float) -> Judgement:
-    """For integers that differ in a correct run too, as the experts chosen at a near tie do."""
-    found, usual = errors.changed_choices or 0.0, baseline.changed_choices or 0.0
-    limit = slack * BASELINE_FACTOR * usual + SPARE_CHOICES / math.prod(errors.shape)
-    if found <= (limit := min(limit, MAX_CHANGED_CHOICES)):
-        return Judgement(None)
-    return Judgement(f"{percent(found)} of its choices differ, over the limit of {percent(limit)}")
 
 
 def _extreme_problem(errors: Errors, row_limit: float, allowed: Extremes) -> str | None:
