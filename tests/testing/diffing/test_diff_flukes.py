@@ -118,6 +118,13 @@ def test_a_token_that_the_baseline_reroutes_hides_no_small_scale():
     assert diff(EXACT, port, baseline=with_experts([3])).first_bad == "mlp.experts"
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1.5, "pass"), (2.5, "inconclusive")])
+def test_noisy_rows_of_a_baseline_do_not_pass_a_port_that_is_off_in_most_rows(factor, verdict):
+    expected, noise = normal(32, 256), NOISE * normal(32, 256, seed=1)
+    baseline = expected + np.float32([5] * 4 + [1] * 28)[:, None] * noise
+    assert diff(expected, expected + factor * noise, baseline=baseline).verdict == verdict
+
+
 def test_a_baseline_may_reroute_the_only_token_of_a_decode_step():
     expected, port, baseline = (
         {name: rows[:1] for name, rows in dump.items() if name != "mlp.gate"}

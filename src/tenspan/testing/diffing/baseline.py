@@ -55,7 +55,8 @@ class ByBaseline(Rule):
     def _judge(self, noise: Errors, errors: Errors) -> Judgement:
         found = self._within_limits(noise, errors)
         if found.exceeded or (found.problem and errors.changed_choices is not None):
-            return found._replace(is_doubtful=self.reach.may_explain(errors, noise, self.slack))
+            is_doubtful = found.is_doubtful or self.reach.may_explain(errors, noise, self.slack)
+            return found._replace(is_doubtful=is_doubtful)
         return found
 
     def _within_limits(self, noise: Errors, errors: Errors) -> Judgement:

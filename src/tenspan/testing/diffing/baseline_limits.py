@@ -51,15 +51,19 @@ def for_baseline(errors: Errors, baseline: Errors, slack: float) -> RelativeErro
 
 
 def judge_tame_rows(errors: Errors, baseline: Errors, found: Judgement, slack: float) -> Judgement:
-    """A few wild rows of a baseline, such as those of other experts, must not excuse the others."""
+    """The worst rows of a baseline, such as those of other experts, must not excuse the others."""
     is_tame = baseline.by_row <= WILD_FACTOR * baseline.median_row
-    if found.problem or found.limits is None or is_tame.all():
+    is_steady, has_wild = baseline.independent_rows >= STEADY_ROWS, not is_tame.all()
+    if found.problem or found.limits is None or not (is_steady or has_wild):
         return found
-    factor = BASELINE_FACTOR if baseline.independent_rows >= STEADY_ROWS else WILD_FACTOR
+    factor = BASELINE_FACTOR if is_steady else WILD_FACTOR
     typical, most = errors.median_row, slack * max(factor * baseline.median_row, FINE)
     if typical > most:
         problem = f"the typical row is {percent(typical)} off, over its limit of {percent(most)}"
-        return Judgement(problem, found.limits._replace(rel_l2=most), ("rel_l2",))
+        # Where the whole tensor's error is a fair measure and is low, the two disagree.
+        return Judgement(problem, found.limits._replace(rel_l2=most), ("rel_l2",), not has_wild)
+    if not has_wild:
+        return found
     floor = for_dtype(errors, coarser_dtype(errors), 1).worst_row
     limit = slack * max(WORST_FACTOR * baseline.by_row[is_tame].max(), floor)
     if not (count := np.count_nonzero(errors.by_row[is_tame] > limit)):
