@@ -6,7 +6,7 @@ import types
 import pytest
 
 from examples.support.caches import with_cache
-from tenspan.testing import Trace, diff
+from tenspan.testing import Trace, diff, replay
 from tests.support import models
 from tests.support.common import needs
 
@@ -126,6 +126,22 @@ def test_a_baselines_padding_neither_hides_a_fault_nor_makes_one():
         diff(expected, padded(rounded(lambda out: 1.05 * out)), baseline=other).first_bad == "mix"
     )
     assert diff(expected, padded(rounded(with_row((1, 1)))), baseline=other).first_bad == "mix"
+
+
+@pytest.mark.heavy
+def test_padding_is_known_from_a_call_of_the_model_inside_the_watched_one(tmp_path):
+    exact = models.decoder("Llama")
+    fused, eager = (copy.deepcopy(exact).bfloat16() for _ in range(2))
+    eager.config._attn_implementation = "eager"
+    paths = [tmp_path / f"{name}.safetensors" for name in ("exact", "eager", "fused")]
+    for model, path in zip((exact, eager, fused), paths, strict=True):
+        with torch.no_grad(), Trace().watch(model) as trace:
+            model.model(torch.tensor(PROMPTS), torch.tensor([[1] * 8, [0] * 3 + [1] * 5]))
+        trace.save(path)
+    assert (found := diff(*paths[:2], baseline=paths[2]))
+    assert "padding were left out" in str(found)
+    with pytest.raises(ValueError, match="does not remember"):
+        replay(exact, paths[1])
 
 
 def test_a_row_is_left_out_only_in_the_call_in_which_it_is_padding():

@@ -74,18 +74,16 @@ class Dump:
             return t.shape, t.dtype
         return shape, dtype
 
-    @property
-    def remembers_inputs(self) -> bool:
-        if self._file is None:
-            return self.inputs() is not None
-        return METADATA_KEY in self._file.metadata
+    def inputs_of_model(self) -> Inputs | None:
+        inputs = self.inputs()
+        return inputs if inputs is not None and inputs.part is None else None
 
     def inputs(self) -> Inputs | None:
-        """What the model was called with, if the dump remembers it."""
+        """What the model, or else a model inside it, was called with, if the dump remembers it."""
         if self._file is None:
             held: Inputs | None = getattr(self._tensors, "_inputs", None)
             return held if held is not None and held.calls else None
-        if not self.remembers_inputs:
+        if METADATA_KEY not in self._file.metadata:
             return None
         try:
             inputs = Inputs.restored(self._file.metadata[METADATA_KEY], self.read)

@@ -33,20 +33,29 @@ class Inputs:
     tensors: list[Handle] = field(default_factory=list)
     parameters: list[str] = field(default_factory=list)  # The model's, in order.
     has_encoder: bool = False  # Then the tokens of `labels` are also those of its decoder.
+    part: str | None = None  # This submodule was called, and the watched model itself was not.
     # The identity of the KV cache that the last call returned, its length, and its keys' identity.
     _cache_left: tuple[int, int, int] | None = None
 
-    def describe_model(self, model: Any) -> None:
+    def _describe_model(self, model: Any) -> None:
         found = inspect.signature(model.forward).parameters.values()
         self.parameters = [each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
         self.has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", 0) is True
 
-    def add_call(self, arguments: tuple[object, ...], keywords: Mapping[str, object]) -> None:
-        self.calls.append([self._described(tuple(arguments)), self._described(dict(keywords))])
+    def add_call(
+        self, part: str | None, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        """The first `part` to be called stands for the model, until the model itself is called."""
+        if not self.calls or (part is None and self.part is not None):
+            self.calls, self.tensors, self.part = [], [], part
+            self._describe_model(module)
+        if part == self.part:
+            self.calls.append([self._described(tuple(arguments)), self._described(dict(keywords))])
 
-    def add_output(self, output: object) -> None:
-        cache = cache_in(output)
-        self._cache_left = None if cache is None else _state_of(cache)
+    def add_output(self, part: str | None, output: object) -> None:
+        if part == self.part:
+            cache = cache_in(output)
+            self._cache_left = None if cache is None else _state_of(cache)
 
     def _described(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -113,7 +122,7 @@ class Inputs:
             else:
                 apart[f"{TENSOR_PREFIX}{number}"] = t
                 inline.append(None)
-        model = {"parameters": self.parameters, "has_encoder": self.has_encoder}
+        model = {"parameters": self.parameters, "has_encoder": self.has_encoder, "part": self.part}
         whole = {"calls": self.calls, "tensors": inline, "model": model}
         return json.dumps(whole, separators=(",", ":")), apart
 

@@ -77,5 +77,5 @@ def replay_command(actual: Dump) -> str:
         return (
             "replay(model, actual) in Python, or save the dump and run: tenspan replay MODEL DUMP"
         )
-    prompt = "" if actual.remembers_inputs else " --prompt TEXT"
+    prompt = "" if actual.inputs_of_model() else " --prompt TEXT"
     return f"tenspan replay MODEL {shlex.quote(actual.path)}{prompt}"

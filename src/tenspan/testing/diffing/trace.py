@@ -61,8 +61,12 @@ class Trace(Mapping[str, Tensor]):
             hooks.enter_context(without_nesting(torch_module))
             for name, part in wanted:
                 hooks.enter_context(watching(part, functools.partial(self._add_outputs, name)))
-            (inputs := self._inputs).describe_model(parts[-1][1])
-            hooks.enter_context(watching(parts[-1][1], inputs.add_output, inputs.add_call))
+            # A transformers model has others inside it, which may be called in its place.
+            inner = [each for each in parts[:-1] if hasattr(each[1], "main_input_name")]
+            for label, part in (*inner, (None, parts[-1][1])):
+                after = functools.partial(self._inputs.add_output, label)
+                before = functools.partial(self._inputs.add_call, label, part)
+                hooks.enter_context(watching(part, after, before))
             yield self
 
     def _add_outputs(self, name: str, output: object) -> None:

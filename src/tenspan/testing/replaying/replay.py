@@ -68,7 +68,7 @@ def replay(
     dump = Dump(actual, "actual", dtype, shape, allow_pickle)
     if not dump.names:
         raise ValueError(f"{dump.label} holds no tensors")
-    own_inputs = dump.inputs() if inputs is None else None
+    own_inputs = dump.inputs_of_model() if inputs is None else None
     if inputs is None and own_inputs is None:
         raise ValueError(
             f"{dump.label} does not remember what the model was called with: pass inputs= "
