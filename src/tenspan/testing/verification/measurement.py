@@ -15,6 +15,7 @@ from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS, LineFit
 from tenspan.testing.verification.entries import OddEntry, Omission
 from tenspan.testing.verification.noise import Noise
 from tenspan.testing.verification.scope import NO_VALUES, Alignment, Scope
+from tenspan.testing.verification.seeds import share_noise, share_numbers, share_points
 
 LogitsField = Literal["logits", "context_logits", "top_log_probs"]
 
@@ -341,6 +342,19 @@ class Measurement:
         """Whether the draws of a sampled run are all that can be judged."""
         has_values = self.log_prob_errors.size or self.kl.size
         return self.draws is not None and not has_values
+
+    @functools.cached_property
+    def shares_seed(self) -> bool:
+        """Whether the requests seem to draw with the same random numbers."""
+        by_prompt = {tuple(match.aligned.prompt): match.key for match in self.matches}
+        if len(by_prompt) < 2:
+            return False  # Samples of one prompt would then be equal, which has its own test.
+        for draws in filter(None, (self.draws, self.own_draws)):
+            shares = [draws[key].shares for key in by_prompt.values()]
+            coldnesses = [own.coldnesses for own in draws.values()]
+            if share_numbers(coldnesses) or share_points(shares) or share_noise(shares):
+                return True
+        return False
 
     @functools.cached_property
     def shows_ends(self) -> bool:

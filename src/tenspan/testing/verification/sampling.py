@@ -36,9 +36,6 @@ from tenspan.testing.verification.measurement import (
     Slack,
 )
 from tenspan.testing.verification.seeds import (
-    share_noise,
-    share_numbers,
-    share_points,
     sigmas_of_mean_square,
 )
 
@@ -69,7 +66,7 @@ def sampling_failures(
         return
     yield from _impossible_draws(measured, draws, slack)
     yield from _repeated_samples(measured, draws)
-    if _shares_seed(measured):  # Then the draws are independent only within a request.
+    if measured.shares_seed:  # Then the draws are independent only within a request.
         alone = itertools.chain(_fixed_seeds_of_requests(draws), _requests(draws))
         yield from (failure for failure in alone if failure.request is not None)
         return
@@ -82,24 +79,12 @@ def sampling_failures(
 
 
 def seed_doubts(measured: Measurement) -> Iterator[str]:
-    views = filter(None, (measured.draws, measured.own_draws)) if _shares_seed(measured) else ()
+    views = filter(None, (measured.draws, measured.own_draws)) if measured.shares_seed else ()
     for failure in [each for draws in views for each in _pooled(measured, draws)][:1]:
         yield (
             f"{failure.message}, but the requests seem to share their random numbers, which may "
             "explain that: give each request its own seed. If each has one, the sampler is wrong"
         )
-
-
-def _shares_seed(measured: Measurement) -> bool:
-    by_prompt = {tuple(match.aligned.prompt): match.key for match in measured.matches}
-    if len(by_prompt) < 2:
-        return False  # Samples of one prompt would then be equal, which has its own test.
-    for draws in filter(None, (measured.draws, measured.own_draws)):
-        shares = [draws[key].shares for key in by_prompt.values()]
-        coldnesses = [own.coldnesses for own in draws.values()]
-        if share_numbers(coldnesses) or share_points(shares) or share_noise(shares):
-            return True
-    return False
 
 
 def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]:
@@ -182,7 +167,7 @@ def coincidence_doubts(measured: Measurement) -> Iterator[str]:
     views = list(filter(None, (measured.draws, measured.own_draws)))
     tests: list[Callable[[dict[Key, Draws]], Coincidence]]
     tests = [late_ends, early_ends, functools.partial(shared_starts, measured), greedy_output]
-    if not _shares_seed(measured):
+    if not measured.shares_seed:
         tests += [fallbacks, tilts, avoided_ngrams]
         bans = (banned_token(measured, draws, are_independent=True) for draws in views)
         for ban in [each for each in bans if each.surprise > MAX_SURPRISE / 2][:1]:
