@@ -42,16 +42,50 @@ def test_greedy_decoding_ignores_the_models_settings(model, ignore_eos):
     assert tt.verify(tt.score(model, edited(golden, keep=())), golden, "fp32")
 
 
+def stopped_at(model, golden, count, **settings):
+    run = tt.Run(golden.prompts, **{"max_new_tokens": 6, "ignore_eos": True} | settings)
+    tokens, prompt = golden[0].tokens[:count], golden.prompts[0]
+    rows = [next_logits(model, prompt, tokens[:n]) for n in range(count)]
+    run.add(0, tokens, logits=np.stack(rows))
+    return run
+
+
+@pytest.mark.parametrize(("count", "failures"), [(4, {"length"}), (5, set())])
+def test_an_engine_may_stop_when_the_models_context_is_full(count, failures):
+    model = small("decoder")  # It has 16 positions.
+    golden = tt.record(model, [[2] * 11], max_new_tokens=6, ignore_eos=True)
+    run = stopped_at(model, golden, count)
+    assert kinds(tt.verify(golden, run, "fp32")) == failures
+    run = stopped_at(model, golden, count, max_new_tokens=50, ignore_eos=False, end_id=1)
+    assert 1 not in run[0].tokens
+    assert kinds(tt.verify(tt.score(model, run), run, "fp32")) == failures
+
+
+def test_a_scored_run_that_goes_past_the_models_only_end_token_gets_a_note():
+    model = small("decoder")
+    golden = tt.record(model, [[2, 3]], max_new_tokens=6, ignore_eos=True)
+    model.generation_config.eos_token_id = end = golden[0].tokens[0]
+    unused = min({*range(8)} - {*golden[0].tokens})
+    for settings in ({"ignore_eos": False, "end_id": unused}, {}):
+        run = stopped_at(model, golden, 6, **settings)
+        report = tt.verify(tt.score(model, run, precisions=()), run, "fp32")
+        has_note = f"past the model's end token {end}" in " ".join(str(report).split())
+        assert has_note == bool(settings)
+
+
 def refusing(self, parents):
     raise ValueError("no beams with this cache")
 
 
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("reorder", [None, lambda self, parents: None, refusing])
-def test_beams_are_those_of_a_plain_search(model, reorder, tmp_path, monkeypatch):
+def test_beams_are_those_of_a_plain_search(model, reorder, place, tmp_path, monkeypatch):
     """It is so even where the cache does not follow the beams, as a recurrent state may not."""
     if reorder:
         monkeypatch.setattr(needs("transformers").cache_utils.Cache, "reorder_cache", reorder)
-    golden = tt.record(model, PROMPTS, max_new_tokens=4, beam_width=3, ignore_eos=True)
+    golden = tt.record(
+        model, PROMPTS, max_new_tokens=4, beam_width=3, ignore_eos=True, device=place
+    )
     for request, prompt in enumerate(PROMPTS):
         beams = [(0, [])]
         for _ in range(4):

@@ -187,3 +187,25 @@ def test_a_scored_run_that_states_no_limit_is_told_so():
     emit(run := tt.Run([[3]], end_id=END), 0, decode([3], 4))
     (failure,) = tt.verify(tt.score(toy_model, run), run, "fp32").failures
     assert failure.message.endswith("would go on, and the run states no max_new_tokens")
+
+
+@pytest.mark.parametrize(("length", "is_named"), [(250, True), (251, True), (252, False)])
+def test_an_output_that_stops_at_a_round_total_names_the_engines_context(length, is_named):
+    golden, run = (tt.Run([[3] * length], max_new_tokens=12) for _ in range(2))
+    golden.add(0, list(range(12)))
+    run.add(0, list(range(6)))
+    (failure,) = tt.verify(golden, run).failures
+    assert ("context may be full at 256 tokens" in (failure.cause or "")) == is_named
+
+
+def test_an_engine_that_bans_the_end_tokens_to_ignore_them_is_told_so():
+    run = tt.Run(PROMPTS, max_new_tokens=12, end_id=ENDS, ignore_eos=True)
+
+    def best_other(row):
+        return next(token for token in np.argsort(-row) if token not in ENDS)
+
+    for request, prompt in run.prompts.items():
+        emit(run, request, decode(prompt, 12, best_other))
+    for golden in (engine((), ignore_eos=True), tt.score(toy_model, run)):
+        failures = tt.verify(golden, run, "fp32").failures
+        assert {"may ban those" in failure.cause for failure in failures} == {True}

@@ -18,6 +18,7 @@ from tenspan.testing.runs import (
     Key,
     Run,
     describe,
+    fills_context,
     share_context_logits,
     stop_length,
     without_copies,
@@ -67,6 +68,10 @@ def score(
         stops = {t[-1] for t in outputs if t and stop_length(run, t) != len(t)}
         if set(end_ids) & {*run.end_ids, *stops}:
             golden.end_ids = tuple(dict.fromkeys([*run.end_ids, *end_ids]))
+        elif not run.ignore_eos:
+            passed = {token for key in keys for token in run[key].tokens[:-1]} & {*end_ids}
+            if passed:
+                golden.meta["passed_end"] = min(passed)
     twins = wanted_precisions(precisions, reference)
     golden.meta["scored"] = True
     keys.sort(key=lambda key: key[1])  # other beams share beam 0's context logits
@@ -76,7 +81,8 @@ def score(
         is_short = (
             golden.end_ids and not golden.ignore_eos and (length is None or length > len(tokens))
         )
-        if is_short and (reference is None or reference.fits(prompt, len(tokens) + 1)):
+        has_room = reference is None or reference.fits(prompt, len(tokens) + 1)
+        if is_short and has_room and not fills_context(golden, prompt, tokens):
             # The engine may have left out its end token, and only the next row can show that.
             context, logits = logits_for(prompt, [*tokens, golden.end_ids[0]])
             tokens = [*tokens, *_best_of(_unused_ends(golden, key, tokens), operand(logits)[-1])]
@@ -141,7 +147,10 @@ def _call(
 def provenance(reference: Reference, run: Run) -> dict[str, Any]:
     """A golden's `meta`: what made it, and what `verify` must know of the model."""
     forced = min(map(reference.forced_tokens, run.prompts.values()), key=len)
-    extras = {"forced_tokens": forced, "encoder_decoder": reference.has_encoder}
+    extras: dict[str, Any] = {"forced_tokens": forced, "encoder_decoder": reference.has_encoder}
+    count = max([run.max_new_tokens or 0, *(len(each.tokens) for each in run.outputs.values())])
+    if max(map(len, run.prompts.values())) + count >= reference.lengths.context:
+        extras["full_context"] = not reference.has_encoder and int(reference.lengths.context)
     lengths = {name: getattr(reference.lengths, name) for name in LENGTH_CANARIES}
     extras |= {name: int(length) for name, length in lengths.items() if math.isfinite(length)}
     return reference.provenance | {name: value for name, value in extras.items() if value}

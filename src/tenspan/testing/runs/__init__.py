@@ -18,7 +18,7 @@ from tenspan.testing.runs.output import (
     top_entries,
     values_in,
 )
-from tenspan.testing.runs.run import Run, by_request, stop_length, without_copies
+from tenspan.testing.runs.run import Run, by_request, fills_context, stop_length, without_copies
 from tenspan.testing.runs.top_log_probs import NO_TOKEN, Entries
 from tenspan.testing.runs.top_rows import (
     CANARY,
@@ -53,6 +53,7 @@ __all__ = [
     "context_logits_of",
     "context_top_rows_of",
     "describe",
+    "fills_context",
     "held_top_rows",
     "holds_run",
     "lacking",

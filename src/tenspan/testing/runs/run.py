@@ -1,6 +1,7 @@
 """`Run`: prompts, settings, and what was generated for them."""
 
 import copy
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -33,6 +34,7 @@ PathLike = str | os.PathLike[str]
 
 _OWN_NOTES = (
     *("scored", "forced_tokens", "encoder_decoder", "experts", "transformers", "loaded_in"),
+    *("full_context", "passed_end"),
     *LENGTH_CANARIES,
 )
 
@@ -296,6 +298,11 @@ def stop_length(run: Run, tokens: list[int]) -> int | None:
     ends = () if run.ignore_eos else run.end_ids
     limited = tokens[: run.max_new_tokens]
     return next((n for n, token in enumerate(limited, 1) if token in ends), run.max_new_tokens)
+
+
+def fills_context(golden: Run, prompt: list[int], tokens: list[int]) -> bool:
+    """Whether the golden's model has no room for a token after these."""
+    return bool(len(prompt) + len(tokens) >= golden.meta.get("full_context", math.inf))
 
 
 def _holds_copies(run: Run) -> bool:

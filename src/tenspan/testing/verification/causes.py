@@ -46,6 +46,12 @@ _OTHER_PASS = (
     "another pass than the tokens, or a mild penalty or bias is left on"
 )
 _FORCED_END = "an end token is forced at the last step, as by forced_eos_token_id: turn that off"
+_BANNED_END = (
+    "each token that was missed is an end token: the engine may ban those, as a least length or "
+    "llama.cpp's ignore_eos does, so turn that off"
+)
+_FULL_CONTEXT = "the engine's context may be full at {:,} tokens: give it a longer one"
+_ROUND_CONTEXT = 256  # An engine's context is nearly always a multiple of this.
 _GROWN_PROMPTS = (
     "each prompt ends with its own output: the engine appends to the list that it is given, so "
     "give it list(prompt)"
@@ -81,12 +87,18 @@ def with_causes(failures: list[Failure], measured: Measurement, rule: Rule) -> l
     penalised = {(failure.request, failure.beam) for failure in chooses_badly}
     choice = _OTHER_PASS if not blamed and _are_near_ties(measured, rule) else _PENALTY
 
+    bans_ends = _misses_only_ends(measured.scope, [*blamed, *chooses_badly])
+
     def cause_of(failure: Failure) -> str | None:
         key = (failure.request, failure.beam)
         if key in own and failure.kind in (*_EXPLAINED_KINDS, "sampler", "length"):
             return own[key]
         if _is_forced_end(measured.scope, failure):
             return _FORCED_END
+        if bans_ends and failure.kind in ("sampler", "token"):
+            return _BANNED_END
+        if failure.kind == "length" and (size := _round_context(measured.scope, failure)):
+            return _FULL_CONTEXT.format(size)
         if key in penalised and failure.kind in ("sampler", "token") and common is None:
             return choice
         if failure.kind in _EXPLAINED_KINDS or (key in penalised and failure.kind == "sampler"):
@@ -144,6 +156,22 @@ def _has_grown_prompts(scope: Scope) -> bool:
 def _is_forced_end(scope: Scope, failure: Failure) -> bool:
     is_last = failure.step is not None and failure.step + 1 == scope.stopping.max_new_tokens
     return is_last and failure.kind in ("token", "sampler") and failure.actual in scope.end_ids
+
+
+def _misses_only_ends(scope: Scope, failures: list[Failure]) -> bool:
+    ends = {*scope.golden.end_ids, *scope.run.end_ids}
+    are_ends = (f.kind in ("token", "sampler") and f.expected in ends for f in failures)
+    return bool(failures) and all(are_ends)
+
+
+def _round_context(scope: Scope, failure: Failure) -> int | None:
+    """The usual size of context, if any, that an output which stops early just fills."""
+    if failure.request not in scope.golden.prompts or failure.actual is None:
+        return None
+    total = len(scope.golden.prompts[failure.request]) + failure.actual
+    is_early = failure.expected is None or failure.actual < failure.expected
+    # The last token needs no place, so some engines give one more.
+    return total - total % _ROUND_CONTEXT if is_early and total % _ROUND_CONTEXT <= 1 else None
 
 
 def _are_near_ties(measured: Measurement, rule: Rule) -> bool:

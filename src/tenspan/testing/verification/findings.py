@@ -54,6 +54,7 @@ class Extent(NamedTuple):
     unlikely_from: int | None  # The vocabulary has ids from here on, and none was ever likely.
     precisions: list[str]  # Those whose noise the golden holds.
     loaded_in: object  # The 16-bit dtype from which the golden's model was converted, or None.
+    passed_end: object  # An end token of the model that a scored run goes on past, or None.
 
 
 @dataclass(frozen=True)
@@ -180,4 +181,5 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         unlikely_from=_unlikely_from(measured),
         precisions=sorted(scope.precisions),
         loaded_in=scope.golden.meta.get("loaded_in"),
+        passed_end=scope.golden.meta.get("passed_end"),
     )

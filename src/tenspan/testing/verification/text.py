@@ -164,6 +164,11 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
     extent = found.extent
     if found.rule.name == "exact" and extent.precisions:
         yield "exact tries no canaries: name the engine's precision to learn what could pass too"
+    if extent.passed_end is not None:
+        yield (
+            f"an output goes on past the model's end token {extent.passed_end}, which the run does "
+            "not state: if the engine should stop there, it has the wrong end token"
+        )
     if extent.unseen_from is not None:
         yield f"no position from {extent.unseen_from} on was compared"
     if extent.unlikely_from is not None:
