@@ -54,11 +54,13 @@ def test_one_step_after_a_cache_that_was_filled_earlier():
     assert replay(model, traced(port, IDS[:, -1:], **with_cache(port, cache)))
 
 
-def test_left_padding():
-    model, mask = models.decoder(), (torch.arange(24) >= torch.tensor([[0], [9]])).long()
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_left_padding(place):
+    model = models.decoder().to(place)
+    mask = (torch.arange(24) >= torch.tensor([[0], [9]])).long().to(place)
     port = in_bfloat16(model, "model.layers.0.mlp")
     port.set_attn_implementation("eager")
-    found = replay(model, traced(port, IDS.view(2, -1), attention_mask=mask))
+    found = replay(model, traced(port, IDS.view(2, -1).to(place), attention_mask=mask))
     assert found.bad == ["model.layers.0.mlp"]
 
 
