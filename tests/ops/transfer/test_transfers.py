@@ -113,6 +113,7 @@ def test_whichever_side_casts_also_saturates(count, types):
 
 
 @pytest.mark.gpu
+@pytest.mark.exclusive
 def test_a_waiting_download_holds_up_no_other_thread():
     slow, free = ts.Stream(), ts.Stream()
     first, second = (ts.full(1000, value, device="cuda") for value in (1, 2))
@@ -151,6 +152,7 @@ def test_broadcast_sources_are_cast_both_ways(rows):
 
 
 @pytest.mark.gpu
+@pytest.mark.exclusive
 @pytest.mark.parametrize("nbytes", SIZES)
 @pytest.mark.parametrize("locked", [False, True], ids=["pageable", "locked since"])
 def test_every_route_follows_its_stream_and_is_done_with_the_host(nbytes, locked):
@@ -171,6 +173,7 @@ def test_every_route_follows_its_stream_and_is_done_with_the_host(nbytes, locked
 
 
 @pytest.mark.gpu
+@pytest.mark.exclusive
 def test_small_uploads_to_a_stalled_stream_keep_their_own_bytes():
     rows, slow = noise(100 * 4000).reshape(100, -1), ts.Stream()
     on_gpu = [ts.asarray(0 * row, device="cuda", stream=slow) for row in rows]
@@ -195,6 +198,7 @@ def test_small_transfers_of_many_threads_keep_their_own_bytes():
 
 
 @pytest.mark.gpu
+@pytest.mark.exclusive
 @pytest.mark.parametrize("nbytes", [1000, 1 << 20, 40 << 20])
 def test_no_route_waits_for_another_stream_or_joins_a_graph(nbytes):
     host, free = ts.asarray(noise(nbytes)), ts.Stream()
