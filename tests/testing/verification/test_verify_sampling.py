@@ -462,3 +462,28 @@ def test_draws_among_tokens_that_all_tie_are_neither_hot_nor_cold(count):
     run = sampled_from(model, sampler, 8)
     report = tt.verify(tt.score(model, run), run, "fp32")
     assert (report.failures, report.stats["sampling_sigmas"]) == ([], 0)
+
+
+def of_chances(*chances):
+    return lambda tokens: np.tile(np.log(np.float32(chances)), (len(tokens), 1))
+
+
+def test_a_correct_sampler_passes_in_long_outputs():
+    """The evidence against a greedy output is then too great for a float's exponent."""
+    model, random = of_chances(*[0.1] * 10), np.random.default_rng(0)
+    rows = model(range(800)) + np.linspace(0, 0.01, 10, dtype="f")
+    run = tt.Run([[1]], max_new_tokens=800, temperature=1)
+    run.add(0, random.integers(10, size=800), logits=rows)
+    tt.verify(tt.score(lambda tokens: rows[: len(tokens)], run), run, "fp32").check()
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(30, "pass"), (60, "inconclusive"), (130, "fail")])
+def test_a_top_p_that_drops_the_token_which_crosses_it(steps, verdict):
+    chances = np.array([0.2, 0.19, 0.18, 0.17, 0.16, 0.1])
+    model, kept = of_chances(*chances), chances[:3]
+    run = tt.Run([[1]], max_new_tokens=steps, temperature=1, top_p=0.6)
+    tokens = np.random.default_rng(0).choice(3, steps, p=kept / kept.sum())
+    run.add(0, tokens, logits=model(tokens))
+    report = tt.verify(tt.score(model, run), run, "fp32")
+    assert report.verdict == verdict, str(report)
+    assert ("keeps one token too few" in " ".join(str(report).split())) == (verdict != "pass")

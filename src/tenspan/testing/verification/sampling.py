@@ -57,6 +57,7 @@ _GREEDY_OR_RESEEDED = f"the request is decoded greedily, or {_RESEEDED}"
 _GREEDY_FIRST = "the first token is chosen greedily: check how the prompt's pass samples"
 _PENALTY = "a repetition, presence or frequency penalty is left on in the sampler"
 _CUT = "top_k or top_p keeps one token too few"
+_ARE_LAST = "are the last token that top_k and top_p keep"
 
 
 def sampling_failures(
@@ -158,9 +159,10 @@ def _ends(draws: dict[Key, Draws]) -> Iterator[Failure]:
 
 
 def _beyond_chance(found: Coincidence) -> list[Failure]:
+    if not found.surprise > MAX_SURPRISE:
+        return []
     request, beam = found.key or (None, None)
-    failure = Failure(found.kind, request, beam, cause=found.cause, message=found.message)
-    return [failure] if found.surprise > MAX_SURPRISE else []
+    return [Failure(found.kind, request, beam, cause=found.cause, message=found.message)]
 
 
 def coincidence_doubts(measured: Measurement) -> Iterator[str]:
@@ -168,7 +170,7 @@ def coincidence_doubts(measured: Measurement) -> Iterator[str]:
     tests: list[Callable[[dict[Key, Draws]], Coincidence]]
     tests = [late_ends, early_ends, functools.partial(shared_starts, measured), greedy_output]
     if not measured.shares_seed:
-        tests += [fallbacks, tilts, avoided_ngrams]
+        tests += [fallbacks, tilts, avoided_ngrams, _missed_last]
         bans = (banned_token(measured, draws, are_independent=True) for draws in views)
         for ban in [each for each in bans if each.surprise > MAX_SURPRISE / 2][:1]:
             yield f"{ban.message} if each request has its own seed: check whether {ban.cause}"
@@ -280,8 +282,14 @@ def _rare_draws(draws: dict[Key, Draws]) -> Iterator[Failure]:
     """Where the best token is usually drawn anyway, the sum hides that the others never are."""
     lesser, last = ([getattr(own, name) for own in draws.values()] for name in ("lesser", "last"))
     yield from _too_few(lesser, 1.0, "are not the best token", _GREEDY) or _too_few(
-        last, _LAST_SHARE, "are the last token that top_k and top_p keep", _CUT
+        last, _LAST_SHARE, _ARE_LAST, _CUT
     )
+
+
+def _missed_last(draws: dict[Key, Draws]) -> Coincidence:
+    count, expected = Count.summed(own.last for own in draws.values())
+    surprise = count_surprise(count, max(_LAST_SHARE * expected, count))
+    return Coincidence(surprise, "sampler", f"only {count:.0f} draws {_ARE_LAST}", _CUT)
 
 
 def _settings_left_on(draws: dict[Key, Draws]) -> list[Failure]:
