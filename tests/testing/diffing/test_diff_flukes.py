@@ -118,7 +118,9 @@ def test_a_token_that_the_baseline_reroutes_hides_no_small_scale():
     assert diff(EXACT, port, baseline=with_experts([3])).first_bad == "mlp.experts"
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1.5, "pass"), (2.5, "inconclusive")])
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(1.5, "pass"), (2.5, "inconclusive"), (3.5, "fail")]
+)
 def test_noisy_rows_of_a_baseline_do_not_pass_a_port_that_is_off_in_most_rows(factor, verdict):
     expected, noise = normal(32, 256), NOISE * normal(32, 256, seed=1)
     baseline = expected + np.float32([5] * 4 + [1] * 28)[:, None] * noise
@@ -131,6 +133,22 @@ def test_a_baseline_may_reroute_the_only_token_of_a_decode_step():
         for dump in (EXACT, with_experts(), with_experts([0]))
     )
     assert "sets no limits for mlp.experts" in str(diff(expected, port, baseline=baseline))
+
+
+def test_a_near_tie_among_the_weights_of_the_experts_is_no_sure_fault():
+    weights = np.linspace(0.129, 0.121, 8, dtype="f")[None]
+    flat = np.full_like(weights, 0.125)
+    port, baseline = (with_experts() | {"weights": w} for w in (flat, 1.015 * weights))
+    found = diff(EXACT | {"weights": weights}, port, baseline=baseline)
+    assert (found.verdict, found.tensor("weights").exceeded) == ("inconclusive", ())
+
+
+def test_a_row_of_zeros_does_not_pass_beside_a_baseline_that_is_noisy_in_all_rows():
+    expected = normal(64, 256)
+    baseline = expected + np.linspace(0.1, 0.3, 64, dtype="f")[:, None] * normal(64, 256, seed=1)
+    port = baseline * (np.arange(64) > 0)[:, None]
+    assert diff(expected, baseline.copy(), baseline=baseline)
+    assert diff(expected, port, baseline=baseline).verdict == "inconclusive"
 
 
 def test_the_weights_of_the_experts_are_too_few_for_a_sure_fault():

@@ -54,7 +54,8 @@ class ByBaseline(Rule):
 
     def _judge(self, noise: Errors, errors: Errors) -> Judgement:
         found = self._within_limits(noise, errors)
-        if found.exceeded or (found.problem and errors.changed_choices is not None):
+        # Another expert changes a row in any way, and not only its norm.
+        if found.exceeded or (found.problem and self.reach.has_experts):
             is_doubtful = found.is_doubtful or self.reach.may_explain(errors, noise, self.slack)
             return found._replace(is_doubtful=is_doubtful)
         return found
@@ -70,7 +71,8 @@ class ByBaseline(Rule):
         found = limits.judge(
             errors, baseline_limits.for_baseline(errors, noise, self.slack), allowed
         )
-        return baseline_limits.judge_tame_rows(errors, noise, found, self.slack)
+        found = baseline_limits.judge_tame_rows(errors, noise, found, self.slack)
+        return baseline_limits.judge_lost_rows(errors, noise, found)
 
     def _refusal(self, name: str, problem: str | None) -> ValueError:
         return ValueError(

@@ -21,6 +21,7 @@ from tenspan.testing.diffing.limits import (
 SETTLED_COLUMN = 16
 BASELINE_FACTOR, FEW_ROWS_FACTOR = 2, 3
 WORST_FACTOR = 4  # The worst row or column of one correct run can have 3.4 times another's error.
+SURE_MEDIAN_FACTOR = 3  # A correct port's median row has reached 2.9 times the baseline's.
 WILD_FACTOR = 6  # A wild row has this many times the median error.
 FEW_ROWS_LUCK = 2  # A baseline's few rows may be this much closer still, by luck.
 MAX_CHANGED_CHOICES = 0.5  # No correct run chooses other experts more often than this.
@@ -60,8 +61,8 @@ def judge_tame_rows(errors: Errors, baseline: Errors, found: Judgement, slack: f
     typical, most = errors.median_row, slack * max(factor * baseline.median_row, FINE)
     if typical > most:
         problem = f"the typical row is {percent(typical)} off, over its limit of {percent(most)}"
-        # Where the whole tensor's error is a fair measure and is low, the two disagree.
-        return Judgement(problem, found.limits._replace(rel_l2=most), ("rel_l2",), not has_wild)
+        is_near = typical <= slack * SURE_MEDIAN_FACTOR * baseline.median_row
+        return Judgement(problem, found.limits._replace(rel_l2=most), ("rel_l2",), is_near)
     if not has_wild:
         return found
     floor = for_dtype(errors, coarser_dtype(errors), 1).worst_row
@@ -70,6 +71,15 @@ def judge_tame_rows(errors: Errors, baseline: Errors, found: Judgement, slack: f
         return found
     problem = f"{count:,} of its rows are over {percent(limit)} off, where the baseline's are not"
     return Judgement(problem, found.limits._replace(worst_row=limit), ("worst_row",))
+
+
+def judge_lost_rows(errors: Errors, baseline: Errors, found: Judgement) -> Judgement:
+    """One noisy row of a baseline can widen the limit on a row so far that zeros would pass."""
+    is_lost = (errors.by_row > MAX_LIMIT) & (baseline.by_row < MAX_LIMIT / WORST_FACTOR)
+    if found.problem or found.limits is None or not is_lost.any():
+        return found
+    problem = f"{is_lost.sum():,} of its rows are over {percent(MAX_LIMIT)} off"
+    return Judgement(problem, found.limits._replace(worst_row=MAX_LIMIT), ("worst_row",), True)
 
 
 def judge_choices(errors: Errors, baseline: Errors, slack: float) -> Judgement:
