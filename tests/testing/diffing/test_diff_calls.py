@@ -128,20 +128,63 @@ def test_a_baselines_padding_neither_hides_a_fault_nor_makes_one():
     assert diff(expected, padded(rounded(with_row((1, 1)))), baseline=other).first_bad == "mix"
 
 
+class Wrapper(torch.nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.lm, self.other, self.use = models.decoder("Llama"), models.decoder("Llama"), use
+
+    def forward(self, ids, mask):
+        return self.use(self, ids, mask)
+
+
+def prefilled_apart(model, ids, mask):
+    cache = model.lm.model(ids[:, :-1], mask[:, :-1], use_cache=True).past_key_values
+    return model.lm(ids[:, -1:], mask, **with_cache(model.lm, cache)).logits
+
+
+INNER_USES = {
+    "whole": lambda model, ids, mask: model.lm(ids, mask).logits,
+    "head apart": lambda model, ids, mask: model.lm.lm_head(model.lm.model(ids, mask)[0]),
+    "prefill apart": prefilled_apart,
+    "two": lambda model, ids, mask: (model.lm(ids, mask)[0], model.other(ids, mask.flip(0))[0])[1],
+}
+
+
 @pytest.mark.heavy
-def test_padding_is_known_from_a_call_of_the_model_inside_the_watched_one(tmp_path):
-    exact = models.decoder("Llama")
+@pytest.mark.parametrize("is_called", [False, True])
+@pytest.mark.parametrize("use", INNER_USES)
+def test_padding_is_known_from_the_calls_of_models_inside_the_watched_one(use, is_called, tmp_path):
+    exact = Wrapper(INNER_USES[use])
     fused, eager = (copy.deepcopy(exact).bfloat16() for _ in range(2))
-    eager.config._attn_implementation = "eager"
+    eager.lm.config._attn_implementation = eager.other.config._attn_implementation = "eager"
     paths = [tmp_path / f"{name}.safetensors" for name in ("exact", "eager", "fused")]
+    inputs = torch.tensor(PROMPTS), torch.tensor([[1] * 8, [0] * 3 + [1] * 5])
     for model, path in zip((exact, eager, fused), paths, strict=True):
         with torch.no_grad(), Trace().watch(model) as trace:
-            model.model(torch.tensor(PROMPTS), torch.tensor([[1] * 8, [0] * 3 + [1] * 5]))
+            model(*inputs) if is_called else model.use(model, *inputs)
         trace.save(path)
     assert (found := diff(*paths[:2], baseline=paths[2]))
     assert "padding were left out" in str(found)
-    with pytest.raises(ValueError, match="does not remember"):
-        replay(exact, paths[1])
+    if not is_called:
+        with pytest.raises(ValueError, match="does not remember"):
+            replay(exact, paths[1])
+
+
+@pytest.mark.heavy
+def test_other_tokens_are_noticed_in_a_loop_over_an_encoder_and_a_decoder():
+    def looped(model, tokens):
+        with torch.no_grad(), Trace().watch(model) as trace:
+            encoded = model.encoder(torch.tensor([[2, 3, 4]]))[0]
+            for count in range(1, len(tokens) + 1):
+                ids = torch.tensor([tokens[:count]])
+                model.lm_head(model.decoder(ids, encoder_hidden_states=encoded)[0])
+        return trace
+
+    model = models.small("encoder-decoder")
+    expected, port = looped(model, [0, 5, 6]), looped(model, [0, 5, 6])
+    found = diff(expected, port, baseline=looped(model, [0, 5, 7]))
+    assert found.doubt.startswith("from call 4 on")
+    assert [t.name for t in found.tensors][-1] == "lm_head#2"
 
 
 def test_a_row_is_left_out_only_in_the_call_in_which_it_is_padding():

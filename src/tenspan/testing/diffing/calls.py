@@ -1,8 +1,11 @@
 """What the inputs that dumps remember say of where they need not agree."""
 
+import bisect
 import functools
+import itertools
 import math
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +13,13 @@ import numpy as np
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import asarray
 from tenspan.testing.diffing.dump import Dump
-from tenspan.testing.diffing.inputs import REORDERED_CACHE, Inputs
-from tenspan.testing.diffing.names import earlier_uses, first_use
+from tenspan.testing.diffing.inputs import REORDERED_CACHE, WHOLE, Inputs
+from tenspan.testing.diffing.names import earlier_uses
 from tenspan.testing.masks import padding_in
 
 _TOKENS = ("input_ids", "decoder_input_ids")
-_MASKS = ("attention_mask", "decoder_attention_mask")
+_MASKS = ("encoder_attention_mask", "attention_mask", "decoder_attention_mask")
+_ENCODED = "encoder_hidden_states"  # A decoder that is called alone is given these.
 
 
 class _Padding(NamedTuple):
@@ -25,31 +29,79 @@ class _Padding(NamedTuple):
     of_logits: list[np.ndarray]  # The last tokens alone, if only those have logits.
 
 
-class Calls:
-    """It reads the inputs only when it is asked. The expected dump comes first."""
+class _Timeline:
+    """A dump's calls, and the one in which each of its tensors was computed."""
 
-    def __init__(self, *dumps: Dump) -> None:
-        self._dumps = dumps
+    def __init__(self, dump: Dump) -> None:
+        self.inputs, self._names = dump.inputs() or Inputs(), dump.names
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        """It is empty if the dump has lost tensors or their order."""
+        places = {name: place for place, name in enumerate([None, *self._names])}
+        starts = [places.get(call.after, -1) for call in self.inputs.calls]
+        if -1 in starts or starts != sorted(starts):
+            return {}
+        found = {name: bisect.bisect_left(starts, places[name]) - 1 for name in self._names}
+        return {name: max(number, 0) for name, number in found.items()}
+
+    def call_of(self, name: str) -> int | None:
+        return self._numbers.get(name)
+
+    def by_part(self) -> dict[tuple[str, int], int]:
+        """The number of each part's first call, of its second, and so on."""
+        counts = defaultdict[str, Iterator[int]](itertools.count)
+        calls = enumerate(self.inputs.calls)
+        return {(call.part, next(counts[call.part])): number for number, call in calls}
+
+    def arguments(self, number: int) -> dict[object, Any]:
+        return self.inputs.arguments(self.inputs.calls[number])
+
+    def paddings_for(self, name: str) -> list[list[_Padding]]:
+        """Those of the calls that a tensor may be of, and then of the whole model's last call."""
+        if (number := self.call_of(name)) is None:
+            return [self._paddings]
+        calls = self.inputs.calls
+        around = next((n for n in range(number, -1, -1) if calls[n].part == WHOLE), number)
+        return [[self._paddings[n]] for n in dict.fromkeys([number, around])]
+
+    @functools.cached_property
+    def _paddings(self) -> list[_Padding]:
+        inputs = self.inputs
+        return [
+            _padding_of(inputs.arguments(c), c.part in inputs.with_encoder) for c in inputs.calls
+        ]
+
+
+class Calls:
+    """It reads the inputs only when it is asked."""
+
+    def __init__(self, expected: Dump, others: Sequence[tuple[Dump, Mapping[str, str]]]) -> None:
+        """Each of the `others` comes with its names for the expected tensors."""
+        self._expected, self._others = expected, others
         self._last_padding: tuple[str | None, np.ndarray | None] = None, None
 
     @functools.cached_property
-    def _inputs(self) -> list[Inputs]:
-        return [dump.inputs() or Inputs() for dump in self._dumps]
+    def _timelines(self) -> list[_Timeline]:
+        return [_Timeline(self._expected), *(_Timeline(dump) for dump, _ in self._others)]
 
     @functools.cached_property
     def first_unlike(self) -> int | None:
         """The number, from 0, of the first call that may continue other tokens in any dump."""
-        expected, *others = (inputs.arguments() for inputs in self._inputs)
-        for number, call in enumerate(expected):
-            if any(_are_unlike(call, other[number]) for other in others if number < len(other)):
-                return number
+        expected, *others = self._timelines
+        theirs = [(other, other.by_part()) for other in others]
+        for key, number in expected.by_part().items():
+            calls = (other.arguments(numbers[key]) for other, numbers in theirs if key in numbers)
+            if any(_are_unlike(expected.arguments(number), call) for call in calls):
+                # A call with nothing recorded before it is the first, even inside another.
+                return 0 if expected.inputs.calls[number].after is None else number
         return None
 
     def is_after_other_tokens(self, name: str) -> bool:
         """Whether the calls were alike at first, and no longer are at an expected tensor."""
         if not self.first_unlike:
             return False
-        call = self._call_of(name)
+        call = self._timelines[0].call_of(name)
         return (earlier_uses(name) if call is None else call) >= self.first_unlike
 
     def without_padding(self, name: str, t: Handle) -> Handle:
@@ -67,42 +119,33 @@ class Calls:
         return self._last_padding[1]
 
     def _padding(self, name: str) -> np.ndarray | None:
-        call = self._call_of(name)
-        calls = self._paddings if call is None else [self._paddings[call]]
-        if not any(is_pad.any() for each in calls for is_pad in each.of_tokens):
+        """By the first dump that remembers its calls."""
+        own_names = [name, *(partners.get(name, name) for _, partners in self._others)]
+        each = zip(self._timelines, own_names, strict=True)
+        groups = next((line.paddings_for(own) for line, own in each if line.inputs.calls), [])
+        if not any(is_pad.any() for calls in groups for c in calls for is_pad in c.of_tokens):
             return None
-        rows, found = self._dumps[0].describe(name)[0][:-1], []
-        for each in calls:
-            found += [is_pad.ravel() for is_pad in each.of_logits if rows == is_pad.shape]
-            for is_pad in each.of_tokens:
-                if rows[:2] == is_pad.shape or (len(rows) == 1 and rows[0] == is_pad.size):
-                    found.append(is_pad.ravel().repeat(math.prod(rows[2:])))
-                if len(rows) == 3 and rows[::2] == is_pad.shape:  # The heads come first.
-                    found.append(is_pad[:, None].repeat(rows[1], 1).ravel())
+        rows = self._expected.describe(name)[0][:-1]
+        found = next(filter(None, ([*_fitted(calls, rows)] for calls in groups)), [])
         is_pad = np.all(found, 0)
         return is_pad if found and is_pad.any() and not is_pad.all() else None
 
-    def _call_of(self, name: str) -> int | None:
-        """It is known only for a module that runs equally often in each call."""
-        count = len(self._paddings)
-        per_call, others = divmod(self._uses[first_use(name)], count or 1)
-        is_known = per_call and not others and earlier_uses(name) < per_call * count
-        return earlier_uses(name) // per_call if is_known else None
 
-    @functools.cached_property
-    def _uses(self) -> Counter[str]:
-        return Counter(map(first_use, self._dumps[0].names))
-
-    @functools.cached_property
-    def _paddings(self) -> list[_Padding]:
-        """For each call, by the first dump that remembers its calls."""
-        inputs = next((each for each in self._inputs if each.calls), Inputs())
-        return [_padding_of(call, inputs.has_encoder) for call in inputs.arguments()]
+def _fitted(calls: list[_Padding], rows: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """For each input that rows of this shape may be of, whether each of them is padding."""
+    for each in calls:
+        yield from (is_pad.ravel() for is_pad in each.of_logits if rows == is_pad.shape)
+        for is_pad in each.of_tokens:
+            if rows[:2] == is_pad.shape or (len(rows) == 1 and rows[0] == is_pad.size):
+                yield is_pad.ravel().repeat(math.prod(rows[2:]))
+            if len(rows) == 3 and rows[::2] == is_pad.shape:  # The heads come first.
+                yield is_pad[:, None].repeat(rows[1], 1).ravel()
 
 
 def _padding_of(call: dict[object, Any], has_encoder: bool) -> _Padding:
     """Only a mask's name says which of its values mean padding."""
-    ids = _first_input(call), call.get(_TOKENS[1], call.get("labels") if has_encoder else None)
+    of_decoder = call.get(_TOKENS[1], call.get("labels") if has_encoder else None)
+    ids = call.get(_ENCODED), _first_input(call), of_decoder
     found = []
     for own, name in zip(ids, _MASKS, strict=True):
         shape = own.shape[:2] if isinstance(own, Handle) and own.ndim >= 2 else None
@@ -121,7 +164,7 @@ def _first_input(call: dict[object, Any]) -> Handle | None:
     arrays = {name: value for name, value in call.items() if isinstance(value, Handle)}
     if known := [arrays[name] for name in (_TOKENS[0], "inputs_embeds") if name in arrays]:
         return known[0]
-    others = (t for name, t in arrays.items() if name not in _MASKS)
+    others = (t for name, t in arrays.items() if name not in (*_MASKS, _ENCODED))
     return None if _TOKENS[1] in arrays else next(others, None)
 
 

@@ -59,7 +59,8 @@ def diff(
     correct = None if baseline is None else Dump(baseline, "baseline", dtype, shape, allow_pickle)
     pairing = matcher.pair(reference, candidate, correct)
     remarks = [*pairing.notes, *notes.about_dumps(reference, candidate, correct, pairing.partners)]
-    calls = Calls(reference, candidate, *([] if correct is None else [correct]))
+    others = [(candidate, pairing.partners), (correct, pairing.in_baseline)]
+    calls = Calls(reference, [(dump, names) for dump, names in others if dump is not None])
     walk: Walk[Any]
     if correct is not None:
         rule = ByBaseline(correct, pairing.in_baseline, float(slack), calls, Reach(reference.names))

@@ -76,10 +76,10 @@ class Dump:
 
     def inputs_of_model(self) -> Inputs | None:
         inputs = self.inputs()
-        return inputs if inputs is not None and inputs.part is None else None
+        return inputs if inputs is not None and inputs.whole_calls else None
 
     def inputs(self) -> Inputs | None:
-        """What the model, or else a model inside it, was called with, if the dump remembers it."""
+        """What the model and the models inside it were called with, if the dump remembers it."""
         if self._file is None:
             held: Inputs | None = getattr(self._tensors, "_inputs", None)
             return held if held is not None and held.calls else None
@@ -87,7 +87,8 @@ class Dump:
             return None
         try:
             inputs = Inputs.restored(self._file.metadata[METADATA_KEY], self.read)
-            inputs.arguments()  # This raises if a call is damaged.
+            for call in inputs.calls:
+                inputs.arguments(call)  # This raises if the call is damaged.
         except (ValueError, TypeError, LookupError) as error:
             raise ValueError(
                 f"{self.label}: the inputs that it remembers are damaged; pass them yourself"

@@ -9,7 +9,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,41 +23,59 @@ METADATA_KEY = "tenspan.inputs"
 TENSOR_PREFIX = "<input>:"
 MAX_INLINE_BYTES = 16 << 10
 REORDERED_CACHE = {"other": "cache that was reordered, as a beam search's is,"}
+WHOLE = ""  # This is the name of the watched model among its parts.
+
+
+class Call(NamedTuple):
+    """A call of the watched model, or of a transformers model inside it."""
+
+    part: str
+    after: str | None  # The last tensor that was recorded before it.
+    arguments: Any
+    keywords: Any
 
 
 @dataclass
 class Inputs:
     """The arguments of each call of a model, in order."""
 
-    calls: list[Any] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     tensors: list[Handle] = field(default_factory=list)
-    parameters: list[str] = field(default_factory=list)  # The model's, in order.
-    has_encoder: bool = False  # Then the tokens of `labels` are also those of its decoder.
-    part: str | None = None  # This submodule was called, and the watched model itself was not.
-    # The identity of the KV cache that the last call returned, its length, and its keys' identity.
-    _cache_left: tuple[int, int, int] | None = None
+    parameters: dict[str, list[str]] = field(default_factory=dict)  # Each part's, in order.
+    # The tokens of these parts' `labels` are also those of their decoders.
+    with_encoder: list[str] = field(default_factory=list)
+    # Of the KV cache that each part last returned: its identity, its length and its keys' identity.
+    _caches_left: dict[str, tuple[int, int, int] | None] = field(default_factory=dict)
+    _running: str | None = None  # A transformers model's call says all about those inside it.
 
-    def _describe_model(self, model: Any) -> None:
-        found = inspect.signature(model.forward).parameters.values()
-        self.parameters = [each.name for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
-        self.has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", 0) is True
+    @property
+    def whole_calls(self) -> list[Call]:
+        return [call for call in self.calls if call.part == WHOLE]
 
-    def add_call(
-        self, part: str | None, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> None:
-        """The first `part` to be called stands for the model, until the model itself is called."""
-        if not self.calls or (part is None and self.part is not None):
-            self.calls, self.tensors, self.part = [], [], part
-            self._describe_model(module)
-        if part == self.part:
-            self.calls.append([self._described(tuple(arguments)), self._described(dict(keywords))])
+    def add_call(self, module: Any, call: Call) -> None:
+        """`call` has the arguments themselves, which are copied."""
+        if call.part != WHOLE and self._running not in (None, call.part):
+            return
+        self._running = call.part if is_transformers_model(module) else None
+        if call.part not in self.parameters:
+            found = inspect.signature(module.forward).parameters.values()
+            self.parameters[call.part] = [
+                p.name for p in found if p.kind is p.POSITIONAL_OR_KEYWORD
+            ]
+            if getattr(getattr(module, "config", None), "is_encoder_decoder", 0) is True:
+                self.with_encoder.append(call.part)
+        given = tuple(call.arguments), dict(call.keywords)
+        self.calls.append(
+            Call(call.part, call.after, *(self._described(v, call.part) for v in given))
+        )
 
-    def add_output(self, part: str | None, output: object) -> None:
-        if part == self.part:
+    def add_output(self, part: str, output: object) -> None:
+        if self._running in (None, part):
             cache = cache_in(output)
-            self._cache_left = None if cache is None else _state_of(cache)
+            self._caches_left[part] = None if cache is None else _state_of(cache)
+            self._running = None
 
-    def _described(self, value: Any) -> Any:
+    def _described(self, value: Any, part: str) -> Any:
         if value is None or type(value) in (bool, int, float, str):
             return value
         if is_torch_tensor(value):
@@ -67,14 +85,14 @@ class Inputs:
                 return {"other": "tensor that cannot be copied"}
             return {"tensor": len(self.tensors) - 1}
         if type(value) in (tuple, list):
-            return {type(value).__name__: [*map(self._described, value)]}
+            return {type(value).__name__: [self._described(item, part) for item in value]}
         if type(value) is dict and all(type(key) is str for key in value):
-            return {"dict": {key: self._described(item) for key, item in value.items()}}
+            return {"dict": {key: self._described(item, part) for key, item in value.items()}}
         if is_cache(value):
-            return self._described_cache(value)
+            return self._described_cache(value, part)
         return {"other": type(value).__name__}
 
-    def _described_cache(self, cache: Any) -> Any:
+    def _described_cache(self, cache: Any, part: str) -> Any:
         _, length, _ = state = _state_of(cache)
         if getattr(cache, "is_compileable", False):
             return {"other": "static cache"}
@@ -85,30 +103,24 @@ class Inputs:
         # The length is that of the first layer, which in a hybrid model may hold no keys.
         if not length and not any(keys is not None and keys.numel() for keys, _ in layers):
             return None  # The model makes an empty one itself.
-        if self._cache_left == state:
+        if (left := self._caches_left.get(part)) == state:
             return {"carried": None}
-        if self._cache_left is not None and self._cache_left[:2] == state[:2]:
+        if left is not None and left[:2] == state[:2]:
             return dict(REORDERED_CACHE)
         if not layers or any(keys is None or keys.shape[-2] != length for keys, _ in layers):
             return {"other": type(cache).__name__}
-        return {"cache": self._described(layers)}
+        return {"cache": self._described(layers, part)}
 
-    def arguments(self) -> list[dict[object, Any]]:
-        """By name or else place, each call's tensors, and its other objects as described."""
-        names = dict(enumerate(self.parameters))
+    def arguments(self, call: Call) -> dict[object, Any]:
+        """By name or else place, its tensors, and its other objects as described."""
+        names = dict(enumerate(self.parameters[call.part]))
 
         def found(value: Any) -> Any:
             is_tensor = isinstance(value, dict) and "tensor" in value
             return self.tensors[value["tensor"]] if is_tensor else value
 
-        return [
-            {
-                names.get(name, name): found(value)
-                for name, value in (dict(enumerate(positional["tuple"])) | keywords["dict"]).items()
-                if value is not None
-            }
-            for positional, keywords in self.calls
-        ]
+        given = dict(enumerate(call.arguments["tuple"])) | call.keywords["dict"]
+        return {names.get(n, n): found(value) for n, value in given.items() if value is not None}
 
     def stored(self) -> tuple[str, dict[str, Handle]]:
         """The text for a file's metadata, and the tensors that it has no room for."""
@@ -122,8 +134,8 @@ class Inputs:
             else:
                 apart[f"{TENSOR_PREFIX}{number}"] = t
                 inline.append(None)
-        model = {"parameters": self.parameters, "has_encoder": self.has_encoder, "part": self.part}
-        whole = {"calls": self.calls, "tensors": inline, "model": model}
+        parts = {"parameters": self.parameters, "with_encoder": self.with_encoder}
+        whole = {"calls": self.calls, "tensors": inline, **parts}
         return json.dumps(whole, separators=(",", ":")), apart
 
     @classmethod
@@ -136,8 +148,8 @@ class Inputs:
                 dtype, shape, data = inline
                 values = np.frombuffer(base64.b64decode(data), as_dtype(dtype)._numpy)
                 tensors.append(asarray(values.reshape(shape), copy=True))
-        calls = [(arguments, keywords) for arguments, keywords in stored["calls"]]
-        return cls(calls, tensors, **stored.get("model", {}))
+        calls = [Call(*call) for call in stored["calls"]]
+        return cls(calls, tensors, stored["parameters"], stored["with_encoder"])
 
 
 def _state_of(cache: Any) -> tuple[int, int, int]:
@@ -150,6 +162,10 @@ def _state_of(cache: Any) -> tuple[int, int, int]:
 
 def is_input(name: str) -> bool:
     return name.startswith(TENSOR_PREFIX)
+
+
+def is_transformers_model(module: object) -> bool:
+    return hasattr(module, "main_input_name")
 
 
 def is_cache(value: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from tenspan.interop.intake import asarray
 from tenspan.io.files import save
 from tenspan.tensor import Tensor
-from tenspan.testing.diffing.inputs import METADATA_KEY, Inputs
+from tenspan.testing.diffing.inputs import METADATA_KEY, WHOLE, Call, Inputs, is_transformers_model
 from tenspan.testing.diffing.names import Globs, numbered, one_or_several
 from tenspan.testing.diffing.watching import named_outputs, named_parts, watching, without_nesting
 
@@ -61,13 +61,16 @@ class Trace(Mapping[str, Tensor]):
             hooks.enter_context(without_nesting(torch_module))
             for name, part in wanted:
                 hooks.enter_context(watching(part, functools.partial(self._add_outputs, name)))
-            # A transformers model has others inside it, which may be called in its place.
-            inner = [each for each in parts[:-1] if hasattr(each[1], "main_input_name")]
-            for label, part in (*inner, (None, parts[-1][1])):
-                after = functools.partial(self._inputs.add_output, label)
-                before = functools.partial(self._inputs.add_call, label, part)
+            inner = [each for each in parts[:-1] if is_transformers_model(each[1])]
+            for name, part in (*inner, (WHOLE, parts[-1][1])):
+                after = functools.partial(self._inputs.add_output, name)
+                before = functools.partial(self._add_call, name, part)
                 hooks.enter_context(watching(part, after, before))
             yield self
+
+    def _add_call(self, name: str, module: Any, arguments: Any, keywords: Any) -> None:
+        last = next(reversed(self._tensors), None)
+        self._inputs.add_call(module, Call(name, last, arguments, keywords))
 
     def _add_outputs(self, name: str, output: object) -> None:
         for full_name, t in named_outputs(name, output):

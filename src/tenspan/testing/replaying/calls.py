@@ -88,7 +88,7 @@ def remembered(inputs: Inputs, label: str) -> list[Call]:
                 )
         return value
 
-    return [Call(rebuilt(arguments), rebuilt(keywords)) for arguments, keywords in inputs.calls]
+    return [Call(rebuilt(call.arguments), rebuilt(call.keywords)) for call in inputs.whole_calls]
 
 
 def cast(t: Any, dtype: Any) -> Any:
