@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tenspan import testing as tt
+from tenspan.testing.runs import context_top_rows_of
 from tests.support.common import needs
 from tests.support.models import assert_greedy, decoder, next_logits, seeded, small, tokenizer
 from tests.support.runs import assert_same, edited, kinds, log_softmax, parts
@@ -59,6 +60,51 @@ def test_an_engine_may_stop_when_the_models_context_is_full(count, failures):
     run = stopped_at(model, golden, count, max_new_tokens=50, ignore_eos=False, end_id=1)
     assert 1 not in run[0].tokens
     assert kinds(tt.verify(tt.score(model, run), run, "fp32")) == failures
+
+
+def test_beams_may_stop_when_the_models_context_is_full():
+    model, prompts = small("decoder"), [[2, 3, 4] * 4, [5, 6] * 6, [7] * 12]
+    golden = tt.record(model, prompts, max_new_tokens=5, beam_width=3)
+    shorter, run = tt.record(model, prompts, max_new_tokens=4, beam_width=3), golden.blank()
+    for (request, beam), output in shorter.outputs.items():
+        run.add(request, output.tokens, beam=beam, log_probs=output.log_probs)
+    assert tt.verify(golden, run, "fp32").verdict != "fail"
+
+
+@pytest.mark.parametrize("family", ["Bart", "Mpt"])
+def test_a_decoders_own_limit_on_positions_is_its_context(family):
+    transformers, sizes = needs("transformers"), {"vocab_size": 8, "d_model": 16}
+    if family == "Bart":
+        ids = {"forced_eos_token_id": None, "max_position_embeddings": 8}
+        config = transformers.BartConfig(encoder_layers=1, decoder_layers=1, **sizes, **ids)
+        model = seeded("BartForConditionalGeneration", config)
+    else:
+        config = transformers.MptConfig(n_heads=2, n_layers=1, max_seq_len=8, **sizes)
+        model = seeded("MptForCausalLM", config)
+    options = {"ignore_eos": True, "precisions": ()}
+    with pytest.raises(ValueError, match="9 positions"):
+        tt.record(model, [[3]], max_new_tokens=9, **options)
+    golden = tt.record(model, [[3]], max_new_tokens=8, **options)
+    for count, failures in ((6, {"length"}), (7, set())):
+        run = golden.blank()
+        run.add(0, golden[0].tokens[:count], logits=golden[0].logits[:count])
+        assert kinds(tt.verify(golden, run, "fp32")) == failures
+
+
+@pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[::-1], PROMPTS[1:]])
+def test_an_empty_output_leaves_a_scored_golden_whole_when_it_is_saved(model, prompts, tmp_path):
+    recorded = tt.record(model, prompts, max_new_tokens=3, ignore_eos=True, precisions=())
+    run = recorded.blank()
+    for (request, _), output in recorded.outputs.items():
+        count = 3 * request
+        run.add(request, output.tokens[:count], logits=output.logits[:count])
+    golden = tt.score(model, run, precisions="bf16")
+    for kept, folder in ((golden, tmp_path / "full"), (golden.compact(), tmp_path / "compact")):
+        kept.save(folder)
+        loaded = tt.Run.load(folder)
+        assert kinds(tt.verify(loaded, run, "bf16")) >= {"length"}
+        for request in () if model.config.is_encoder_decoder else run.prompts:
+            assert "bf16" in context_top_rows_of(loaded, request).twins
 
 
 def test_a_scored_run_that_goes_past_the_models_only_end_token_gets_a_note():

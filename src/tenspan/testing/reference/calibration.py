@@ -83,7 +83,8 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
     """Gives each output of `golden` its top rows, with the noise of these precisions."""
     if not wanted.precisions:
         return
-    sequences = [_sequence(golden, key) for key in golden if golden[key].tokens]
+    # An empty output may still have the rows of its prompt.
+    sequences = [each for key in golden if (each := _sequence(golden, key)).tops]
     errors: dict[Key, _Errors] = {}
     seen = _Seen()
     try:
@@ -111,7 +112,7 @@ def calibrate(reference: Reference, golden: Run, wanted: Wanted, progress: Progr
     unusable = {
         name
         for own in errors.values()
-        for name, array in own["logits"].items()
+        for name, array in own.get("logits", {}).items()
         if name.startswith(TWIN) and not np.isfinite(array).all(-1).any(-1).all()
     }
     for name in sorted(name.removeprefix(TWIN) for name in unusable):
@@ -141,7 +142,9 @@ def _sequence(golden: Run, key: Key) -> _Sequence:
     output = golden[key]
     has_context = key[1] == 0 or (key[0], 0) not in golden
     tops = {
-        "logits": new_top_rows(output, golden.end_ids, golden.beam_width),
+        "logits": new_top_rows(output, golden.end_ids, golden.beam_width)
+        if output.tokens
+        else None,
         "context_logits": prompt_top_rows(output) if has_context else None,
     }
     held = {field: rows for field, rows in tops.items() if rows is not None}
@@ -196,7 +199,8 @@ def _errors(
         for own, clean, pair in zip(errors, base, twins, strict=True):
             for field in own:
                 own[field][TWIN + precision.name] = _twin_errors(pair, clean, field)
-    for name, run in canary_passes(reference, sequences, wanted.canaries):
+    planted = [number for number, each in enumerate(batch) if each.tokens]
+    for name, run in canary_passes(reference, sequences, wanted.canaries) if planted else ():
         try:
             faulty = _values(batch, run())
         except _MODEL_ERRORS as error:
@@ -204,11 +208,11 @@ def _errors(
                 raise
             seen.failed[CANARY + name] = str(error)
             continue
-        for own, clean, planted in zip(errors, base, faulty, strict=True):
-            found = _difference(planted["logits"], clean["logits"])
-            own["logits"][CANARY + name] = np.nan_to_num(found, posinf=1e4, neginf=-1e4)
-    for own, sequence in zip(errors, batch, strict=True):
-        own["logits"][CANARY + "temperature"] = _temperature_errors(sequence.tops["logits"])
+        for n in planted:
+            found = _difference(faulty[n]["logits"], base[n]["logits"])
+            errors[n]["logits"][CANARY + name] = np.nan_to_num(found, posinf=1e4, neginf=-1e4)
+    for n in planted:
+        errors[n]["logits"][CANARY + "temperature"] = _temperature_errors(batch[n].tops["logits"])
     return errors
 
 

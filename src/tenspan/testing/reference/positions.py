@@ -27,7 +27,7 @@ class Lengths:
 def lengths_of(config: Any) -> Lengths:
     if not config.is_encoder_decoder:
         config = config.get_text_config(decoder=True)
-    stated = getattr(config, "max_position_embeddings", None)
+    stated = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
     if stated is None or stated <= 0:
         return Lengths(sliding_window=_window(config, math.inf))
     context, switch, dynamic, unscaled = stated, math.inf, math.inf, math.inf

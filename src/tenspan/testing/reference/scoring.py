@@ -149,8 +149,9 @@ def provenance(reference: Reference, run: Run) -> dict[str, Any]:
     forced = min(map(reference.forced_tokens, run.prompts.values()), key=len)
     extras: dict[str, Any] = {"forced_tokens": forced, "encoder_decoder": reference.has_encoder}
     count = max([run.max_new_tokens or 0, *(len(each.tokens) for each in run.outputs.values())])
-    if max(map(len, run.prompts.values())) + count >= reference.lengths.context:
-        extras["full_context"] = not reference.has_encoder and int(reference.lengths.context)
+    start = 1 if reference.has_encoder else max(map(len, run.prompts.values()))
+    if start + count >= reference.lengths.context:
+        extras["full_context"] = int(reference.lengths.context)
     lengths = {name: getattr(reference.lengths, name) for name in LENGTH_CANARIES}
     extras |= {name: int(length) for name, length in lengths.items() if math.isfinite(length)}
     return reference.provenance | {name: value for name, value in extras.items() if value}

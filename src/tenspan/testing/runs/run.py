@@ -302,7 +302,8 @@ def stop_length(run: Run, tokens: list[int]) -> int | None:
 
 def fills_context(golden: Run, prompt: list[int], tokens: list[int]) -> bool:
     """Whether the golden's model has no room for a token after these."""
-    return bool(len(prompt) + len(tokens) >= golden.meta.get("full_context", math.inf))
+    start = 1 if golden.meta.get("encoder_decoder") else len(prompt)  # A decoder has its own.
+    return bool(start + len(tokens) >= golden.meta.get("full_context", math.inf))
 
 
 def _holds_copies(run: Run) -> bool:

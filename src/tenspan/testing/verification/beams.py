@@ -79,7 +79,7 @@ def _run_beam(scope: Scope, match: Match) -> tuple[Beam, Tensor | TopRows | None
 def _unseen_end(scope: Scope, match: Match) -> tuple[float, int] | None:
     """The log-prob and id of its end token, where a beam stops inside one of the golden's."""
     aligned, step = match.aligned, match.aligned.shared
-    if not aligned.stops_early:
+    if not aligned.stops_early or scope.is_out_of_room(aligned):
         return None
     rows = scope.golden_top_rows(scope.golden[aligned.golden_key])
     if rows is None or step >= len(rows) or scope.is_finished(aligned.tokens):

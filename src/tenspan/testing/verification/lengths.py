@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from tenspan.testing.runs import fills_context, stop_length
+from tenspan.testing.runs import stop_length
 from tenspan.testing.verification.failure import Failure, failure_at
 from tenspan.testing.verification.measurement import Match, Measurement
 from tenspan.testing.verification.scope import Alignment, Scope
@@ -14,7 +14,7 @@ def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) ->
     for match in measured.matches:
         aligned = match.aligned
         length, expected = len(aligned.tokens), len(aligned.golden_tokens)
-        if (aligned.is_whole and not scope.golden.scored) or _is_out_of_room(scope, aligned):
+        if (aligned.is_whole and not scope.golden.scored) or scope.is_out_of_room(aligned):
             continue
         if aligned.diverges:
             # make_drafts cuts a golden short, and the run should then stop at the same step.
@@ -36,15 +36,6 @@ def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) ->
                 if scope.stopping.max_new_tokens is None:
                     message += ", and the run states no max_new_tokens"
             yield failure_at("length", match.key, message, aligned.shared, expected, length)
-
-
-def _is_out_of_room(scope: Scope, aligned: Alignment) -> bool:
-    """Whether the output is cut short only because the model's context is full."""
-    if not fills_context(scope.golden, aligned.prompt, aligned.tokens):
-        return False
-    length, wanted = len(aligned.tokens), stop_length(scope.stopping, aligned.tokens)
-    is_cut = wanted is None or length < wanted
-    return is_cut and (aligned.diverges or length <= len(aligned.golden_tokens))
 
 
 def _misplaced_end(scope: Scope, aligned: Alignment, may_be_short: bool) -> Iterator[Failure]:

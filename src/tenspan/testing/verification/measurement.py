@@ -379,6 +379,7 @@ class Measurement:
         is_short = (stop_length(self.scope.stopping, aligned.tokens) or math.inf) > len(
             aligned.tokens
         )
+        is_short &= not self.scope.is_out_of_room(aligned)
         return aligned.diverges and is_short and bool(self.scope.end_ids) and not self.shows_ends
 
     def accounts_for_stop(self, match: Match) -> bool:
@@ -395,7 +396,8 @@ class Measurement:
     def stops_inside_beam(self, aligned: Alignment) -> bool:
         """Whether a beam stops inside a recorded one, and no other shows an end token."""
         is_recorded = self.scope.is_search and not self.scope.golden.scored
-        return is_recorded and aligned.stops_early and not (aligned.drops_end or self.shows_ends)
+        stops_early = aligned.stops_early and not self.scope.is_out_of_room(aligned)
+        return is_recorded and stops_early and not (aligned.drops_end or self.shows_ends)
 
     def end_shortfall(self, aligned: Alignment) -> float | None:
         """At a beam's stop, how far at least its end token lies below the last candidate.

@@ -23,6 +23,7 @@ from tenspan.testing.runs import (
     Run,
     TopRows,
     as_request,
+    fills_context,
     held_top_rows,
     stop_length,
     top_entries,
@@ -153,6 +154,14 @@ class Scope:
 
     def is_finished(self, tokens: list[int]) -> bool:
         return stop_length(self.stopping, tokens) == len(tokens)
+
+    def is_out_of_room(self, aligned: Alignment) -> bool:
+        """Whether an output is cut short only because the model's context is full."""
+        if not fills_context(self.golden, aligned.prompt, aligned.tokens):
+            return False
+        length, wanted = len(aligned.tokens), stop_length(self.stopping, aligned.tokens)
+        is_cut = wanted is None or length < wanted
+        return is_cut and (aligned.diverges or length <= len(aligned.golden_tokens))
 
     def expected_keys(self) -> Iterator[tuple[Key, Key]]:
         """Each key that the run should hold, request by request, and the golden's key for it."""
