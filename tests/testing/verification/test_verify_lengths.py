@@ -209,3 +209,13 @@ def test_an_engine_that_bans_the_end_tokens_to_ignore_them_is_told_so():
     for golden in (engine((), ignore_eos=True), tt.score(toy_model, run)):
         failures = tt.verify(golden, run, "fp32").failures
         assert {"may ban those" in failure.cause for failure in failures} == {True}
+
+
+def test_an_output_cannot_end_before_its_forced_token():
+    run = tt.Run(PROMPTS[:2], max_new_tokens=12, end_id=FREE[0][0])
+    run.add(0, [])
+    run.add(1, FREE[1])
+    golden = tt.score(toy_model, run)
+    assert ("length", 0, 0, 0) not in places(tt.verify(golden, run, "fp32"))
+    golden.meta["forced_tokens"] = FREE[1][:1]
+    assert ("length", 0, 0, 0) in places(tt.verify(golden, run, "fp32"))

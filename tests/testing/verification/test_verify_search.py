@@ -443,3 +443,17 @@ def test_a_pass_says_that_log_probs_alone_cannot_judge_a_diverging_token():
         report = tt.verify(as_a_server(golden, fields), as_a_server(run, fields), "w8a16")
         assert (report.verdict, bool(report.divergences)) == ("pass", True)
         assert ("a beam with wrong tokens" in str(report)) == (fields != BOTH)
+
+
+def test_equal_beams_that_stop_early_fail_where_there_is_no_end_token(verify):
+    report = verify(searched(lambda beams: [beams[0][:-1]] * WIDTH))
+    assert kinds(report) >= {"sampler", "length"}
+
+
+@pytest.mark.parametrize(("change", "found"), [(list, set()), (reversed, {"sampler"})])
+def test_beams_that_fill_the_context_are_ranked_too(change, found):
+    run = searched(change, prompts=PROMPTS[:1])
+    run.max_new_tokens = STEPS + 5
+    golden = tt.score(toy_model, run)
+    golden.meta["full_context"] = len(PROMPTS[0]) + STEPS
+    assert kinds(tt.verify(golden, run, "fp32")) == found

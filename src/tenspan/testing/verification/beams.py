@@ -46,8 +46,15 @@ def measure_searches(scope: Scope, matches: list[Match]) -> list[Search]:
     searches = []
     for request, group in itertools.groupby(matches, lambda match: match.key[0]):
         own = list(group)
-        beams = _with_rivals(scope, [_run_beam(scope, match) for match in own])
-        keys = [(request, beam) for beam in range(scope.golden.beam_width if recorded else 0)]
+        # A shorter beam at a full context may have left out its end token.
+        longest = max(len(match.aligned.tokens) for match in own)
+        cut = [len(m.aligned.tokens) == longest and scope.is_out_of_room(m.aligned) for m in own]
+        beams = _with_rivals(
+            scope, [_run_beam(scope, *each) for each in zip(own, cut, strict=True)]
+        )
+        # A search that had room for fewer steps than the golden's may end with other beams.
+        is_alike = recorded and not any(cut)
+        keys = [(request, beam) for beam in range(scope.golden.beam_width if is_alike else 0)]
         outputs = [scope.golden[key] for key in keys if key in scope.golden]
         golden_beams = _with_rivals(scope, [_golden_beam(scope, output) for output in outputs])
         searches.append(Search(own, beams, golden_beams))
@@ -58,7 +65,9 @@ def _is_golden_beam(match: Match) -> bool:
     return match.aligned.is_whole and match.aligned.golden_key == match.key
 
 
-def _run_beam(scope: Scope, match: Match) -> tuple[Beam, Tensor | TopRows | None]:
+def _run_beam(
+    scope: Scope, match: Match, is_out_of_room: bool
+) -> tuple[Beam, Tensor | TopRows | None]:
     """The beam, and the golden's rows for as many of its tokens as it has."""
     aligned, golden = match.aligned, scope.golden[match.aligned.golden_key]
     tokens = aligned.golden_tokens if aligned.drops_end else aligned.tokens
@@ -73,7 +82,7 @@ def _run_beam(scope: Scope, match: Match) -> tuple[Beam, Tensor | TopRows | None
         total = None  # It may lack the end token, which the search counted.
     logits = scope.golden_logits(golden)
     rows = None if logits is None else logits[: aligned.compared + drops_end]
-    return _beam(scope, tokens, log_probs, total, is_own), rows
+    return _beam(scope, tokens, log_probs, total, is_own, is_out_of_room), rows
 
 
 def _unseen_end(scope: Scope, match: Match) -> tuple[float, int] | None:
@@ -98,7 +107,12 @@ def _golden_beam(scope: Scope, output: Output) -> tuple[Beam, Tensor | TopRows |
 
 
 def _beam(
-    scope: Scope, tokens: list[int], log_probs: np.ndarray, total: float | None, is_own: bool
+    scope: Scope,
+    tokens: list[int],
+    log_probs: np.ndarray,
+    total: float | None,
+    is_own: bool,
+    is_out_of_room: bool = False,
 ) -> Beam:
     scores, is_own_total = None, total is not None and not scope.forced_tokens
     if len(log_probs) == len(tokens) and np.isfinite(log_probs).all():
@@ -107,7 +121,9 @@ def _beam(
         scores = scores.cumsum()
         if is_own or not is_own_total:
             total, is_own_total = float(scores[-1]), is_own
-    if total is not None and not (np.isfinite(total) and scope.is_finished(tokens)):
+    if total is not None and not (
+        np.isfinite(total) and (is_out_of_room or scope.is_finished(tokens))
+    ):
         total = None
     is_ended = bool(tokens) and tokens[-1] in scope.end_ids
     return Beam(tokens, is_ended, scores, is_own, total, is_own_total)

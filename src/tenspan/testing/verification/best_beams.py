@@ -56,8 +56,7 @@ def best_beam_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
 
 def missed_searches(measured: Measurement) -> list[str]:
     """The final beams show too few candidates for these, unless they are a recorded search's."""
-    is_scored = measured.scope.golden.scored
-    if any(is_scored or _is_changed(search) or _loses_ends(search) for search in measured.searches):
+    if any(not s.golden_beams or _is_changed(s) or _loses_ends(s) for s in measured.searches):
         return [
             "a search that picks other candidates, as under a penalty, a temperature, a ban or "
             "another length_penalty"

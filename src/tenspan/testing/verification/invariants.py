@@ -13,6 +13,7 @@ from tenspan.testing.runs import (
     VALUES,
     Key,
     Run,
+    fills_context,
     held_top_rows,
     lacking,
     prompt_fault,
@@ -28,6 +29,7 @@ from tenspan.testing.verification.measurement import Match, Measurement
 from tenspan.testing.verification.scope import Scope
 
 _UNIFORM_SLACK = 0.1
+_FORCED = "the model's settings force the start of every output"
 
 
 def invariant_failures(measured: Measurement) -> Iterator[Failure]:
@@ -150,7 +152,8 @@ def _equal_beams(scope: Scope) -> Iterator[Failure]:
         first_with: dict[tuple[int, ...], int] = {}
         for key, output, _, _ in beams:
             first = first_with.setdefault(tuple(output.tokens), key[1])
-            if first != key[1] and key not in scope.lookalikes:
+            has_room = not fills_context(scope.golden, scope.golden.prompts[key[0]], [])
+            if first != key[1] and has_room and key not in scope.lookalikes:
                 message = f"it equals beam {first}, and a search never gives a sequence twice"
                 yield failure_at("sampler", key, message)
 
@@ -170,8 +173,9 @@ def _impossible_values(measured: Measurement, match: Match) -> Iterator[Failure]
 
     forced = measured.scope.forced_tokens
     if (step := shared_prefix(forced, tokens)) < min(len(forced), len(tokens)):
-        message = "the model's settings force the start of every output"
-        yield failure_at("token", key, message, step, forced[step], tokens[step])
+        yield failure_at("token", key, _FORCED, step, forced[step], tokens[step])
+    elif step < len(forced) and not measured.scope.is_finished(tokens):
+        yield failure_at("length", key, _FORCED, step, len(forced), step)
 
     if match.lesser_choice and measured.golden_is_greedy:
         step, (best, gap) = match.lesser_choice

@@ -24,6 +24,7 @@ EVERY_STEP = (
 _WRONG, _FAR_OFF = 3.0, 6.0  # A step's error, as a multiple of the noise.
 _CLEAN, _CONTRAST = 1.3, 2.0  # Of the typical errors of the steps that a fault spares and hits.
 _LISTED_REQUESTS = 3
+_ABSURD_SHARE = 1000  # So much of a signature is no setting, and may overflow as a power.
 
 
 def step_pattern(noise: FieldNoise, alignments: Sequence[Alignment], tolerance: float) -> str:
@@ -61,7 +62,7 @@ def _fitting_signatures(noise: FieldNoise, tolerance: float) -> Iterator[tuple[f
             share, limit = signature_share(noise, run, name, 1)
             left = run._replace(values=run.values - share * run.along(errors).values)
             after = noise.ratio(noise.levels(left), noise.is_compared)
-            if limit < abs(share) and after < max(_CLEAN * tolerance, before / 2):
+            if limit < abs(share) < _ABSURD_SHARE and after < max(_CLEAN * tolerance, before / 2):
                 yield after, name, share
 
 

@@ -193,7 +193,7 @@ class Scope:
         A better end token ranks higher, so both runs have such beams in the same order.
         """
         groups = defaultdict(list)
-        for key, output, _, _ in self.pairs if self.is_search else ():
+        for key, output, _, _ in self.pairs if self.is_search and self.end_ids else ():
             if not self.is_finished(output.tokens):
                 groups[key[0], *output.tokens].append(key)
         found: dict[Key, Lookalike] = {}

@@ -71,7 +71,8 @@ def measure_top(
     if len(own := log_probs_in(pair.output)):
         if aligned.diverges and method.compares_values:
             implied = _least_agreeing(own, chosen, most, aligned.shared)
-        most = np.where(own + _ROUNDING.atol + _ROUNDING.rtol * abs(own) < most, own, most)
+        with np.errstate(invalid="ignore"):  # A masked token's log-prob is -inf.
+            most = np.where(own + _ROUNDING.atol + _ROUNDING.rtol * abs(own) < most, own, most)
     with np.errstate(invalid="ignore"):
         gaps = entries.log_probs[:, 0] - np.where(np.isnan(chosen), most, chosen)
     gaps[: len(scope.forced_tokens)] = 0
