@@ -163,7 +163,12 @@ def test_padding_is_known_from_the_calls_of_models_inside_the_watched_one(use, i
         with torch.no_grad(), Trace().watch(model) as trace:
             model(*inputs) if is_called else model.use(model, *inputs)
         trace.save(path)
-    assert (found := diff(*paths[:2], baseline=paths[2]))
+    found = diff(*paths[:2], baseline=paths[2])
+    # What is computed after two calls may have either's padding.
+    assert [t.name for t in found.tensors if not t.ok] == ["<output>"] * (
+        use == "two" and is_called
+    )
+    assert not found.bad
     assert "padding were left out" in str(found)
     if not is_called:
         with pytest.raises(ValueError, match="does not remember"):
@@ -185,6 +190,25 @@ def test_other_tokens_are_noticed_in_a_loop_over_an_encoder_and_a_decoder():
     found = diff(expected, port, baseline=looped(model, [0, 5, 7]))
     assert found.doubt.startswith("from call 4 on")
     assert [t.name for t in found.tensors][-1] == "lm_head#2"
+
+
+@pytest.mark.heavy
+def test_the_mask_of_a_later_call_hides_no_real_rows_of_an_earlier_one():
+    def masked_by(number):
+        def use(model, ids, mask):
+            masks = mask, mask.flip(0)
+            first, _ = (model.lm.model(ids, each)[0] for each in masks)
+            return first * masks[number][..., None]
+
+        model = Wrapper(use)
+        with torch.no_grad(), Trace().watch(model) as trace:
+            model(torch.tensor(PROMPTS), torch.tensor([[1] * 8, [1] * 5 + [0] * 3]))
+        return {**trace, "<output>": trace["<output>"].to_torch(copy=True)}, trace
+
+    (correct, expected), (faulty, _) = masked_by(0), masked_by(1)
+    faulty["<output>"][1] = correct["<output>"][1]
+    assert diff(expected, correct, baseline=correct)
+    assert diff(expected, faulty, baseline=correct).verdict == "inconclusive"
 
 
 def test_a_row_is_left_out_only_in_the_call_in_which_it_is_padding():
@@ -233,14 +257,18 @@ def test_padding_is_found_in_each_form_of_mask(positional, mask):
     assert not diff(expected, padded(rounded(with_row((1, 1)))), baseline=port)
 
 
-def bad_beside_baseline(model, use, change):
+def beside_baseline(model, use, change):
     def trace(change):
         hook = model.mix.register_forward_hook(lambda _, __, out: change(out))
         with torch.no_grad(), hook, Trace().watch(model) as trace:
             use(model)
         return trace
 
-    return diff(trace(lambda out: out), trace(rounded(change)), baseline=trace(rounded())).first_bad
+    return diff(trace(lambda out: out), trace(rounded(change)), baseline=trace(rounded()))
+
+
+def bad_beside_baseline(model, use, change):
+    return beside_baseline(model, use, change).first_bad
 
 
 class OwnMask(Lookup):
@@ -264,12 +292,34 @@ IDS = torch.tensor(PROMPTS)
         (Lookup, [torch.cat([torch.ones(2, 8), torch.zeros(2, 3)], 1)], 7),
         (Lookup, [torch.ones(2, 1, 8, 8).triu(1).bool()], 7),
         (OwnMask, [torch.arange(8).expand(2, 8) >= 6], 0),
-        (WithDecoder, [IS_REAL, IDS], 0),
     ],
-    ids=["a static cache", "flags for hidden keys", "flags for padding", "a decoder's labels"],
+    ids=["a static cache", "flags for hidden keys", "flags for padding"],
 )
 def test_no_real_token_is_taken_for_padding(model, arguments, row):
     assert bad_beside_baseline(model(), lambda m: m(IDS, *arguments), with_row((1, row))) == "mix"
+
+
+class Joined(Lookup):
+    def forward(self, input_ids, attention_mask):
+        return super().forward(torch.cat([input_ids, input_ids]))
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "change", "verdict"),
+    [
+        (WithDecoder, [IS_REAL, IDS], with_row((1, 0)), "inconclusive"),
+        (WithDecoder, [IS_REAL, IDS], with_row((1, 7)), "fail"),
+        (Joined, [IS_REAL], with_row((3, 0)), "inconclusive"),
+        (Joined, [IS_REAL], lambda out: 1.05 * out, "fail"),
+        (Joined, [torch.ones(2, 8)], with_row((3, 0)), "fail"),
+        (Lookup, [{"full": None, "sliding": IS_REAL}], with_row((1, 0)), "pass"),
+        (Lookup, [{"full": None, "sliding": IS_REAL}], with_row((1, 7)), "fail"),
+        (Lookup, [object()], with_row((1, 0)), "inconclusive"),
+    ],
+)
+def test_a_row_that_only_may_be_padding_neither_passes_nor_fails(model, arguments, change, verdict):
+    found = beside_baseline(model(), lambda m: [m(IDS, *arguments) for _ in range(3)], change)
+    assert found.verdict == verdict
 
 
 def test_a_batch_that_is_mostly_padding_has_the_limits_of_its_real_rows():

@@ -44,7 +44,7 @@ class ByBaseline(Rule):
         if noise is not None and not (problem := _why_incorrect(noise, expected)):
             if not _has_other_choices(noise):
                 self.reach.add(noise)
-            return functools.partial(self._judge, noise)
+            return functools.partial(self._judge, name, noise)
         # In a decode step, one token that went to another expert is all of the tensor.
         has_few = noise is not None and noise.independent_rows < limits.STEADY_ROWS
         is_finite = noise is not None and not noise.tally.nonfinite_mismatches
@@ -52,8 +52,10 @@ class ByBaseline(Rule):
             return None
         raise self._refusal(self.partners[name], problem)
 
-    def _judge(self, noise: Errors, errors: Errors) -> Judgement:
+    def _judge(self, name: str, noise: Errors, errors: Errors) -> Judgement:
         found = self._within_limits(noise, errors)
+        if found.problem and self.calls.may_be_in_padding(name, errors):
+            return found._replace(is_doubtful=True)
         # Another expert changes a row in any way, and not only its norm.
         if found.exceeded or (found.problem and self.reach.has_experts):
             is_doubtful = found.is_doubtful or self.reach.may_explain(errors, noise, self.slack)

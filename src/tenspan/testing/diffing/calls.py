@@ -3,30 +3,28 @@
 import bisect
 import functools
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import asarray
 from tenspan.testing.diffing.dump import Dump
+from tenspan.testing.diffing.errors import Errors
 from tenspan.testing.diffing.inputs import REORDERED_CACHE, WHOLE, Inputs
 from tenspan.testing.diffing.names import earlier_uses
-from tenspan.testing.masks import padding_in
+from tenspan.testing.diffing.padding import (
+    TOKENS,
+    CallPadding,
+    RowPadding,
+    first_input,
+    padding_of_call,
+    padding_of_rows,
+)
 
-_TOKENS = ("input_ids", "decoder_input_ids")
-_MASKS = ("encoder_attention_mask", "attention_mask", "decoder_attention_mask")
-_ENCODED = "encoder_hidden_states"  # A decoder that is called alone is given these.
-
-
-class _Padding(NamedTuple):
-    """Which of a call's tokens are padding."""
-
-    of_tokens: list[np.ndarray]  # Those of an encoder and of its decoder.
-    of_logits: list[np.ndarray]  # The last tokens alone, if only those have logits.
+_PADDING_GAP = 4  # Rows of padding are this many times further off than the best tenth of all.
 
 
 class _Timeline:
@@ -36,17 +34,20 @@ class _Timeline:
         self.inputs, self._names = dump.inputs() or Inputs(), dump.names
 
     @functools.cached_property
-    def _numbers(self) -> dict[str, int]:
+    def _places(self) -> dict[str | None, int]:
+        return {name: place for place, name in enumerate([None, *self._names])}
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
         """It is empty if the dump has lost tensors or their order."""
-        places = {name: place for place, name in enumerate([None, *self._names])}
-        starts = [places.get(call.after, -1) for call in self.inputs.calls]
-        if -1 in starts or starts != sorted(starts):
-            return {}
-        found = {name: bisect.bisect_left(starts, places[name]) - 1 for name in self._names}
-        return {name: max(number, 0) for name, number in found.items()}
+        starts = [self._places.get(call.after, -1) for call in self.inputs.calls]
+        return [] if -1 in starts or starts != sorted(starts) else starts
 
     def call_of(self, name: str) -> int | None:
-        return self._numbers.get(name)
+        """The last one to start before a tensor was computed, or else the first."""
+        if not self._starts or name not in self._places:
+            return None
+        return max(bisect.bisect_left(self._starts, self._places[name]) - 1, 0)
 
     def by_part(self) -> dict[tuple[str, int], int]:
         """The number of each part's first call, of its second, and so on."""
@@ -57,19 +58,30 @@ class _Timeline:
     def arguments(self, number: int) -> dict[object, Any]:
         return self.inputs.arguments(self.inputs.calls[number])
 
-    def paddings_for(self, name: str) -> list[list[_Padding]]:
-        """Those of the calls that a tensor may be of, and then of the whole model's last call."""
-        if (number := self.call_of(name)) is None:
-            return [self._paddings]
-        calls = self.inputs.calls
-        around = next((n for n in range(number, -1, -1) if calls[n].part == WHOLE), number)
-        return [[self._paddings[n]] for n in dict.fromkeys([number, around])]
+    def paddings_for(self, name: str) -> list[CallPadding]:
+        """Those of the calls that a tensor may be of."""
+        if (last := self.call_of(name)) is None:
+            return self._paddings
+        place, numbers = self._places[name], []
+        for number in range(last, -1, -1):
+            numbers.append(number)
+            # After a call has returned, a tensor may come from it or from any before it.
+            if place <= self._places.get(self.inputs.calls[number].until, 0):
+                break
+        # A wrapper that names no mask leaves that to the models inside it.
+        calls = [(self.inputs.calls[number].part, self._paddings[number]) for number in numbers]
+        is_wrapper = len(calls) > 1 and calls[-1][0] == WHOLE != calls[-2][0]
+        return [
+            each
+            for _, each in (calls[:-1] if is_wrapper and not calls[-1][1].may_have_any else calls)
+        ]
 
     @functools.cached_property
-    def _paddings(self) -> list[_Padding]:
+    def _paddings(self) -> list[CallPadding]:
         inputs = self.inputs
         return [
-            _padding_of(inputs.arguments(c), c.part in inputs.with_encoder) for c in inputs.calls
+            padding_of_call(inputs.arguments(call), call.part in inputs.with_encoder)
+            for call in inputs.calls
         ]
 
 
@@ -79,7 +91,7 @@ class Calls:
     def __init__(self, expected: Dump, others: Sequence[tuple[Dump, Mapping[str, str]]]) -> None:
         """Each of the `others` comes with its names for the expected tensors."""
         self._expected, self._others = expected, others
-        self._last_padding: tuple[str | None, np.ndarray | None] = None, None
+        self._last_padding: tuple[str | None, RowPadding] = None, RowPadding()
 
     @functools.cached_property
     def _timelines(self) -> list[_Timeline]:
@@ -113,59 +125,31 @@ class Calls:
         return asarray(values)
 
     def padding(self, name: str) -> np.ndarray | None:
-        """Whether each row of an expected tensor is padding by every input that it may be of."""
-        if self._last_padding[0] != name:  # A tensor is read from each dump in turn.
-            self._last_padding = name, self._padding(name)
-        return self._last_padding[1]
+        """Whether each row of an expected tensor surely is padding."""
+        return self._padding(name).is_pad
 
-    def _padding(self, name: str) -> np.ndarray | None:
+    def may_hide_padding(self, name: str) -> bool:
+        """Whether other rows may be padding too, since no one mask is known to be the tensor's."""
+        return self._padding(name).may_be_pad is not None
+
+    def may_be_in_padding(self, name: str, errors: Errors) -> bool:
+        may_be_pad, rows = self._padding(name).may_be_pad, errors.by_row
+        if may_be_pad is None or len(may_be_pad) != len(rows) or errors.tally.nonfinite_mismatches:
+            return False
+        is_far = rows.max() > _PADDING_GAP * np.quantile(errors.live_rows, 0.1)
+        return bool(is_far and may_be_pad[rows.argmax()])
+
+    def _padding(self, name: str) -> RowPadding:
         """By the first dump that remembers its calls."""
-        own_names = [name, *(partners.get(name, name) for _, partners in self._others)]
-        each = zip(self._timelines, own_names, strict=True)
-        groups = next((line.paddings_for(own) for line, own in each if line.inputs.calls), [])
-        if not any(is_pad.any() for calls in groups for c in calls for is_pad in c.of_tokens):
-            return None
-        rows = self._expected.describe(name)[0][:-1]
-        found = next(filter(None, ([*_fitted(calls, rows)] for calls in groups)), [])
-        is_pad = np.all(found, 0)
-        return is_pad if found and is_pad.any() and not is_pad.all() else None
-
-
-def _fitted(calls: list[_Padding], rows: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """For each input that rows of this shape may be of, whether each of them is padding."""
-    for each in calls:
-        yield from (is_pad.ravel() for is_pad in each.of_logits if rows == is_pad.shape)
-        for is_pad in each.of_tokens:
-            if rows[:2] == is_pad.shape or (len(rows) == 1 and rows[0] == is_pad.size):
-                yield is_pad.ravel().repeat(math.prod(rows[2:]))
-            if len(rows) == 3 and rows[::2] == is_pad.shape:  # The heads come first.
-                yield is_pad[:, None].repeat(rows[1], 1).ravel()
-
-
-def _padding_of(call: dict[object, Any], has_encoder: bool) -> _Padding:
-    """Only a mask's name says which of its values mean padding."""
-    of_decoder = call.get(_TOKENS[1], call.get("labels") if has_encoder else None)
-    ids = call.get(_ENCODED), _first_input(call), of_decoder
-    found = []
-    for own, name in zip(ids, _MASKS, strict=True):
-        shape = own.shape[:2] if isinstance(own, Handle) and own.ndim >= 2 else None
-        mask = call.get(name)
-        is_pad = padding_in(np.asarray(mask), shape) if isinstance(mask, Handle) else None
-        if is_pad is not None:
-            found.append(is_pad)
-        elif shape:
-            found.append(np.zeros(shape, bool))
-    kept = call.get("logits_to_keep")
-    return _Padding(found, [each[:, -kept:] for each in found[-1:] if type(kept) is int and kept])
-
-
-def _first_input(call: dict[object, Any]) -> Handle | None:
-    """A model of the user's own may call its ids anything."""
-    arrays = {name: value for name, value in call.items() if isinstance(value, Handle)}
-    if known := [arrays[name] for name in (_TOKENS[0], "inputs_embeds") if name in arrays]:
-        return known[0]
-    others = (t for name, t in arrays.items() if name not in (*_MASKS, _ENCODED))
-    return None if _TOKENS[1] in arrays else next(others, None)
+        if self._last_padding[0] != name:  # A tensor is read from each dump in turn.
+            own_names = [name, *(partners.get(name, name) for _, partners in self._others)]
+            each = zip(self._timelines, own_names, strict=True)
+            calls = next((line.paddings_for(own) for line, own in each if line.inputs.calls), [])
+            found = RowPadding()
+            if any(call.may_have_any for call in calls):
+                found = padding_of_rows(calls, self._expected.describe(name)[0][:-1])
+            self._last_padding = name, found
+        return self._last_padding[1]
 
 
 def _are_unlike(first: dict[object, Any], second: dict[object, Any]) -> bool:
@@ -179,7 +163,7 @@ def _tokens(call: dict[object, Any]) -> dict[str, np.ndarray] | None:
     """It is None after a reordered cache."""
     if any(isinstance(value, dict) and value == REORDERED_CACHE for value in call.values()):
         return None
-    found = zip(_TOKENS, (_first_input(call), call.get(_TOKENS[1])), strict=True)
+    found = zip(TOKENS, (first_input(call), call.get(TOKENS[1])), strict=True)
     return {
         name: np.asarray(t).ravel()
         for name, t in found

@@ -6,7 +6,7 @@ is far larger.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -61,7 +61,9 @@ class Reach:
         return bool((errors.relative <= np.multiply(FAR_FACTORS, reach)).all())
 
 
-def settled(tensors: Sequence[TensorDiff], has_experts: bool) -> list[TensorDiff]:
+def settled(
+    tensors: Sequence[TensorDiff], may_often_differ: Callable[[str], bool]
+) -> list[TensorDiff]:
     """No doubt is left in a module that is off in many calls, or after the first fault.
 
     Attention hands one unlucky row on to all later tokens, which is no fault either.
@@ -73,7 +75,7 @@ def settled(tensors: Sequence[TensorDiff], has_experts: bool) -> list[TensorDiff
         module, row = first_use(tensor.name), tensor.worst_row or 0.0
         if not tensor.ok:
             is_often = off[module] >= max(MIN_CALLS, SHARE_OF_CALLS * calls[module])
-            is_sure = not tensor.is_doubtful or (is_often and not has_experts)
+            is_sure = not tensor.is_doubtful or (is_often and not may_often_differ(tensor.name))
             is_handed_on = bool(tensor.exceeded) and 0 < row <= HANDED_ON * unlucky_row
             # An expert's rows are those of the tokens that chose it.
             is_excused = is_handed_on or (is_rounded and is_inside_experts(tensor.name))

@@ -114,6 +114,8 @@ class Growth:
     def _is_in_padding(self, tensor: TensorDiff, errors: Errors) -> bool:
         """A padding token attends to nothing, and each kind of attention gives it other values."""
         rows, is_pad = errors.by_row, self._calls.padding(tensor.name)
+        if self._calls.may_be_in_padding(tensor.name, errors):
+            return True
         if is_pad is None or len(is_pad) != len(rows):
             return False
         return bool(rows[is_pad].max() > JUMP * rows[~is_pad].max())

@@ -6,6 +6,7 @@ Nothing is pickled, so opening a dump runs no code.
 
 import base64
 import inspect
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     after: str | None  # The last tensor that was recorded before it.
     arguments: Any
     keywords: Any
+    until: str | None = None  # The last tensor that was recorded before it returned.
 
 
 @dataclass
@@ -69,8 +71,11 @@ class Inputs:
             Call(call.part, call.after, *(self._described(v, call.part) for v in given))
         )
 
-    def add_output(self, part: str, output: object) -> None:
+    def add_output(self, part: str, output: object, last: str | None) -> None:
         if self._running in (None, part):
+            own = (n for n in reversed(range(len(self.calls))) if self.calls[n].part == part)
+            for number in itertools.islice(own, 1):
+                self.calls[number] = self.calls[number]._replace(until=last)
             cache = cache_in(output)
             self._caches_left[part] = None if cache is None else _state_of(cache)
             self._running = None
@@ -116,8 +121,12 @@ class Inputs:
         names = dict(enumerate(self.parameters[call.part]))
 
         def found(value: Any) -> Any:
-            is_tensor = isinstance(value, dict) and "tensor" in value
-            return self.tensors[value["tensor"]] if is_tensor else value
+            match value:
+                case {"tensor": int(number)}:
+                    return self.tensors[number]
+                case {"dict": items}:
+                    return {"dict": {key: found(item) for key, item in items.items()}}
+            return value
 
         given = dict(enumerate(call.arguments["tuple"])) | call.keywords["dict"]
         return {names.get(n, n): found(value) for n, value in given.items() if value is not None}

@@ -63,14 +63,19 @@ class Trace(Mapping[str, Tensor]):
                 hooks.enter_context(watching(part, functools.partial(self._add_outputs, name)))
             inner = [each for each in parts[:-1] if is_transformers_model(each[1])]
             for name, part in (*inner, (WHOLE, parts[-1][1])):
-                after = functools.partial(self._inputs.add_output, name)
+                after = functools.partial(self._end_call, name)
                 before = functools.partial(self._add_call, name, part)
                 hooks.enter_context(watching(part, after, before))
             yield self
 
     def _add_call(self, name: str, module: Any, arguments: Any, keywords: Any) -> None:
-        last = next(reversed(self._tensors), None)
-        self._inputs.add_call(module, Call(name, last, arguments, keywords))
+        self._inputs.add_call(module, Call(name, self._last_name(), arguments, keywords))
+
+    def _end_call(self, name: str, output: object) -> None:
+        self._inputs.add_output(name, output, self._last_name())
+
+    def _last_name(self) -> str | None:
+        return next(reversed(self._tensors), None)
 
     def _add_outputs(self, name: str, output: object) -> None:
         for full_name, t in named_outputs(name, output):

@@ -134,7 +134,7 @@ class BaselineWalk(Walk[ByBaseline]):
             super().compare(name, partner)
 
     def result(self, remarks: list[str]) -> Diff:
-        self._tensors = flukes.settled(self._tensors, self._rule.reach.has_experts)
+        self._tensors = flukes.settled(self._tensors, self._may_often_differ)
         padded = [t.name for t in self._tensors if self._calls.padding(t.name) is not None]
         found = super().result([*remarks, *notes.about_padding(padded)])
         if self._calls.first_unlike == 0 and found.ok:
@@ -142,7 +142,12 @@ class BaselineWalk(Walk[ByBaseline]):
             return replace(found, doubt=doubt, remedy="record all three with the same input")
         found = _with_later_excused(found, self._calls)
         doubt = "a few rows are beyond the baseline's limits, as a correct port's sometimes are"
+        if any(t.is_doubtful and self._calls.may_hide_padding(t.name) for t in self._tensors):
+            doubt = "some rows are beyond the baseline's limits, but they may be padding"
         return found if found.doubt else _with_suspect(found, doubt, self._actual)
+
+    def _may_often_differ(self, name: str) -> bool:
+        return self._rule.reach.has_experts or self._calls.may_hide_padding(name)
 
 
 def _with_suspect(found: Diff, doubt: str, actual: Dump) -> Diff:

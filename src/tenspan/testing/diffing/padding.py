@@ -1,0 +1,90 @@
+"""Which rows of a tensor are padding, by the arguments of the calls that it may be of."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tenspan._core.handle import Handle
+from tenspan.testing.masks import padding_in
+
+TOKENS = ("input_ids", "decoder_input_ids")
+_MASKS = ("encoder_attention_mask", "attention_mask", "decoder_attention_mask")
+_ENCODED = "encoder_hidden_states"  # A decoder that is called alone is given these.
+
+
+class CallPadding(NamedTuple):
+    """Which of a call's tokens are padding."""
+
+    of_tokens: list[np.ndarray]  # Those of an encoder and of its decoder.
+    of_logits: list[np.ndarray]  # The last tokens alone, if only those have logits.
+    is_unread: bool  # It has a mask that is no tensor, as flex attention's is not.
+
+    @property
+    def may_have_any(self) -> bool:
+        return self.is_unread or any(is_pad.any() for is_pad in self.of_tokens)
+
+
+class RowPadding(NamedTuple):
+    """A flag for each row, or None if no row has it."""
+
+    is_pad: np.ndarray | None = None
+    may_be_pad: np.ndarray | None = None  # Of the other rows.
+
+
+def padding_of_call(call: dict[object, Any], has_encoder: bool) -> CallPadding:
+    """Only a mask's name says which of its values mean padding."""
+    of_decoder = call.get(TOKENS[1], call.get("labels") if has_encoder else None)
+    found, is_unread = [], False
+    for own, name in zip((call.get(_ENCODED), first_input(call), of_decoder), _MASKS, strict=True):
+        shape = own.shape[:2] if isinstance(own, Handle) and own.ndim >= 2 else None
+        mask = _one_mask(call.get(name))
+        is_pad = padding_in(np.asarray(mask), shape) if isinstance(mask, Handle) else None
+        is_unread |= not isinstance(mask, Handle | None)
+        if is_pad is not None:
+            found.append(is_pad)
+        elif shape:
+            found.append(np.zeros(shape, bool))
+    kept = call.get("logits_to_keep")
+    of_logits = [each[:, -kept:] for each in found[-1:] if type(kept) is int and kept]
+    return CallPadding(found, of_logits, is_unread)
+
+
+def _one_mask(given: Any) -> Any:
+    """With a static cache, transformers gives a mask for each type of layer, and all pad alike."""
+    if isinstance(given, dict) and "dict" in given:
+        return next((mask for mask in given["dict"].values() if mask is not None), None)
+    return given
+
+
+def first_input(call: dict[object, Any]) -> Handle | None:
+    """A model of the user's own may call its ids anything."""
+    arrays = {name: value for name, value in call.items() if isinstance(value, Handle)}
+    if known := [arrays[name] for name in (TOKENS[0], "inputs_embeds") if name in arrays]:
+        return known[0]
+    others = (t for name, t in arrays.items() if name not in (*_MASKS, _ENCODED))
+    return None if TOKENS[1] in arrays else next(others, None)
+
+
+def padding_of_rows(calls: Sequence[CallPadding], rows: tuple[int, ...]) -> RowPadding:
+    """A row is surely padding only if it is so by every input that it may be of."""
+    found = [is_pad for call in calls for is_pad in _fitted(call, rows)]
+    # A batch that fits no mask may join several others, or hold some of their tokens.
+    is_unknown = not found and len(rows) > 1 and rows[0] > 1
+    if is_unknown or any(call.is_unread for call in calls):
+        return RowPadding(None, np.ones(math.prod(rows), bool))
+    if not found:
+        return RowPadding()
+    is_pad = np.all(found, 0)
+    flags = is_pad, np.any(found, 0) & ~is_pad
+    return RowPadding(*(each if each.any() and not each.all() else None for each in flags))
+
+
+def _fitted(call: CallPadding, rows: tuple[int, ...]) -> Iterator[np.ndarray]:
+    yield from (is_pad.ravel() for is_pad in call.of_logits if rows == is_pad.shape)
+    for is_pad in call.of_tokens:
+        if rows[:2] == is_pad.shape or (len(rows) == 1 and rows[0] == is_pad.size):
+            yield is_pad.ravel().repeat(math.prod(rows[2:]))
+        if len(rows) == 3 and rows[::2] == is_pad.shape:  # The heads come first.
+            yield is_pad[:, None].repeat(rows[1], 1).ravel()
