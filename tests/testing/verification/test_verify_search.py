@@ -457,3 +457,10 @@ def test_beams_that_fill_the_context_are_ranked_too(change, found):
     golden = tt.score(toy_model, run)
     golden.meta["full_context"] = len(PROMPTS[0]) + STEPS
     assert kinds(tt.verify(golden, run, "fp32")) == found
+
+
+@pytest.mark.parametrize(("change", "found"), [(list, set()), (reversed, {"sampler"})])
+def test_beams_with_logits_alone_are_ranked_by_those(verify, change, found):
+    """The policy allows each beam's sum an error that is far above the gaps between them."""
+    run = edited(searched(change), keep=["logits"])
+    assert kinds(verify(run, "w8a8")) == found

@@ -315,6 +315,9 @@ def _match(
             last = _implied_log_probs(actual[-1:], aligned.tokens[-1:])
             implied += [Implied(len(log_probs) - 1, float(each), OWN_ROW) for each in last]
         implied += implied_by_golden(scope, aligned, expected, log_probs)
+    beam_log_probs = log_probs
+    if scope.is_search and aligned.tokens and not len(log_probs):
+        beam_log_probs = _implied_log_probs(actual, aligned.tokens)
     compared = aligned.shared if method.compares_values and len(log_probs) else 0
     widths = [side.shape[1] for side in (actual, expected) if side is not None and side.shape[1]]
     vocab_size = widths[0] if widths else scope.vocab_size
@@ -337,6 +340,7 @@ def _match(
         top.omissions,
         actual is not None or top.has_rivals,
         method.lift * (vocab_size or 0),
+        beam_log_probs,
     )
 
 
