@@ -110,6 +110,8 @@ def test_the_field_can_be_named(name, text, read):
         ("p.json", '{"a": "one", "a": "two"}', "names 'a' twice"),
         ("p.json", '{"role": "user", "content": "Hi"}', "one chat message"),
         ("p.json", '{"text": "a", "code": "b"}', "'code' could be another prompt's id"),
+        ("p.json", '{"text": {"prompt": "a"}, "code": {"prompt": "b"}}', "'code' could be"),
+        ("p.json", '{"prompts": ["a"], "long": ["b", "c"]}', "'long' could be"),
         ("p.json", '{"model": "m", "input": "a"}', "no field .* 'input'"),
         ("p.json", '{"input_ids": [[1, 0]], "attention_mask": [[1, 0]]}', "padded"),
         ("p.json", f'{{"system": "Be brief", "messages": {MESSAGES}}}', "'system', which would"),

@@ -126,11 +126,9 @@ def _from_json(text: str, fields: tuple[str, ...]) -> list[Any] | dict[str, Any]
     # This is one request body, or a tokenizer's output. Either may hold a batch.
     found = _field_of(document, "its object", fields)
     for name, value in names.items():
-        if (
-            fields == _FIELDS
-            and name not in _FIELDS + _COMPANION_FIELDS
-            and _could_be_prompt(value)
-        ):
+        is_alike = not _could_be_prompt(found) and type(value) is type(found)
+        is_other = fields == _FIELDS and name not in _FIELDS + _COMPANION_FIELDS
+        if is_other and (is_alike or _could_be_prompt(value)):
             raise ValueError(
                 f"{quoted(name)} could be another prompt's id, or a setting: "
                 "put the prompts in a list, or pass --prompt-field"
