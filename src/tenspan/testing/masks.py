@@ -56,7 +56,9 @@ def padding_in(mask: np.ndarray, shape: tuple[int, ...] | None) -> np.ndarray | 
         end = max(np.nonzero(mask)[1].max(initial=-1) + 1, count)
         return np.asarray(mask[:, end - count : end] == 0)
     if mask.ndim == 4 and mask.shape[::2] == shape:
-        seen = (mask if mask.dtype == bool else mask > MILDEST_MASK).sum((1, 3))
+        is_seen = mask if mask.dtype == bool else mask > MILDEST_MASK
         # Megatron's flags mark the hidden keys, so its last query would seem to see none.
-        return np.asarray(seen == 0) if seen[:, -1].any() else None
+        if mask.dtype == bool and not is_seen[:, :, -1].any():
+            is_seen = ~is_seen
+        return np.asarray(~is_seen.any((1, 3))) if is_seen[:, :, -1].any() else None
     return None

@@ -299,6 +299,11 @@ def test_no_real_token_is_taken_for_padding(model, arguments, row):
     assert bad_beside_baseline(model(), lambda m: m(IDS, *arguments), with_row((1, row))) == "mix"
 
 
+class Scores(Lookup):
+    def forward(self, input_ids, attention_mask, count):
+        return super().forward(input_ids)[:, :count, 0]
+
+
 class Joined(Lookup):
     def forward(self, input_ids, attention_mask):
         return super().forward(torch.cat([input_ids, input_ids]))
@@ -315,11 +320,23 @@ class Joined(Lookup):
         (Lookup, [{"full": None, "sliding": IS_REAL}], with_row((1, 0)), "pass"),
         (Lookup, [{"full": None, "sliding": IS_REAL}], with_row((1, 7)), "fail"),
         (Lookup, [object()], with_row((1, 0)), "inconclusive"),
+        (Lookup, [IS_REAL[:, None]], with_row((1, 0)), "inconclusive"),
+        (Lookup, [torch.ones(2, 1, 8)], with_row((1, 0)), "fail"),
+        (Scores, [IS_REAL, 8], with_row((1, 0)), "inconclusive"),
+        (Scores, [IS_REAL, 7], with_row((1, 0)), "inconclusive"),
+        (Scores, [IS_REAL, 8], with_row((1, 3)), "fail"),
     ],
 )
 def test_a_row_that_only_may_be_padding_neither_passes_nor_fails(model, arguments, change, verdict):
     found = beside_baseline(model(), lambda m: [m(IDS, *arguments) for _ in range(3)], change)
     assert found.verdict == verdict
+
+
+@pytest.mark.parametrize("longest", [6, 8])
+def test_a_mask_that_is_true_at_padding_hides_no_real_rows(longest):
+    is_pad = torch.arange(8) >= torch.tensor([[longest], [5]])
+    ids, scale = IDS.masked_fill(is_pad, 49), torch.where(is_pad, 1, 1.5)[..., None]
+    assert not beside_baseline(Lookup(), lambda m: m(ids, is_pad), lambda out: scale * out)
 
 
 def test_a_batch_that_is_mostly_padding_has_the_limits_of_its_real_rows():

@@ -130,12 +130,15 @@ class Calls:
 
     def may_hide_padding(self, name: str) -> bool:
         """Whether other rows may be padding too, since no one mask is known to be the tensor's."""
-        return self._padding(name).may_be_pad is not None
+        found = self._padding(name)
+        return found.may_be_pad is not None or found.may_be_in_columns
 
     def may_be_in_padding(self, name: str, errors: Errors) -> bool:
-        may_be_pad, rows = self._padding(name).may_be_pad, errors.by_row
-        if may_be_pad is None or len(may_be_pad) != len(rows) or errors.tally.nonfinite_mismatches:
+        (_, may_be_pad, in_columns), rows = self._padding(name), errors.by_row
+        if errors.tally.nonfinite_mismatches:
             return False
+        if in_columns or may_be_pad is None or len(may_be_pad) != len(rows):
+            return in_columns
         is_far = rows.max() > _PADDING_GAP * np.quantile(errors.live_rows, 0.1)
         return bool(is_far and may_be_pad[rows.argmax()])
 
@@ -147,7 +150,7 @@ class Calls:
             calls = next((line.paddings_for(own) for line, own in each if line.inputs.calls), [])
             found = RowPadding()
             if any(call.may_have_any for call in calls):
-                found = padding_of_rows(calls, self._expected.describe(name)[0][:-1])
+                found = padding_of_rows(calls, self._expected.describe(name)[0])
             self._last_padding = name, found
         return self._last_padding[1]
 

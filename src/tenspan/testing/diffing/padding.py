@@ -19,7 +19,7 @@ class CallPadding(NamedTuple):
 
     of_tokens: list[np.ndarray]  # Those of an encoder and of its decoder.
     of_logits: list[np.ndarray]  # The last tokens alone, if only those have logits.
-    is_unread: bool  # It has a mask that is no tensor, as flex attention's is not.
+    is_unread: bool  # It has a mask of some other form or convention.
 
     @property
     def may_have_any(self) -> bool:
@@ -31,6 +31,7 @@ class RowPadding(NamedTuple):
 
     is_pad: np.ndarray | None = None
     may_be_pad: np.ndarray | None = None  # Of the other rows.
+    may_be_in_columns: bool = False  # Its tokens may lie along the last axis.
 
 
 def padding_of_call(call: dict[object, Any], has_encoder: bool) -> CallPadding:
@@ -41,7 +42,9 @@ def padding_of_call(call: dict[object, Any], has_encoder: bool) -> CallPadding:
         shape = own.shape[:2] if isinstance(own, Handle) and own.ndim >= 2 else None
         mask = _one_mask(call.get(name))
         is_pad = padding_in(np.asarray(mask), shape) if isinstance(mask, Handle) else None
-        is_unread |= not isinstance(mask, Handle | None)
+        if is_pad is not None and _is_inverted(is_pad, own):
+            is_pad = None
+        is_unread |= is_pad is None and _may_pad(mask)
         if is_pad is not None:
             found.append(is_pad)
         elif shape:
@@ -58,6 +61,18 @@ def _one_mask(given: Any) -> Any:
     return given
 
 
+def _may_pad(mask: Any) -> bool:
+    return len(np.unique(mask)) > 1 if isinstance(mask, Handle) else mask is not None
+
+
+def _is_inverted(is_pad: np.ndarray, tokens: Any) -> bool:
+    """torch's own masks are true at padding. All of it has one id, and none fills a sequence."""
+    if not isinstance(tokens, Handle) or tokens.shape != is_pad.shape:
+        return bool(is_pad.all(1).any() and not is_pad.all())
+    ids = np.asarray(tokens)
+    return len(np.unique(ids[is_pad])) > 1 == len(np.unique(ids[~is_pad]))
+
+
 def first_input(call: dict[object, Any]) -> Handle | None:
     """A model of the user's own may call its ids anything."""
     arrays = {name: value for name, value in call.items() if isinstance(value, Handle)}
@@ -67,18 +82,22 @@ def first_input(call: dict[object, Any]) -> Handle | None:
     return None if TOKENS[1] in arrays else next(others, None)
 
 
-def padding_of_rows(calls: Sequence[CallPadding], rows: tuple[int, ...]) -> RowPadding:
+def padding_of_rows(calls: Sequence[CallPadding], shape: tuple[int, ...]) -> RowPadding:
     """A row is surely padding only if it is so by every input that it may be of."""
+    rows, masks = shape[:-1], [is_pad for call in calls for is_pad in call.of_tokens]
     found = [is_pad for call in calls for is_pad in _fitted(call, rows)]
-    # A batch that fits no mask may join several others, or hold some of their tokens.
-    is_unknown = not found and len(rows) > 1 and rows[0] > 1
-    if is_unknown or any(call.is_unread for call in calls):
-        return RowPadding(None, np.ones(math.prod(rows), bool))
-    if not found:
-        return RowPadding()
+    if not found or any(call.is_unread for call in calls):
+        # It may join several batches, or hold some of their tokens, such as all but the last.
+        batch = min(map(len, masks), default=1)
+        has_tokens = math.prod(rows) > batch and rows[0] >= min(batch, 2)
+        in_columns = not found and any(
+            each.shape[1] - n in (0, 1) for each in masks for n in shape[-1:]
+        )
+        return RowPadding(None, np.ones(math.prod(rows), bool) if has_tokens else None, in_columns)
     is_pad = np.all(found, 0)
     flags = is_pad, np.any(found, 0) & ~is_pad
-    return RowPadding(*(each if each.any() and not each.all() else None for each in flags))
+    surely, maybe = (each if each.any() and not each.all() else None for each in flags)
+    return RowPadding(surely, maybe)
 
 
 def _fitted(call: CallPadding, rows: tuple[int, ...]) -> Iterator[np.ndarray]:
