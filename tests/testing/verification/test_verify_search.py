@@ -464,3 +464,14 @@ def test_beams_with_logits_alone_are_ranked_by_those(verify, change, found):
     """The policy allows each beam's sum an error that is far above the gaps between them."""
     run = edited(searched(change), keep=["logits"])
     assert kinds(verify(run, "w8a8")) == found
+
+
+@pytest.mark.parametrize(("error", "found"), [(0, set()), (30, {"log_probs"})])
+def test_a_diverging_beams_sum_must_follow_from_its_logits(error, found):
+    golden, own = searched(), searched(model=noisy(1, 0.05))
+    run, known = own.blank(), [output.tokens for output in golden.outputs.values()]
+    assert any(output.tokens not in known for output in own.outputs.values())
+    for (request, beam), output in own.outputs.items():
+        total = output.cum_log_prob - error * (output.tokens not in known)
+        run.add(request, output.tokens, beam=beam, logits=output.logits, cum_log_prob=total)
+    assert kinds(tt.verify(golden, run, "w8a8")) == found

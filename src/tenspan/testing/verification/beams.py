@@ -71,7 +71,7 @@ def _run_beam(
     """The beam, and the golden's rows for as many of its tokens as it has."""
     aligned, golden = match.aligned, scope.golden[match.aligned.golden_key]
     tokens = aligned.golden_tokens if aligned.drops_end else aligned.tokens
-    log_probs, total = match.beam_log_probs, match.cum_log_prob
+    log_probs, total = match.own_log_probs, match.cum_log_prob
     is_own, drops_end = len(log_probs) == len(tokens), aligned.drops_end
     if aligned.is_whole and not is_own:
         log_probs = np.concatenate([log_probs, log_probs_in(golden)[len(log_probs) :]])

@@ -171,7 +171,8 @@ class Calibrated(Preset):
 
     def _sum(self, scope: Scope, match: Match) -> Iterator[Failure]:
         yield from (found := list(super()._sum(scope, match)))
-        if not found and (total := own_sum(scope, match)) is not None:
+        # Logits may have been rounded after the sum was taken, so those keep the wider limit.
+        if not found and len(match.log_probs) and (total := own_sum(scope, match)) is not None:
             # The model's rounding is in both, so only that of the sum itself can part them.
             count, given = len(match.log_probs), cast("float", match.cum_log_prob)
             allowed = math.sqrt(count) * (_SUM_STEP * abs(total) + _PRINTED_STEP)

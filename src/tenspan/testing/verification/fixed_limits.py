@@ -158,7 +158,8 @@ class Preset(Tolerant):
         if scope.is_sampled:
             return False, _RESCORE
         if scope.is_search:
-            outputs = scope.run[match.key], scope.golden[aligned.golden_key]
+            outputs = [scope.golden[aligned.golden_key]]
+            outputs += [] if len(match.own_log_probs) else [scope.run[match.key]]
             is_bare = any({"log_probs", "top_log_probs"}.isdisjoint(o.fields) for o in outputs)
             # A golden with canaries makes such a run inconclusive instead.
             if is_bare and not scope.precisions:

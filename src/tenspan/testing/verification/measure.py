@@ -315,9 +315,10 @@ def _match(
             last = _implied_log_probs(actual[-1:], aligned.tokens[-1:])
             implied += [Implied(len(log_probs) - 1, float(each), OWN_ROW) for each in last]
         implied += implied_by_golden(scope, aligned, expected, log_probs)
-    beam_log_probs = log_probs
-    if scope.is_search and aligned.tokens and not len(log_probs):
-        beam_log_probs = _implied_log_probs(actual, aligned.tokens)
+    own_log_probs = log_probs
+    is_summed = scope.is_search or pair.output.cum_log_prob is not None
+    if is_summed and aligned.tokens and not len(log_probs):
+        own_log_probs = _implied_log_probs(actual, aligned.tokens)
     compared = aligned.shared if method.compares_values and len(log_probs) else 0
     widths = [side.shape[1] for side in (actual, expected) if side is not None and side.shape[1]]
     vocab_size = widths[0] if widths else scope.vocab_size
@@ -340,7 +341,7 @@ def _match(
         top.omissions,
         actual is not None or top.has_rivals,
         method.lift * (vocab_size or 0),
-        beam_log_probs,
+        own_log_probs,
     )
 
 

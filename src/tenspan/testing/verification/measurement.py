@@ -102,7 +102,7 @@ class Match(NamedTuple):
     omissions: Sequence[Omission]
     shows_choices: bool  # The run's own values tell whether each token was their best.
     most_lift: float  # A softmax that loses its smallest terms may add this much to a log-prob.
-    beam_log_probs: np.ndarray  # In a search, its log-probs, or else those of its own logits.
+    own_log_probs: np.ndarray  # Its log-probs, or those of its logits where a sum needs them.
     noise: np.ndarray = NO_VALUES  # For each of the golden's steps, if the method has a precision.
     rivals: np.ndarray = NO_VALUES  # This and the next are as in `Noise`.
     flip: float = 0.0
@@ -388,7 +388,7 @@ class Measurement:
         aligned = match.aligned
         # The golden's first row alone gives the score of an empty beam.
         is_known_empty = not aligned.tokens and self.end_shortfall(aligned) is not None
-        return self.leaves_out_ends and (len(match.beam_log_probs) > 0 or is_known_empty)
+        return self.leaves_out_ends and (len(match.own_log_probs) > 0 or is_known_empty)
 
     def may_end_beam(self, aligned: Alignment) -> bool:
         """Whether a beam stops inside a recorded one, where an end token was a candidate."""

@@ -200,8 +200,8 @@ class Tolerant(Rule):
 
 def own_sum(scope: Scope, match: Match) -> float | None:
     """The sum of an output's log-probs, if it has a `cum_log_prob` that must equal that."""
-    total, given = float(match.log_probs.sum()), match.cum_log_prob
-    if given is None or not len(match.log_probs) or not math.isfinite(total + given):
+    total, given = float(match.own_log_probs.sum()), match.cum_log_prob
+    if given is None or not len(match.own_log_probs) or not math.isfinite(total + given):
         return None
     # A lower sum may count an end token that the output leaves out.
     return None if given < total and not scope.is_finished(match.aligned.tokens) else total
