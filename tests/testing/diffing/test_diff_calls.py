@@ -299,6 +299,11 @@ def test_no_real_token_is_taken_for_padding(model, arguments, row):
     assert bad_beside_baseline(model(), lambda m: m(IDS, *arguments), with_row((1, row))) == "mix"
 
 
+class WithTarget(Lookup):
+    def forward(self, input_ids, attention_mask, target):
+        return super().forward(target)
+
+
 class Scores(Lookup):
     def forward(self, input_ids, attention_mask, count):
         return super().forward(input_ids)[:, :count, 0]
@@ -322,6 +327,15 @@ class Joined(Lookup):
         (Lookup, [object()], with_row((1, 0)), "inconclusive"),
         (Lookup, [IS_REAL[:, None]], with_row((1, 0)), "inconclusive"),
         (Lookup, [torch.ones(2, 1, 8)], with_row((1, 0)), "fail"),
+        (WithTarget, [IS_REAL, IDS], with_row((1, 0)), "inconclusive"),
+        (Lookup, [~ATTENDS], with_row((1, 0)), "inconclusive"),
+        (Lookup, [~ATTENDS], with_row((0, 7)), "inconclusive"),
+        (
+            Lookup,
+            [~(IS_REAL[:, None, None] & IS_REAL[:, None, :, None])],
+            with_row((0, 3)),
+            "inconclusive",
+        ),
         (Scores, [IS_REAL, 8], with_row((1, 0)), "inconclusive"),
         (Scores, [IS_REAL, 7], with_row((1, 0)), "inconclusive"),
         (Scores, [IS_REAL, 8], with_row((1, 3)), "fail"),
@@ -337,6 +351,26 @@ def test_a_mask_that_is_true_at_padding_hides_no_real_rows(longest):
     is_pad = torch.arange(8) >= torch.tensor([[longest], [5]])
     ids, scale = IDS.masked_fill(is_pad, 49), torch.where(is_pad, 1, 1.5)[..., None]
     assert not beside_baseline(Lookup(), lambda m: m(ids, is_pad), lambda out: scale * out)
+
+
+def test_a_chunk_that_is_all_padding_is_left_out():
+    def chunks(model):
+        model(torch.full((2, 4), 49), torch.zeros(2, 4))
+        model(IDS, torch.cat([torch.zeros(2, 4), IS_REAL], 1))
+
+    def changed_in(length):
+        return lambda out: out + (out.shape[1] == length)
+
+    def only_padding(model):
+        model(torch.full((2, 4), 49), torch.zeros(2, 4))
+
+    assert beside_baseline(Lookup(), chunks, changed_in(4))
+    assert bad_beside_baseline(Lookup(), only_padding, changed_in(4)) == "mix"
+    assert bad_beside_baseline(Lookup(), chunks, changed_in(8)) == "mix#2"
+    assert (
+        diff(watched(chunks, changed_in(0)), watched(chunks, changed_in(4))).verdict
+        == "inconclusive"
+    )
 
 
 def test_a_batch_that_is_mostly_padding_has_the_limits_of_its_real_rows():

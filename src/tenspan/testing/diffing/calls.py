@@ -79,10 +79,15 @@ class _Timeline:
     @functools.cached_property
     def _paddings(self) -> list[CallPadding]:
         inputs = self.inputs
-        return [
-            padding_of_call(inputs.arguments(call), call.part in inputs.with_encoder)
+        found = [
+            padding_of_call(
+                inputs.arguments(call), call.part in inputs.with_encoder, call.part in inputs.own
+            )
             for call in inputs.calls
         ]
+        # A mask that pads every token is a mistake, and would leave nothing to compare.
+        has_tokens = any(not is_pad.all() for each in found for is_pad in each.of_tokens)
+        return found if has_tokens else [CallPadding([], [], each.is_unread) for each in found]
 
 
 class Calls:

@@ -118,7 +118,7 @@ class Growth:
             return True
         if is_pad is None or len(is_pad) != len(rows):
             return False
-        return bool(rows[is_pad].max() > JUMP * rows[~is_pad].max())
+        return bool(rows[is_pad].max() > JUMP * rows[~is_pad].max(initial=0))
 
     def _is_rerouted(
         self, name: str, errors: Errors, fit: hints.Fit, jumps: dict[str, bool]

@@ -46,6 +46,7 @@ class Inputs:
     parameters: dict[str, list[str]] = field(default_factory=dict)  # Each part's, in order.
     # The tokens of these parts' `labels` are also those of their decoders.
     with_encoder: list[str] = field(default_factory=list)
+    own: list[str] = field(default_factory=list)  # These parts are no transformers models.
     # Of the KV cache that each part last returned: its identity, its length and its keys' identity.
     _caches_left: dict[str, tuple[int, int, int] | None] = field(default_factory=dict)
     _running: str | None = None  # A transformers model's call says all about those inside it.
@@ -66,6 +67,8 @@ class Inputs:
             ]
             if getattr(getattr(module, "config", None), "is_encoder_decoder", 0) is True:
                 self.with_encoder.append(call.part)
+            if not is_transformers_model(module):
+                self.own.append(call.part)
         given = tuple(call.arguments), dict(call.keywords)
         self.calls.append(
             Call(call.part, call.after, *(self._described(v, call.part) for v in given))
@@ -143,7 +146,7 @@ class Inputs:
             else:
                 apart[f"{TENSOR_PREFIX}{number}"] = t
                 inline.append(None)
-        parts = {"parameters": self.parameters, "with_encoder": self.with_encoder}
+        parts = {"parameters": self.parameters, "with_encoder": self.with_encoder, "own": self.own}
         whole = {"calls": self.calls, "tensors": inline, **parts}
         return json.dumps(whole, separators=(",", ":")), apart
 
@@ -158,7 +161,7 @@ class Inputs:
                 values = np.frombuffer(base64.b64decode(data), as_dtype(dtype)._numpy)
                 tensors.append(asarray(values.reshape(shape), copy=True))
         calls = [Call(*call) for call in stored["calls"]]
-        return cls(calls, tensors, stored["parameters"], stored["with_encoder"])
+        return cls(calls, tensors, stored["parameters"], stored["with_encoder"], stored["own"])
 
 
 def _state_of(cache: Any) -> tuple[int, int, int]:

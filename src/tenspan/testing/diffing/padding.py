@@ -12,6 +12,7 @@ from tenspan.testing.masks import padding_in
 TOKENS = ("input_ids", "decoder_input_ids")
 _MASKS = ("encoder_attention_mask", "attention_mask", "decoder_attention_mask")
 _ENCODED = "encoder_hidden_states"  # A decoder that is called alone is given these.
+_OF_SAME_TOKENS = (*TOKENS, *_MASKS, _ENCODED, "labels", "position_ids", "token_type_ids")
 
 
 class CallPadding(NamedTuple):
@@ -34,15 +35,18 @@ class RowPadding(NamedTuple):
     may_be_in_columns: bool = False  # Its tokens may lie along the last axis.
 
 
-def padding_of_call(call: dict[object, Any], has_encoder: bool) -> CallPadding:
-    """Only a mask's name says which of its values mean padding."""
+def padding_of_call(call: dict[object, Any], has_encoder: bool, is_own: bool) -> CallPadding:
+    """`is_own` says that the model is the user's, which may have other conventions."""
     of_decoder = call.get(TOKENS[1], call.get("labels") if has_encoder else None)
+    inputs = call.get(_ENCODED), first_input(call), of_decoder
     found, is_unread = [], False
-    for own, name in zip((call.get(_ENCODED), first_input(call), of_decoder), _MASKS, strict=True):
-        shape = own.shape[:2] if isinstance(own, Handle) and own.ndim >= 2 else None
-        mask = _one_mask(call.get(name))
+    if is_own:  # Another input may be another sequence, such as a target, which has no mask.
+        others = [t for name, t in call.items() if name not in _OF_SAME_TOKENS]
+        found = [np.zeros(s, bool) for t in others if t is not inputs[1] and (s := _tokens_in(t))]
+    for own, name in zip(inputs, _MASKS, strict=True):
+        shape, mask = _tokens_in(own), _one_mask(call.get(name))
         is_pad = padding_in(np.asarray(mask), shape) if isinstance(mask, Handle) else None
-        if is_pad is not None and _is_inverted(is_pad, own):
+        if is_own and is_pad is not None and _may_be_inverted(np.asarray(mask), is_pad, own):
             is_pad = None
         is_unread |= is_pad is None and _may_pad(mask)
         if is_pad is not None:
@@ -50,8 +54,18 @@ def padding_of_call(call: dict[object, Any], has_encoder: bool) -> CallPadding:
         elif shape:
             found.append(np.zeros(shape, bool))
     kept = call.get("logits_to_keep")
-    of_logits = [each[:, -kept:] for each in found[-1:] if type(kept) is int and kept]
-    return CallPadding(found, of_logits, is_unread)
+    return CallPadding(found, [*(_kept(each, kept) for each in found[-1:])], is_unread)
+
+
+def _tokens_in(given: Any) -> tuple[int, ...] | None:
+    return given.shape[:2] if isinstance(given, Handle) and given.ndim >= 2 else None
+
+
+def _kept(is_pad: np.ndarray, kept: Any) -> np.ndarray:
+    """`kept` is a number of last tokens, or their places."""
+    if isinstance(kept, Handle) and kept.ndim == 1 and kept.dtype._category == "int":
+        return is_pad.take(np.asarray(kept), 1, mode="wrap")
+    return is_pad[:, -kept:] if type(kept) is int else is_pad
 
 
 def _one_mask(given: Any) -> Any:
@@ -65,12 +79,15 @@ def _may_pad(mask: Any) -> bool:
     return len(np.unique(mask)) > 1 if isinstance(mask, Handle) else mask is not None
 
 
-def _is_inverted(is_pad: np.ndarray, tokens: Any) -> bool:
-    """torch's own masks are true at padding. All of it has one id, and none fills a sequence."""
-    if not isinstance(tokens, Handle) or tokens.shape != is_pad.shape:
-        return bool(is_pad.all(1).any() and not is_pad.all())
-    ids = np.asarray(tokens)
-    return len(np.unique(ids[is_pad])) > 1 == len(np.unique(ids[~is_pad]))
+def _may_be_inverted(mask: np.ndarray, is_pad: np.ndarray, tokens: Any) -> bool:
+    """The masks of torch and of Megatron are true where transformers' are false."""
+    if mask.ndim == 4:  # Only a causal mask's flags show which they are.
+        later = np.triu(mask, 1 + mask.shape[3] - mask.shape[2])
+        return bool(mask.dtype == bool and is_pad.any() and (mask.shape[2] == 1 or later.any()))
+    if not isinstance(tokens, Handle) or tokens.shape != is_pad.shape or is_pad.shape[1] == 1:
+        return bool(is_pad.all(1).any())
+    ids = np.asarray(tokens)  # All the padding has one id.
+    return len(np.unique(ids[is_pad])) > 1 >= len(np.unique(ids[~is_pad]))
 
 
 def first_input(call: dict[object, Any]) -> Handle | None:
@@ -90,13 +107,14 @@ def padding_of_rows(calls: Sequence[CallPadding], shape: tuple[int, ...]) -> Row
         # It may join several batches, or hold some of their tokens, such as all but the last.
         batch = min(map(len, masks), default=1)
         has_tokens = math.prod(rows) > batch and rows[0] >= min(batch, 2)
-        in_columns = not found and any(
-            each.shape[1] - n in (0, 1) for each in masks for n in shape[-1:]
-        )
+        lengths = [length for length in shape if length > 1]
+        is_flat = len(shape) == 1 and shape[0] > batch
+        is_last = any(each.shape[1] - n in (0, 1) for each in masks for n in lengths[-1:])
+        in_columns = not found and (is_flat or is_last)
         return RowPadding(None, np.ones(math.prod(rows), bool) if has_tokens else None, in_columns)
     is_pad = np.all(found, 0)
     flags = is_pad, np.any(found, 0) & ~is_pad
-    surely, maybe = (each if each.any() and not each.all() else None for each in flags)
+    surely, maybe = (each if each.any() else None for each in flags)
     return RowPadding(surely, maybe)
 
 
