@@ -157,3 +157,29 @@ def test_the_weights_of_the_experts_are_too_few_for_a_sure_fault():
 
     expected = EXACT | {"weights": normal(32, 2)}
     assert diff(expected, dump(5), baseline=dump(1)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict"),
+    [
+        ([5], [4], "inconclusive"),
+        ([4], [5], "pass"),
+        ([*range(19), 77], range(20), "inconclusive"),
+        (range(50, 70), range(20), "fail"),
+    ],
+)
+def test_a_token_that_rounded_logits_chose_is_no_sure_fault(ours, theirs, verdict):
+    def dump(seed, tokens):
+        logits = normal(4, 256) + bool(seed) * NOISE * normal(4, 256, seed=seed)
+        return {"logits": logits, "tokens": np.int64(tokens)}
+
+    expected = dump(0, [4] if len(ours) == 1 else range(20))
+    assert diff(expected, dump(1, ours), baseline=dump(2, theirs)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("rows", "factor", "verdict"), [(1, 5, "inconclusive"), (1, 8, "fail"), (16, 2.5, "fail")]
+)
+def test_logits_alone_may_be_unlucky_too(rows, factor, verdict):
+    expected, noise = normal(rows, 2000), NOISE * normal(rows, 2000, seed=1)
+    assert diff(expected, expected + factor * noise, baseline=expected - noise).verdict == verdict

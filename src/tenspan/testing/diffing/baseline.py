@@ -48,7 +48,9 @@ class ByBaseline(Rule):
         # In a decode step, one token that went to another expert is all of the tensor.
         has_few = noise is not None and noise.independent_rows < limits.STEADY_ROWS
         is_finite = noise is not None and not noise.tally.nonfinite_mismatches
-        if is_inside_experts(name) or (self.reach.has_experts and has_few and is_finite):
+        is_token = noise is not None and noise.changed_choices is not None and self.reach.is_rounded
+        may_be_tie = (self.reach.has_experts or is_token) and has_few and is_finite
+        if is_inside_experts(name) or may_be_tie:
             return None
         raise self._refusal(self.partners[name], problem)
 
@@ -56,8 +58,9 @@ class ByBaseline(Rule):
         found = self._within_limits(noise, errors)
         if found.problem and self.calls.may_be_in_padding(name, errors):
             return found._replace(is_doubtful=True)
-        # Another expert changes a row in any way, and not only its norm.
-        if found.exceeded or (found.problem and self.reach.has_experts):
+        # Another expert or token changes a row in any way, and not only its norm.
+        is_chosen = self.reach.has_experts or errors.changed_choices is not None
+        if found.exceeded or (found.problem and is_chosen):
             is_doubtful = found.is_doubtful or self.reach.may_explain(errors, noise, self.slack)
             return found._replace(is_doubtful=is_doubtful)
         return found

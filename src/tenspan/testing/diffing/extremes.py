@@ -14,7 +14,7 @@ FEW_VALUES = 8  # Fewer, such as a classifier's logits, tie or fit a pattern by 
 
 _OFFSET_SHARE = 0.97  # A row whose mean is this much of its size is mostly an offset.
 _LOST_SPREAD = 0.25  # Such a row has lost its shape if its error is this much of its spread.
-_VOCABULARY = 1000  # A row with an offset that is so long probably holds logits.
+VOCABULARY = 1000  # A row with an offset that is so long probably holds logits.
 # In eps, rounding alone gives under the first share of the offset, and the model's own error is
 # under the second multiple of the spread.
 _OF_OFFSET, _OF_SPREAD = 0.5, 8
@@ -86,12 +86,12 @@ def _filled(
     is_live = np.isfinite(e) & (True if masks is None else ~masks.holds(e))
     # Beside logits on a large offset, a mild mask leaves too small a gap to be among `masks`.
     is_above = is_live & (e > MILDEST_MASK)
-    is_live = np.where((is_above.sum(1) >= _VOCABULARY)[:, None], is_above, is_live)
+    is_live = np.where((is_above.sum(1) >= VOCABULARY)[:, None], is_above, is_live)
     counts = is_live.sum(1)
     sizes = np.sqrt(np.square(e, dtype=np.float64).sum(1, where=is_live) / counts)
     a, e = (np.where(is_live, x, (x.sum(1, where=is_live) / counts)[:, None]) for x in (a, e))
     # The few scores that a causal mask leaves may lie close together by chance.
-    is_judged = counts >= min(_VOCABULARY, e.shape[1])
+    is_judged = counts >= min(VOCABULARY, e.shape[1])
     return a, e, np.where(is_judged, sizes, np.inf)
 
 
@@ -114,7 +114,7 @@ def _centred_errors(
     low, high = np.quantile(e[rows, :: max(e.shape[1] // _SAMPLE, 1)], _ONE_SIGMA, axis=1)
     by_offset = _OF_OFFSET * offsets[rows] * (errors < _GROSS)
     drift = errors / np.maximum(by_offset, _OF_SPREAD * (high - low) / 2)
-    drift = np.where((errors > 0) & (e.shape[1] >= _VOCABULARY), drift, 0)
+    drift = np.where((errors > 0) & (e.shape[1] >= VOCABULARY), drift, 0)
     return [(float(each.max()), first + int(rows[each.argmax()])) for each in (lost, drift)]
 
 

@@ -5,6 +5,7 @@ so some tensor of a correct port often exceeds it. A fault shows in most rows or
 is far larger.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -17,8 +18,9 @@ from tenspan.testing.diffing.baseline_limits import (
     is_off_in_most_rows,
 )
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, RelativeErrors
+from tenspan.testing.diffing.extremes import VOCABULARY
 from tenspan.testing.diffing.findings import TensorDiff
-from tenspan.testing.diffing.limits import FINE, STEADY_ROWS, UNRELATED, eps_of
+from tenspan.testing.diffing.limits import FINE, STEADY_ROWS, UNRELATED, coarser_dtype, eps_of
 from tenspan.testing.diffing.names import first_use, is_inside_experts, names_experts
 
 RECENT = 16  # So many tensors of a trace span about one layer.
@@ -37,16 +39,22 @@ class Reach:
     def add(self, baseline: Errors) -> None:
         self._recent.append(baseline.relative)
 
+    @property
+    def is_rounded(self) -> bool:
+        return any(each.rel_l2 > FINE for each in self._recent)
+
     def may_explain(self, errors: Errors, baseline: Errors, slack: float) -> bool:
         """`baseline` is the one that was added last."""
         earlier = list(self._recent)[:-1]
         # Only a rounding error that was handed on can have been amplified.
-        if errors.tally.nonfinite_mismatches or all(each.rel_l2 <= FINE for each in earlier):
+        is_handed_on = any(each.rel_l2 > FINE for each in earlier) or _is_deep(baseline)
+        if errors.tally.nonfinite_mismatches or not is_handed_on:
             return False
-        if not eps_of(errors.expected_dtype):  # Of integers, only a token's experts may differ.
+        if not eps_of(errors.expected_dtype):  # Experts and tokens may differ at a near tie.
             changed = errors.changed_choices
             is_few = changed is not None and changed <= MAX_CHANGED_CHOICES
-            return self.has_experts and (is_few or len(errors.by_row) < STEADY_ROWS)
+            count = len(errors.by_row) if self.has_experts else math.prod(errors.shape)
+            return is_few or count < STEADY_ROWS
         if self.has_experts and errors.shape[-1:] <= (MAX_CHOICES,):
             return True  # The few weights of a token's experts give no steady median.
         if baseline.independent_rows >= STEADY_ROWS and is_off_in_most_rows(
@@ -59,6 +67,13 @@ class Reach:
         if errors.relative.worst_row > max(UNRELATED, WORST_FACTOR * reach.worst_row):
             return False
         return bool((errors.relative <= np.multiply(FAR_FACTORS, reach)).all())
+
+
+def _is_deep(baseline: Errors) -> bool:
+    """Whether it has more than its own rounding, as in a dump of the logits alone."""
+    if baseline.is_coarse:
+        return baseline.rel_l2 > eps_of(coarser_dtype(baseline)) / 2 > 0
+    return baseline.rel_l2 > FINE and baseline.shape[-1:] >= (VOCABULARY,)
 
 
 def settled(
@@ -80,7 +95,8 @@ def settled(
             # An expert's rows are those of the tokens that chose it.
             is_excused = is_handed_on or (is_rounded and is_inside_experts(tensor.name))
             has_fault |= bool(tensor.nonfinite_mismatches) or (is_sure and not is_excused)
-            unlucky_row = max(unlucky_row, row)
+            if may_often_differ(tensor.name) or any(tensor.limits or ()):  # Tokens have no limits.
+                unlucky_row = max(unlucky_row, row)
         is_rounded |= (tensor.rel_l2 or 0.0) > FINE
         found.append(replace(tensor, is_doubtful=not (tensor.ok or has_fault)))
     return found
