@@ -219,3 +219,24 @@ def test_an_output_cannot_end_before_its_forced_token():
     assert ("length", 0, 0, 0) not in places(tt.verify(golden, run, "fp32"))
     golden.meta["forced_tokens"] = FREE[1][:1]
     assert ("length", 0, 0, 0) in places(tt.verify(golden, run, "fp32"))
+
+
+@pytest.mark.parametrize(("left_out", "found"), [(0, set()), (1, set()), (2, {"log_probs"})])
+def test_a_sum_may_leave_out_the_forced_token(left_out, found):
+    run = tt.Run(PROMPTS[:1], max_new_tokens=4)
+    tokens = [9, *decode([*PROMPTS[0], 9], 3)]
+    emit(golden := run.blank(), 0, tokens)
+    golden.meta["forced_tokens"] = [9]
+    total = np.asarray(golden[0].log_probs)[left_out:].sum()
+    run.add(0, tokens, logits=golden[0].logits, cum_log_prob=total)
+    assert kinds(tt.verify(golden, run, "fp32")) == found
+
+
+def test_a_forced_token_with_a_log_prob_of_zero_is_named():
+    run = tt.Run(PROMPTS[:1], max_new_tokens=4)
+    emit(golden := run.blank(), 0, [9, *decode([*PROMPTS[0], 9], 3)])
+    golden.meta["forced_tokens"] = [9]
+    run.add(0, golden[0].tokens, log_probs=[0, *np.asarray(golden[0].log_probs)[1:]])
+    assert (
+        "forced first token has a log-prob of 0" in tt.verify(golden, run, "fp32").failures[0].cause
+    )

@@ -22,7 +22,8 @@ from tenspan.testing.verification.measurement import (
     Search,
     Shortfall,
 )
-from tenspan.testing.verification.scope import Scope, log_probs_in
+from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.sums import golden_log_probs_of
 
 _MASKED_GAP = 1e6  # A masked token lies this far below the best, so that scores stay finite.
 
@@ -74,7 +75,9 @@ def _run_beam(
     log_probs, total = match.own_log_probs, match.cum_log_prob
     is_own, drops_end = len(log_probs) == len(tokens), aligned.drops_end
     if aligned.is_whole and not is_own:
-        log_probs = np.concatenate([log_probs, log_probs_in(golden)[len(log_probs) :]])
+        log_probs = np.concatenate(
+            [log_probs, golden_log_probs_of(scope, golden)[len(log_probs) :]]
+        )
     elif is_own and (end := _unseen_end(scope, match)):
         tokens, log_probs = [*tokens, end[1]], np.append(log_probs, end[0])
         is_own, drops_end = False, True
@@ -102,7 +105,9 @@ def _unseen_end(scope: Scope, match: Match) -> tuple[float, int] | None:
 
 
 def _golden_beam(scope: Scope, output: Output) -> tuple[Beam, Tensor | TopRows | None]:
-    beam = _beam(scope, output.tokens, log_probs_in(output), output.cum_log_prob, True)
+    beam = _beam(
+        scope, output.tokens, golden_log_probs_of(scope, output), output.cum_log_prob, True
+    )
     return beam, scope.golden_logits(output)
 
 
@@ -121,6 +126,8 @@ def _beam(
         scores = scores.cumsum()
         if is_own or not is_own_total:
             total, is_own_total = float(scores[-1]), is_own
+    elif scope.forced_tokens:
+        total = None  # It may count the forced tokens, which the other beams' totals leave out.
     if total is not None and not (
         np.isfinite(total) and (is_out_of_room or scope.is_finished(tokens))
     ):

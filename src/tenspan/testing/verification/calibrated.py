@@ -176,7 +176,7 @@ class Calibrated(Preset):
             # The model's rounding is in both, so only that of the sum itself can part them.
             count, given = len(match.log_probs), cast("float", match.cum_log_prob)
             allowed = math.sqrt(count) * (_SUM_STEP * abs(total) + _PRINTED_STEP)
-            if abs(given - total) > allowed and not scope.forced_tokens:
+            if abs(given - total) > allowed:
                 message = value_message("cum_log_prob", total, given, allowed, OWN_SUM)
                 yield failure_at("log_probs", match.key, message, None, total, given)
 

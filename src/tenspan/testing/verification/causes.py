@@ -46,6 +46,10 @@ _OTHER_PASS = (
     "another pass than the tokens, or a mild penalty or bias is left on"
 )
 _FORCED_END = "an end token is forced at the last step, as by forced_eos_token_id: turn that off"
+_CERTAIN_START = (
+    "the forced first token has a log-prob of 0: give the model's own values, from before any "
+    "logits processor"
+)
 _BANNED_END = (
     "each token that was missed is an end token: the engine may ban those, as a least length or "
     "llama.cpp's ignore_eos does, so turn that off"
@@ -111,6 +115,9 @@ def with_causes(failures: list[Failure], measured: Measurement, rule: Rule) -> l
 def _pattern(
     measured: Measurement, failed: list[Match], blamed: list[Failure], rule: Rule
 ) -> str | None:
+    firsts = [match.log_probs[0] for match in measured.matches if len(match.log_probs)]
+    if measured.scope.forced_tokens and firsts and not any(firsts):
+        return _CERTAIN_START
     if _has_stand_ins(measured):
         return _NO_LOG_PROBS
     # A NaN or a one-sided mask is its own explanation.

@@ -43,6 +43,7 @@ _PRESETS = {  # The strictest comes first.
     "fp8": (4.0, 5.0, 0.8, 2.0, 0.2, 0.2),
     "w4a16": (12.0, 12.0, 2.0, 6.0, 1.0, 0.3),
 }
+_SCORING_FIELDS = frozenset({"log_probs", "top_log_probs", "logits"})
 _TELLING = ("fp32", "fp16", "bf16")  # The other rows are so wide that gross faults pass them.
 _MARGIN_OVER_ROUNDING = 8
 _USUAL_LIFT = 5e-4  # A softmax that sums in one float32 lifts the average log-prob by less.
@@ -158,9 +159,8 @@ class Preset(Tolerant):
         if scope.is_sampled:
             return False, _RESCORE
         if scope.is_search:
-            outputs = [scope.golden[aligned.golden_key]]
-            outputs += [] if len(match.own_log_probs) else [scope.run[match.key]]
-            is_bare = any({"log_probs", "top_log_probs"}.isdisjoint(o.fields) for o in outputs)
+            outputs = scope.run[match.key], scope.golden[aligned.golden_key]
+            is_bare = any(_SCORING_FIELDS.isdisjoint(output.fields) for output in outputs)
             # A golden with canaries makes such a run inconclusive instead.
             if is_bare and not scope.precisions:
                 return False, "it leaves every golden beam, with no log_probs to judge it by"

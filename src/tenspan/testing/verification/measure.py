@@ -14,13 +14,11 @@ from tenspan.interop.values import on_host
 from tenspan.ops.comparison.logits import tally_logits
 from tenspan.tensor import Tensor
 from tenspan.testing.runs import (
-    Entries,
     TopRows,
     context_logits_of,
     context_top_rows_of,
     shared_prefix,
 )
-from tenspan.testing.softmax import log_probs_of
 from tenspan.testing.verification.batches import (
     FACTOR_WITHOUT_LOGITS,
     NO_ROWS,
@@ -32,7 +30,6 @@ from tenspan.testing.verification.batches import (
 from tenspan.testing.verification.beams import measure_searches
 from tenspan.testing.verification.compact_rows import stand_in_row
 from tenspan.testing.verification.draws import measure_draws, measure_own_draws
-from tenspan.testing.verification.entries import chosen_log_probs
 from tenspan.testing.verification.measurement import (
     LEADING_TOKENS,
     Implied,
@@ -56,6 +53,7 @@ from tenspan.testing.verification.scope import (
     has_whole_rows,
     log_probs_in,
 )
+from tenspan.testing.verification.sums import implied_log_probs, nearest_sum
 from tenspan.testing.verification.top_errors import OWN_ROW, implied_by_golden, measure_top
 
 _GROUP_SIZE = 32  # The errors of this many outputs are summed at once.
@@ -307,18 +305,18 @@ def _match(
     if method.compares_values and (len(log_probs) or len(golden_log_probs)):
         # If one side has only logits and the other only log-probs, they can still be compared.
         if expected is None and not len(log_probs):
-            log_probs = _implied_log_probs(actual, aligned.tokens)
+            log_probs = implied_log_probs(actual, aligned.tokens)
         elif actual is None and not len(golden_log_probs):
-            golden_log_probs = _implied_log_probs(expected, aligned.golden_tokens)
+            golden_log_probs = implied_log_probs(expected, aligned.golden_tokens)
         elif aligned.diverges and actual is not None and len(log_probs):
             # The host computes this, so one row stands for all those after the divergence.
-            last = _implied_log_probs(actual[-1:], aligned.tokens[-1:])
+            last = implied_log_probs(actual[-1:], aligned.tokens[-1:])
             implied += [Implied(len(log_probs) - 1, float(each), OWN_ROW) for each in last]
         implied += implied_by_golden(scope, aligned, expected, log_probs)
     own_log_probs = log_probs
     is_summed = scope.is_search or pair.output.cum_log_prob is not None
-    if is_summed and aligned.tokens and not len(log_probs):
-        own_log_probs = _implied_log_probs(actual, aligned.tokens)
+    if is_summed and not len(log_probs):
+        own_log_probs = implied_log_probs(actual, aligned.tokens)
     compared = aligned.shared if method.compares_values and len(log_probs) else 0
     widths = [side.shape[1] for side in (actual, expected) if side is not None and side.shape[1]]
     vocab_size = widths[0] if widths else scope.vocab_size
@@ -329,7 +327,7 @@ def _match(
         log_probs,
         golden_log_probs[:compared] if compared else NO_VALUES,
         pair.output.cum_log_prob,
-        _golden_sum(pair, aligned, golden_log_probs) if method.compares_values else None,
+        _golden_sum(scope, pair, aligned, golden_log_probs) if method.compares_values else None,
         logits.errors,
         context,
         vocab_size,
@@ -394,22 +392,15 @@ def _golden_is_greedy(scope: Scope) -> bool:
     )
 
 
-def _implied_log_probs(logits: Tensor | TopRows | None, tokens: list[int]) -> np.ndarray:
-    if isinstance(logits, TopRows):
-        found = chosen_log_probs(Entries(logits.tokens, logits.log_probs), tokens)
-        return NO_VALUES if np.isnan(found).any() else found.astype(np.float64)
-    if logits is None or not 0 <= min(tokens) <= max(tokens) < logits.shape[1]:
-        return NO_VALUES
-    return log_probs_of(tokens, logits)
-
-
-def _golden_sum(pair: Pair, aligned: Alignment, golden_log_probs: np.ndarray) -> float | None:
+def _golden_sum(
+    scope: Scope, pair: Pair, aligned: Alignment, golden_log_probs: np.ndarray
+) -> float | None:
     """The golden's `cum_log_prob`, if the run has one for the same tokens."""
     actual, expected = pair.output.cum_log_prob, pair.golden_output.cum_log_prob
     if actual is None or expected is None:
         return None
-    if aligned.drops_end and len(golden_log_probs):
-        # An engine that leaves out the end token may or may not count it in the sum.
-        without_end = expected - float(golden_log_probs[-1])
-        return min(expected, without_end, key=lambda total: abs(total - actual))
-    return expected if aligned.is_whole else None
+    forced, end = (
+        golden_log_probs[: len(scope.forced_tokens)],
+        golden_log_probs[len(aligned.tokens) :],
+    )
+    return nearest_sum(expected, actual, forced, end) if aligned.is_whole else None

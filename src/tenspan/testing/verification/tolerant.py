@@ -19,6 +19,7 @@ from tenspan.testing.verification.sampling import coincidence_doubts, sampling_f
 from tenspan.testing.verification.scope import Scope, has_whole_rows
 from tenspan.testing.verification.search import search_doubts, search_failures
 from tenspan.testing.verification.strength import sparse_entry_doubts
+from tenspan.testing.verification.sums import nearest_sum, uncounted_steps
 
 OWN_SUM = "the sum of its own log_probs"
 
@@ -203,8 +204,11 @@ def own_sum(scope: Scope, match: Match) -> float | None:
     total, given = float(match.own_log_probs.sum()), match.cum_log_prob
     if given is None or not len(match.own_log_probs) or not math.isfinite(total + given):
         return None
+    forced = match.own_log_probs[: uncounted_steps(scope)]
     # A lower sum may count an end token that the output leaves out.
-    return None if given < total and not scope.is_finished(match.aligned.tokens) else total
+    if given < total - forced.sum() and not scope.is_finished(match.aligned.tokens):
+        return None
+    return nearest_sum(total, given, forced)
 
 
 def shares_of(errors: np.ndarray | np.float64, allowed: np.ndarray | float) -> np.ndarray:
