@@ -240,3 +240,30 @@ def test_a_forced_token_with_a_log_prob_of_zero_is_named():
     assert (
         "forced first token has a log-prob of 0" in tt.verify(golden, run, "fp32").failures[0].cause
     )
+
+
+@pytest.mark.parametrize(
+    ("lengths", "start", "count", "found"),
+    [
+        ((4, 6), 2, 3, set()),
+        ((4, 6), 2, 9, set()),
+        ((4, 6), 1, 3, {"length"}),
+        ((4, 4), 2, 3, {"length"}),
+    ],
+)
+def test_an_engine_that_stops_for_other_reasons_may_do_so_once_it_diverges(
+    lengths, start, count, found
+):
+    """Tokens 1 and 2 tie at the second step."""
+
+    def outputs(second, *counts):
+        run = tt.Run(PROMPTS[:2])
+        for request, length in enumerate(counts):
+            tokens, rows = [1, 1 if request else second, *[1] * (length - 2)], np.zeros((length, 4))
+            rows[:, 1] = rows[1, 2] = 5
+            run.add(request, tokens, logits=rows.astype("f4"))
+        return run
+
+    report = tt.verify(outputs(1, *lengths), outputs(start, count, lengths[1]), "fp32")
+    assert kinds(report) == found
+    assert ("of any length could pass" in " ".join(str(report).split())) == (not found)

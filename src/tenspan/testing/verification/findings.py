@@ -54,6 +54,7 @@ class Extent(NamedTuple):
     unlikely_from: int | None  # The vocabulary has ids from here on, and none was ever likely.
     precisions: list[str]  # Those whose noise the golden holds.
     loaded_in: object  # The 16-bit dtype from which the golden's model was converted, or None.
+    has_unjudged_stops: bool  # An output diverges, and nothing says where it should stop.
     passed_end: object  # An end token of the model that a scored run goes on past, or None.
 
 
@@ -181,5 +182,7 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         unlikely_from=_unlikely_from(measured),
         precisions=sorted(scope.precisions),
         loaded_in=scope.golden.meta.get("loaded_in"),
+        has_unjudged_stops=scope.stops_for_other_reasons
+        and any(match.aligned.diverges for match in measured.matches),
         passed_end=scope.golden.meta.get("passed_end"),
     )

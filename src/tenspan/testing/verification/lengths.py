@@ -16,6 +16,8 @@ def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) ->
         length, expected = len(aligned.tokens), len(aligned.golden_tokens)
         if (aligned.is_whole and not scope.golden.scored) or scope.is_out_of_room(aligned):
             continue
+        if aligned.diverges and scope.stops_for_other_reasons:
+            continue  # Nothing says where it should stop.
         if aligned.diverges:
             # make_drafts cuts a golden short, and the run should then stop at the same step.
             is_cut = not scope.golden.scored and not scope.is_finished(aligned.golden_tokens)

@@ -147,6 +147,13 @@ class Scope:
             most = most or max(unended, default=None)
         return Run(max_new_tokens=most, end_id=() if ignores else sorted(ends))
 
+    @functools.cached_property
+    def stops_for_other_reasons(self) -> bool:
+        """Whether no run says where an output stops, and the golden's differ in length."""
+        runs = self.golden, self.run
+        is_stated = self.golden.scored or any(each.end_ids or each.max_new_tokens for each in runs)
+        return not is_stated and len({len(o.tokens) for o in self.golden.outputs.values()}) > 1
+
     @property
     def end_ids(self) -> tuple[int, ...]:
         """The tokens that stop an output. There are none if the runs ignore end tokens."""
