@@ -166,6 +166,7 @@ def test_the_weights_of_the_experts_are_too_few_for_a_sure_fault():
         ([4], [5], "pass"),
         ([*range(19), 77], range(20), "inconclusive"),
         (range(50, 70), range(20), "fail"),
+        ([19, *range(19)], [*range(19), 77], "inconclusive"),
     ],
 )
 def test_a_token_that_rounded_logits_chose_is_no_sure_fault(ours, theirs, verdict):
@@ -175,6 +176,19 @@ def test_a_token_that_rounded_logits_chose_is_no_sure_fault(ours, theirs, verdic
 
     expected = dump(0, [4] if len(ours) == 1 else range(20))
     assert diff(expected, dump(1, ours), baseline=dump(2, theirs)).verdict == verdict
+
+
+def test_long_rows_of_ids_are_not_judged_as_magnitudes():
+    def dump(seed, ids):
+        return {
+            "logits": normal(4, 256) + bool(seed) * NOISE * normal(4, 256, seed=seed),
+            "ids": ids,
+        }
+
+    ids = np.arange(1000, 1080).reshape(2, 40)
+    other = np.where(ids == 1005, 7, ids)
+    for ours, theirs in ((ids + 1, other), (other, ids)):
+        assert diff(dump(0, ids), dump(1, ours), baseline=dump(2, theirs)).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(

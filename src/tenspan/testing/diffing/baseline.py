@@ -36,6 +36,9 @@ class ByBaseline(Rule):
     def judge_for(self, name: str, expected: Handle) -> Judge | None:
         if name not in self.partners:
             return None
+        are_ids = expected.dtype._category in ("int", "uint") and not self.reach.has_experts
+        if are_ids and self.reach.is_rounded:
+            return baseline_limits.judge_ids
         correct = self.compared_part(name, self.baseline.read(self.partners[name]))
         problem = shape_problem(correct, expected)
         if not problem and not expected.size:
@@ -48,9 +51,7 @@ class ByBaseline(Rule):
         # In a decode step, one token that went to another expert is all of the tensor.
         has_few = noise is not None and noise.independent_rows < limits.STEADY_ROWS
         is_finite = noise is not None and not noise.tally.nonfinite_mismatches
-        is_token = noise is not None and noise.changed_choices is not None and self.reach.is_rounded
-        may_be_tie = (self.reach.has_experts or is_token) and has_few and is_finite
-        if is_inside_experts(name) or may_be_tie:
+        if is_inside_experts(name) or (self.reach.has_experts and has_few and is_finite):
             return None
         raise self._refusal(self.partners[name], problem)
 
@@ -58,9 +59,8 @@ class ByBaseline(Rule):
         found = self._within_limits(noise, errors)
         if found.problem and self.calls.may_be_in_padding(name, errors):
             return found._replace(is_doubtful=True)
-        # Another expert or token changes a row in any way, and not only its norm.
-        is_chosen = self.reach.has_experts or errors.changed_choices is not None
-        if found.exceeded or (found.problem and is_chosen):
+        # Another expert changes a row in any way, and not only its norm.
+        if found.exceeded or (found.problem and self.reach.has_experts):
             is_doubtful = found.is_doubtful or self.reach.may_explain(errors, noise, self.slack)
             return found._replace(is_doubtful=is_doubtful)
         return found

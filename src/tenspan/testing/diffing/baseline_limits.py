@@ -82,6 +82,15 @@ def judge_lost_rows(errors: Errors, baseline: Errors, found: Judgement) -> Judge
     return Judgement(problem, found.limits._replace(worst_row=MAX_LIMIT), ("worst_row",), True)
 
 
+def judge_ids(errors: Errors) -> Judgement:
+    """Rounded scores may choose other ids at a near tie, so a baseline's ids set no limit."""
+    if not errors.tally.max_abs_error and not errors.tally.nonfinite_mismatches:
+        return Judgement(None)
+    are_most = (errors.changed_choices or 0.0) > MAX_CHANGED_CHOICES
+    is_sure = are_most and math.prod(errors.shape) >= STEADY_ROWS
+    return Judgement("not exactly equal", is_doubtful=not is_sure)
+
+
 def judge_choices(errors: Errors, baseline: Errors, slack: float) -> Judgement:
     """For integers that differ in a correct run too, as the experts chosen at a near tie do."""
     found, usual = errors.changed_choices or 0.0, baseline.changed_choices or 0.0

@@ -5,7 +5,6 @@ so some tensor of a correct port often exceeds it. A fault shows in most rows or
 is far larger.
 """
 
-import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -50,11 +49,10 @@ class Reach:
         is_handed_on = any(each.rel_l2 > FINE for each in earlier) or _is_deep(baseline)
         if errors.tally.nonfinite_mismatches or not is_handed_on:
             return False
-        if not eps_of(errors.expected_dtype):  # Experts and tokens may differ at a near tie.
+        if not eps_of(errors.expected_dtype):  # A token's experts may differ at a near tie.
             changed = errors.changed_choices
             is_few = changed is not None and changed <= MAX_CHANGED_CHOICES
-            count = len(errors.by_row) if self.has_experts else math.prod(errors.shape)
-            return is_few or count < STEADY_ROWS
+            return self.has_experts and (is_few or len(errors.by_row) < STEADY_ROWS)
         if self.has_experts and errors.shape[-1:] <= (MAX_CHOICES,):
             return True  # The few weights of a token's experts give no steady median.
         if baseline.independent_rows >= STEADY_ROWS and is_off_in_most_rows(

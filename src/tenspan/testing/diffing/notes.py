@@ -58,7 +58,7 @@ def about_padding(names: Sequence[str]) -> Iterator[str]:
 
 def about_experts(names: Sequence[str]) -> Iterator[str]:
     if names:
-        yield f"the baseline made other choices, so it sets no limits for {listed(names)}"
+        yield f"the baseline chose other experts, so it sets no limits for {listed(names)}"
 
 
 def about_idle_experts(names: Sequence[str]) -> Iterator[str]:
