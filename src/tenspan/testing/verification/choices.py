@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from tenspan.testing.verification.failure import Failure
-from tenspan.testing.verification.measurement import Count, Measurement
+from tenspan.testing.verification.measurement import Measurement
 from tenspan.testing.verification.noise import FAR, OUT_OF_REACH, chance_of_error
 from tenspan.testing.verification.sampling import MAX_SURPRISE, count_surprise
 from tenspan.testing.verification.strength import NO_VALUES_REMEDY
+from tenspan.testing.verification.tallies import Count
 
 _CAUSE = "tokens are not chosen greedily: a sampler, a penalty or a bias is left on"
 

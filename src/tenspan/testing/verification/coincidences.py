@@ -9,8 +9,9 @@ import numpy as np
 
 from tenspan.testing.runs import Key, describe
 from tenspan.testing.verification.failure import Kind
-from tenspan.testing.verification.measurement import Draws, Measurement, joined
+from tenspan.testing.verification.measurement import Measurement, joined
 from tenspan.testing.verification.penalties import NGRAM_SIZES
+from tenspan.testing.verification.tallies import Draws
 from tenspan.testing.verification.unnormalised import ENDS, tilt_surprise
 
 _SHARE_OF_PROMPTS = 0.9  # The fault may spare the others, so that one of them refutes nothing.

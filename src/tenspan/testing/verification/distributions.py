@@ -10,7 +10,7 @@ from tenspan.tensor import Tensor
 from tenspan.testing.runs import NEW_ROWS, TopRows
 from tenspan.testing.softmax import host_rows, log_sum_exp
 from tenspan.testing.verification.cuts import Cut
-from tenspan.testing.verification.measurement import NO_RANK, Count, Excluded, Match, Method
+from tenspan.testing.verification.measurement import Match, Method
 from tenspan.testing.verification.noise import (
     FAR,
     OUT_OF_REACH,
@@ -19,6 +19,7 @@ from tenspan.testing.verification.noise import (
     chance_of_error,
 )
 from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.tallies import NO_RANK, Count, Excluded
 
 NOISE_ALLOWANCE = 2.0
 

@@ -11,7 +11,12 @@ import numpy as np
 from tenspan.testing.runs import Key
 from tenspan.testing.softmax import log_softmax, log_sum_exp
 from tenspan.testing.verification.distributions import Distribution, golden_distributions
-from tenspan.testing.verification.measurement import (
+from tenspan.testing.verification.measurement import Match, Method
+from tenspan.testing.verification.own_distributions import OWN_NOISE, own_distributions
+from tenspan.testing.verification.penalties import PenaltyEvidence
+from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.seeds import SeedEvidence
+from tenspan.testing.verification.tallies import (
     MOST_WARMING,
     NO_RANK,
     USUAL_CUTS,
@@ -21,15 +26,9 @@ from tenspan.testing.verification.measurement import (
     Count,
     Draws,
     Excluded,
-    Match,
-    Method,
     Moments,
     Sight,
 )
-from tenspan.testing.verification.own_distributions import OWN_NOISE, own_distributions
-from tenspan.testing.verification.penalties import PenaltyEvidence
-from tenspan.testing.verification.scope import Scope
-from tenspan.testing.verification.seeds import SeedEvidence
 from tenspan.testing.verification.unnormalised import fallback_evidence, no_evidence, offset_by_id
 
 _NORMAL = statistics.NormalDist()

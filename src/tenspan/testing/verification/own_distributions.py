@@ -20,10 +20,11 @@ from tenspan.testing.verification.distributions import (
     golden_rows,
     valid_rows,
 )
-from tenspan.testing.verification.measurement import Count, Excluded, Match
+from tenspan.testing.verification.measurement import Match
 from tenspan.testing.verification.noise import allowed_error
 from tenspan.testing.verification.scope import Scope
 from tenspan.testing.verification.tails import NO_TAIL, Tail, tail_of
+from tenspan.testing.verification.tallies import Count, Excluded
 
 OWN_NOISE = 1 / 16  # A sampler may round the run's values again, to bfloat16 at the worst.
 

@@ -10,22 +10,22 @@ from tenspan.testing.runs import Key
 from tenspan.testing.softmax import log_softmax
 from tenspan.testing.verification.cuts import Cut
 from tenspan.testing.verification.distributions import golden_rows
-from tenspan.testing.verification.measurement import (
-    MOST_WARMING,
-    USUAL_CUTS,
-    USUAL_TOP_P,
-    Count,
-    Draws,
-    Measurement,
-    Moments,
-    Sight,
-)
+from tenspan.testing.verification.measurement import Measurement
 from tenspan.testing.verification.penalties import longest_repeat
 from tenspan.testing.verification.sampling import (
     MAX_SIGMAS,
     MAX_SURPRISE,
     count_surprise,
     stray_surprise,
+)
+from tenspan.testing.verification.tallies import (
+    MOST_WARMING,
+    USUAL_CUTS,
+    USUAL_TOP_P,
+    Count,
+    Draws,
+    Moments,
+    Sight,
 )
 from tenspan.testing.verification.unnormalised import ENDS
 

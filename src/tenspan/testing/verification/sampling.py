@@ -25,19 +25,9 @@ from tenspan.testing.verification.coincidences import (
     tilts,
 )
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
-from tenspan.testing.verification.measurement import (
-    NO_RANK,
-    USUAL_CUTS,
-    Count,
-    Draws,
-    Match,
-    Measurement,
-    Moments,
-    Slack,
-)
-from tenspan.testing.verification.seeds import (
-    sigmas_of_mean_square,
-)
+from tenspan.testing.verification.measurement import Match, Measurement, Slack
+from tenspan.testing.verification.seeds import sigmas_of_mean_square
+from tenspan.testing.verification.tallies import NO_RANK, USUAL_CUTS, Count, Draws, Moments
 
 MAX_SIGMAS = 4
 MAX_SURPRISE = 12.0  # An event of probability exp(−12), about 6 in a million, fails.
