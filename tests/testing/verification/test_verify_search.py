@@ -1,7 +1,6 @@
 """Beam searches, correct and faulty, against a recorded and against a scored golden."""
 
 import copy
-import itertools
 
 import numpy as np
 import pytest
@@ -19,47 +18,7 @@ from tests.support.runs import (
     sample,
     toy_model,
 )
-
-WIDTH, STEPS, ENDS = 4, 10, (7, 20, 36)
-
-
-def search(prompt, model=toy_model, *, ends=(), length_penalty=0.0, width=WIDTH, **faults):
-    penalty, finishes = faults.get("penalty", 0.0), faults.get("finishes", True)
-    running, finished = [(0.0, [])], []
-    for _ in range(STEPS):
-        candidates = []
-        for score, tokens in running:
-            row = log_softmax(model(prompt + tokens)[-1])
-            row[tokens] -= penalty
-            if len(tokens) < faults.get("least", 0):
-                row[list(ends)] = -np.inf
-            if faults.get("bans_pairs"):
-                row[[b for a, b in itertools.pairwise(tokens) if a == tokens[-1]]] = -np.inf
-            candidates += [(score + value, [*tokens, token]) for token, value in enumerate(row)]
-        candidates.sort(reverse=True)
-        ending = candidates[: faults.get("may_end", width)]
-        finished += [each for each in ending if finishes and each[1][-1] in ends]
-        running = [each for each in candidates if each[1][-1] not in ends][:width]
-    ranked = sorted(finished + running, key=lambda c: -c[0] / len(c[1]) ** length_penalty)
-    return [tokens for _, tokens in ranked[:width]]
-
-
-def searched(change=list, model=toy_model, *, prompts=PROMPTS, stated=None, **options):
-    run = tt.Run(prompts, max_new_tokens=STEPS, end_id=options.get("ends"), length_penalty=stated)
-    run.beam_width = WIDTH
-    for request, prompt in run.prompts.items():
-        for beam, tokens in enumerate(change(search(prompt, model, **options))):
-            emit(run, request, tokens, beam, model)
-    return run
-
-
-def without_ends(beams, ends=ENDS):
-    return [tokens[: len(tokens) - (tokens[-1] in ends)] for tokens in beams]
-
-
-def noisy(seed, size, model=toy_model):
-    errors = np.random.default_rng(seed).normal(0, size, (2, 64, 50)).astype("f4")
-    return lambda tokens: model(tokens) + errors[0, tokens] + errors[1, : len(tokens)]
+from tests.support.searches import ENDS, STEPS, WIDTH, noisy, search, searched, without_ends
 
 
 @pytest.fixture(params=["recorded", "scored"])
@@ -466,62 +425,9 @@ def test_beams_with_logits_alone_are_ranked_by_those(verify, change, found):
     assert kinds(verify(run, "w8a8")) == found
 
 
-@pytest.mark.parametrize(("error", "found"), [(0, set()), (30, {"log_probs"})])
-def test_a_diverging_beams_sum_must_follow_from_its_logits(error, found):
-    golden, own = searched(), searched(model=noisy(1, 0.05))
-    run, known = own.blank(), [output.tokens for output in golden.outputs.values()]
-    assert any(output.tokens not in known for output in own.outputs.values())
-    for (request, beam), output in own.outputs.items():
-        total = output.cum_log_prob - error * (output.tokens not in known)
-        run.add(request, output.tokens, beam=beam, logits=output.logits, cum_log_prob=total)
-    assert kinds(tt.verify(golden, run, "w8a8")) == found
-
-
 @pytest.mark.parametrize(("change", "found"), [(list, set()), (reversed, {"sampler"})])
 def test_beams_may_leave_a_golden_that_has_logits_alone(change, found):
     golden = edited(searched(), keep=["logits"])
     run = edited(searched(change, model=noisy(1, 0.05)), keep=["logits"])
     report = tt.verify(golden, run, "w8a8")
-    assert (kinds(report), bool(report.divergences)) == (found, True)
-
-
-def forced_search(seed, *, counts_first, keep=("log_probs",), drops_ends=False):
-    """A search that must start with token 9, and whose sums count any end token."""
-    model = noisy(seed, 0.05)
-    run = tt.Run(PROMPTS, max_new_tokens=STEPS + 1, end_id=ENDS, length_penalty=0)
-    for request, prompt in run.prompts.items():
-        for beam, rest in enumerate(search([*prompt, 9], model, ends=ENDS)):
-            tokens = [9, *rest]
-            rows = log_softmax(model(prompt + tokens[:-1])[len(prompt) - 1 :])
-            own = rows[range(len(tokens)), tokens]
-            best = [{int(t): row[t] for t in np.argsort(-row)[:8]} for row in rows]
-            count = len(tokens) - (drops_ends and tokens[-1] in ENDS)
-            values = {
-                "log_probs": own[:count],
-                "top_log_probs": best[:count],
-                "logits": rows[:count],
-            }
-            kept = {name: values[name] for name in keep}
-            total = own[1 - counts_first :].sum()
-            run.add(request, tokens[:count], beam=beam, cum_log_prob=total, **kept)
-    return run
-
-
-@pytest.mark.parametrize("counts_first", [False, True])
-@pytest.mark.parametrize(
-    ("field", "drops_ends"),
-    [*itertools.product(["log_probs", "logits"], [False, True]), ("top_log_probs", False)],
-)
-def test_the_sums_of_beams_may_count_a_forced_token_or_not(field, counts_first, drops_ends):
-    golden = forced_search(0, counts_first=True, keep=("log_probs", "logits"))
-    golden.meta["forced_tokens"] = [9]
-    for seed in range(1, 4):
-        run = forced_search(seed, counts_first=counts_first, keep=[field], drops_ends=drops_ends)
-        assert not tt.verify(golden, run, "w8a8").failures
-
-
-@pytest.mark.parametrize(("counts_first", "found"), [(False, set()), (True, {"log_probs"})])
-def test_an_engines_own_golden_shows_that_its_sums_leave_out_the_first_token(counts_first, found):
-    golden = forced_search(0, counts_first=counts_first)
-    report = tt.verify(golden, forced_search(1, counts_first=False), "w8a8")
     assert (kinds(report), bool(report.divergences)) == (found, True)
