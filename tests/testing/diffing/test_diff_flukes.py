@@ -171,7 +171,8 @@ def test_the_weights_of_the_experts_are_too_few_for_a_sure_fault():
 )
 def test_a_token_that_rounded_logits_chose_is_no_sure_fault(ours, theirs, verdict):
     def dump(seed, tokens):
-        logits = normal(4, 256) + bool(seed) * NOISE * normal(4, 256, seed=seed)
+        rows = len(ours), 256
+        logits = normal(*rows) + bool(seed) * NOISE * normal(*rows, seed=seed)
         return {"logits": logits, "tokens": np.int64(tokens)}
 
     expected = dump(0, [4] if len(ours) == 1 else range(20))

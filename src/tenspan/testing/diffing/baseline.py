@@ -38,7 +38,7 @@ class ByBaseline(Rule):
             return None
         are_ids = expected.dtype._category in ("int", "uint") and not self.reach.has_experts
         if are_ids and self.reach.is_rounded:
-            return baseline_limits.judge_ids
+            return functools.partial(baseline_limits.judge_ids, self.reach.last_rows)
         correct = self.compared_part(name, self.baseline.read(self.partners[name]))
         problem = shape_problem(correct, expected)
         if not problem and not expected.size:

@@ -82,12 +82,14 @@ def judge_lost_rows(errors: Errors, baseline: Errors, found: Judgement) -> Judge
     return Judgement(problem, found.limits._replace(worst_row=MAX_LIMIT), ("worst_row",), True)
 
 
-def judge_ids(errors: Errors) -> Judgement:
+def judge_ids(rows_of_scores: int, errors: Errors) -> Judgement:
     """Rounded scores may choose other ids at a near tie, so a baseline's ids set no limit."""
     if not errors.tally.max_abs_error and not errors.tally.nonfinite_mismatches:
         return Judgement(None)
     are_most = (errors.changed_choices or 0.0) > MAX_CHANGED_CHOICES
-    is_sure = are_most and math.prod(errors.shape) >= STEADY_ROWS
+    # Other ids may be a whole output, in which one near tie changes all the later tokens.
+    follow_scores = rows_of_scores in (math.prod(errors.shape), math.prod(errors.shape[:-1]))
+    is_sure = are_most and follow_scores and rows_of_scores >= STEADY_ROWS
     return Judgement("not exactly equal", is_doubtful=not is_sure)
 
 

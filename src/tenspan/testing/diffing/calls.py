@@ -1,4 +1,4 @@
-"""What the inputs that dumps remember say of where they need not agree."""
+"""Where dumps need not agree: in padding, and after other tokens."""
 
 import bisect
 import functools
@@ -13,6 +13,7 @@ from tenspan._core.handle import Handle
 from tenspan.interop.intake import asarray
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import Errors
+from tenspan.testing.diffing.forks import first_fork
 from tenspan.testing.diffing.inputs import REORDERED_CACHE, WHOLE, Inputs
 from tenspan.testing.diffing.names import earlier_uses
 from tenspan.testing.diffing.padding import (
@@ -34,20 +35,20 @@ class _Timeline:
         self.inputs, self._names = dump.inputs() or Inputs(), dump.names
 
     @functools.cached_property
-    def _places(self) -> dict[str | None, int]:
+    def places(self) -> dict[str | None, int]:
         return {name: place for place, name in enumerate([None, *self._names])}
 
     @functools.cached_property
     def _starts(self) -> list[int]:
         """It is empty if the dump has lost tensors or their order."""
-        starts = [self._places.get(call.after, -1) for call in self.inputs.calls]
+        starts = [self.places.get(call.after, -1) for call in self.inputs.calls]
         return [] if -1 in starts or starts != sorted(starts) else starts
 
     def call_of(self, name: str) -> int | None:
         """The last one to start before a tensor was computed, or else the first."""
-        if not self._starts or name not in self._places:
+        if not self._starts or name not in self.places:
             return None
-        return max(bisect.bisect_left(self._starts, self._places[name]) - 1, 0)
+        return max(bisect.bisect_left(self._starts, self.places[name]) - 1, 0)
 
     def by_part(self) -> dict[tuple[str, int], int]:
         """The number of each part's first call, of its second, and so on."""
@@ -62,11 +63,11 @@ class _Timeline:
         """Those of the calls that a tensor may be of."""
         if (last := self.call_of(name)) is None:
             return self._paddings
-        place, numbers = self._places[name], []
+        place, numbers = self.places[name], []
         for number in range(last, -1, -1):
             numbers.append(number)
             # After a call has returned, a tensor may come from it or from any before it.
-            if place <= self._places.get(self.inputs.calls[number].until, 0):
+            if place <= self.places.get(self.inputs.calls[number].until, 0):
                 break
         # A wrapper that names no mask leaves that to the models inside it.
         calls = [(self.inputs.calls[number].part, self._paddings[number]) for number in numbers]
@@ -114,8 +115,27 @@ class Calls:
                 return 0 if expected.inputs.calls[number].after is None else number
         return None
 
+    @functools.cached_property
+    def _fork(self) -> str | None:
+        """Where dumps that do not both remember their calls show other tokens by their values."""
+        expected, *others = self._timelines
+        forks = (
+            first_fork(self._expected, dump, partners)
+            for (dump, partners), other in zip(self._others, others, strict=True)
+            if not (expected.inputs.calls and other.inputs.calls)
+        )
+        return min(filter(None, forks), key=expected.places.__getitem__, default=None)
+
+    @property
+    def other_tokens_start(self) -> str | None:
+        """In words, if the dumps were alike at first."""
+        return f"call {self.first_unlike + 1}" if self.first_unlike else self._fork
+
     def is_after_other_tokens(self, name: str) -> bool:
         """Whether the calls were alike at first, and no longer are at an expected tensor."""
+        places = self._timelines[0].places
+        if self._fork is not None and places.get(name, 0) >= places[self._fork]:
+            return True
         if not self.first_unlike:
             return False
         call = self._timelines[0].call_of(name)

@@ -19,7 +19,7 @@ from tenspan.ops.comparison.tolerances import Tolerance
 from tenspan.ops.cpu.square_sums import square_sums
 from tenspan.ops.tally import Tally
 from tenspan.testing.diffing import tiles
-from tenspan.testing.diffing.extremes import Extremes, Sizes, find_extremes
+from tenspan.testing.diffing.extremes import Extremes, Sizes, differ_in_offsets, find_extremes
 from tenspan.testing.masks import MILDEST_MASK, MaskRange, find_masks
 
 TILE_BYTES = 8 << 20
@@ -73,6 +73,7 @@ class Errors:
     nonfinite_rows: np.ndarray  # These rows have a NaN, or an infinity that does not match.
     # Of short rows of integers, the share that the expected row has in none of its places.
     changed_choices: float | None
+    is_in_offsets: bool  # See `differ_in_offsets`.
     extremes: Extremes = Extremes()  # noqa: RUF009 (it is immutable)
 
     @property
@@ -174,6 +175,7 @@ def measure(
             sums.rows.sum(0) == 0,
             _nonfinite_rows(actual, expected, tally),
             _changed_choices(actual, expected),
+            bool(tally.error_norm) and differ_in_offsets(actual, expected),
         )
         has_extremes = tolerance is None and tally.error_norm and not tally.nonfinite_mismatches
         if not (has_extremes and needs_extremes(errors)):

@@ -19,6 +19,7 @@ VOCABULARY = 1000  # A row with an offset that is so long probably holds logits.
 # under the second multiple of the spread.
 _OF_OFFSET, _OF_SPREAD = 0.5, 8
 _GROSS = 1.0  # Logits that are so far off give another distribution, whatever rounded them.
+_FEW_ROWS = 8
 _SAMPLE, _ONE_SIGMA = 500, (0.16, 0.84)
 
 
@@ -75,6 +76,19 @@ def find_extremes(actual: Handle, expected: Handle, sizes: Sizes, min_outlier: f
     median = np.quantile(np.concatenate(margins), 0.5, method="lower") if len(changed) else 0
     tops = len(changed), len(np.unique(changed)), float(median)
     return Extremes(outlier, index, *tops, *centred, *drift)
+
+
+def differ_in_offsets(actual: Handle, expected: Handle) -> bool:
+    """Whether a few rows of logits are mostly off by a constant each, which a softmax ignores.
+
+    Rounding moves that offset far more than the logits on it, and so can look like a pattern.
+    """
+    is_logits = VOCABULARY <= expected.shape[-1] <= tiles.MAX_COLUMNS
+    if not is_logits or tiles.row_count(expected) > _FEW_ROWS or tiles.is_complex(actual, expected):
+        return False
+    each = tiles.error_tiles(actual, expected, np.float64)
+    offsets, errors, spreads = np.hstack([[d.mean(1) ** 2, d.var(1), e.var(1)] for _, d, e in each])
+    return bool(offsets.sum() > errors.sum() and (errors <= _LOST_SPREAD**2 * spreads).all())
 
 
 def _filled(

@@ -33,18 +33,23 @@ class Reach:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._recent: deque[RelativeErrors] = deque(maxlen=RECENT)
+        self._last: Errors | None = None
         self.has_experts = any(map(names_experts, names))
 
     def add(self, baseline: Errors) -> None:
         self._recent.append(baseline.relative)
+        self._last = baseline
+
+    @property
+    def last_rows(self) -> int:
+        return 0 if self._last is None else len(self._last.by_row)
 
     @property
     def is_rounded(self) -> bool:
         return any(each.rel_l2 > FINE for each in self._recent)
 
     def may_explain(self, errors: Errors, baseline: Errors, slack: float) -> bool:
-        """`baseline` is the one that was added last."""
-        earlier = list(self._recent)[:-1]
+        earlier = list(self._recent)[: -1 if baseline is self._last else None]
         # Only a rounding error that was handed on can have been amplified.
         is_handed_on = any(each.rel_l2 > FINE for each in earlier) or _is_deep(baseline)
         if errors.tally.nonfinite_mismatches or not is_handed_on:
@@ -59,7 +64,8 @@ class Reach:
             errors, baseline, slack
         ):
             return False
-        if self.has_experts:  # Another expert at a near tie changes a row by any amount.
+        # Another expert at a near tie changes a row by any amount.
+        if self.has_experts or errors.is_in_offsets:
             return True
         reach = RelativeErrors(*slack * np.max(self._recent, 0))
         if errors.relative.worst_row > max(UNRELATED, WORST_FACTOR * reach.worst_row):
@@ -69,9 +75,10 @@ class Reach:
 
 def _is_deep(baseline: Errors) -> bool:
     """Whether it has more than its own rounding, as in a dump of the logits alone."""
-    if baseline.is_coarse:
-        return baseline.rel_l2 > eps_of(coarser_dtype(baseline)) / 2 > 0
-    return baseline.rel_l2 > FINE and baseline.shape[-1:] >= (VOCABULARY,)
+    # An offset, such as that of GPT-2's logits, can make many roundings look like one.
+    may_be_logits = baseline.rel_l2 > FINE and baseline.shape[-1:] >= (VOCABULARY,)
+    one_rounding = eps_of(coarser_dtype(baseline)) / 2
+    return may_be_logits or (baseline.is_coarse and baseline.rel_l2 > one_rounding > 0)
 
 
 def settled(

@@ -96,6 +96,8 @@ class Growth:
         elif not (tensor.limits and any(tensor.limits)):
             is_sure = self._are_wrong_integers(tensor.name, errors, fit, before)
             self._has_rerouted |= not is_sure
+        elif errors.is_in_offsets and tensor.limits.rel_l2 > FINE:
+            is_sure = False
         elif not tensor.exceeded:
             is_sure = _is_extreme(errors, before) and not self._is_handed_on(tensor, errors)
         else:

@@ -15,6 +15,8 @@ _REPEAT = re.compile(r"#\d+\Z")
 _PART = re.compile(r":[^#]*")
 _EXPERTS = re.compile(r"expert|moe|router", re.IGNORECASE)
 _INDEXER = re.compile(r"indexer|compressor", re.IGNORECASE)
+_LOGITS = re.compile(r"logit|lm_head|probs|<output>|result_output", re.IGNORECASE)
+_TOKENS = re.compile(r"token|(\b|_)ids?(\b|_)", re.IGNORECASE)
 _INSIDE_EXPERTS = re.compile(r"(\A|\.)experts\.")
 
 MODEL_OUTPUT = "<output>"  # `Trace.watch` gives this name to the model's own output.
@@ -44,6 +46,14 @@ def names_experts(name: str) -> bool:
 def names_indexer(name: str) -> bool:
     """In sparse attention, such a module chooses the keys for each query by their scores."""
     return bool(_INDEXER.search(name))
+
+
+def names_logits(name: str) -> bool:
+    return bool(_LOGITS.search(name))
+
+
+def names_tokens(name: str) -> bool:
+    return bool(_TOKENS.search(name))
 
 
 def is_inside_experts(name: str) -> bool:

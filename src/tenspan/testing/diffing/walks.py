@@ -175,11 +175,11 @@ def _with_later_excused(found: Diff, calls: Calls) -> Diff:
 
     tensors = (replace(t, is_doubtful=True) if is_excused(t) else t for t in found.tensors)
     found = replace(found, tensors=tuple(tensors))
-    if found.bad or not calls.first_unlike:
+    if found.bad or calls.other_tokens_start is None:
         return found
     return replace(
         found,
-        doubt=f"from call {calls.first_unlike + 1} on, the dumps may continue other tokens or "
+        doubt=f"from {calls.other_tokens_start} on, the dumps may continue other tokens or "
         "beams, as a near tie makes a correct port do",
         remedy="give both models the same tokens at each step, or settle a greedy one with replay",
     )
