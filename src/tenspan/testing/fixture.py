@@ -10,6 +10,7 @@ from tenspan.testing.runs import (
     Run,
     describe,
     holds_run,
+    is_from_reference,
     stop_length,
     values_in,
     without_copies,
@@ -114,7 +115,7 @@ def can_be_golden(policy: str | Policy) -> bool:
 
 def _reason_to_keep(golden: Run, run: Run) -> str | None:
     """Why an engine's run must not take this golden's place, if it must not."""
-    if golden.scored or "transformers" in golden.meta:
+    if is_from_reference(golden):
         return "it was recorded from a reference model"
     if lost := [name for name in VALUES if _holds(golden, name) and not _holds(run, name)]:
         return f"it holds {lost[0]}, which this run lacks"
@@ -136,6 +137,7 @@ def _unfinished_output(run: Run) -> str | None:
         if count != expected and (expected is not None or has_end or not count):
             return (
                 f"{describe(*key)} is unfinished: its {count} tokens neither end with an end "
-                "token nor reach max_new_tokens"
+                "token nor reach max_new_tokens (if the engine leaves out its end token or has "
+                "stop strings, make the run without end_id and max_new_tokens)"
             )
     return None

@@ -267,3 +267,30 @@ def test_an_engine_that_stops_for_other_reasons_may_do_so_once_it_diverges(
     report = tt.verify(outputs(1, *lengths), outputs(start, count, lengths[1]), "fp32")
     assert kinds(report) == found
     assert ("of any length could pass" in " ".join(str(report).split())) == (not found)
+
+
+def endless(count, *, lead=0, second=1, **settings):
+    """The first output has `count` tokens. After 4, token 1 leads the end token 3 by `lead`."""
+    run = tt.Run(PROMPTS[:2], **settings)
+    for request, length in enumerate((count, 8)):
+        rows = np.zeros((12, 4), "f4")
+        rows[:, 1] = rows[1, 2] = 9
+        rows[4, 3] = 9 - lead
+        run.add(request, [1, 1 if request else second, *[1] * (length - 2)], logits=rows[:length])
+    return run
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"max_new_tokens": 8}, {"max_new_tokens": 8, "end_id": 3}]
+)
+def test_an_own_golden_may_leave_out_its_end_tokens(settings):
+    def verdict(golden, run, **options):
+        lead = {"lead": options.pop("lead", 0)}
+        sides = endless(golden, **lead, **settings), endless(run, **lead, **options, **settings)
+        return tt.verify(*sides, "fp32").verdict
+
+    assert verdict(4, 6, second=2) == "pass"
+    assert verdict(4, 9, second=2) == ("fail" if settings else "pass")
+    assert verdict(4, 6) == "inconclusive"
+    assert verdict(6, 4) == ("pass" if "end_id" in settings else "inconclusive")
+    assert verdict(4, 6, lead=3) == verdict(6, 4, lead=3) == "fail"

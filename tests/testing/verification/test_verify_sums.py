@@ -1,7 +1,5 @@
 """A beam's `cum_log_prob`, against its own values and with a forced first token."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -48,10 +46,8 @@ def forced_search(seed, *, counts_first, keep=("log_probs",), drops_ends=False):
 
 
 @pytest.mark.parametrize("counts_first", [False, True])
-@pytest.mark.parametrize(
-    ("field", "drops_ends"),
-    [*itertools.product(["log_probs", "logits"], [False, True]), ("top_log_probs", False)],
-)
+@pytest.mark.parametrize("drops_ends", [False, True])
+@pytest.mark.parametrize("field", ["log_probs", "logits", "top_log_probs"])
 def test_the_sums_of_beams_may_count_a_forced_token_or_not(field, counts_first, drops_ends):
     golden = forced_search(0, counts_first=True, keep=("log_probs", "logits"))
     golden.meta["forced_tokens"] = [9]

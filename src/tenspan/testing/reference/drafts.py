@@ -50,7 +50,7 @@ def make_drafts(
     seen = {t for r, prompt in golden.prompts.items() for t in prompt + golden[r].tokens if t >= 0}
     known = sorted(seen - {*golden.end_ids, golden.pad_id})
     drafts, expected = {}, golden.blank()
-    expected.meta = dict(golden.meta)
+    expected.meta = {**golden.meta, "cut_for_drafts": True}
     for place, request in enumerate(golden.prompts):
         output = golden[request]
         later = output.tokens[1:] if place else []

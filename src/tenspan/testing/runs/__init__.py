@@ -18,7 +18,14 @@ from tenspan.testing.runs.output import (
     top_entries,
     values_in,
 )
-from tenspan.testing.runs.run import Run, by_request, fills_context, stop_length, without_copies
+from tenspan.testing.runs.run import (
+    Run,
+    by_request,
+    fills_context,
+    is_from_reference,
+    stop_length,
+    without_copies,
+)
 from tenspan.testing.runs.top_log_probs import NO_TOKEN, Entries
 from tenspan.testing.runs.top_rows import (
     CANARY,
@@ -56,6 +63,7 @@ __all__ = [
     "fills_context",
     "held_top_rows",
     "holds_run",
+    "is_from_reference",
     "lacking",
     "new_top_rows",
     "prompt_fault",

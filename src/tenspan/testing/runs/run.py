@@ -306,6 +306,11 @@ def fills_context(golden: Run, prompt: list[int], tokens: list[int]) -> bool:
     return bool(start + len(tokens) >= golden.meta.get("full_context", math.inf))
 
 
+def is_from_reference(golden: Run) -> bool:
+    """Whether `record` or `score` made it, and not an engine."""
+    return golden.scored or "transformers" in golden.meta
+
+
 def _holds_copies(run: Run) -> bool:
     """Whether the beams past 0 are copies of a greedy output, and not a search."""
     if run._stated_width > 1 or not run.is_search:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tenspan.ops.comparison.tolerances import LOGITS_TOLERANCE, Tolerance
 from tenspan.testing.precisions import PRECISIONS
+from tenspan.testing.runs import describe
 from tenspan.testing.verification.batches import FACTOR_WITHOUT_LOGITS
 from tenspan.testing.verification.best_beams import greedy_failures
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
@@ -119,6 +120,15 @@ class Preset(Tolerant):
         looser = list(_PRESETS)[list(_PRESETS).index(self.name) + 1 :]
         return [name for name in looser if name in _TELLING or name in scope.precisions]
 
+    def doubts(self, measured: Measurement) -> Iterator[str]:
+        yield from super().doubts(measured)
+        unseen = [m.key for m in measured.matches if measured.scope.has_unseen_stop(m.aligned)]
+        for key in unseen[:1]:
+            yield (
+                f"{describe(*key)} stops elsewhere than the golden's, and no end token shows "
+                "whether it may: keep each output's end token, and state end_id"
+            )
+
     def strength(self, measured: Measurement) -> Strength | None:
         if (missed := missed_under_limits(measured, self.limits)) is None:
             return None
@@ -177,12 +187,15 @@ class Preset(Tolerant):
         step = match.aligned.shared
         if measured.scope.golden.scored:
             return super()._may_stop(measured, match)
+        is_unseen = measured.scope.has_unseen_stop(match.aligned)
         if measured.scope.is_search:
+            if is_unseen or not match.aligned.stops_early:
+                return is_unseen  # It may be another beam, as nothing shows where one could end.
             shortfall = measured.end_shortfall(match.aligned)
             is_candidate = not shortfall or shortfall <= self.allowed_gap(match, step, 0)
             return is_candidate and measured.accounts_for_stop(match)
         is_near_tie = step in match.margins and self._judge_margin(match, step)[0]
-        return is_near_tie and not measured.shows_ends
+        return is_near_tie and (is_unseen or not measured.shows_ends)
 
     def _allowed_own_error(self, match: Match, step: int) -> float:
         """How far a log-prob may be from the one that the run's own row gives."""

@@ -53,7 +53,7 @@ from tenspan.testing.verification.scope import (
     has_whole_rows,
     log_probs_in,
 )
-from tenspan.testing.verification.sums import implied_log_probs, nearest_sum
+from tenspan.testing.verification.sums import after_forced, implied_log_probs, nearest_sum
 from tenspan.testing.verification.top_errors import OWN_ROW, implied_by_golden, measure_top
 
 _GROUP_SIZE = 32  # The errors of this many outputs are summed at once.
@@ -284,7 +284,8 @@ def _match(
         margins = dict(_margins(expected, tops, aligned.tokens, first))
         if aligned.diverges:
             margins.setdefault(aligned.shared, Margin(aligned.tokens[aligned.shared], 0.0))
-    if expected is not None and (stop := _early_stop(scope, aligned, expected)):
+    stop = _unseen_stop(scope, pair, aligned)
+    if stop or (expected is not None and (stop := _early_stop(scope, aligned, expected))):
         factors, margins[aligned.shared] = np.append(factors, stop[0]), stop[1]
 
     lesser_choice, leading_tops = None, []
@@ -317,6 +318,8 @@ def _match(
     is_summed = scope.is_search or pair.output.cum_log_prob is not None
     if is_summed and not len(log_probs):
         own_log_probs = implied_log_probs(actual, aligned.tokens)
+        if actual is None:
+            own_log_probs = after_forced(scope, pair.output, pair.golden_output)
     compared = aligned.shared if method.compares_values and len(log_probs) else 0
     widths = [side.shape[1] for side in (actual, expected) if side is not None and side.shape[1]]
     vocab_size = widths[0] if widths else scope.vocab_size
@@ -365,6 +368,21 @@ def _early_stop(
     (rows,), _ = compare_rows([Job(row, row, len(aligned.prompt) == 1 and step == 0)])
     best = int(rows.expected_top[0])
     return rows.factors[0], Margin(best, min(_gap(row, 0, best, end) for end in scope.end_ids))
+
+
+def _unseen_stop(scope: Scope, pair: Pair, aligned: Alignment) -> tuple[float, Margin] | None:
+    """Where one side stops for no stated reason, the factor and the other's lead at that step."""
+    if not scope.has_unseen_stop(aligned):
+        return None
+    step = aligned.shared
+    rows = scope.golden_top_rows(pair.golden_output if aligned.stops_early else pair.output)
+    if rows is None or rows.tokens.shape[1] < 2:
+        return None
+    row = rows[step : step + 1]
+    (found,), _ = compare_rows([Job(row, row, len(aligned.prompt) == 1 and step == 0)])
+    best, second = np.argsort(-row.log_probs[0])[:2]
+    lead = float(row.log_probs[0, best] - row.log_probs[0, second])
+    return found.factors[0], Margin(int(row.tokens[0, best]), lead)
 
 
 def _gap(logits: Tensor | TopRows, step: int, best: int, token: int) -> float:

@@ -25,6 +25,7 @@ from tenspan.testing.runs import (
     as_request,
     fills_context,
     held_top_rows,
+    is_from_reference,
     stop_length,
     top_entries,
     top_rows_from,
@@ -148,11 +149,21 @@ class Scope:
         return Run(max_new_tokens=most, end_id=() if ignores else sorted(ends))
 
     @functools.cached_property
+    def stated_stopping(self) -> Run:
+        """`stopping`, without a greatest length that only the golden's outputs suggest."""
+        most = self.golden.max_new_tokens or self.run.max_new_tokens
+        return Run(max_new_tokens=most, end_id=self.end_ids)
+
+    @functools.cached_property
     def stops_for_other_reasons(self) -> bool:
-        """Whether no run says where an output stops, and the golden's differ in length."""
-        runs = self.golden, self.run
-        is_stated = self.golden.scored or any(each.end_ids or each.max_new_tokens for each in runs)
-        return not is_stated and len({len(o.tokens) for o in self.golden.outputs.values()}) > 1
+        """Whether an engine's own golden has stops that no setting explains.
+
+        The engine may leave out its end tokens, or have stop strings.
+        """
+        golden = self.golden
+        if is_from_reference(golden) or golden.meta.get("cut_for_drafts"):
+            return False
+        return not all(self.is_finished(output.tokens) for output in golden.outputs.values())
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -161,6 +172,15 @@ class Scope:
 
     def is_finished(self, tokens: list[int]) -> bool:
         return stop_length(self.stopping, tokens) == len(tokens)
+
+    def has_unseen_stop(self, aligned: Alignment) -> bool:
+        """Whether one side is a start of the other, and no end token can show if it may be."""
+        if aligned.diverges or aligned.is_whole or not self.stops_for_other_reasons:
+            return False
+        if aligned.stops_early:
+            return not self.end_ids
+        tokens = aligned.tokens
+        return len(tokens) <= (stop_length(self.stated_stopping, tokens) or len(tokens))
 
     def is_out_of_room(self, aligned: Alignment) -> bool:
         """Whether an output is cut short only because the model's context is full."""

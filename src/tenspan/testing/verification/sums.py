@@ -25,6 +25,16 @@ def golden_log_probs_of(scope: Scope, output: Output) -> np.ndarray:
     return stated if len(stated) else implied_log_probs(scope.golden_logits(output), output.tokens)
 
 
+def after_forced(scope: Scope, output: Output, golden: Output) -> np.ndarray:
+    """Its log-probs by its entries, and the golden's for a forced token, which those may lack."""
+    count, rows = len(scope.forced_tokens), scope.golden_top_rows(output)
+    if rows is None or not count:
+        return NO_VALUES
+    later = implied_log_probs(rows[count:], output.tokens[count:])
+    found = np.concatenate([golden_log_probs_of(scope, golden)[:count], later])
+    return found if len(found) == len(output.tokens) else NO_VALUES
+
+
 def uncounted_steps(scope: Scope) -> int:
     """How many first steps a sum may leave out. An engine's own golden shows that by its sums."""
     if scope.forced_tokens:

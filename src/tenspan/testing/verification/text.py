@@ -165,7 +165,7 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
     if found.rule.name == "exact" and extent.precisions:
         yield "exact tries no canaries: name the engine's precision to learn what could pass too"
     if extent.has_unjudged_stops:
-        yield "no run states where an output stops, so a diverged one of any length could pass too"
+        yield "no setting explains why outputs stop, so a diverged one of any length could pass"
     if extent.passed_end is not None:
         yield (
             f"an output goes on past the model's end token {extent.passed_end}, which the run does "
