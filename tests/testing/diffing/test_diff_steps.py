@@ -16,6 +16,12 @@ LAYOUTS = {
     "numbered": lambda rows: {f"step{n}.logits": row for n, row in enumerate(rows)},
     "steps first": lambda rows: {"logits": rows[:, None]},
     "steps second": lambda rows: {"logits": rows[None], "tokens": rows.argmax(1)},
+    "tokens first": lambda rows: {"tokens": rows.argmax(1), "logits": rows},
+    "stacked states": lambda rows: {"hidden": rows[:, 2:], "logits": rows},
+    "states, then an output": lambda rows: {
+        **{f"hidden{n}": row for n, row in enumerate(rows)},
+        "tokens": rows.argmax(1),
+    },
     "hidden states": lambda rows: {
         name: t
         for n, row in enumerate(rows)
@@ -70,6 +76,30 @@ def test_a_changed_top_alone_hides_no_later_step(layout):
 def test_an_error_that_jumps_with_no_changed_top_fails(layout):
     found = diff(layout(steps(0)), layout(steps(1, follows=True)), baseline=layout(steps(2)))
     assert found.verdict == "fail"
+
+
+def test_the_best_ids_of_every_step_may_be_in_another_order():
+    def dump(seed):
+        best = np.argsort(-steps(seed).astype(np.float32))[:, :30]
+        pairs = enumerate(zip(steps(seed), best, strict=True), 2)
+        return {
+            f"{k}#{n}": t for n, pair in pairs for k, t in zip(("logits", "ids"), pair, strict=True)
+        }
+
+    found = diff(dump(0), dump(1), baseline=dump(2))
+    assert sum(not tensor.ok for tensor in found.tensors) > STEPS / 2
+    assert found.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(1, "inconclusive"), (3, "fail")])
+def test_a_module_is_often_off_only_if_it_is_beyond_the_baselines_worst_call(noise, verdict):
+    def dump(seed, sizes):
+        rows = normal(0) + 1e-3 * np.float32(sizes)[:, None] * normal(seed)
+        return {f"logits#{n}": row for n, row in enumerate(rows, 2)}
+
+    baseline = dump(1, [5, 1] * 5)
+    found = diff(dump(0, [0] * 10), dump(2, [1, 5 * noise] * 5), baseline=baseline)
+    assert found.verdict == verdict
 
 
 def test_a_whole_output_may_differ_after_the_only_logits():

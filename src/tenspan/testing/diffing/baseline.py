@@ -8,10 +8,10 @@ from tenspan._core.handle import Handle
 from tenspan.testing.diffing import baseline_limits, limits
 from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.dump import Dump
-from tenspan.testing.diffing.errors import Errors, measure, norms, shape_problem
+from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, measure, norms, shape_problem
 from tenspan.testing.diffing.flukes import Reach
 from tenspan.testing.diffing.limits import Judgement
-from tenspan.testing.diffing.names import is_inside_experts
+from tenspan.testing.diffing.names import is_inside_experts, names_logits, names_output
 from tenspan.testing.diffing.rules import ByPrecision, Judge, Rule
 
 
@@ -37,7 +37,7 @@ class ByBaseline(Rule):
         if name not in self.partners:
             return None
         are_ids = expected.dtype._category in ("int", "uint") and not self.reach.has_experts
-        if are_ids and self.reach.is_rounded:
+        if are_ids and (self.reach.is_rounded or names_output(name)):
             return functools.partial(baseline_limits.judge_ids, self.reach.last_rows)
         correct = self.compared_part(name, self.baseline.read(self.partners[name]))
         problem = shape_problem(correct, expected)
@@ -46,7 +46,7 @@ class ByBaseline(Rule):
         noise = None if problem else measure(correct, expected)
         if noise is not None and not (problem := _why_incorrect(noise, expected)):
             if not _has_other_choices(noise):
-                self.reach.add(noise)
+                self.reach.add(name, noise)
             return functools.partial(self._judge, name, noise)
         # In a decode step, one token that went to another expert is all of the tensor.
         has_few = noise is not None and noise.independent_rows < limits.STEADY_ROWS
@@ -60,9 +60,12 @@ class ByBaseline(Rule):
         if found.problem and self.calls.may_be_in_padding(name, errors):
             return found._replace(is_doubtful=True)
         # Another expert changes a row in any way, and not only its norm.
-        if found.exceeded or (found.problem and self.reach.has_experts):
-            is_doubtful = found.is_doubtful or self.reach.may_explain(errors, noise, self.slack)
-            return found._replace(is_doubtful=is_doubtful)
+        # Rounding can shuffle the best few logits, and move one probability alone.
+        is_short = errors.shape[-1:] <= (MAX_CHOICES,)
+        are_few = names_logits(name) and (is_short or "prob" in name.lower())
+        if found.exceeded or (found.problem and (self.reach.has_experts or are_few)):
+            may_be_luck = self.reach.may_explain(name, errors, noise, self.slack)
+            return found._replace(is_doubtful=found.is_doubtful or may_be_luck)
         return found
 
     def _within_limits(self, noise: Errors, errors: Errors) -> Judgement:

@@ -13,7 +13,7 @@ from tenspan._core.handle import Handle
 from tenspan.interop.intake import asarray
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import Errors
-from tenspan.testing.diffing.forks import first_fork
+from tenspan.testing.diffing.forks import Forks
 from tenspan.testing.diffing.inputs import REORDERED_CACHE, WHOLE, Inputs
 from tenspan.testing.diffing.names import earlier_uses
 from tenspan.testing.diffing.padding import (
@@ -35,20 +35,20 @@ class _Timeline:
         self.inputs, self._names = dump.inputs() or Inputs(), dump.names
 
     @functools.cached_property
-    def places(self) -> dict[str | None, int]:
+    def _places(self) -> dict[str | None, int]:
         return {name: place for place, name in enumerate([None, *self._names])}
 
     @functools.cached_property
     def _starts(self) -> list[int]:
         """It is empty if the dump has lost tensors or their order."""
-        starts = [self.places.get(call.after, -1) for call in self.inputs.calls]
+        starts = [self._places.get(call.after, -1) for call in self.inputs.calls]
         return [] if -1 in starts or starts != sorted(starts) else starts
 
     def call_of(self, name: str) -> int | None:
         """The last one to start before a tensor was computed, or else the first."""
-        if not self._starts or name not in self.places:
+        if not self._starts or name not in self._places:
             return None
-        return max(bisect.bisect_left(self._starts, self.places[name]) - 1, 0)
+        return max(bisect.bisect_left(self._starts, self._places[name]) - 1, 0)
 
     def by_part(self) -> dict[tuple[str, int], int]:
         """The number of each part's first call, of its second, and so on."""
@@ -63,11 +63,11 @@ class _Timeline:
         """Those of the calls that a tensor may be of."""
         if (last := self.call_of(name)) is None:
             return self._paddings
-        place, numbers = self.places[name], []
+        place, numbers = self._places[name], []
         for number in range(last, -1, -1):
             numbers.append(number)
             # After a call has returned, a tensor may come from it or from any before it.
-            if place <= self.places.get(self.inputs.calls[number].until, 0):
+            if place <= self._places.get(self.inputs.calls[number].until, 0):
                 break
         # A wrapper that names no mask leaves that to the models inside it.
         calls = [(self.inputs.calls[number].part, self._paddings[number]) for number in numbers]
@@ -95,7 +95,7 @@ class Calls:
     """It reads the inputs only when it is asked."""
 
     def __init__(self, expected: Dump, others: Sequence[tuple[Dump, Mapping[str, str]]]) -> None:
-        """Each of the `others` comes with its names for the expected tensors."""
+        """Each of the `others` comes with its names for the expected tensors, in their order."""
         self._expected, self._others = expected, others
         self._last_padding: tuple[str | None, RowPadding] = None, RowPadding()
 
@@ -116,25 +116,32 @@ class Calls:
         return None
 
     @functools.cached_property
-    def _fork(self) -> str | None:
-        """Where dumps that do not both remember their calls show other tokens by their values."""
+    def _forked(self) -> set[str]:
+        """Dumps that do not both remember their calls show other tokens by their values."""
         expected, *others = self._timelines
-        forks = (
-            first_fork(self._expected, dump, partners)
-            for (dump, partners), other in zip(self._others, others, strict=True)
-            if not (expected.inputs.calls and other.inputs.calls)
-        )
-        return min(filter(None, forks), key=expected.places.__getitem__, default=None)
+        found: set[str] = set()
+        for (dump, partners), other in zip(self._others, others, strict=True):
+            if not (expected.inputs.calls and other.inputs.calls):
+                forks = Forks(self._expected, dump, partners, self._order)
+                found.update(
+                    forks.later_names(), forks.early_outputs() if other is others[0] else ()
+                )
+        return found
+
+    @property
+    def _order(self) -> list[str]:
+        return list(self._others[0][1])
 
     @property
     def other_tokens_start(self) -> str | None:
         """In words, if the dumps were alike at first."""
-        return f"call {self.first_unlike + 1}" if self.first_unlike else self._fork
+        if self.first_unlike:
+            return f"call {self.first_unlike + 1}"
+        return next((name for name in self._order if name in self._forked), None)
 
     def is_after_other_tokens(self, name: str) -> bool:
         """Whether the calls were alike at first, and no longer are at an expected tensor."""
-        places = self._timelines[0].places
-        if self._fork is not None and places.get(name, 0) >= places[self._fork]:
+        if name in self._forked:
             return True
         if not self.first_unlike:
             return False

@@ -19,7 +19,7 @@ VOCABULARY = 1000  # A row with an offset that is so long probably holds logits.
 # under the second multiple of the spread.
 _OF_OFFSET, _OF_SPREAD = 0.5, 8
 _GROSS = 1.0  # Logits that are so far off give another distribution, whatever rounded them.
-_FEW_ROWS = 8
+_FEW_ROWS = 32
 _SAMPLE, _ONE_SIGMA = 500, (0.16, 0.84)
 
 

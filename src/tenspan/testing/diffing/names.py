@@ -17,6 +17,7 @@ _EXPERTS = re.compile(r"expert|moe|router", re.IGNORECASE)
 _INDEXER = re.compile(r"indexer|compressor", re.IGNORECASE)
 _LOGITS = re.compile(r"logit|lm_head|probs|<output>|result_output", re.IGNORECASE)
 _TOKENS = re.compile(r"token|(\b|_)ids?(\b|_)", re.IGNORECASE)
+_INPUT = re.compile(r"input|prompt|label|position|type", re.IGNORECASE)
 _INSIDE_EXPERTS = re.compile(r"(\A|\.)experts\.")
 
 MODEL_OUTPUT = "<output>"  # `Trace.watch` gives this name to the model's own output.
@@ -54,6 +55,11 @@ def names_logits(name: str) -> bool:
 
 def names_tokens(name: str) -> bool:
     return bool(_TOKENS.search(name))
+
+
+def names_output(name: str) -> bool:
+    """Of ids, whether they are tokens that the model chose, and was not given."""
+    return names_tokens(name) and not _INPUT.search(name)
 
 
 def is_inside_experts(name: str) -> bool:

@@ -134,7 +134,8 @@ class BaselineWalk(Walk[ByBaseline]):
             super().compare(name, partner)
 
     def result(self, remarks: list[str]) -> Diff:
-        self._tensors = flukes.settled(self._tensors, self._may_often_differ)
+        reach, slack = self._rule.reach, self._rule.slack
+        self._tensors = flukes.settled(self._tensors, reach, slack, self._calls.may_hide_padding)
         padded = [t.name for t in self._tensors if self._calls.padding(t.name) is not None]
         found = super().result([*remarks, *notes.about_padding(padded)])
         if self._calls.first_unlike == 0 and found.ok:
@@ -145,9 +146,6 @@ class BaselineWalk(Walk[ByBaseline]):
         if any(t.is_doubtful and self._calls.may_hide_padding(t.name) for t in self._tensors):
             doubt = "some rows are beyond the baseline's limits, but they may be padding"
         return found if found.doubt else _with_suspect(found, doubt, self._actual)
-
-    def _may_often_differ(self, name: str) -> bool:
-        return self._rule.reach.has_experts or self._calls.may_hide_padding(name)
 
 
 def _with_suspect(found: Diff, doubt: str, actual: Dump) -> Diff:
