@@ -248,7 +248,7 @@ def test_a_forced_token_with_a_log_prob_of_zero_is_named():
         ((4, 6), 2, 3, set()),
         ((4, 6), 2, 9, set()),
         ((4, 6), 1, 3, {"length"}),
-        ((4, 4), 2, 3, {"length"}),
+        ((4, 4), 2, 5, {"length"}),
     ],
 )
 def test_an_engine_that_stops_for_other_reasons_may_do_so_once_it_diverges(
@@ -294,3 +294,26 @@ def test_an_own_golden_may_leave_out_its_end_tokens(settings):
     assert verdict(4, 6) == "inconclusive"
     assert verdict(6, 4) == ("pass" if "end_id" in settings else "inconclusive")
     assert verdict(4, 6, lead=3) == verdict(6, 4, lead=3) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("settings", "verdict"), [({}, "inconclusive"), ({"max_new_tokens": 8}, "fail")]
+)
+def test_an_own_golden_whose_outputs_all_go_on_cannot_show_an_end(settings, verdict):
+    report = tt.verify(endless(8, **settings), endless(5, second=2, **settings), "fp32")
+    assert report.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict"),
+    [(-0.9, -0.9, "inconclusive"), (-0.9, -3, "fail"), (-0.1, -0.1, "fail")],
+)
+def test_log_probs_alone_can_only_rule_out_a_near_tie(ours, theirs, verdict):
+    def run(token, log_prob):
+        made = tt.Run(PROMPTS[:1], max_new_tokens=4)
+        made.add(0, [1, 1, token, 1], log_probs=[-0.1, -0.2, log_prob, -0.1])
+        return made
+
+    report = tt.verify(run(1, theirs), run(2, ours), "fp16")
+    assert report.verdict == verdict
+    assert "store top_log_probs" in " ".join(str(report).split())

@@ -61,3 +61,19 @@ def test_an_engines_own_golden_shows_that_its_sums_leave_out_the_first_token(cou
     golden = forced_search(0, counts_first=counts_first)
     report = tt.verify(golden, forced_search(1, counts_first=False), "w8a8")
     assert (kinds(report), bool(report.divergences)) == (found, True)
+
+
+@pytest.mark.parametrize(
+    ("sums", "verdict"),
+    [((-2, -2.05), "inconclusive"), ((-2.06, -2.05), "pass"), (None, "inconclusive")],
+)
+def test_beams_without_end_tokens_may_change_places_only_if_their_sums_do(sums, verdict):
+    def run(sums, places):
+        made = tt.Run(PROMPTS[:1], length_penalty=0)
+        for tokens, total, beam in zip(([1, 2], [1, 3, 4]), sums or (0, 0), places, strict=True):
+            made.add(0, tokens, beam=beam, cum_log_prob=total or None)
+        made.add(0, [1, 5, 6, 7], beam=2, cum_log_prob=-9 if sums else None)
+        return made
+
+    golden = run(sums and (-2, -2.05), (0, 1))
+    assert tt.verify(golden, run(sums, (1, 0)), "bf16").verdict == verdict

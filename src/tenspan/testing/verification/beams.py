@@ -119,7 +119,7 @@ def _beam(
     is_own: bool,
     is_out_of_room: bool = False,
 ) -> Beam:
-    scores, is_own_total = None, total is not None and not scope.forced_tokens
+    scores, is_own_total, given = None, total is not None and not scope.forced_tokens, total
     if len(log_probs) == len(tokens) and np.isfinite(log_probs).all():
         scores = np.concatenate([[0], log_probs])
         scores[: len(scope.forced_tokens) + 1] = 0  # A search gives a forced token probability 1.
@@ -133,7 +133,9 @@ def _beam(
     ):
         total = None
     is_ended = bool(tokens) and tokens[-1] in scope.end_ids
-    return Beam(tokens, is_ended, scores, is_own, total, is_own_total)
+    if given is None and scores is not None:
+        given = float(scores[-1])
+    return Beam(tokens, is_ended, scores, is_own, total, is_own_total, given)
 
 
 def _with_rivals(scope: Scope, found: list[tuple[Beam, Tensor | TopRows | None]]) -> list[Beam]:
@@ -192,7 +194,7 @@ def _ending(beams: list[Beam], parent: Beam, row: _Row) -> Iterator[Ending]:
     is_crowded = any(beam.is_ended and len(beam.tokens) == row.step + 1 for beam in beams)
     for token, score in row.ends if running and not is_crowded else ():
         if score > min(running):
-            beam = Beam([*parent.tokens[: row.step], token], True, None, False, score, False)
+            beam = Beam([*parent.tokens[: row.step], token], True, None, False, score, False, score)
             yield Ending(beam, score - min(running), row.best_logit)
 
 

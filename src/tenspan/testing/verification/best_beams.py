@@ -69,7 +69,12 @@ def _loses_ends(search: Search) -> bool:
     kept = [beam.tokens for beam in search.beams]
     theirs = search.golden_beams[: len(kept)]
     has_ends = any(beam.is_ended for beam in [*search.beams, *theirs])
-    return has_ends and any(beam.tokens not in kept for beam in theirs)
+    # Without its end token, a beam's own sum does not show its rank either.
+    is_ranked = all(beam.has_own_total for beam in search.beams)
+    is_alike = (
+        all(b.tokens in kept for b in theirs) if is_ranked else [b.tokens for b in theirs] == kept
+    )
+    return has_ends and not is_alike
 
 
 def _is_changed(search: Search) -> bool:

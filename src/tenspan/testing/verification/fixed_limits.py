@@ -22,7 +22,7 @@ from tenspan.testing.verification.measurement import (
     is_distinctive,
 )
 from tenspan.testing.verification.noise import greatest_lift
-from tenspan.testing.verification.scope import Scope, has_whole_rows
+from tenspan.testing.verification.scope import Scope, has_whole_rows, log_probs_in
 from tenspan.testing.verification.search import search_differences
 from tenspan.testing.verification.strength import (
     NO_VALUES_REMEDY,
@@ -50,6 +50,7 @@ _MARGIN_OVER_ROUNDING = 8
 _USUAL_LIFT = 5e-4  # A softmax that sums in one float32 lifts the average log-prob by less.
 _COVERAGE = {"min_coverage": 0.25}
 _EXACT_SUM = Tolerance(0.2, 5e-2)
+_NO_TIE_SHOWN = "the golden has no logits to show a near tie: store top_log_probs in it"
 _RESCORE = "the golden scored another run's tokens: score this one"
 
 
@@ -128,6 +129,9 @@ class Preset(Tolerant):
                 f"{describe(*key)} stops elsewhere than the golden's, and no end token shows "
                 "whether it may: keep each output's end token, and state end_id"
             )
+        diverged = (m for m in measured.matches if measured.is_greedy and m.aligned.diverges)
+        for key in [m.key for m in diverged if m.aligned.shared not in m.margins][:1]:
+            yield f"{describe(*key)} diverges, and {_NO_TIE_SHOWN}"
 
     def strength(self, measured: Measurement) -> Strength | None:
         if (missed := missed_under_limits(measured, self.limits)) is None:
@@ -180,8 +184,18 @@ class Preset(Tolerant):
                 return False, "it is the golden's output for another request"
             return True, f"it leaves the golden's beam {aligned.golden_key[1]}, the nearest"
         if aligned.shared not in match.margins:
-            return False, "the golden has no logits to show a near tie"
+            return self._may_be_tied(scope, match), _NO_TIE_SHOWN
         return self._judge_margin(match, aligned.shared)
+
+    def _may_be_tied(self, scope: Scope, match: Match) -> bool:
+        """At a near tie, each side's best token has about the same share, and at most half."""
+        step = match.aligned.shared
+        sides = match.log_probs, log_probs_in(scope.golden[match.aligned.golden_key])
+        if min(map(len, sides)) <= step:
+            return False
+        ours, theirs = (float(side[step]) for side in sides)
+        allowed = self.limits["max_log_prob"] * match.factor(step)
+        return abs(ours - theirs) <= allowed and bool(np.logaddexp(ours, theirs) <= allowed)
 
     def _may_stop(self, measured: Measurement, match: Match) -> bool:
         step = match.aligned.shared

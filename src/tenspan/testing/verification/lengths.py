@@ -22,6 +22,7 @@ def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) ->
             # make_drafts cuts a golden short, and the run should then stop at the same step.
             is_cut = not scope.golden.scored and not scope.is_finished(aligned.golden_tokens)
             is_excused = (is_cut and length == expected) or measured.leaves_out_ends
+            is_excused |= scope.has_unseen_stop(aligned)  # That makes the run inconclusive.
             # A calibrated rule calls such a run inconclusive instead.
             is_excused |= measured.noise is not None and measured.may_end_unseen(aligned)
             yield from _misplaced_end(scope.stopping, aligned, is_excused)

@@ -372,7 +372,7 @@ def _early_stop(
 
 def _unseen_stop(scope: Scope, pair: Pair, aligned: Alignment) -> tuple[float, Margin] | None:
     """Where one side stops for no stated reason, the factor and the other's lead at that step."""
-    if not scope.has_unseen_stop(aligned):
+    if aligned.diverges or not scope.has_unseen_stop(aligned):
         return None
     step = aligned.shared
     rows = scope.golden_top_rows(pair.golden_output if aligned.stops_early else pair.output)

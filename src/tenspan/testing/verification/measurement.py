@@ -186,6 +186,7 @@ class Beam(NamedTuple):
     has_own_scores: bool
     total: float | None  # It is None for a beam that stops for no known reason.
     has_own_total: bool
+    rough_total: float | None  # It may lack an end token, or the beam may be cut short.
     shortfalls: Sequence[Shortfall] = ()  # Below the last candidate that the search had room for.
     endings: Sequence["Ending"] = ()
     detours: Sequence[Shortfall] = ()  # The steps at which greedy decoding would choose otherwise.

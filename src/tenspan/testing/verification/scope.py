@@ -160,10 +160,12 @@ class Scope:
 
         The engine may leave out its end tokens, or have stop strings.
         """
-        golden = self.golden
-        if is_from_reference(golden) or golden.meta.get("cut_for_drafts"):
-            return False
-        return not all(self.is_finished(output.tokens) for output in golden.outputs.values())
+        outputs = self.golden.outputs.values()
+        return self._is_engines_own and not all(self.is_finished(each.tokens) for each in outputs)
+
+    @property
+    def _is_engines_own(self) -> bool:
+        return not (is_from_reference(self.golden) or self.golden.meta.get("cut_for_drafts"))
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -174,8 +176,12 @@ class Scope:
         return stop_length(self.stopping, tokens) == len(tokens)
 
     def has_unseen_stop(self, aligned: Alignment) -> bool:
-        """Whether one side is a start of the other, and no end token can show if it may be."""
-        if aligned.diverges or aligned.is_whole or not self.stops_for_other_reasons:
+        """Whether an output stops elsewhere than the golden's, and no end token can show why."""
+        if aligned.diverges:
+            is_unstated = not (self.end_ids or self.stated_stopping.max_new_tokens)
+            is_even = self._is_engines_own and not self.stops_for_other_reasons
+            return is_unstated and is_even and len(aligned.tokens) < len(aligned.golden_tokens)
+        if aligned.is_whole or not self.stops_for_other_reasons:
             return False
         if aligned.stops_early:
             return not self.end_ids

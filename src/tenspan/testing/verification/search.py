@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.testing.runs import describe, shared_prefix
+from tenspan.testing.runs import Key, describe, shared_prefix
 from tenspan.testing.verification.failure import Failure, failure_at
 from tenspan.testing.verification.measurement import Beam, Match, Measurement, Search, Slack
 from tenspan.testing.verification.scope import has_whole_rows
@@ -50,7 +50,7 @@ def search_differences(measured: Measurement, slack: Slack) -> Iterator[Failure]
             yield from _lost_beams(search, possible_penalties(measured), slack)
 
 
-def search_doubts(measured: Measurement) -> Iterator[str]:
+def search_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
     """The first beam of each kind that neither run gives a way to judge."""
     scope = measured.scope
     if not measured.method.nearest_beam:
@@ -73,6 +73,33 @@ def search_doubts(measured: Measurement) -> Iterator[str]:
             f"{describe(*key)} diverges, and its top_log_probs leave out some of its own tokens: "
             "give the run log_probs too"
         )
+    reordered = [key for search in measured.searches for key in _unranked_swaps(search)]
+    if reordered and not _are_roughly_ranked(measured, slack):
+        yield (
+            f"{describe(*reordered[0])} has another rank than in the golden, and the sums do not "
+            "show that it may: keep each beam's end token and log_probs, and state end_id"
+        )
+
+
+def _unranked_swaps(search: Search) -> Iterator[Key]:
+    """The beams that the golden has in another order, if no total can judge that."""
+    both = zip(search.matches, search.beams, strict=True) if search.golden_beams else ()
+    whole = [(match, beam) for match, beam in both if match.aligned.is_whole]
+    for (match, first), (other, second) in itertools.combinations(whole, 2):
+        is_swapped = match.aligned.golden_key[1] > other.aligned.golden_key[1]
+        if is_swapped and None in (first.total, second.total):
+            yield match.key
+
+
+def _are_roughly_ranked(measured: Measurement, slack: Slack) -> bool:
+    """Whether one rule ranks the beams of both runs by the sums that they have."""
+    requests = [
+        (search, [b._replace(total=b.rough_total, has_own_total=True, endings=()) for b in beams])
+        for search in measured.searches
+        for beams in (search.golden_beams, search.beams)
+    ]
+    has_sums = all(beam.total is not None for _, beams in requests for beam in beams)
+    return has_sums and not any(_ranks(requests, possible_penalties(measured), slack))
 
 
 def possible_penalties(measured: Measurement) -> np.ndarray:

@@ -77,7 +77,7 @@ class Tolerant(Rule):
 
     def doubts(self, measured: Measurement) -> Iterator[str]:
         yield from best_beam_doubts(measured, self)
-        yield from search_doubts(measured)
+        yield from search_doubts(measured, self)
         yield from seed_doubts(measured)
         yield from coincidence_doubts(measured)
         yield from sparse_entry_doubts(measured)
