@@ -17,6 +17,15 @@ LAYOUTS = {
     "steps first": lambda rows: {"logits": rows[:, None]},
     "steps second": lambda rows: {"logits": rows[None], "tokens": rows.argmax(1)},
     "tokens first": lambda rows: {"tokens": rows.argmax(1), "logits": rows},
+    "as generate gives them": lambda rows: {
+        "attention_mask": np.ones(4, bool),
+        "sequences": np.append([7, 8, 9], rows.argmax(1)),
+        "scores": rows,
+    },
+    "the best few": lambda rows: {
+        "chosen": rows.argmax(1),
+        "top_log_probs": np.sort(rows.astype(np.float32))[:, -5:].astype(rows.dtype) - 5,
+    },
     "stacked states": lambda rows: {"hidden": rows[:, 2:], "logits": rows},
     "states, then an output": lambda rows: {
         **{f"hidden{n}": row for n, row in enumerate(rows)},
@@ -100,6 +109,12 @@ def test_a_module_is_often_off_only_if_it_is_beyond_the_baselines_worst_call(noi
     baseline = dump(1, [5, 1] * 5)
     found = diff(dump(0, [0] * 10), dump(2, [1, 5 * noise] * 5), baseline=baseline)
     assert found.verdict == verdict
+
+
+@pytest.mark.parametrize(("ours", "verdict"), [(-0.022, "inconclusive"), (-2, "fail")])
+def test_one_log_prob_near_zero_may_be_far_off_in_relative_terms(ours, verdict):
+    expected, port, baseline = ({"logprob": np.float32([x])} for x in (-0.02, ours, -0.02003))
+    assert diff(expected, port, baseline=baseline).verdict == verdict
 
 
 def test_a_whole_output_may_differ_after_the_only_logits():

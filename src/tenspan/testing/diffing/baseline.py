@@ -11,7 +11,7 @@ from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, measure, norms, shape_problem
 from tenspan.testing.diffing.flukes import Reach
 from tenspan.testing.diffing.limits import Judgement
-from tenspan.testing.diffing.names import is_inside_experts, names_logits, names_output
+from tenspan.testing.diffing.names import is_inside_experts, names_layout, names_logits
 from tenspan.testing.diffing.rules import ByPrecision, Judge, Rule
 
 
@@ -37,14 +37,17 @@ class ByBaseline(Rule):
         if name not in self.partners:
             return None
         are_ids = expected.dtype._category in ("int", "uint") and not self.reach.has_experts
-        if are_ids and (self.reach.is_rounded or names_output(name)):
-            return functools.partial(baseline_limits.judge_ids, self.reach.last_rows)
+        judge_ids = functools.partial(baseline_limits.judge_ids, self.reach.last_rows)
+        if are_ids and self.reach.is_rounded:
+            return judge_ids
         correct = self.compared_part(name, self.baseline.read(self.partners[name]))
         problem = shape_problem(correct, expected)
         if not problem and not expected.size:
             return ByPrecision().judge  # There is nothing to judge but the shape.
         noise = None if problem else measure(correct, expected)
-        if noise is not None and not (problem := _why_incorrect(noise, expected)):
+        if are_ids and noise is not None and _has_other_choices(noise) and not names_layout(name):
+            return judge_ids
+        if noise is not None and not (problem := _why_incorrect(name, noise, expected)):
             if not _has_other_choices(noise):
                 self.reach.add(name, noise)
             return functools.partial(self._judge, name, noise)
@@ -93,7 +96,7 @@ def _has_other_choices(errors: Errors) -> bool:
     return errors.changed_choices is not None and errors.tally.max_abs_error > 0
 
 
-def _why_incorrect(errors: Errors, expected: Handle) -> str | None:
+def _why_incorrect(name: str, errors: Errors, expected: Handle) -> str | None:
     if nonfinite := errors.tally.nonfinite_mismatches:
         # NaNs in the expected dump are for the diff itself to report.
         is_own = nonfinite != norms(expected, expected).nonfinite_mismatches
@@ -103,6 +106,5 @@ def _why_incorrect(errors: Errors, expected: Handle) -> str | None:
         and errors.changed_choices <= baseline_limits.MAX_CHANGED_CHOICES
     ):
         return None
-    return (
-        f"rel L2 is {limits.percent(errors.rel_l2)}" if errors.rel_l2 > limits.MAX_LIMIT else None
-    )
+    is_far = errors.rel_l2 > limits.MAX_LIMIT and not limits.are_near_best_scores(name, errors)
+    return f"rel L2 is {limits.percent(errors.rel_l2)}" if is_far else None

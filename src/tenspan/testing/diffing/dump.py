@@ -16,6 +16,7 @@ from tenspan.io.names import by_value
 from tenspan.io.sharded import checkpoint_in
 from tenspan.memory.pools import memory_stats, trim
 from tenspan.testing.diffing.inputs import METADATA_KEY, Inputs, is_input
+from tenspan.testing.diffing.names import names_tokens
 
 MAX_IDLE_BYTES = 32 << 20
 
@@ -73,6 +74,15 @@ class Dump:
             t = self.read(name)
             return t.shape, t.dtype
         return shape, dtype
+
+    def may_hold_integers(self, name: str) -> bool:
+        """A mapping of the user's own may load what is read from it, so there the name decides."""
+        is_at_hand = isinstance(self._tensors, dict | TensorFile) or hasattr(
+            self._tensors, "_inputs"
+        )
+        if not is_at_hand:
+            return names_tokens(name)
+        return self.describe(name)[1]._category in ("int", "uint", "bool")
 
     def inputs_of_model(self) -> Inputs | None:
         inputs = self.inputs()

@@ -18,7 +18,7 @@ VOCABULARY = 1000  # A row with an offset that is so long probably holds logits.
 # In eps, rounding alone gives under the first share of the offset, and the model's own error is
 # under the second multiple of the spread.
 _OF_OFFSET, _OF_SPREAD = 0.5, 8
-_GROSS = 1.0  # Logits that are so far off give another distribution, whatever rounded them.
+GROSS = 1.0  # Logits that are so far off give another distribution, whatever rounded them.
 _FEW_ROWS = 32
 _SAMPLE, _ONE_SIGMA = 500, (0.16, 0.84)
 
@@ -126,7 +126,7 @@ def _centred_errors(
     lost = np.where(is_lost, errors / offsets[rows], 0)
     # A few dead tokens at 0 would swell the standard deviation of the others.
     low, high = np.quantile(e[rows, :: max(e.shape[1] // _SAMPLE, 1)], _ONE_SIGMA, axis=1)
-    by_offset = _OF_OFFSET * offsets[rows] * (errors < _GROSS)
+    by_offset = _OF_OFFSET * offsets[rows] * (errors < GROSS)
     drift = errors / np.maximum(by_offset, _OF_SPREAD * (high - low) / 2)
     drift = np.where((errors > 0) & (e.shape[1] >= VOCABULARY), drift, 0)
     return [(float(each.max()), first + int(rows[each.argmax()])) for each in (lost, drift)]

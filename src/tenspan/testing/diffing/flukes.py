@@ -21,7 +21,14 @@ from tenspan.testing.diffing.baseline_limits import (
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, RelativeErrors
 from tenspan.testing.diffing.extremes import VOCABULARY
 from tenspan.testing.diffing.findings import TensorDiff, relative_errors
-from tenspan.testing.diffing.limits import FINE, STEADY_ROWS, UNRELATED, coarser_dtype, eps_of
+from tenspan.testing.diffing.limits import (
+    FINE,
+    STEADY_ROWS,
+    UNRELATED,
+    are_near_best_scores,
+    coarser_dtype,
+    eps_of,
+)
 from tenspan.testing.diffing.names import first_use, is_inside_experts, names_experts, names_logits
 
 RECENT = 16  # So many tensors of a trace span about one layer.
@@ -43,8 +50,9 @@ class Reach:
     def add(self, name: str, baseline: Errors) -> None:
         self._recent.append(baseline.relative)
         self._last = baseline
-        known = self._by_module.get(first_use(name), baseline.relative)
-        self._by_module[first_use(name)] = RelativeErrors(*map(max, known, baseline.relative))
+        if eps_of(baseline.expected_dtype):  # Ids can differ at any number of near ties.
+            known = self._by_module.get(first_use(name), baseline.relative)
+            self._by_module[first_use(name)] = RelativeErrors(*map(max, known, baseline.relative))
 
     def is_beyond_every_call(self, tensor: TensorDiff, slack: float) -> bool:
         """One call of a baseline can be close by luck, but not all of a module's."""
@@ -55,7 +63,9 @@ class Reach:
 
     @property
     def last_rows(self) -> int:
-        return 0 if self._last is None else len(self._last.by_row)
+        """Those of the last tensor, if it may hold every token's score."""
+        last = self._last
+        return len(last.by_row) if last and last.shape[-1:] > (MAX_CHOICES,) else 0
 
     @property
     def is_rounded(self) -> bool:
@@ -73,6 +83,8 @@ class Reach:
             return self.has_experts and (is_few or len(errors.by_row) < STEADY_ROWS)
         if self.has_experts and errors.shape[-1:] <= (MAX_CHOICES,):
             return True  # The few weights of a token's experts give no steady median.
+        if are_near_best_scores(name, errors):
+            return True
         if _is_surely_worse(errors, baseline, slack):
             return False
         # Another expert at a near tie changes a row by any amount.

@@ -5,7 +5,7 @@ both models the same tokens. It is one if the error then jumps.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,9 @@ import numpy as np
 from tenspan._core.handle import Handle
 from tenspan.testing.diffing import tiles
 from tenspan.testing.diffing.dump import Dump
-from tenspan.testing.diffing.errors import shape_problem
+from tenspan.testing.diffing.errors import MAX_CHOICES, shape_problem
 from tenspan.testing.diffing.limits import FINE
-from tenspan.testing.diffing.names import names_experts, names_logits, names_output, names_tokens
+from tenspan.testing.diffing.names import names_experts, names_layout, names_logits
 
 OTHER_TOKEN = 0.1  # Another token changes a centred row by more than this.
 JUMP = 3
@@ -24,9 +24,10 @@ JUMP = 3
 class _Rows(NamedTuple):
     """A value for each row of a pair, in the shape of its other axes."""
 
-    errors: np.ndarray  # These are relative, after each row is centred.
+    errors: np.ndarray  # These are relative, and a whole row is centred first.
     has_other_top: np.ndarray  # A row of ids has one if it differs at all.
     ids: int  # It is 0 for scores.
+    are_whole: bool  # Short rows may hold only the best few scores.
 
 
 class Forks:
@@ -55,48 +56,50 @@ class Forks:
 
     def early_outputs(self) -> Iterator[str]:
         """Ids that differ, and are listed before the rounded scores that chose them."""
-        early = itertools.takewhile(names_tokens, self._names)
-        unlike = [n for n in early if names_output(n) and self._has_other_ids(n)]
+        early = itertools.takewhile(self._expected.may_hold_integers, self._names)
+        unlike = [name for name in early if self._changed_output(name)]
         each = map(self._rows, self._names if unlike else ())
         if any(rows and not rows.ids and rows.errors.min() > FINE for rows in each):
             yield from unlike
 
-    def _has_other_ids(self, name: str, least: int = 1) -> bool:
-        rows = self._rows(name)
-        return rows is not None and rows.ids >= least and bool(rows.has_other_top.any())
+    def _changed_output(self, name: str) -> int:
+        """Its number of ids, if the model chose them and they differ. Otherwise it is 0."""
+        is_output = self._expected.may_hold_integers(name) and not names_layout(name)
+        rows = self._rows(name) if is_output else None
+        return rows.ids if rows is not None and rows.has_other_top.any() else 0
 
     def _shown_fork(self) -> str | None:
         """The first tensor whose error jumps after a changed token."""
         previous, error_at_change, steps = None, None, 0
         for name in self._names:
-            is_read = error_at_change is not None or names_logits(name) or names_tokens(name)
-            rows, before = self._rows(name) if is_read else None, previous
-            previous = name
+            is_read = error_at_change is not None or names_logits(name)
+            rows = self._rows(name) if is_read or self._expected.may_hold_integers(name) else None
+            before, previous = previous, name
             if rows is None:
                 continue
             if rows.ids:
-                # Ids that no scores come before are the input.
                 scores = self._rows(before) if before and rows.has_other_top.any() else None
                 if scores is not None and not scores.ids:
                     error_at_change = _last(scores.errors).max()
+                elif rows.ids == 1 and rows.has_other_top.any():
+                    error_at_change = 0.0  # The first step's token may come before its scores.
             elif error_at_change is not None and rows.errors.max() > _after_fork(error_at_change):
                 return name
-            elif names_logits(name):
+            elif names_logits(name) and rows.are_whole:
                 if _forks_within(rows.errors, rows.has_other_top):
                     return name
                 has_changed, steps = _last(rows.has_other_top).any(), steps + rows.errors.size
                 error_at_change = _last(rows.errors).max() if has_changed else None
-        return self._fork_by_output() if steps <= 1 else None
+        return self._fork_by_output(steps)
 
-    def _fork_by_output(self) -> str | None:
-        """Without each step's logits, only the ids of a whole output show a fork."""
-        outputs = (name for name in self._names if names_output(name))
-        output = next((name for name in outputs if self._has_other_ids(name, 2)), None)
-        far = next(filter(self._is_far, self._names), None) if output else None
-        if not (output and far and (ids := self._rows(output)) and (rows := self._rows(far))):
+    def _fork_by_output(self, steps: int) -> str | None:
+        """If there are logits for fewer `steps` than an output has, only its ids show a fork."""
+        ids = sum(map(self._changed_output, self._names))
+        far = next(filter(self._is_far, self._names), None) if ids > max(steps, 1) else None
+        if far is None or (rows := self._rows(far)) is None:
             return None
-        is_later_step = rows.errors.size < ids.ids and far != self._names[0]
-        return far if is_later_step or rows.errors.flat[0] <= OTHER_TOKEN else None
+        # A tensor that has every step must start well.
+        return far if rows.errors.size < ids or rows.errors.flat[0] <= OTHER_TOKEN else None
 
     def _rows(self, name: str) -> _Rows | None:
         return _rows(self._other.read(self._partners[name]), self._expected.read(name))
@@ -126,7 +129,8 @@ def _forks_within(all_errors: np.ndarray, has_other_top: np.ndarray) -> bool:
 
 def _jumps_for_good(earlier: np.ndarray, later: np.ndarray) -> bool:
     usual = float(np.median(earlier))
-    return bool(earlier[-1] <= _after_fork(usual) < later[0] and np.median(later) > JUMP * usual)
+    stays = max(float(np.median(later)), later[:2].min()) > JUMP * usual
+    return bool(stays and earlier[-1] <= _after_fork(usual) < later[0])
 
 
 def _rows(actual: Handle, expected: Handle) -> _Rows | None:
@@ -134,9 +138,11 @@ def _rows(actual: Handle, expected: Handle) -> _Rows | None:
         return None
     shape, are_ids = expected.shape or (1,), expected.dtype._category != "float"
     errors, has_other_top = np.zeros(shape[:-1]), np.zeros(shape[:-1], bool)
+    are_whole = shape[-1] > MAX_CHOICES
+    size: Callable[..., np.ndarray] = np.std if are_whole else np.linalg.norm
     for rows, a, e in tiles.array_tiles(actual.reshape(shape), expected.reshape(shape)):
         has_other_top.reshape(-1)[rows] = (a != e).any(1) if are_ids else a.argmax(1) != e.argmax(1)
         a, e = tiles.without_masks(a, e, None)
         with np.errstate(all="ignore"):
-            errors.reshape(-1)[rows] = np.nan_to_num((a - e).std(1) / e.std(1))
-    return _Rows(errors, has_other_top, expected.size * are_ids)
+            errors.reshape(-1)[rows] = np.nan_to_num(size(a - e, axis=1) / size(e, axis=1))
+    return _Rows(errors, has_other_top, expected.size * are_ids, are_whole)

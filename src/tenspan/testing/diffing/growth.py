@@ -16,7 +16,13 @@ from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors
 from tenspan.testing.diffing.findings import TensorDiff, relative_errors
 from tenspan.testing.diffing.judging import Pair
-from tenspan.testing.diffing.limits import FINE, LIMITS_IN_EPS, UNRELATED, drift_problem
+from tenspan.testing.diffing.limits import (
+    FINE,
+    LIMITS_IN_EPS,
+    UNRELATED,
+    are_near_best_scores,
+    drift_problem,
+)
 from tenspan.testing.diffing.names import is_inside_experts, names_experts, names_indexer
 
 JUMP = 4  # An error has jumped if it is this many times the largest one before it.
@@ -96,7 +102,9 @@ class Growth:
         elif not (tensor.limits and any(tensor.limits)):
             is_sure = self._are_wrong_integers(tensor.name, errors, fit, before)
             self._has_rerouted |= not is_sure
-        elif errors.is_in_offsets and tensor.limits.rel_l2 > FINE:
+        elif tensor.limits.rel_l2 > FINE and (
+            errors.is_in_offsets or are_near_best_scores(tensor.name, errors)
+        ):
             is_sure = False
         elif not tensor.exceeded:
             is_sure = _is_extreme(errors, before) and not self._is_handed_on(tensor, errors)

@@ -8,8 +8,9 @@ from tenspan._core.dtype import DType, as_dtype, float32
 from tenspan.ops.comparison.report import unravel
 from tenspan.ops.comparison.tolerances import EXACT, choose_tolerance
 from tenspan.ops.tally import Tally
-from tenspan.testing.diffing.errors import OUTLIER_RATIO, Errors, RelativeErrors
-from tenspan.testing.diffing.extremes import Extremes
+from tenspan.testing.diffing.errors import MAX_CHOICES, OUTLIER_RATIO, Errors, RelativeErrors
+from tenspan.testing.diffing.extremes import GROSS, Extremes
+from tenspan.testing.diffing.names import names_experts, names_logits
 from tenspan.testing.precisions import PRECISIONS
 
 LIMITS_IN_EPS = RelativeErrors(4, 8, 32)
@@ -18,6 +19,7 @@ SUMMED_STEPS = 128
 # With fewer rows than this, a column is so few elements that its error varies widely.
 FULL_COLUMN = 9
 STEADY_ROWS = 8  # With fewer rows, the median is no steadier than the rest.
+_MOVED_OFFSET = 0.25  # Rounding has moved the offset of logits by less than this share.
 FINE = 1e-4  # Errors this small are float32's, at which two experts hardly ever tie.
 UNRELATED = 0.7  # A row that is this far off has little to do with the expected one.
 ALONE_SHARE = 0.9  # An element is off alone if it has this share of the error's norm.
@@ -176,3 +178,12 @@ def percent(ratio: float) -> str:
     if 0 < ratio < 1e-5 or ratio >= 1e4:
         return f"{ratio:.1e}"
     return f"{100 * ratio:,.0f}%" if ratio >= 1 else f"{100 * ratio:.3g}%"
+
+
+def are_near_best_scores(name: str, errors: Errors) -> bool:
+    """Whether a row's few best logits or log-probs are off as rounding can make them.
+
+    A log-prob near 0 can have any relative error, and logits move with their row's offset.
+    """
+    are_few = names_logits(name) and not names_experts(name) and errors.shape[-1:] <= (MAX_CHOICES,)
+    return are_few and (errors.tally.max_abs_error < GROSS or errors.rel_l2 < _MOVED_OFFSET)

@@ -15,9 +15,9 @@ _REPEAT = re.compile(r"#\d+\Z")
 _PART = re.compile(r":[^#]*")
 _EXPERTS = re.compile(r"expert|moe|router", re.IGNORECASE)
 _INDEXER = re.compile(r"indexer|compressor", re.IGNORECASE)
-_LOGITS = re.compile(r"logit|lm_head|probs|<output>|result_output", re.IGNORECASE)
-_TOKENS = re.compile(r"token|(\b|_)ids?(\b|_)", re.IGNORECASE)
-_INPUT = re.compile(r"input|prompt|label|position|type", re.IGNORECASE)
+_LOGITS = re.compile(r"logit|lm_head|prob(?!e)|\Ascores|<output>|result_output", re.IGNORECASE)
+_TOKENS = re.compile(r"token|sequence|(\b|_)ids?(\b|_)", re.IGNORECASE)
+_LAYOUT = re.compile(r"label|position|type|mask", re.IGNORECASE)
 _INSIDE_EXPERTS = re.compile(r"(\A|\.)experts\.")
 
 MODEL_OUTPUT = "<output>"  # `Trace.watch` gives this name to the model's own output.
@@ -57,9 +57,9 @@ def names_tokens(name: str) -> bool:
     return bool(_TOKENS.search(name))
 
 
-def names_output(name: str) -> bool:
-    """Of ids, whether they are tokens that the model chose, and was not given."""
-    return names_tokens(name) and not _INPUT.search(name)
+def names_layout(name: str) -> bool:
+    """Of integers, whether they describe the input, and cannot be tokens that the model chose."""
+    return bool(_LAYOUT.search(name))
 
 
 def is_inside_experts(name: str) -> bool:
