@@ -134,7 +134,9 @@ def _unfinished_output(run: Run) -> str | None:
         if expected is not None and count > expected:
             return f"{describe(*key)} has {count} tokens, but should have ended after {expected}"
         # With neither an end token nor a limit, only an empty output is known to be unfinished.
-        if count != expected and (expected is not None or has_end or not count):
+        if not (count or expected is not None or has_end):
+            return f"{describe(*key)} is unfinished: it has no tokens, not even an end token"
+        if count != expected and (expected is not None or has_end):
             return (
                 f"{describe(*key)} is unfinished: its {count} tokens neither end with an end "
                 "token nor reach max_new_tokens (if the engine leaves out its end token or has "

@@ -77,3 +77,22 @@ def test_beams_without_end_tokens_may_change_places_only_if_their_sums_do(sums, 
 
     golden = run(sums and (-2, -2.05), (0, 1))
     assert tt.verify(golden, run(sums, (1, 0)), "bf16").verdict == verdict
+
+
+def with_values(**values):
+    run = tt.Run(PROMPTS[:1], max_new_tokens=3)
+    run.add(0, [1, 2, 3], **values)
+    return run
+
+
+@pytest.mark.parametrize(("total", "found"), [(-1.5, set()), (-3.9, {"log_probs"})])
+def test_a_lone_sum_is_judged_by_the_goldens_log_probs(total, found):
+    report = tt.verify(with_values(log_probs=[-0.5] * 3), with_values(cum_log_prob=total))
+    assert kinds(report) == found
+
+
+def test_a_pass_names_the_values_that_only_one_side_holds():
+    assert "not compared: cum_log_prob" in str(
+        tt.verify(with_values(), with_values(cum_log_prob=-1))
+    )
+    assert "holds no log-probs" in str(tt.verify(with_values(log_probs=[-0.5] * 3), with_values()))

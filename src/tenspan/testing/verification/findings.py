@@ -37,6 +37,7 @@ class Extent(NamedTuple):
     coverage: float
     fields: list[str]
     uncompared_fields: list[str]
+    has_only_tokens: bool  # The golden has values, and the run has none.
     flaky_outputs: int
     unjudged_beams: int
     unjudged_choices: bool  # A scored golden without logits cannot say what the model prefers.
@@ -154,6 +155,8 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
     }
     held = {name for match in measured.matches for name in scope.run[match.key].fields}
     is_implied = "top_log_probs" not in held  # Logits give log-probs that the run does not hold.
+    summed = (match for match in measured.matches if match.cum_log_prob is not None)
+    sums = [m.golden_cum_log_prob is not None or len(m.own_log_probs) > 0 for m in summed]
     aligned = (match.aligned for match in measured.matches)
     held_up_to = max((scope.first_position(a) + len(a.golden_tokens) for a in aligned), default=0)
     return Extent(
@@ -161,7 +164,9 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         scope.golden_tokens,
         measured.coverage,
         fields=[name for name in FIELDS if counts[name] and (name in held or is_implied)],
-        uncompared_fields=[name for name in FIELDS if name in held and not counts[name]],
+        uncompared_fields=[name for name in FIELDS if name in held and not counts[name]]
+        + ["cum_log_prob"] * (bool(sums) and not any(sums)),
+        has_only_tokens=not held and any(pair.golden_output.fields for pair in scope.pairs),
         flaky_outputs=sum(pair.key in scope.flaky for pair in scope.pairs),
         unjudged_beams=sum(d.step == 0 for d in divergences) * measured.method.nearest_beam,
         unjudged_choices=scope.golden.scored

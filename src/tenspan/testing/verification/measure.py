@@ -53,7 +53,12 @@ from tenspan.testing.verification.scope import (
     has_whole_rows,
     log_probs_in,
 )
-from tenspan.testing.verification.sums import after_forced, implied_log_probs, nearest_sum
+from tenspan.testing.verification.sums import (
+    after_forced,
+    golden_log_probs_of,
+    implied_log_probs,
+    nearest_sum,
+)
 from tenspan.testing.verification.top_errors import OWN_ROW, implied_by_golden, measure_top
 
 _GROUP_SIZE = 32  # The errors of this many outputs are summed at once.
@@ -330,7 +335,9 @@ def _match(
         log_probs,
         golden_log_probs[:compared] if compared else NO_VALUES,
         pair.output.cum_log_prob,
-        _golden_sum(scope, pair, aligned, golden_log_probs) if method.compares_values else None,
+        _golden_sum(scope, pair, aligned, golden_log_probs, len(own_log_probs) > 0)
+        if method.compares_values
+        else None,
         logits.errors,
         context,
         vocab_size,
@@ -411,14 +418,22 @@ def _golden_is_greedy(scope: Scope) -> bool:
 
 
 def _golden_sum(
-    scope: Scope, pair: Pair, aligned: Alignment, golden_log_probs: np.ndarray
+    scope: Scope, pair: Pair, aligned: Alignment, golden_log_probs: np.ndarray, has_own: bool
 ) -> float | None:
-    """The golden's `cum_log_prob`, if the run has one for the same tokens."""
+    """The golden's `cum_log_prob`, if the run has one for the same tokens.
+
+    Unless the run `has_own` log-probs to check its sum by, the golden's log-probs give one too.
+    """
     actual, expected = pair.output.cum_log_prob, pair.golden_output.cum_log_prob
-    if actual is None or expected is None:
+    if actual is None or not aligned.is_whole:
+        return None
+    if expected is None and not has_own and scope.is_finished(aligned.golden_tokens):
+        golden_log_probs = golden_log_probs_of(scope, pair.golden_output)
+        expected = float(golden_log_probs.sum()) if len(golden_log_probs) else None
+    if expected is None:
         return None
     forced, end = (
         golden_log_probs[: len(scope.forced_tokens)],
         golden_log_probs[len(aligned.tokens) :],
     )
-    return nearest_sum(expected, actual, forced, end) if aligned.is_whole else None
+    return nearest_sum(expected, actual, forced, end)

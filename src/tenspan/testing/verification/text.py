@@ -164,6 +164,8 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
     extent = found.extent
     if found.rule.name == "exact" and extent.precisions:
         yield "exact tries no canaries: name the engine's precision to learn what could pass too"
+    if extent.has_only_tokens and not found.strength:
+        yield "the run holds no log-probs or logits, so the golden's were not used"
     if extent.has_unjudged_stops:
         yield "no setting explains why outputs stop, so a diverged one of any length could pass"
     if extent.passed_end is not None:
