@@ -141,3 +141,20 @@ def test_one_unlucky_row_of_logits_on_a_large_offset_is_inconclusive():
     port, baseline = (expected + 0.05 * normal(seed, 24) for seed in (1, 2))
     port[7] += 1
     assert diff(expected, rounded(port), baseline=rounded(baseline)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.3, "inconclusive"), (3, "fail")])
+def test_a_column_may_be_an_unlucky_token_if_the_columns_are_few(error, verdict):
+    expected = normal(0, 8).T
+    port = expected.copy()
+    port[:, 0] += error * normal(1, 1)[0]
+    assert diff(expected, rounded(port)).verdict == verdict
+
+
+@pytest.mark.parametrize(("width", "verdict"), [(64, "inconclusive"), (600, "fail")])
+def test_a_few_short_rows_may_be_the_heads_of_one_unlucky_token(width, verdict):
+    def dump(seed, noise):
+        return rounded((normal(0, 12) + noise * normal(seed, 12))[:, :width])
+
+    found = diff(normal(0, 12)[:, :width], dump(1, 0.035), baseline=dump(2, 0.01))
+    assert found.verdict == verdict

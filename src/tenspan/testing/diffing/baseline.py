@@ -66,7 +66,9 @@ class ByBaseline(Rule):
         # Rounding can shuffle the best few logits, and move one probability alone.
         is_short = errors.shape[-1:] <= (MAX_CHOICES,)
         are_few = names_logits(name) and (is_short or "prob" in name.lower())
-        if found.exceeded or (found.problem and (self.reach.has_experts or are_few)):
+        # A row may be one channel of all the tokens, which is nearly constant.
+        is_channel = errors.may_be_transposed and errors.extremes.centred > 0
+        if found.exceeded or (found.problem and (self.reach.has_experts or are_few or is_channel)):
             may_be_luck = self.reach.may_explain(name, errors, noise, self.slack)
             return found._replace(is_doubtful=found.is_doubtful or may_be_luck)
         return found

@@ -101,6 +101,12 @@ class Errors:
         return max(len(np.unique(self.live_rows)) // heads, 1)
 
     @property
+    def may_be_transposed(self) -> bool:
+        """Whether its columns may be tokens, as they are fewer than the rows of one matrix."""
+        *_, height, width = 1, 1, *(length for length in self.shape if length != 1)
+        return height > width
+
+    @property
     def is_coarse(self) -> bool:
         return min(self.actual_dtype.bits, self.expected_dtype.bits) <= 16
 

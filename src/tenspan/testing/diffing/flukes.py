@@ -35,6 +35,7 @@ RECENT = 16  # So many tensors of a trace span about one layer.
 FAR_FACTORS = RelativeErrors(6, 12, 12)  # Of the baseline's largest errors in those tensors.
 HANDED_ON = 4  # A later tensor may multiply the error of an unlucky row by this much.
 MIN_CALLS, SHARE_OF_CALLS = 3, 0.25
+MOST_HEADS, WIDEST_HEAD = 64, 128
 SURE_SIGMAS = 7  # This is so many because 8 rows tell their own spread poorly.
 
 
@@ -85,7 +86,7 @@ class Reach:
             return True  # The few weights of a token's experts give no steady median.
         if are_near_best_scores(name, errors):
             return True
-        if _is_surely_worse(errors, baseline, slack):
+        if _is_surely_worse(name, errors, baseline, slack):
             return False
         # Another expert at a near tie changes a row by any amount.
         if self.has_experts or errors.is_in_offsets:
@@ -96,10 +97,14 @@ class Reach:
         return bool((errors.relative <= np.multiply(FAR_FACTORS, reach)).all())
 
 
-def _is_surely_worse(errors: Errors, baseline: Errors, slack: float) -> bool:
+def _is_surely_worse(name: str, errors: Errors, baseline: Errors, slack: float) -> bool:
     """Whether most rows are off, by more than chance gives where the rows' errors vary widely."""
     if baseline.independent_rows < STEADY_ROWS or not is_off_in_most_rows(errors, baseline, slack):
         return False
+    may_be_heads = len(errors.by_row) <= MOST_HEADS and errors.shape[-1] <= WIDEST_HEAD
+    may_be_heads &= not names_experts(name)
+    if may_be_heads and errors.median_row <= slack * WORST_FACTOR * baseline.median_row:
+        return False  # They would share the luck of one token.
     is_live = (errors.by_row > 0) & (baseline.by_row > 0)
     if np.count_nonzero(is_live) < STEADY_ROWS:
         return True

@@ -14,6 +14,7 @@ from tenspan._core.handle import Handle
 from tenspan.ops.tally import Tally
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, Peak, norms
 from tenspan.testing.diffing.extremes import FEW_VALUES
+from tenspan.testing.diffing.limits import UNRELATED
 from tenspan.testing.diffing.tiles import (
     array_tiles,
     error_tiles,
@@ -141,7 +142,9 @@ def _confined(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]
             "worst_row" if is_worst and not _may_be_padding(alone, index, expected) else "none",
             not _is_multiple(alone) and errors.by_row[row.place] < MAX_REROUTED,
         )
-    yield Fit(residual(column), f"one bad column ({column.place})", shows_in)
+    # A column may be a token, whose error a correct model can amplify.
+    is_token = errors.may_be_transposed and errors.worst_column.value < UNRELATED
+    yield Fit(residual(column), f"one bad column ({column.place})", shows_in, is_token)
 
 
 def _is_multiple(pair: Tally) -> bool:
