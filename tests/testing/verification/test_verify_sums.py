@@ -96,3 +96,32 @@ def test_a_pass_names_the_values_that_only_one_side_holds():
         tt.verify(with_values(), with_values(cum_log_prob=-1))
     )
     assert "holds no log-probs" in str(tt.verify(with_values(log_probs=[-0.5] * 3), with_values()))
+
+
+@pytest.mark.parametrize(("others", "verdict"), [(1, "inconclusive"), (3, "fail")])
+def test_the_beams_of_a_few_requests_may_all_start_otherwise(others, verdict):
+    def run(others):
+        made = tt.Run([[1], [2], [3], [4]], max_new_tokens=2, length_penalty=0)
+        for request, beam in np.ndindex(4, 2):
+            tokens = [5 + (request < others), 10 * request + beam]
+            made.add(request, tokens, beam=beam, log_probs=[-1, -1 - beam / 100])
+        return made
+
+    assert tt.verify(run(0), run(others), "bf16").verdict == verdict
+
+
+@pytest.mark.parametrize(("end", "verdict"), [(-1.2, "pass"), (-30, "fail")])
+def test_a_beam_may_end_inside_one_of_a_golden_that_leaves_out_its_ends(end, verdict):
+    row = {1: -1.0, 2: -1.3, 9: end} | {token: -6.0 - token for token in range(3, 9)}
+
+    def run(*beams):
+        made = tt.Run([[1], [2]], max_new_tokens=3, end_id=9, length_penalty=1)
+        for request, own in enumerate([beams, ([1, 1, 1], [1, 1])]):
+            for beam, tokens in enumerate(own):
+                values = [row[token] for token in tokens]
+                made.add(
+                    request, tokens, beam=beam, log_probs=values, top_log_probs=[row] * len(tokens)
+                )
+        return made
+
+    assert tt.verify(run([1, 1, 1], [1, 1, 2]), run([1, 1, 1], [1, 1]), "bf16").verdict == verdict

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tenspan.testing.runs import Key, describe, shared_prefix
+from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
 from tenspan.testing.verification.failure import Failure, failure_at
 from tenspan.testing.verification.measurement import Beam, Match, Measurement, Search, Slack
 from tenspan.testing.verification.scope import has_whole_rows
@@ -19,6 +19,10 @@ _PENALTIES = np.arange(-200, 401) * _PENALTY_STEP
 _COUNTS_END = np.repeat([True, False], 4)
 # An engine ranks by its own sums, so only the rounding of those can excuse their order.
 _SUM_RTOL, _SUM_ATOL = 2.0**-7, 1e-3
+_UNCOMPARED = (
+    "no beam starts like one of the golden's, so nothing of it was compared; "
+    "verify against score(model, run), which cannot diverge"
+)
 
 
 def search_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
@@ -38,16 +42,22 @@ def search_failures(measured: Measurement, slack: Slack) -> Iterator[Failure]:
 def search_differences(measured: Measurement, slack: Slack) -> Iterator[Failure]:
     """What cannot differ between the run's search and a recorded one."""
     is_ranked = _golden_is_ranked(measured, slack)
+    # A near tie can drop all the beams that start with one token, but only in a few requests.
+    is_often = 2 * len(_uncompared(measured)) > len(measured.searches)
+    for request in _uncompared(measured) if is_often else ():
+        yield Failure("coverage", request, message=_UNCOMPARED)
     for search in measured.searches:
         matches = search.matches
-        if all(m.aligned.diverges and not m.aligned.shared and not m.margins for m in matches):
-            message = (
-                "no beam starts like one of the golden's, so nothing of it was compared; "
-                "verify against score(model, run), which cannot diverge"
-            )
-            yield Failure("coverage", matches[0].key[0], message=message)
         if is_ranked and len(matches) == measured.scope.beams:
             yield from _lost_beams(search, possible_penalties(measured), slack)
+
+
+def _uncompared(measured: Measurement) -> list[RequestId]:
+    return [
+        search.matches[0].key[0]
+        for search in measured.searches
+        if all(m.aligned.diverges and not (m.aligned.shared or m.margins) for m in search.matches)
+    ]
 
 
 def search_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
@@ -55,6 +65,8 @@ def search_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
     scope = measured.scope
     if not measured.method.nearest_beam:
         return
+    for request in _uncompared(measured)[:1]:
+        yield f"in {describe(request)}, {_UNCOMPARED}"
     judged = {match.key for match in measured.matches}
     for key in [pair.key for pair in scope.judged_pairs if pair.key not in judged][:1]:
         yield (

@@ -93,7 +93,7 @@ class Text:
             else:
                 yield (
                     f"not calibrated: the golden has no noise for {name}, so the limits come from "
-                    f"a fixed table; record it with --precision {name}"
+                    f"a fixed table; record one from the model with --precision {name}"
                 )
         own = PRECISIONS[name].dtype if name in PRECISIONS else None
         if found.verdict != "pass" and found.extent.loaded_in not in (None, own):
