@@ -391,3 +391,40 @@ def test_a_baseline_judges_only_the_calls_before_other_tokens(port, baseline):
     assert (found.verdict, found.doubt[:14]) == ("inconclusive", "from call 2 on")
     scaled = traced(PROMPTS, [[port]], change=rounded(lambda out: 1.05 * out))
     assert diff(expected, scaled, baseline=correct).first_bad == "mix"
+
+
+class Decoder(Lookup):
+    """It follows its own best tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.lm_head = torch.nn.Linear(32, 50)
+
+    def forward(self, inputs_embeds, steps=1):
+        for _ in range(steps):
+            inputs_embeds = self.embed(self.lm_head(self.mix(inputs_embeds)).argmax(-1))
+        return inputs_embeds
+
+
+@pytest.mark.parametrize(("calls", "steps"), [(4, 1), (1, 4)])
+def test_other_tokens_are_noticed_in_embeddings_and_inside_one_call(calls, steps):
+    def decoded(seed, best):
+        model = Decoder()
+        torch.manual_seed(seed)
+        rounding = bool(seed) * 0.003 * torch.randn(50)
+        ties = [(torch.arange(50) < 2) * 9.0 + 0.01 * (torch.arange(50) == best)]
+
+        def change(_, __, logits):
+            tied = logits.index_fill(-1, torch.arange(2), 0) + ties.pop() if ties else logits
+            return (tied + rounding).bfloat16() if seed else tied
+
+        model.lm_head.register_forward_hook(change)
+        with torch.no_grad(), Trace().watch(model) as trace:
+            embeds = torch.ones(1, 1, 32)
+            for _ in range(calls):
+                embeds = model(embeds, steps)
+        return trace
+
+    expected, port, baseline = decoded(0, 1), decoded(1, 0), decoded(2, 0)
+    found = diff(expected, port, baseline=baseline, only=["mix", "lm_head"])
+    assert (found.verdict, "other tokens" in found.doubt) == ("inconclusive", True)

@@ -13,9 +13,9 @@ from tenspan._core.handle import Handle
 from tenspan.interop.intake import asarray
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import Errors
-from tenspan.testing.diffing.forks import Forks
+from tenspan.testing.diffing.forks import Forks, are_of_other_tokens
 from tenspan.testing.diffing.inputs import REORDERED_CACHE, WHOLE, Inputs
-from tenspan.testing.diffing.names import earlier_uses
+from tenspan.testing.diffing.names import earlier_uses, names_logits
 from tenspan.testing.diffing.padding import (
     TOKENS,
     CallPadding,
@@ -110,18 +110,19 @@ class Calls:
         theirs = [(other, other.by_part()) for other in others]
         for key, number in expected.by_part().items():
             calls = (other.arguments(numbers[key]) for other, numbers in theirs if key in numbers)
-            if any(_are_unlike(expected.arguments(number), call) for call in calls):
+            if any(_are_unlike(expected.arguments(number), call, key[1] > 0) for call in calls):
                 # A call with nothing recorded before it is the first, even inside another.
                 return 0 if expected.inputs.calls[number].after is None else number
         return None
 
     @functools.cached_property
     def _forked(self) -> set[str]:
-        """Dumps that do not both remember their calls show other tokens by their values."""
+        """Dumps that do not remember a call for each step show other tokens by their values."""
         expected, *others = self._timelines
         found: set[str] = set()
+        steps = 1 + max(map(earlier_uses, filter(names_logits, self._order)), default=0)
         for (dump, partners), other in zip(self._others, others, strict=True):
-            if not (expected.inputs.calls and other.inputs.calls):
+            if min(len(expected.inputs.calls), len(other.inputs.calls)) < steps:
                 forks = Forks(self._expected, dump, partners, self._order)
                 found.update(
                     forks.later_names(), forks.early_outputs() if other is others[0] else ()
@@ -187,7 +188,9 @@ class Calls:
         return self._last_padding[1]
 
 
-def _are_unlike(first: dict[object, Any], second: dict[object, Any]) -> bool:
+def _are_unlike(first: dict[object, Any], second: dict[object, Any], is_later: bool) -> bool:
+    if is_later and are_of_other_tokens(first_input(second), first_input(first)):
+        return True
     ours, theirs = _tokens(first), _tokens(second)
     if ours is None or theirs is None:
         return True  # Nothing says which beam each row of a reordered cache came from.

@@ -105,6 +105,12 @@ class Forks:
         return _rows(self._other.read(self._partners[name]), self._expected.read(name))
 
 
+def are_of_other_tokens(actual: Handle | None, expected: Handle | None) -> bool:
+    """For a later call's inputs, if those are embeddings."""
+    rows = None if actual is None or expected is None else _rows(actual, expected)
+    return rows is not None and not rows.ids and rows.errors.max() > JUMP * OTHER_TOKEN
+
+
 def _after_fork(earlier_error: float) -> float:
     return max(OTHER_TOKEN, JUMP * earlier_error)
 
