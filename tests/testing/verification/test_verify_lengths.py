@@ -317,3 +317,15 @@ def test_log_probs_alone_can_only_rule_out_a_near_tie(ours, theirs, verdict):
     report = tt.verify(run(1, theirs), run(2, ours), "fp16")
     assert report.verdict == verdict
     assert "store top_log_probs" in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(("log_prob", "verdict"), [(-0.7, "inconclusive"), (-0.1, "fail")])
+@pytest.mark.parametrize("counts", [(4, 6), (6, 4)])
+def test_log_probs_alone_can_only_rule_out_a_tie_with_an_end_token(counts, log_prob, verdict):
+    def run(count):
+        made = tt.Run(PROMPTS[:2], max_new_tokens=8, end_id=3)
+        for request, length in enumerate((count, 8)):
+            made.add(request, [1] * length, log_probs=[log_prob] * length)
+        return made
+
+    assert tt.verify(*map(run, counts), "fp16").verdict == verdict

@@ -110,7 +110,7 @@ def test_the_beams_of_a_few_requests_may_all_start_otherwise(others, verdict):
     assert tt.verify(run(0), run(others), "bf16").verdict == verdict
 
 
-@pytest.mark.parametrize(("end", "verdict"), [(-1.2, "pass"), (-30, "fail")])
+@pytest.mark.parametrize(("end", "verdict"), [(-1.2, "inconclusive"), (-30, "fail")])
 def test_a_beam_may_end_inside_one_of_a_golden_that_leaves_out_its_ends(end, verdict):
     row = {1: -1.0, 2: -1.3, 9: end} | {token: -6.0 - token for token in range(3, 9)}
 

@@ -201,15 +201,21 @@ class Preset(Tolerant):
         step = match.aligned.shared
         if measured.scope.golden.scored:
             return super()._may_stop(measured, match)
-        is_unseen = measured.scope.has_unseen_stop(match.aligned)
-        if measured.scope.is_search:
-            if is_unseen or not match.aligned.stops_early:
-                return is_unseen  # It may be another beam, as nothing shows where one could end.
-            shortfall = measured.end_shortfall(match.aligned)
+        scope, aligned = measured.scope, match.aligned
+        is_unseen = scope.has_unseen_stop(aligned)  # Such a stop makes the run inconclusive.
+        if scope.is_search:
+            if not (aligned.stops_early and scope.end_ids):
+                return is_unseen
+            shortfall = measured.end_shortfall(aligned)
             is_candidate = not shortfall or shortfall <= self.allowed_gap(match, step, 0)
-            return is_candidate and measured.accounts_for_stop(match)
-        is_near_tie = step in match.margins and self._judge_margin(match, step)[0]
-        return is_near_tie and (is_unseen or not measured.shows_ends)
+            return is_candidate and (is_unseen or measured.accounts_for_stop(match))
+        if step in match.margins:
+            return self._judge_margin(match, step)[0] and (is_unseen or not measured.shows_ends)
+        # A token that ties with an end token has at most half the chance.
+        longer = scope.golden[aligned.golden_key] if aligned.stops_early else scope.run[match.key]
+        log_probs = log_probs_in(longer)[step:]
+        most = self.limits["max_log_prob"] * FACTOR_WITHOUT_LOGITS - math.log(2)
+        return is_unseen and len(log_probs) > 0 and bool(log_probs[0] <= most)
 
     def _allowed_own_error(self, match: Match, step: int) -> float:
         """How far a log-prob may be from the one that the run's own row gives."""

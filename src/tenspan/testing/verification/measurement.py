@@ -275,8 +275,7 @@ class Measurement:
     @functools.cached_property
     def leaves_out_ends(self) -> bool:
         """Whether the run shows that its engine always leaves out the end token."""
-        is_shown = any(match.aligned.drops_end for match in self.matches)
-        return not self.shows_ends and (is_shown or self.scope.stops_for_other_reasons)
+        return not self.shows_ends and any(match.aligned.drops_end for match in self.matches)
 
     def may_end_unseen(self, aligned: Alignment) -> bool:
         """Whether an output that diverged may stop at an end token that the engine leaves out."""

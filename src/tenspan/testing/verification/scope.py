@@ -184,7 +184,8 @@ class Scope:
         if aligned.is_whole or not self.stops_for_other_reasons:
             return False
         if aligned.stops_early:
-            return not self.end_ids
+            rows = self.golden_top_rows(self.golden[aligned.golden_key])
+            return self.is_search or rows is None or not self.end_ids
         tokens = aligned.tokens
         return len(tokens) <= (stop_length(self.stated_stopping, tokens) or len(tokens))
 
