@@ -150,5 +150,6 @@ def _rows(actual: Handle, expected: Handle) -> _Rows | None:
         has_other_top.reshape(-1)[rows] = (a != e).any(1) if are_ids else a.argmax(1) != e.argmax(1)
         a, e = tiles.without_masks(a, e, None)
         with np.errstate(all="ignore"):
-            errors.reshape(-1)[rows] = np.nan_to_num(size(a - e, axis=1) / size(e, axis=1))
+            ratios = size(a - e, axis=1) / size(e, axis=1)
+        errors.reshape(-1)[rows] = np.nan_to_num(ratios).clip(max=1e30)  # Later sums stay finite.
     return _Rows(errors, has_other_top, expected.size * are_ids, are_whole)
