@@ -158,3 +158,16 @@ def test_a_few_short_rows_may_be_the_heads_of_one_unlucky_token(width, verdict):
 
     found = diff(normal(0, 12)[:, :width], dump(1, 0.035), baseline=dump(2, 0.01))
     assert found.verdict == verdict
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(0.004, "inconclusive"), (0, "fail")])
+@pytest.mark.parametrize("error", [0.1 * normal(1, 1)[0], 0.1 * normal(0, 1)[0]])
+def test_one_row_may_be_unlucky_if_the_others_show_rounding_in_float32(error, noise, verdict):
+    port = normal(0, 5) + noise * normal(2, 5)
+    port[0] += error
+    assert diff(normal(0, 5), port).verdict == verdict
+
+
+def test_the_offset_of_logits_may_move_if_they_were_widened_from_16_bits():
+    expected = 2 * normal(0, 1) + 12
+    assert diff(expected, rounded(expected + 2).astype(np.float32)).verdict == "inconclusive"

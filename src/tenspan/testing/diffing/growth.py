@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenspan.testing.diffing import hints
+from tenspan.testing.diffing import hints, tiles
 from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors
 from tenspan.testing.diffing.findings import TensorDiff, relative_errors
@@ -30,6 +30,7 @@ UNRELATED_JUMP = 20
 MIN_ROWS = 4  # Other experts can make fewer rows than this unrelated, all at once.
 MOST_ROWS = 0.75
 MOST_BEST = 32  # So short a row may hold the best log-probs, which rounding can shuffle.
+_HALF_BITS = 11  # No 16-bit float has more significant bits.
 AMPLIFIED = 1e-2  # Large attention scores can raise float32's error in one row, but not so far.
 
 
@@ -102,16 +103,18 @@ class Growth:
         elif not (tensor.limits and any(tensor.limits)):
             is_sure = self._are_wrong_integers(tensor.name, errors, fit, before)
             self._has_rerouted |= not is_sure
-        elif tensor.limits.rel_l2 > FINE and (
-            errors.is_in_offsets or are_near_best_scores(tensor.name, errors)
+        elif (errors.is_in_offsets or are_near_best_scores(tensor.name, errors)) and (
+            tensor.limits.rel_l2 > FINE or _is_widened(pair)
         ):
             is_sure = False
         elif not tensor.exceeded:
             is_sure = _is_extreme(errors, before) and not self._is_handed_on(tensor, errors)
         else:
             may_reroute = self._has_experts or before.worst_row > FINE or errors.is_coarse
+            # Rows that are all a little off were rounded, whatever dtype they are stored in.
+            is_noisy = len(errors.by_row) > 2 and level.typical_row > FINE
             is_innocent = fit is not None and (
-                (may_reroute and self._is_rerouted(tensor.name, errors, fit, jumps))
+                ((may_reroute or is_noisy) and self._is_rerouted(tensor.name, errors, fit, jumps))
                 or (fit.like_other_experts and level.worst_row < AMPLIFIED)
             )
             is_sure = (fit is not None and jumps.get(fit.shows_in, False) and not is_innocent) or (
@@ -178,6 +181,15 @@ class Growth:
         if tensor.ok:
             self._faults.pop(tensor.expected_shape, None)
         self._rounding = Level(*map(max, self._rounding, level))
+
+
+def _is_widened(pair: Pair) -> bool:
+    """NumPy has no bfloat16, so many dumps hold 16-bit values in float32."""
+    if tiles.is_complex(pair.actual, pair.expected):
+        return False
+    _, *sides = next(tiles.array_tiles(*map(tiles.without_unit_axes, (pair.actual, pair.expected))))
+    steps = (np.ldexp(np.frexp(side)[0], _HALF_BITS) for side in sides)
+    return any(np.array_equal(each, each.round()) for each in steps)
 
 
 def _level(errors: Errors) -> Level:

@@ -29,6 +29,7 @@ MAX_RESIDUAL = 0.2  # A fit that leaves more of the error unexplained is not men
 MAX_NORM = 1e150  # The fits of a larger error could overflow.
 PADDING_GAP = 8  # Rows of padding are this many times further off than any other row.
 MAX_REROUTED = 2  # Other experts change a row by less than this multiple of its size.
+MAX_RESCALED = 0.25  # Rounding can scale a row that a few huge values rule, but by less than this.
 SWAPPED_AXES = 4  # Only this many of the last axes are tried against each other.
 
 
@@ -140,7 +141,7 @@ def _confined(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]
             residual(row),
             f"one bad row ({', '.join(map(str, index))})",
             "worst_row" if is_worst and not _may_be_padding(alone, index, expected) else "none",
-            not _is_multiple(alone) and errors.by_row[row.place] < MAX_REROUTED,
+            errors.by_row[row.place] < (MAX_RESCALED if _is_multiple(alone) else MAX_REROUTED),
         )
     # A column may be a token, whose error a correct model can amplify.
     is_token = errors.may_be_transposed and errors.worst_column.value < UNRELATED
