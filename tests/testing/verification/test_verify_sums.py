@@ -125,3 +125,17 @@ def test_a_beam_may_end_inside_one_of_a_golden_that_leaves_out_its_ends(end, ver
         return made
 
     assert tt.verify(run([1, 1, 1], [1, 1, 2]), run([1, 1, 1], [1, 1]), "bf16").verdict == verdict
+
+
+def test_a_diverging_beam_does_not_pass_if_its_entries_lack_its_tokens():
+    golden = searched()
+    run = golden.blank()
+    for (request, beam), output in golden.outputs.items():
+        rows, tokens = log_softmax(np.asarray(output.logits)), list(output.tokens)
+        if (request, beam) == (0, 2):
+            tokens[-1] = int(rows[-1].argmin())
+        best = [{int(t): row[t] for t in np.argsort(-row)[:8]} for row in rows]
+        run.add(request, tokens, beam=beam, top_log_probs=best)
+    report = tt.verify(golden, run, "bf16")
+    assert report.verdict == "inconclusive"
+    assert "leave out some of its own tokens" in " ".join(str(report).split())

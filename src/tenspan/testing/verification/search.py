@@ -9,7 +9,6 @@ import numpy as np
 from tenspan.testing.runs import Key, RequestId, describe, shared_prefix
 from tenspan.testing.verification.failure import Failure, failure_at
 from tenspan.testing.verification.measurement import Beam, Match, Measurement, Search, Slack
-from tenspan.testing.verification.scope import has_whole_rows
 
 # If no run states its length penalty, one of these must explain the ranks of all the requests.
 _PENALTY_STEP = 0.01
@@ -77,8 +76,8 @@ def search_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
         match.key
         for match in measured.matches
         if match.aligned.diverges
-        and not len(match.log_probs)
-        and not has_whole_rows(scope.golden[match.aligned.golden_key])
+        and not len(match.own_log_probs)
+        and "top_log_probs" in scope.run[match.key].fields
     ]
     for key in unscored[:1]:
         yield (
