@@ -139,3 +139,26 @@ def test_a_diverging_beam_does_not_pass_if_its_entries_lack_its_tokens():
     report = tt.verify(golden, run, "bf16")
     assert report.verdict == "inconclusive"
     assert "leave out some of its own tokens" in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(
+    ("entries", "verdict", "words"),
+    [
+        (3, "pass", "cut short"),
+        (2, "inconclusive", "lists no end"),
+        (0, "inconclusive", "lists no end"),
+    ],
+)
+def test_a_beam_may_lose_its_last_token_only_where_the_golden_lists_an_end(entries, verdict, words):
+    row = {1: -1.0, 2: -1.1, 9: -1.9}
+
+    def run(*beams):
+        made = tt.Run([[1]], max_new_tokens=3, end_id=9, length_penalty=0)
+        for beam, tokens in enumerate(beams):
+            tops = [dict(list(row.items())[:entries])] * len(tokens) if entries else None
+            made.add(0, tokens, beam=beam, log_probs=[row[t] for t in tokens], top_log_probs=tops)
+        return made
+
+    report = tt.verify(run([1, 9], [1, 1, 1]), run([1], [1, 1]), "bf16")
+    assert report.verdict == verdict
+    assert words in " ".join(str(report).split())

@@ -18,7 +18,7 @@ from tenspan.testing.verification.noise import BEST_ENTRIES
 from tenspan.testing.verification.rules import Rule
 from tenspan.testing.verification.sampler_canaries import is_blurred, passes_greedy
 from tenspan.testing.verification.scope import Scope, has_whole_rows
-from tenspan.testing.verification.strength import Strength
+from tenspan.testing.verification.strength import Strength, missed_stops
 
 _LEADING_FAILURES, _LEADING_CAUSES = 8, 3
 
@@ -56,6 +56,7 @@ class Extent(NamedTuple):
     precisions: list[str]  # Those whose noise the golden holds.
     loaded_in: object  # The 16-bit dtype from which the golden's model was converted, or None.
     has_unjudged_stops: bool  # An output diverges, and nothing says where it should stop.
+    missed_stops: list[str]
     passed_end: object  # An end token of the model that a scored run goes on past, or None.
 
 
@@ -189,5 +190,6 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         loaded_in=scope.golden.meta.get("loaded_in"),
         has_unjudged_stops=scope.stops_for_other_reasons
         and any(match.aligned.diverges for match in measured.matches),
+        missed_stops=list(missed_stops(measured)),
         passed_end=scope.golden.meta.get("passed_end"),
     )

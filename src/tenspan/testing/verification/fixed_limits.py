@@ -129,6 +129,12 @@ class Preset(Tolerant):
                 f"{describe(*key)} stops elsewhere than the golden's, and no end token shows "
                 "whether it may: keep each output's end token, and state end_id"
             )
+        inside = (m.aligned for m in measured.matches if measured.stops_inside_beam(m.aligned))
+        for key in [a.key for a in inside if not (unseen or measured.lists_end(a))][:1]:
+            yield (
+                f"{describe(*key)} stops inside one of the golden's beams, which lists no end "
+                "token there: keep the run's end tokens, or store more top_log_probs"
+            )
         diverged = (m for m in measured.matches if measured.is_greedy and m.aligned.diverges)
         for key in [m.key for m in diverged if m.aligned.shared not in m.margins][:1]:
             yield f"{describe(*key)} diverges, and {_NO_TIE_SHOWN}"

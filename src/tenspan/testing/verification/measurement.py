@@ -302,6 +302,13 @@ class Measurement:
         stops_early = aligned.stops_early and not self.scope.is_out_of_room(aligned)
         return is_recorded and stops_early and not (aligned.drops_end or self.shows_ends)
 
+    def lists_end(self, aligned: Alignment) -> bool:
+        """Whether the golden has an end token's log-prob at the step where an output stops."""
+        rows = self.scope.golden_top_rows(self.scope.golden[aligned.golden_key])
+        return rows is not None and bool(
+            np.isin(rows.tokens[aligned.shared], self.scope.end_ids).any()
+        )
+
     def end_shortfall(self, aligned: Alignment) -> float | None:
         """At a beam's stop, how far at least its end token lies below the last candidate.
 

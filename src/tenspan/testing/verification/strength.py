@@ -80,7 +80,7 @@ def missed_under_limits(measured: Measurement, limits: Mapping[str, float]) -> l
 def missed_faults(measured: Measurement, canaries: list[str]) -> list[str]:
     """In words, these canaries and the faults at steps that the check did not reach."""
     names = [CANARIES[name] for name in canaries]
-    return [*names, *_missed_lengths(measured), *_missed_stops(measured)]
+    return [*names, *_missed_lengths(measured), *missed_stops(measured)]
 
 
 def _missed_lengths(measured: Measurement) -> Iterator[str]:
@@ -96,7 +96,7 @@ def _missed_lengths(measured: Measurement) -> Iterator[str]:
             yield fault.format(length)
 
 
-def _missed_stops(measured: Measurement) -> Iterator[str]:
+def missed_stops(measured: Measurement) -> Iterator[str]:
     """An end token that the engine leaves out may excuse a stop that the golden does not have."""
     aligned = [match.aligned for match in measured.matches] if measured.leaves_out_ends else []
     if any(map(measured.may_end_unseen, aligned)):
