@@ -111,9 +111,13 @@ def test_a_module_is_often_off_only_if_it_is_beyond_the_baselines_worst_call(noi
     assert found.verdict == verdict
 
 
-@pytest.mark.parametrize(("ours", "verdict"), [(-0.022, "inconclusive"), (-2, "fail")])
-def test_one_log_prob_near_zero_may_be_far_off_in_relative_terms(ours, verdict):
-    expected, port, baseline = ({"logprob": np.float32([x])} for x in (-0.02, ours, -0.02003))
+@pytest.mark.parametrize("name", ["logprob", "classifier"])
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict"),
+    [(-0.022, -0.02003, "inconclusive"), (-2, -0.02003, "fail"), (-0.03, 0.01, "inconclusive")],
+)
+def test_one_score_near_zero_may_be_far_off_in_relative_terms(name, ours, theirs, verdict):
+    expected, port, baseline = ({name: np.float32([x])} for x in (-0.02, ours, theirs))
     assert diff(expected, port, baseline=baseline).verdict == verdict
 
 

@@ -60,6 +60,8 @@ class ByBaseline(Rule):
 
     def _judge(self, name: str, noise: Errors, errors: Errors) -> Judgement:
         found = self._within_limits(noise, errors)
+        if not found.problem and noise.rel_l2 > limits.MAX_LIMIT and noise.changed_choices is None:
+            return Judgement("the baseline is too far off to set a limit", is_doubtful=True)
         if found.problem and self.calls.may_be_in_padding(name, errors):
             return found._replace(is_doubtful=True)
         # Another expert changes a row in any way, and not only its norm.

@@ -19,7 +19,7 @@ from tenspan.testing.diffing.baseline_limits import (
     is_off_in_most_rows,
 )
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, RelativeErrors
-from tenspan.testing.diffing.extremes import VOCABULARY
+from tenspan.testing.diffing.extremes import FEW_VALUES, VOCABULARY
 from tenspan.testing.diffing.findings import TensorDiff, relative_errors
 from tenspan.testing.diffing.limits import (
     FINE,
@@ -118,9 +118,11 @@ def _is_deep(name: str, baseline: Errors) -> bool:
     """Whether it has more than its own rounding, as in a dump of the logits alone."""
     # An offset, such as that of GPT-2's logits, can make many roundings look like one.
     are_logits = names_logits(name) or baseline.shape[-1:] >= (VOCABULARY,)
-    may_be_logits = baseline.rel_l2 > FINE and are_logits
+    # A few values may all be close by luck.
+    are_few = math.prod(baseline.shape) < FEW_VALUES
+    may_be_logits = baseline.rel_l2 > FINE and (are_logits or are_few)
     one_rounding = eps_of(coarser_dtype(baseline)) / 2
-    return may_be_logits or (baseline.is_coarse and baseline.rel_l2 > one_rounding > 0)
+    return may_be_logits or (baseline.is_coarse and (are_few or baseline.rel_l2 > one_rounding > 0))
 
 
 def settled(

@@ -9,7 +9,7 @@ from tenspan.ops.comparison.report import unravel
 from tenspan.ops.comparison.tolerances import EXACT, choose_tolerance
 from tenspan.ops.tally import Tally
 from tenspan.testing.diffing.errors import MAX_CHOICES, OUTLIER_RATIO, Errors, RelativeErrors
-from tenspan.testing.diffing.extremes import GROSS, Extremes
+from tenspan.testing.diffing.extremes import FEW_VALUES, GROSS, Extremes
 from tenspan.testing.diffing.names import names_experts, names_logits
 from tenspan.testing.precisions import PRECISIONS
 
@@ -181,9 +181,10 @@ def percent(ratio: float) -> str:
 
 
 def are_near_best_scores(name: str, errors: Errors) -> bool:
-    """Whether a row's few best logits or log-probs are off as rounding can make them.
+    """Whether a row's few best logits, or a few lone scores, are off as rounding can make them.
 
-    A log-prob near 0 can have any relative error, and logits move with their row's offset.
+    A score near 0 can have any relative error, and logits move with their row's offset.
     """
     are_few = names_logits(name) and not names_experts(name) and errors.shape[-1:] <= (MAX_CHOICES,)
+    are_few |= math.prod(errors.shape) < FEW_VALUES
     return are_few and (errors.tally.max_abs_error < GROSS or errors.rel_l2 < _MOVED_OFFSET)
