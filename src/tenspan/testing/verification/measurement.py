@@ -305,9 +305,8 @@ class Measurement:
     def lists_end(self, aligned: Alignment) -> bool:
         """Whether the golden has an end token's log-prob at the step where an output stops."""
         rows = self.scope.golden_top_rows(self.scope.golden[aligned.golden_key])
-        return rows is not None and bool(
-            np.isin(rows.tokens[aligned.shared], self.scope.end_ids).any()
-        )
+        listed = () if rows is None else rows.tokens[aligned.shared : aligned.shared + 1]
+        return bool(np.isin(listed, self.scope.end_ids).any())
 
     def end_shortfall(self, aligned: Alignment) -> float | None:
         """At a beam's stop, how far at least its end token lies below the last candidate.
