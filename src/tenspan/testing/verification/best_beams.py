@@ -54,14 +54,16 @@ def best_beam_doubts(measured: Measurement, slack: Slack) -> Iterator[str]:
     yield from _same_last_token(measured)
 
 
-def missed_searches(measured: Measurement) -> list[str]:
+def missed_searches(measured: Measurement) -> Iterator[str]:
     """The final beams show too few candidates for these, unless they are a recorded search's."""
     if any(not s.golden_beams or _is_changed(s) or _loses_ends(s) for s in measured.searches):
-        return [
+        yield (
             "a search that picks other candidates, as under a penalty, a temperature, a ban or "
             "another length_penalty"
-        ]
-    return []
+        )
+    # Its values go wrong once a beam changes its slot, which may be after the beam has diverged.
+    if measured.scope.is_search and any(match.aligned.diverges for match in measured.matches):
+        yield "a KV cache that does not follow its beams, which score(model, run) would show"
 
 
 def _loses_ends(search: Search) -> bool:
