@@ -335,7 +335,6 @@ def test_a_length_penalty_that_loses_only_a_lower_beam_is_named():
         assert [run[key].tokens != golden[key].tokens for key in golden] == [0, 0, 0, penalty]
         report = tt.verify(golden, run, "fp32")
         assert any("length_penalty" in name for name in report.blind_to) == penalty
-        assert any("follow its beams" in name for name in report.blind_to) == penalty
 
 
 @pytest.mark.parametrize("keep", [None, ["log_probs"]])

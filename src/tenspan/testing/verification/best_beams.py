@@ -61,9 +61,6 @@ def missed_searches(measured: Measurement) -> Iterator[str]:
             "a search that picks other candidates, as under a penalty, a temperature, a ban or "
             "another length_penalty"
         )
-    # Its values go wrong once a beam changes its slot, which may be after the beam has diverged.
-    if measured.scope.is_search and any(match.aligned.diverges for match in measured.matches):
-        yield "a KV cache that does not follow its beams, which score(model, run) would show"
 
 
 def _loses_ends(search: Search) -> bool:

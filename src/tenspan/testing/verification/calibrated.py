@@ -32,6 +32,7 @@ from tenspan.testing.verification.noise import (
 from tenspan.testing.verification.rules import StepError
 from tenspan.testing.verification.sampler_canaries import blur_doubts, missed_samplers
 from tenspan.testing.verification.scope import Scope
+from tenspan.testing.verification.slots import missed_slots, slot_doubts
 from tenspan.testing.verification.strength import (
     Strength,
     blindness_doubts,
@@ -138,9 +139,9 @@ class Calibrated(Preset):
             doubts += coverage_doubts(measured, Preset.POLICIES[self.name]["min_coverage"])
         doubts += stop_doubts(measured)
         doubts = doubts or list(blindness_doubts(measured, self.precision, missed, True))
-        doubts = doubts or list(blur_doubts(measured))
+        doubts = doubts or [*blur_doubts(measured), *slot_doubts(measured)]
         names = missed_faults(measured, missed)
-        names += [*missed_samplers(measured), *missed_searches(measured)]
+        names += [*missed_samplers(measured), *missed_searches(measured), *missed_slots(measured)]
         return Strength(self.precision, names, doubts, True, noise.ratio, limit)
 
     def _noise(self, match: Match, step: int) -> float:
