@@ -487,3 +487,16 @@ def test_a_top_p_that_drops_the_token_which_crosses_it(steps, verdict):
     report = tt.verify(tt.score(model, run), run, "fp32")
     assert report.verdict == verdict, str(report)
     assert ("keeps one token too few" in " ".join(str(report).split())) == (verdict != "pass")
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(0, "pass"), (2, "inconclusive"), (4, "fail")])
+def test_a_few_random_tokens_do_not_pass_though_each_is_possible(count, verdict):
+    row = np.append(np.linspace(0, -6, 40), np.full(10, -12.0))  # The last ten share 1e-5.
+    draw, run = sampler(0), tt.Run(prompts(12), max_new_tokens=32, temperature=1.0)
+    for request in run.prompts:
+        tokens = [int(draw(row)) for _ in range(32)]
+        tokens[5] = 40 + request if request < count else tokens[5]
+        run.add(request, tokens, log_probs=log_softmax(row)[tokens])
+    report = tt.verify(tt.score(lambda seen: np.tile(row, (len(seen), 1)), run), run, "fp32")
+    assert report.verdict == verdict
+    assert ("takes a random token" in str(report)) == (count > 0)

@@ -16,6 +16,7 @@ from tenspan.testing.verification.unnormalised import ENDS, tilt_surprise
 
 _SHARE_OF_PROMPTS = 0.9  # The fault may spare the others, so that one of them refutes nothing.
 _LESSER_KEPT = 0.05  # Near ties make a greedy engine seem to keep this share of the other draws.
+_WILD = 1e-3  # Draws with a greater tail show in the summed log-prob.
 
 
 class Coincidence(NamedTuple):
@@ -53,13 +54,34 @@ def early_ends(draws: dict[Key, Draws]) -> Coincidence:
     rare = np.searchsorted(chances, [ends[key] for key in keys], "right")
     # An output that ends hides its later steps, which could have been rarer still.
     expected = np.cumsum(chances)[rare - 1] * (1 + math.log(len(chances)) / len(draws))
-    counts = np.arange(1, len(keys) + 1)
-    # This bounds the chance of so many ends, and leaves count n a share of 1 / n(n + 1).
-    surprises = np.cumsum(np.log(counts)) - counts * np.log(expected) - np.log(counts**2 + counts)
-    count = int(surprises.argmax()) + 1
+    count, surprise = _rarest_count(expected)
     subject = f"{describe(*keys[0])} stops" if count == 1 else f"{count} outputs stop"
     what = f"{subject} where an end token is most unlikely"
-    return Coincidence(float(surprises.max()), "length", what, cause, keys[0])
+    return Coincidence(surprise, "length", what, cause, keys[0])
+
+
+def wild_draws(draws: dict[Key, Draws], least_tail: float) -> Coincidence:
+    """A few draws from far down their rows hardly move the sum, and each may pass alone.
+
+    One below `least_tail` fails by itself, and is left out.
+    """
+    tails = np.sort(joined(own.tails for own in draws.values()))
+    expected = len(tails) * tails[(least_tail <= tails) & (tails < _WILD)]
+    count, surprise = _rarest_count(expected) if len(expected) else (0, 0.0)
+    return Coincidence(
+        surprise,
+        "sampler",
+        f"{count} of the {len(tails):,} draws {'is' if count == 1 else 'are'} most unlikely",
+        "the sampler now and then takes a random token, as when its noise overflows in 16 bits",
+    )
+
+
+def _rarest_count(expected: np.ndarray) -> tuple[int, float]:
+    """The most surprising count of events and its surprise, given how many are due up to each."""
+    counts = np.arange(1, len(expected) + 1)
+    # This bounds the chance of so many events, and leaves count n a share of 1 / n(n + 1).
+    surprises = np.cumsum(np.log(counts)) - counts * np.log(expected) - np.log(counts**2 + counts)
+    return int(surprises.argmax()) + 1, float(surprises.max())
 
 
 def shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> Coincidence:

@@ -23,6 +23,7 @@ from tenspan.testing.verification.coincidences import (
     late_ends,
     shared_starts,
     tilts,
+    wild_draws,
 )
 from tenspan.testing.verification.failure import Failure, Kind, failure_at
 from tenspan.testing.verification.measurement import Match, Measurement, Slack
@@ -93,6 +94,7 @@ def _pooled(measured: Measurement, draws: dict[Key, Draws]) -> Iterator[Failure]
         or _settings_left_on(draws)
         or _beyond_chance(banned_token(measured, draws))
         or _shared_starts(measured, draws)
+        or _beyond_chance(_wild(draws))
     )
 
 
@@ -115,11 +117,18 @@ def _shared_starts(measured: Measurement, draws: dict[Key, Draws]) -> list[Failu
     return [] if found and list(_repeated_samples(measured, draws)) else found
 
 
+def _least_tail(draws: dict[Key, Draws]) -> float:
+    return math.exp(-MAX_SURPRISE) / max(sum(len(d.tails) for d in draws.values()), 1)
+
+
+def _wild(draws: dict[Key, Draws]) -> Coincidence:
+    return wild_draws(draws, _least_tail(draws))
+
+
 def _impossible_draws(
     measured: Measurement, draws: dict[Key, Draws], slack: Slack
 ) -> Iterator[Failure]:
-    run = measured.scope.run
-    least_tail = math.exp(-MAX_SURPRISE) / max(sum(len(d.tails) for d in draws.values()), 1)
+    run, least_tail = measured.scope.run, _least_tail(draws)
     for match in measured.matches:
         own, found = draws[match.key], []
         for step, gap, best_logit in own.excluded:
@@ -160,7 +169,7 @@ def coincidence_doubts(measured: Measurement) -> Iterator[str]:
     tests: list[Callable[[dict[Key, Draws]], Coincidence]]
     tests = [late_ends, early_ends, functools.partial(shared_starts, measured), greedy_output]
     if not measured.shares_seed:
-        tests += [fallbacks, tilts, avoided_ngrams, _missed_last]
+        tests += [fallbacks, tilts, avoided_ngrams, _missed_last, _wild]
         bans = (banned_token(measured, draws, are_independent=True) for draws in views)
         for ban in [each for each in bans if each.surprise > MAX_SURPRISE / 2][:1]:
             yield f"{ban.message} if each request has its own seed: check whether {ban.cause}"
