@@ -252,7 +252,10 @@ def _from_csv(text: str, fields: tuple[str, ...], delimiters: str) -> list[Any]:
             cell = _field_of(dict(zip(header, row, strict=False)), where, fields)
             prompts.append(_from_cell(cell, name, where, fields))
     except csv.Error as error:
-        raise ValueError(f"line {start + reader.line_num} is not valid CSV: {error}") from None
+        raise ValueError(
+            f"line {start + reader.line_num} is not valid CSV ({error}): put double quotes around "
+            "a prompt that holds any, and write each one inside it twice"
+        ) from None
     if len(lines_by_width) > 1 and len(header) == 1:
         raise ValueError(
             f"{lines_by_width[max(lines_by_width)]} ends with {delimiter!r}, which could be part "

@@ -55,6 +55,8 @@ def test_a_failed_add_uses_up_no_name():
         trace.add("x", object())
     with pytest.raises(TypeError, match="must be a string"):
         trace.add(3, [1])
+    with pytest.raises(ValueError, match="add each of its parts"):
+        trace.add("x", (np.ones(2), np.ones(3)))
     assert trace.add("x", 1) == "x"
 
 
@@ -231,3 +233,10 @@ def test_watch_dequantises_an_output_and_names_one_that_it_cannot_record(torch):
         with pytest.raises(BufferError, match=r"cannot record '0'.*only="):
             model(torch.eye(2).to_sparse())
     assert trace["0"].to_numpy().tolist() == [1.5, -2.0]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_watch_refuses_torchscript_by_name(torch):
+    model = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    with pytest.raises(TypeError, match="TorchScript runs no hooks"), Trace().watch(model):
+        pass

@@ -192,6 +192,12 @@ def two_ends():
     return model, free
 
 
+def test_an_end_token_that_the_tokenizer_lacked_is_skipped():
+    model = decoder()
+    model.generation_config.eos_token_id = [2, None]
+    assert tt.record(model, PROMPTS, max_new_tokens=1, precisions=()).end_ids == (2,)
+
+
 def test_every_end_token_ends_an_output(two_ends):
     model, free = two_ends
     golden = tt.record(model, PROMPTS, max_new_tokens=6)

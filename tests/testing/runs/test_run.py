@@ -210,3 +210,20 @@ def test_a_setting_may_be_a_finite_float32():
     assert tt.Run([[1]], length_penalty=np.float32(0.5)).length_penalty == 0.5
     with pytest.raises(ValueError, match="length_penalty"):
         tt.Run([[1]], length_penalty=np.float32("inf"))
+
+
+@pytest.mark.parametrize("field", ["log_probs", "top_log_probs"])
+def test_a_chunk_without_tokens_adds_no_field(field):
+    values = {"log_probs": [-0.5], "top_log_probs": [{7: -0.5}]}
+    run = tt.Run([[1]])
+    run.add(0, [], log_probs=[], top_log_probs=[])
+    run.add(0, [7], **{field: values[field]})
+    run.add(0, [], log_probs=[], top_log_probs=[])
+    assert run[0].fields == (field,)
+    tt.verify(run, run).check()
+
+
+def test_a_request_id_of_another_type_is_named():
+    (golden := tt.Run([[1]])).add(0, [7])
+    (run := tt.Run({"0": [1]})).add("0", [7])
+    assert "no such request, but has 0, an id of another type" in str(tt.verify(golden, run))

@@ -28,7 +28,12 @@ class Trace(Mapping[str, Tensor]):
         """Copies `t` now, and returns the name that it got: `name`, then `name#2`, `name#3`, ..."""
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, not {type(name).__name__}")
-        copy = asarray(t, device="cpu", copy=True, stream=stream).as_readonly()
+        try:
+            copy = asarray(t, device="cpu", copy=True, stream=stream).as_readonly()
+        except ValueError as error:
+            if isinstance(t, tuple | list):
+                error.add_note(f"{name!r} is not one tensor: add each of its parts by itself")
+            raise
         use = self._uses.get(name, 0) + 1
         # setdefault claims a name in one step, so two threads cannot both take it.
         while self._tensors.setdefault(given := numbered(name, use), copy) is not copy:

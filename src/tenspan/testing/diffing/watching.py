@@ -42,6 +42,11 @@ def watching(module: Any, after: After, before: Before | None = None) -> Iterato
     A hook sees what earlier hooks made of the output, but torch runs none on a call of `forward`
     itself. So `forward` is wrapped too, which also makes torch.compile drop code that has no hooks.
     """
+    if isinstance(module, sys.modules["torch"].jit.ScriptModule):
+        raise TypeError(
+            "TorchScript runs no hooks, so it cannot be watched: use the model from before "
+            "torch.jit, or record its outputs with Trace.add"
+        )
     watcher = _Watcher(module.forward, before, after)
     own_forward = vars(module).get("forward")
     before_call = _uncompiled(watcher.before_call)

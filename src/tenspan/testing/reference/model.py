@@ -93,6 +93,8 @@ class Reference:
             sources += [self.module.config, self.module.config.get_text_config(decoder=True)]
         stated = (getattr(source, f"{name}_token_id", None) for source in sources)
         found = next((ids for ids in stated if ids is not None), None)
+        if isinstance(found, list | tuple):  # A tokenizer gives None for a token that it lacks.
+            found = [each for each in found if each is not None]
         return [] if found is None else self._torch.as_tensor(found).ravel().tolist()
 
     def forced_tokens(self, prompt: list[int]) -> list[int]:

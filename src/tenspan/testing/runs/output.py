@@ -179,9 +179,14 @@ def add_response(
             faults["stream"] = rewrite
     first_step = 0 if cumulative else len(output.tokens)
     entries = None if cumulative else output._top_log_probs
+    # A stream's first and last chunks may have no tokens, and an empty list for any field.
+    is_after_all = bool(first_step) and not tokens
+    if tokens and not output.tokens:
+        held, entries = {name: rows for name, rows in held.items() if len(rows)}, entries or None
     if top_log_probs is not None:
         more, null = as_top_log_probs(top_log_probs)
-        entries = more if entries is None else entries.extended(more)
+        if len(more) or not is_after_all:
+            entries = more if entries is None else entries.extended(more)
         if null is not None:
             faults["top_log_probs"] = ResponseFault(_NULL, first_step + null)
     for name, given in fields.items():
@@ -196,10 +201,10 @@ def add_response(
             given = [math.nan if value is None else value for value in given]
         if isinstance(rows := _as_rows(name, given), ResponseFault):
             faults["shape"] = rows
+        elif not len(rows) and (is_after_all or len(held.get(name, ()))):
+            continue
         elif name not in held or not len(held[name]):
             held[name] = Rows.copy_of(rows)
-        elif not len(rows):
-            continue
         elif rows.shape[1:] == held[name].row_shape:
             held[name] = held[name].extended(rows, max_new_tokens)
         else:

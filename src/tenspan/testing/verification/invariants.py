@@ -54,9 +54,12 @@ def _presence(scope: Scope) -> Iterator[Failure]:
             yield failure_at("missing", key, f"the run has no such output{hint}")
         elif golden_key not in golden:
             yield failure_at("missing", key, "the golden has no such output")
+    by_text = {str(request): request for request in golden.prompts}
     for request, beam in run:
         if request not in golden.prompts:
-            yield failure_at("unexpected", (request, beam), "the golden has no such request")
+            alike = by_text.get(str(request))  # JSON turns the keys of a mapping into strings.
+            hint = "" if alike is None else f", but has {alike!r}, an id of another type"
+            yield failure_at("unexpected", (request, beam), f"the golden has no such request{hint}")
         elif beam >= scope.beams:
             message = f"only {scope.beams} of each request should be here (sequences sets that)"
             yield failure_at("unexpected", (request, beam), message)

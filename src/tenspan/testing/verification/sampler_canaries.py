@@ -130,10 +130,11 @@ def blur_doubts(measured: Measurement) -> Iterator[str]:
     warming = _typical_warming(measured.draws or {}, measured.own_draws)
     is_hidden = warming >= MOST_WARMING and stated * warming > stated + _HIDDEN
     if is_hidden and measured.scope.run.top_k != 1:
+        has_entries = any(match.top is not None for match in measured.matches)
         yield (
             f"the rounding is so coarse that a sampler at temperature {stated * warming:.2g}, or "
             "one that is seeded at every step, would pass too: give the run the engine's logits, "
-            "or at least 5 top_log_probs"
+            f"or {'more' if has_entries else 'at least 5'} top_log_probs"
         )
 
 

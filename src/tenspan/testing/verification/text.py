@@ -61,7 +61,7 @@ class Text:
         if strength.noise_ratio is not None:
             yield f"the typical error is {strength.precision.times(strength.noise_ratio)}"
         elif strength.is_calibrated:
-            yield "the run holds no values, so only its tokens were judged"
+            yield "the run holds no values for its steps, so only their tokens were judged"
         if strength.blind_to:
             yield f"blind to: {', '.join(strength.blind_to)}"
         elif self.findings.extent.tokens:
