@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 
 from tenspan import testing as tt
-from tests.support.runs import GOLDENS, edited, kinds, places, put, sample, shift, toy_run
+from tests.support.runs import (
+    GOLDENS,
+    edited,
+    kinds,
+    log_softmax,
+    places,
+    put,
+    sample,
+    shift,
+    toy_run,
+)
+from tests.support.searches import searched
 
 
 @pytest.mark.parametrize("name", ["log_probs", "logits", "context_logits"])
@@ -69,3 +80,69 @@ def test_a_pass_says_what_it_cannot_show():
     assert "note" not in str(tt.verify(edited(run), run))
     search = sample("beam4_bf16.scored"), sample("beam4_bf16")
     assert "choice of tokens was not judged" in tt.verify(*search, "bf16").to_html()
+
+
+@pytest.mark.parametrize(("others", "verdict"), [(1, "inconclusive"), (3, "fail")])
+def test_the_beams_of_a_few_requests_may_all_start_otherwise(others, verdict):
+    def run(others):
+        made = tt.Run([[1], [2], [3], [4]], max_new_tokens=2, length_penalty=0)
+        for request, beam in np.ndindex(4, 2):
+            tokens = [5 + (request < others), 10 * request + beam]
+            made.add(request, tokens, beam=beam, log_probs=[-1, -1 - beam / 100])
+        return made
+
+    assert tt.verify(run(0), run(others), "bf16").verdict == verdict
+
+
+@pytest.mark.parametrize(("end", "verdict"), [(-1.2, "inconclusive"), (-30, "fail")])
+def test_a_beam_may_end_inside_one_of_a_golden_that_leaves_out_its_ends(end, verdict):
+    row = {1: -1.0, 2: -1.3, 9: end} | {token: -6.0 - token for token in range(3, 9)}
+
+    def run(*beams):
+        made = tt.Run([[1], [2]], max_new_tokens=3, end_id=9, length_penalty=1)
+        for request, own in enumerate([beams, ([1, 1, 1], [1, 1])]):
+            for beam, tokens in enumerate(own):
+                values = [row[token] for token in tokens]
+                made.add(
+                    request, tokens, beam=beam, log_probs=values, top_log_probs=[row] * len(tokens)
+                )
+        return made
+
+    assert tt.verify(run([1, 1, 1], [1, 1, 2]), run([1, 1, 1], [1, 1]), "bf16").verdict == verdict
+
+
+def test_a_diverging_beam_does_not_pass_if_its_entries_lack_its_tokens():
+    golden = searched()
+    run = golden.blank()
+    for (request, beam), output in golden.outputs.items():
+        rows, tokens = log_softmax(np.asarray(output.logits)), list(output.tokens)
+        if (request, beam) == (0, 2):
+            tokens[-1] = int(rows[-1].argmin())
+        best = [{int(t): row[t] for t in np.argsort(-row)[:8]} for row in rows]
+        run.add(request, tokens, beam=beam, top_log_probs=best)
+    report = tt.verify(golden, run, "bf16")
+    assert report.verdict == "inconclusive"
+    assert "leave out some of its own tokens" in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize(
+    ("entries", "verdict", "words"),
+    [
+        (3, "pass", "cut short"),
+        (2, "inconclusive", "lists no end"),
+        (0, "inconclusive", "lists no end"),
+    ],
+)
+def test_a_beam_may_lose_its_last_token_only_where_the_golden_lists_an_end(entries, verdict, words):
+    row = {1: -1.0, 2: -1.1, 9: -1.9}
+
+    def run(*beams):
+        made = tt.Run([[1]], max_new_tokens=3, end_id=9, length_penalty=0)
+        for beam, tokens in enumerate(beams):
+            tops = [dict(list(row.items())[:entries])] * len(tokens) if entries else None
+            made.add(0, tokens, beam=beam, log_probs=[row[t] for t in tokens], top_log_probs=tops)
+        return made
+
+    report = tt.verify(run([1, 9], [1, 1, 1]), run([1], [1, 1]), "bf16")
+    assert report.verdict == verdict
+    assert words in " ".join(str(report).split())

@@ -8,10 +8,10 @@ from tenspan._core.handle import Handle
 from tenspan.testing.diffing import baseline_limits, limits
 from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.dump import Dump
-from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, measure, norms, shape_problem
+from tenspan.testing.diffing.errors import Errors, measure, norms, shape_problem
 from tenspan.testing.diffing.flukes import Reach
 from tenspan.testing.diffing.limits import Judgement
-from tenspan.testing.diffing.names import is_inside_experts, names_layout, names_logits
+from tenspan.testing.diffing.names import is_inside_experts, names_layout, names_probabilities
 from tenspan.testing.diffing.rules import ByPrecision, Judge, Rule
 
 
@@ -66,8 +66,7 @@ class ByBaseline(Rule):
             return found._replace(is_doubtful=True)
         # Another expert changes a row in any way, and not only its norm.
         # Rounding can shuffle the best few logits, and move one probability alone.
-        is_short = errors.shape[-1:] <= (MAX_CHOICES,)
-        are_few = names_logits(name) and (is_short or "prob" in name.lower())
+        are_few = limits.are_best_scores(name, errors) or names_probabilities(name)
         # A row may be one channel of all the tokens, which is nearly constant.
         is_channel = errors.may_be_transposed and errors.extremes.centred > 0
         if found.exceeded or (found.problem and (self.reach.has_experts or are_few or is_channel)):
@@ -110,5 +109,5 @@ def _why_incorrect(name: str, errors: Errors, expected: Handle) -> str | None:
         and errors.changed_choices <= baseline_limits.MAX_CHANGED_CHOICES
     ):
         return None
-    is_far = errors.rel_l2 > limits.MAX_LIMIT and not limits.are_near_best_scores(name, errors)
+    is_far = errors.rel_l2 > limits.MAX_LIMIT and not limits.are_few_and_close(name, errors)
     return f"rel L2 is {limits.percent(errors.rel_l2)}" if is_far else None

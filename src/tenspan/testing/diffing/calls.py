@@ -129,7 +129,7 @@ class Calls:
                 )
         return found
 
-    @property
+    @functools.cached_property
     def _order(self) -> list[str]:
         return list(self._others[0][1])
 

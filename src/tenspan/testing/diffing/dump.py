@@ -17,6 +17,7 @@ from tenspan.io.sharded import checkpoint_in
 from tenspan.memory.pools import memory_stats, trim
 from tenspan.testing.diffing.inputs import METADATA_KEY, Inputs, is_input
 from tenspan.testing.diffing.names import names_tokens
+from tenspan.testing.diffing.trace import Trace
 
 MAX_IDLE_BYTES = 32 << 20
 
@@ -77,10 +78,7 @@ class Dump:
 
     def may_hold_integers(self, name: str) -> bool:
         """A mapping of the user's own may load what is read from it, so there the name decides."""
-        is_at_hand = isinstance(self._tensors, dict | TensorFile) or hasattr(
-            self._tensors, "_inputs"
-        )
-        if not is_at_hand:
+        if not isinstance(self._tensors, dict | TensorFile | Trace):
             return names_tokens(name)
         return self.describe(name)[1]._category in ("int", "uint", "bool")
 
@@ -91,7 +89,7 @@ class Dump:
     def inputs(self) -> Inputs | None:
         """What the model and the models inside it were called with, if the dump remembers it."""
         if self._file is None:
-            held: Inputs | None = getattr(self._tensors, "_inputs", None)
+            held = self._tensors._inputs if isinstance(self._tensors, Trace) else None
             return held if held is not None and held.calls else None
         if METADATA_KEY not in self._file.metadata:
             return None

@@ -25,7 +25,7 @@ from tenspan.testing.diffing.limits import (
     FINE,
     STEADY_ROWS,
     UNRELATED,
-    are_near_best_scores,
+    are_few_and_close,
     coarser_dtype,
     eps_of,
 )
@@ -84,7 +84,7 @@ class Reach:
             return self.has_experts and (is_few or len(errors.by_row) < STEADY_ROWS)
         if self.has_experts and errors.shape[-1:] <= (MAX_CHOICES,):
             return True  # The few weights of a token's experts give no steady median.
-        if are_near_best_scores(name, errors):
+        if are_few_and_close(name, errors):
             return True
         if _is_surely_worse(name, errors, baseline, slack):
             return False

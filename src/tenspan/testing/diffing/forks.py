@@ -18,7 +18,7 @@ from tenspan.testing.diffing.limits import FINE
 from tenspan.testing.diffing.names import names_experts, names_layout, names_logits
 
 OTHER_TOKEN = 0.1  # Another token changes a centred row by more than this.
-JUMP = 3
+FORK_FACTOR = 3  # It also multiplies the error of the steps before by more than this.
 
 
 class _Rows(NamedTuple):
@@ -38,6 +38,7 @@ class Forks:
     ) -> None:
         self._expected, self._other, self._partners = expected, other, partners
         self._names = [name for name in order if name in partners and not names_experts(name)]
+        self._measured: dict[str, _Rows | None] = {}
 
     def later_names(self) -> Iterator[str]:
         """The expected tensors that may come from other tokens."""
@@ -102,17 +103,20 @@ class Forks:
         return far if rows.errors.size < ids or rows.errors.flat[0] <= OTHER_TOKEN else None
 
     def _rows(self, name: str) -> _Rows | None:
-        return _rows(self._other.read(self._partners[name]), self._expected.read(name))
+        if name not in self._measured:
+            actual, expected = self._other.read(self._partners[name]), self._expected.read(name)
+            self._measured[name] = _rows(actual, expected)
+        return self._measured[name]
 
 
 def are_of_other_tokens(actual: Handle | None, expected: Handle | None) -> bool:
     """For a later call's inputs, if those are embeddings."""
     rows = None if actual is None or expected is None else _rows(actual, expected)
-    return rows is not None and not rows.ids and rows.errors.max() > JUMP * OTHER_TOKEN
+    return rows is not None and not rows.ids and rows.errors.max() > FORK_FACTOR * OTHER_TOKEN
 
 
 def _after_fork(earlier_error: float) -> float:
-    return max(OTHER_TOKEN, JUMP * earlier_error)
+    return max(OTHER_TOKEN, FORK_FACTOR * earlier_error)
 
 
 def _last(values: np.ndarray) -> np.ndarray:
@@ -135,7 +139,7 @@ def _forks_within(all_errors: np.ndarray, has_other_top: np.ndarray) -> bool:
 
 def _jumps_for_good(earlier: np.ndarray, later: np.ndarray) -> bool:
     usual = float(np.median(earlier))
-    stays = max(float(np.median(later)), later[:2].min()) > JUMP * usual
+    stays = max(float(np.median(later)), later[:2].min()) > FORK_FACTOR * usual
     return bool(stays and earlier[-1] <= _after_fork(usual) < later[0])
 
 

@@ -20,7 +20,7 @@ from tenspan.testing.diffing.limits import (
     FINE,
     LIMITS_IN_EPS,
     UNRELATED,
-    are_near_best_scores,
+    are_few_and_close,
     drift_problem,
 )
 from tenspan.testing.diffing.names import is_inside_experts, names_experts, names_indexer
@@ -103,7 +103,7 @@ class Growth:
         elif not (tensor.limits and any(tensor.limits)):
             is_sure = self._are_wrong_integers(tensor.name, errors, fit, before)
             self._has_rerouted |= not is_sure
-        elif (errors.is_in_offsets or are_near_best_scores(tensor.name, errors)) and (
+        elif (errors.is_in_offsets or are_few_and_close(tensor.name, errors)) and (
             tensor.limits.rel_l2 > FINE or _is_widened(pair)
         ):
             is_sure = False

@@ -180,11 +180,15 @@ def percent(ratio: float) -> str:
     return f"{100 * ratio:,.0f}%" if ratio >= 1 else f"{100 * ratio:.3g}%"
 
 
-def are_near_best_scores(name: str, errors: Errors) -> bool:
+def are_best_scores(name: str, errors: Errors) -> bool:
+    """Whether each row may hold only a step's few best logits or log-probs."""
+    return names_logits(name) and not names_experts(name) and errors.shape[-1:] <= (MAX_CHOICES,)
+
+
+def are_few_and_close(name: str, errors: Errors) -> bool:
     """Whether a row's few best logits, or a few lone scores, are off as rounding can make them.
 
     A score near 0 can have any relative error, and logits move with their row's offset.
     """
-    are_few = names_logits(name) and not names_experts(name) and errors.shape[-1:] <= (MAX_CHOICES,)
-    are_few |= math.prod(errors.shape) < FEW_VALUES
+    are_few = are_best_scores(name, errors) or math.prod(errors.shape) < FEW_VALUES
     return are_few and (errors.tally.max_abs_error < GROSS or errors.rel_l2 < _MOVED_OFFSET)

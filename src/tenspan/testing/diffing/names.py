@@ -16,6 +16,7 @@ _PART = re.compile(r":[^#]*")
 _EXPERTS = re.compile(r"expert|moe|router", re.IGNORECASE)
 _INDEXER = re.compile(r"indexer|compressor", re.IGNORECASE)
 _LOGITS = re.compile(r"logit|lm_head|prob(?!e)|\Ascores|<output>|result_output", re.IGNORECASE)
+_PROBABILITIES = re.compile(r"prob(?!e)", re.IGNORECASE)
 _TOKENS = re.compile(r"token|sequence|(\b|_)ids?(\b|_)", re.IGNORECASE)
 _LAYOUT = re.compile(r"label|position|type|mask", re.IGNORECASE)
 _INSIDE_EXPERTS = re.compile(r"(\A|\.)experts\.")
@@ -51,6 +52,10 @@ def names_indexer(name: str) -> bool:
 
 def names_logits(name: str) -> bool:
     return bool(_LOGITS.search(name))
+
+
+def names_probabilities(name: str) -> bool:
+    return bool(_PROBABILITIES.search(name))
 
 
 def names_tokens(name: str) -> bool:

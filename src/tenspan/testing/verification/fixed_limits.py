@@ -129,8 +129,8 @@ class Preset(Tolerant):
                 f"{describe(*key)} stops elsewhere than the golden's, and no end token shows "
                 "whether it may: keep each output's end token, and state end_id"
             )
-        inside = (m.aligned for m in measured.matches if measured.stops_inside_beam(m.aligned))
-        for key in [a.key for a in inside if not (unseen or measured.lists_end(a))][:1]:
+        inside = filter(measured.stops.stops_inside_beam, measured.stops.outputs)
+        for key in [a.key for a in inside if not (unseen or measured.stops.lists_end(a))][:1]:
             yield (
                 f"{describe(*key)} stops inside one of the golden's beams, which lists no end "
                 "token there: keep the run's end tokens, or store more top_log_probs"
@@ -212,11 +212,15 @@ class Preset(Tolerant):
         if scope.is_search:
             if not (aligned.stops_early and scope.end_ids):
                 return is_unseen
-            shortfall = measured.end_shortfall(aligned)
+            shortfall = measured.stops.end_shortfall(aligned)
             is_candidate = not shortfall or shortfall <= self.allowed_gap(match, step, 0)
-            return is_candidate and (is_unseen or measured.accounts_for_stop(match))
+            return is_candidate and (
+                is_unseen or measured.stops.accounts_for_stop(aligned, match.own_log_probs)
+            )
         if step in match.margins:
-            return self._judge_margin(match, step)[0] and (is_unseen or not measured.shows_ends)
+            return self._judge_margin(match, step)[0] and (
+                is_unseen or not measured.stops.shows_ends
+            )
         # A token that ties with an end token has at most half the chance.
         longer = scope.golden[aligned.golden_key] if aligned.stops_early else scope.run[match.key]
         log_probs = log_probs_in(longer)[step:]

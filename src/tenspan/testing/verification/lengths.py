@@ -21,20 +21,20 @@ def length_failures(measured: Measurement, may_stop: Callable[[Match], bool]) ->
         elif aligned.diverges:
             # make_drafts cuts a golden short, and the run should then stop at the same step.
             is_cut = not scope.golden.scored and not scope.is_finished(aligned.golden_tokens)
-            is_excused = (is_cut and length == expected) or measured.leaves_out_ends
+            is_excused = (is_cut and length == expected) or measured.stops.leaves_out_ends
             is_excused |= scope.has_unseen_stop(aligned)  # That makes the run inconclusive.
             # A calibrated rule calls such a run inconclusive instead.
-            is_excused |= measured.noise is not None and measured.may_end_unseen(aligned)
+            is_excused |= measured.noise is not None and measured.stops.may_end_unseen(aligned)
             yield from _misplaced_end(scope.stopping, aligned, is_excused)
         elif length == expected:
             yield from _misplaced_end(scope.stopping, aligned, False)
-        elif measured.noise is not None and measured.may_end_beam(aligned):
+        elif measured.noise is not None and measured.stops.may_end_beam(aligned):
             continue  # A calibrated rule calls the run inconclusive, unless it may stop there.
         elif not may_stop(match):
             message = f"it has {length} new tokens and the golden {expected}"
             if aligned.drops_end:
                 message = f"it stops after {length} new tokens, where the model would go on"
-                if scope.is_sampled and aligned.golden_tokens[-1] in measured.kept_ends:
+                if scope.is_sampled and aligned.golden_tokens[-1] in measured.stops.kept_ends:
                     message = f"it stops after {length} new tokens, and lacks the others' end token"
                 if scope.stopping.max_new_tokens is None:
                     message += ", and the run states no max_new_tokens"

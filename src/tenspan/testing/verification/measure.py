@@ -366,30 +366,32 @@ def _early_stop(
     scope: Scope, aligned: Alignment, expected: Tensor | TopRows
 ) -> tuple[float, Margin] | None:
     """If the output stops where the golden has not, the factor and the best end token's margin."""
-    step = len(aligned.tokens)
+    step = aligned.shared
     if not aligned.stops_early or not scope.end_ids:
         return None
     if aligned.drops_end and not scope.golden.scored:
         return None
-    row = expected[step : step + 1]
-    (rows,), _ = compare_rows([Job(row, row, len(aligned.prompt) == 1 and step == 0)])
-    best = int(rows.expected_top[0])
-    return rows.factors[0], Margin(best, min(_gap(row, 0, best, end) for end in scope.end_ids))
+    factor, best = _factor_and_top(expected, aligned)
+    return factor, Margin(best, min(_gap(expected, step, best, end) for end in scope.end_ids))
 
 
 def _unseen_stop(scope: Scope, pair: Pair, aligned: Alignment) -> tuple[float, Margin] | None:
     """Where one side stops for no stated reason, the factor and the other's lead at that step."""
     if aligned.diverges or not scope.has_unseen_stop(aligned):
         return None
-    step = aligned.shared
     rows = scope.golden_top_rows(pair.golden_output if aligned.stops_early else pair.output)
     if rows is None or rows.tokens.shape[1] < 2:
         return None
-    row = rows[step : step + 1]
-    (found,), _ = compare_rows([Job(row, row, len(aligned.prompt) == 1 and step == 0)])
-    best, second = np.argsort(-row.log_probs[0])[:2]
-    lead = float(row.log_probs[0, best] - row.log_probs[0, second])
-    return found.factors[0], Margin(int(row.tokens[0, best]), lead)
+    factor, best = _factor_and_top(rows, aligned)
+    second, first = np.sort(rows.log_probs[aligned.shared])[-2:]
+    return factor, Margin(best, float(first - second))
+
+
+def _factor_and_top(rows: Tensor | TopRows, aligned: Alignment) -> tuple[float, int]:
+    """Of the row after the shared tokens."""
+    row = rows[aligned.shared : aligned.shared + 1]
+    (found,), _ = compare_rows([Job(row, row, len(aligned.prompt) == 1 and not aligned.shared)])
+    return found.factors[0], int(found.expected_top[0])
 
 
 def _gap(logits: Tensor | TopRows, step: int, best: int, token: int) -> float:

@@ -42,8 +42,8 @@ def search_differences(measured: Measurement, slack: Slack) -> Iterator[Failure]
     """What cannot differ between the run's search and a recorded one."""
     is_ranked = _golden_is_ranked(measured, slack)
     # A near tie can drop all the beams that start with one token, but only in a few requests.
-    is_often = 2 * len(_uncompared(measured)) > len(measured.searches)
-    for request in _uncompared(measured) if is_often else ():
+    uncompared = _uncompared(measured)
+    for request in uncompared if 2 * len(uncompared) > len(measured.searches) else ():
         yield Failure("coverage", request, message=_UNCOMPARED)
     for search in measured.searches:
         matches = search.matches

@@ -98,10 +98,10 @@ def _missed_lengths(measured: Measurement) -> Iterator[str]:
 
 def missed_stops(measured: Measurement) -> Iterator[str]:
     """An end token that the engine leaves out may excuse a stop that the golden does not have."""
-    aligned = [match.aligned for match in measured.matches] if measured.leaves_out_ends else []
-    if any(map(measured.may_end_unseen, aligned)):
+    aligned = measured.stops.outputs if measured.stops.leaves_out_ends else []
+    if any(map(measured.stops.may_end_unseen, aligned)):
         yield "an output that is cut short after it has diverged"
-    if any(map(measured.stops_inside_beam, aligned)):
+    if any(map(measured.stops.stops_inside_beam, aligned)):
         yield "a beam that is cut short where an end token is a candidate"
 
 
@@ -146,10 +146,12 @@ def sparse_entry_doubts(measured: Measurement) -> Iterator[str]:
 
 
 def stop_doubts(measured: Measurement) -> Iterator[str]:
+    stops = measured.stops
     for match in measured.matches:
         aligned = match.aligned
-        if (measured.may_end_unseen(aligned) and not measured.leaves_out_ends) or (
-            measured.may_end_beam(aligned) and not measured.accounts_for_stop(match)
+        if (stops.may_end_unseen(aligned) and not stops.leaves_out_ends) or (
+            stops.may_end_beam(aligned)
+            and not stops.accounts_for_stop(aligned, match.own_log_probs)
         ):
             stop = "diverges and then stops" if aligned.diverges else "stops early"
             yield f"{describe(*match.key)} {stop} without an end token: {_RESCORE}"

@@ -106,7 +106,9 @@ class Tolerant(Rule):
         aligned = match.aligned
         if not aligned.drops_end or aligned.shared not in match.margins:
             return False
-        may_draw = measured.scope.is_sampled and aligned.golden_tokens[-1] not in measured.kept_ends
+        may_draw = (
+            measured.scope.is_sampled and aligned.golden_tokens[-1] not in measured.stops.kept_ends
+        )
         # The checks of sampling and search judge the end token themselves.
         return may_draw or measured.scope.is_search or self._judge_margin(match, aligned.shared)[0]
 
