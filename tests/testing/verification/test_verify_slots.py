@@ -62,3 +62,4 @@ def test_a_search_that_reorders_its_cache_passes(sequences):
     report = report_of(range(len(PROMPTS)), True, sequences)
     report.check()
     assert not any("follow its beams" in name for name in report.blind_to)
+    assert any("only some moves" in name for name in report.blind_to) == bool(report.divergences)

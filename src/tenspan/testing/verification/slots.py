@@ -14,7 +14,7 @@ _FAULT = "a KV cache that does not follow its beams"
 
 
 def slot_doubts(measured: Measurement) -> Iterator[str]:
-    if _hides_moves(measured) and any(match.aligned.diverges for match in measured.matches):
+    if _hides_moves(measured) and _diverges(measured):
         yield (
             f"the beams diverge before any was seen to change its slot, as they do with {_FAULT}: "
             "verify against score(model, run), or check more requests"
@@ -24,6 +24,13 @@ def slot_doubts(measured: Measurement) -> Iterator[str]:
 def missed_slots(measured: Measurement) -> Iterator[str]:
     if _hides_moves(measured):
         yield _FAULT
+    elif measured.searches and _diverges(measured):
+        # A gather in place gets some moves right, and the beams that it spoils may diverge first.
+        yield "a KV cache that follows only some moves of its beams (score the run to rule it out)"
+
+
+def _diverges(measured: Measurement) -> bool:
+    return any(match.aligned.diverges for match in measured.matches)
 
 
 def _hides_moves(measured: Measurement) -> bool:
