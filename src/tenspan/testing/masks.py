@@ -48,12 +48,19 @@ def finite_masks(values: np.ndarray) -> np.ndarray:
     return np.zeros(values.shape, bool) if masks is None else masks.holds(values)
 
 
-def padding_in(mask: np.ndarray, shape: tuple[int, ...] | None) -> np.ndarray | None:
-    """Which tokens an attention mask marks as padding. `shape` is that of their ids, if known."""
+def padding_in(
+    mask: np.ndarray, shape: tuple[int, ...] | None, *, cache_grows: bool
+) -> np.ndarray | None:
+    """Which tokens an attention mask marks as padding, or None if that cannot be told.
+
+    `shape` is that of their ids, if known. The mask also covers the tokens in a KV cache, and
+    unless that surely `cache_grows`, it may cover free slots.
+    """
     if mask.ndim == 2 and (mask >= 0).all():
-        # The mask also covers the tokens in a KV cache, and the free slots of a static one.
-        count = shape[-1] if shape else mask.shape[1]
-        end = max(np.nonzero(mask)[1].max(initial=-1) + 1, count)
+        count, width = shape[-1] if shape else mask.shape[1], mask.shape[1]
+        end = max(width if cache_grows else np.nonzero(mask)[1].max(initial=-1) + 1, count)
+        if 1 < count < end < width:
+            return None  # After cached tokens, padding at the right looks like free slots.
         return np.asarray(mask[:, end - count : end] == 0)
     if mask.ndim == 4 and mask.shape[::2] == shape:
         is_seen = mask if mask.dtype == bool else mask > MILDEST_MASK

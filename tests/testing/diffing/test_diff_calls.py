@@ -428,3 +428,44 @@ def test_other_tokens_are_noticed_in_embeddings_and_inside_one_call(calls, steps
     expected, port, baseline = decoded(0, 1), decoded(1, 0), decoded(2, 0)
     found = diff(expected, port, baseline=baseline, only=["mix", "lm_head"])
     assert (found.verdict, "other tokens" in found.doubt) == ("inconclusive", True)
+
+
+def in_two_chunks(model, change):
+    """The second chunk ends in three tokens of padding."""
+    ids, mask = torch.arange(3, 19)[None], torch.arange(16)[None] < 13
+    cache = with_cache(model, needs("transformers").DynamicCache())
+    layer = model.model.layers[-1].mlp
+
+    def changed(_, __, out):
+        return change(out) if "<output>" in trace else out
+
+    with torch.no_grad(), layer.register_forward_hook(changed), Trace().watch(model) as trace:
+        for end in (8, 16):
+            model(ids[:, end - 8 : end], attention_mask=mask[:, :end].long(), **cache)
+    return trace
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("row", "verdict"), [(5, "pass"), (4, "fail")])
+def test_a_chunk_after_a_cache_may_end_in_padding(row, verdict):
+    model = models.decoder()
+    expected, correct, port = (
+        in_two_chunks(model, change) for change in (torch.clone, torch.clone, with_row((0, row)))
+    )
+    assert diff(expected, port, baseline=correct).verdict == verdict
+    assert replay(model, port).verdict == verdict
+
+
+def test_zeros_after_a_cache_of_ones_own_may_be_padding():
+    mask = torch.arange(16).expand(2, 16) < 13
+    found = beside_baseline(Lookup(), lambda model: model(IDS, mask), with_row((1, 6)))
+    assert found.verdict == "inconclusive"
+
+
+def test_no_row_is_left_out_by_a_mask_that_pads_the_start_of_all_embeddings():
+    class Embedded(Lookup):
+        def forward(self, x, attention_mask):
+            return self.mix(x)
+
+    x, is_pad = torch.randn(2, 8, 32), torch.arange(8) >= torch.tensor([[6], [5]])
+    assert not beside_baseline(Embedded(), lambda model: model(x, is_pad), with_row((1, 2)))

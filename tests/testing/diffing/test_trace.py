@@ -2,13 +2,15 @@ import copy
 import dataclasses
 import inspect
 import threading
+import time
+import types
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import tenspan as ts
-from tenspan.testing import Trace, diff
+from tenspan.testing import Trace, diff, replay
 from tests.support.common import needs
 
 
@@ -156,6 +158,37 @@ def test_watch_sees_a_fault_after_the_last_submodule(capped):
     assert expected["<output>"].tolist() == model(x).tolist()
     model.cap = 1e9
     assert diff(expected, traced(model, model, x)).suspect == "<output>"
+
+
+RESULTS = {
+    "an array": lambda t: t.numpy(),
+    "lists": lambda t: t.tolist(),
+    "lists of several lengths": lambda t: [row[: n + 2] for n, row in enumerate(t.tolist())],
+    "a number": lambda t: t.max().item(),
+    "an object": lambda t: types.SimpleNamespace(seconds=time.monotonic(), values=t),
+    "an array beside a tensor": lambda t: (t.new_ones(1), t.numpy()),
+}
+
+
+@pytest.mark.parametrize("wrap", RESULTS.values(), ids=RESULTS)
+def test_watch_sees_a_fault_in_a_result_that_is_no_tensor(capped, wrap, torch):
+    model, x = capped
+    model.register_forward_hook(lambda _, __, out: wrap(out.detach()))
+    expected = traced(model, model, x)
+    assert diff(expected, traced(model, model, x))
+    assert replay(model, expected, precision="fp32")
+    model.cap = 1e9
+    assert not diff(expected, traced(model, model, x))
+    assert not replay(model, expected, precision="fp32")
+
+
+def test_a_diff_says_that_no_result_was_recorded(capped, tmp_path):
+    model, x = capped
+    trace = traced(model, lambda x: model.head(model.norm(x)), x)
+    trace.save(path := tmp_path / "parts.safetensors")
+    for expected in (trace, path):
+        assert "a fault after the last submodule" in str(diff(expected, dict(trace)))
+    assert not diff(dict(trace), dict(trace)).notes
 
 
 def test_watch_records_each_call_of_forward_once(capped):

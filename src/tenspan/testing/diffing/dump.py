@@ -82,6 +82,13 @@ class Dump:
             return names_tokens(name)
         return self.describe(name)[1]._category in ("int", "uint", "bool")
 
+    @property
+    def is_watched(self) -> bool:
+        """Whether `Trace.watch` recorded it."""
+        if self._file is not None:
+            return METADATA_KEY in self._file.metadata
+        return self.inputs() is not None
+
     def inputs_of_model(self) -> Inputs | None:
         inputs = self.inputs()
         return inputs if inputs is not None and inputs.whole_calls else None
@@ -90,7 +97,7 @@ class Dump:
         """What the model and the models inside it were called with, if the dump remembers it."""
         if self._file is None:
             held = self._tensors._inputs if isinstance(self._tensors, Trace) else None
-            return held if held is not None and held.calls else None
+            return held if held is not None and held.is_watched else None
         if METADATA_KEY not in self._file.metadata:
             return None
         try:

@@ -47,6 +47,7 @@ class Inputs:
     # The tokens of these parts' `labels` are also those of their decoders.
     with_encoder: list[str] = field(default_factory=list)
     own: list[str] = field(default_factory=list)  # These parts are no transformers models.
+    is_watched: bool = False  # It may still have no calls, if only a method of the model ran.
     # Of the KV cache that each part last returned: its identity, its length and its keys' identity.
     _caches_left: dict[str, tuple[int, int, int] | None] = field(default_factory=dict)
     _running: str | None = None  # A transformers model's call says all about those inside it.
@@ -161,7 +162,9 @@ class Inputs:
                 values = np.frombuffer(base64.b64decode(data), as_dtype(dtype)._numpy)
                 tensors.append(asarray(values.reshape(shape), copy=True))
         calls = [Call(*call) for call in stored["calls"]]
-        return cls(calls, tensors, stored["parameters"], stored["with_encoder"], stored["own"])
+        return cls(
+            calls, tensors, stored["parameters"], stored["with_encoder"], stored["own"], True
+        )
 
 
 def _state_of(cache: Any) -> tuple[int, int, int]:
@@ -170,6 +173,15 @@ def _state_of(cache: Any) -> tuple[int, int, int]:
     )
     keys = [getattr(layer, "keys", None) for layer in layers[:1]]
     return id(cache), int(cache.get_seq_length()), sum(map(id, keys))
+
+
+def has_growing_cache(arguments: Mapping[object, Any]) -> bool:
+    """For a call's arguments as `Inputs` gives them."""
+    described = (value for value in arguments.values() if isinstance(value, dict))
+    return any(
+        each.keys() & {"carried", "cache"} or each.get("other", "").endswith("DynamicCache")
+        for each in described
+    )
 
 
 def is_input(name: str) -> bool:

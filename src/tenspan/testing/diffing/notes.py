@@ -7,7 +7,7 @@ from tenspan._core.dtype import DType, bfloat16, float16, float32
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import Errors
 from tenspan.testing.diffing.findings import TensorDiff
-from tenspan.testing.diffing.names import listed
+from tenspan.testing.diffing.names import MODEL_OUTPUT, is_model_output, listed
 from tenspan.testing.diffing.rules import ByPrecision
 
 PRECISIONS: tuple[DType, ...] = (float32, float16, bfloat16)  # The finest comes first.
@@ -24,6 +24,12 @@ def about_dumps(
         yield "the baseline is the actual dump itself, so its errors are not being judged"
     for dump in (expected, actual):
         yield from about_unread_files(dump)
+    has_output = any(map(is_model_output, [*expected.names, *actual.names]))
+    if not has_output and expected.is_watched and len(expected.names) > 1:
+        yield (
+            f"neither dump has {MODEL_OUTPUT}, so a fault after the last submodule would not show: "
+            "record the model's result with Trace.add"
+        )
 
 
 def about_unread_files(dump: Dump) -> Iterator[str]:

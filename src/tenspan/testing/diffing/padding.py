@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenspan._core.handle import Handle
+from tenspan.testing.diffing.inputs import has_growing_cache
 from tenspan.testing.masks import padding_in
 
 TOKENS = ("input_ids", "decoder_input_ids")
@@ -45,7 +46,9 @@ def padding_of_call(call: dict[object, Any], has_encoder: bool, is_own: bool) ->
         found = [np.zeros(s, bool) for t in others if t is not inputs[1] and (s := _tokens_in(t))]
     for own, name in zip(inputs, _MASKS, strict=True):
         shape, mask = _tokens_in(own), _one_mask(call.get(name))
-        is_pad = padding_in(np.asarray(mask), shape) if isinstance(mask, Handle) else None
+        is_pad = None
+        if isinstance(mask, Handle):
+            is_pad = padding_in(np.asarray(mask), shape, cache_grows=has_growing_cache(call))
         if is_own and is_pad is not None and _may_be_inverted(np.asarray(mask), is_pad, own):
             is_pad = None
         is_unread |= is_pad is None and _may_pad(mask)
@@ -85,7 +88,8 @@ def _may_be_inverted(mask: np.ndarray, is_pad: np.ndarray, tokens: Any) -> bool:
         later = np.triu(mask, 1 + mask.shape[3] - mask.shape[2])
         return bool(mask.dtype == bool and is_pad.any() and (mask.shape[2] == 1 or later.any()))
     if not isinstance(tokens, Handle) or tokens.shape != is_pad.shape or is_pad.shape[1] == 1:
-        return bool(is_pad.all(1).any())
+        # Inverted, the usual padding at the right would start every sequence.
+        return bool(is_pad.all(1).any() or is_pad[:, 0].all())
     ids = np.asarray(tokens)  # All the padding has one id.
     return len(np.unique(ids[is_pad])) > 1 >= len(np.unique(ids[~is_pad]))
 

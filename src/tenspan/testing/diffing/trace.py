@@ -11,7 +11,8 @@ from tenspan.io.files import save
 from tenspan.tensor import Tensor
 from tenspan.testing.diffing.inputs import METADATA_KEY, WHOLE, Call, Inputs, is_transformers_model
 from tenspan.testing.diffing.names import Globs, numbered, one_or_several
-from tenspan.testing.diffing.watching import named_outputs, named_parts, watching, without_nesting
+from tenspan.testing.diffing.outputs import named_outputs
+from tenspan.testing.diffing.watching import named_parts, watching, without_nesting
 
 
 class Trace(Mapping[str, Tensor]):
@@ -62,6 +63,7 @@ class Trace(Mapping[str, Tensor]):
             raise ValueError(
                 f"only={list(globs)} matches no submodule; one is named {parts[0][0]!r}"
             )
+        self._inputs.is_watched = True
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(without_nesting(torch_module))
             for name, part in wanted:
@@ -99,7 +101,7 @@ class Trace(Mapping[str, Tensor]):
         The inputs of a watched model are saved too, under the key `tenspan.inputs`.
         """
         tensors: dict[str, object] = dict(self._tensors)
-        if self._inputs.calls and isinstance(metadata, Mapping | None):
+        if self._inputs.is_watched and isinstance(metadata, Mapping | None):
             text, large = self._inputs.stored()
             tensors, metadata = tensors | large, {**(metadata or {}), METADATA_KEY: text}
         save(path, tensors, metadata=metadata)

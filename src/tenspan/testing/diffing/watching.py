@@ -1,14 +1,12 @@
 """Seeing the input and output of each module of a torch model, however the module is called."""
 
 import contextlib
-import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from tenspan.interop.with_torch import is_torch_tensor
 from tenspan.testing.diffing.names import MODEL_OUTPUT
 
 _WRAPPED = "_orig_mod"  # torch.compile's wrapper keeps the model under this name.
@@ -25,14 +23,6 @@ def named_parts(model: Any) -> list[tuple[str, Any]]:
         if _WRAPPED not in dict(module.named_children())
     )
     return [*submodules, (MODEL_OUTPUT if submodules else type(root).__name__, root)]
-
-
-def named_outputs(name: str, output: object) -> list[tuple[str, Any]]:
-    """The tensors that a module returned. One has its name, and the others add their places."""
-    found = list(tensors_in(output))
-    # A model that is given labels returns its loss before its logits.
-    main = next((place for place, t in found if t.ndim), found[0][0] if found else "")
-    return [(name if place == main else name + place, t) for place, t in found]
 
 
 @contextlib.contextmanager
@@ -106,17 +96,3 @@ def _uncompiled(function: Callable[..., Any], *, recursive: bool = True) -> Call
         return function
     plain: Callable[..., Any] = sys.modules["torch"].compiler.disable(function, recursive=recursive)
     return plain
-
-
-def tensors_in(output: object, place: str = "") -> Iterator[tuple[str, Any]]:
-    parts: Iterable[tuple[object, object]] = ()
-    if is_torch_tensor(output):
-        yield place, output
-    elif isinstance(output, Mapping):
-        parts = output.items()
-    elif isinstance(output, tuple | list):
-        parts = enumerate(output)
-    elif dataclasses.is_dataclass(output):
-        parts = ((field.name, getattr(output, field.name)) for field in dataclasses.fields(output))
-    for key, part in parts:
-        yield from tensors_in(part, f"{place}:{key}")

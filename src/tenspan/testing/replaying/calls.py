@@ -59,6 +59,15 @@ class Call:
 
         return fresh(self.arguments), fresh(self.keywords)
 
+    @property
+    def has_growing_cache(self) -> bool:
+        return any(
+            value is _CARRIED
+            or isinstance(value, _Cache)
+            or (is_cache(value) and not getattr(value, "is_compileable", False))
+            for value in (*self.arguments, *self.keywords.values())
+        )
+
     def token_ids(self) -> Any:
         """The tensor that a language model reads its tokens from, if there is one."""
         ids = self.keywords.get("input_ids", next(iter(self.arguments), None))

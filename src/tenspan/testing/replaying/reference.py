@@ -14,13 +14,8 @@ import torch
 from tenspan.interop.intake import asarray
 from tenspan.testing.diffing.inputs import cache_in
 from tenspan.testing.diffing.names import numbered
-from tenspan.testing.diffing.watching import (
-    named_outputs,
-    named_parts,
-    tensors_in,
-    watching,
-    without_nesting,
-)
+from tenspan.testing.diffing.outputs import named_outputs, tensors_in
+from tenspan.testing.diffing.watching import named_parts, watching, without_nesting
 from tenspan.testing.masks import padding_in
 from tenspan.testing.precisions import PRECISIONS, Precision
 from tenspan.testing.reference.borrowing import borrowed
@@ -72,7 +67,8 @@ class Reference:
         is_pad = None
         if isinstance(mask, torch.Tensor):
             values = np.asarray(asarray(mask, device="cpu"))
-            is_pad = padding_in(values, None if ids is None else tuple(ids.shape[:2]))
+            shape = None if ids is None else tuple(ids.shape[:2])
+            is_pad = padding_in(values, shape, cache_grows=self._call.has_growing_cache)
         real = torch.from_numpy(~is_pad) if is_pad is not None and is_pad.any() else None
         return Batch(real, getattr(self._config, "vocab_size", None))
 
