@@ -167,6 +167,7 @@ RESULTS = {
     "a number": lambda t: t.max().item(),
     "an object": lambda t: types.SimpleNamespace(seconds=time.monotonic(), values=t),
     "an array beside a tensor": lambda t: (t.new_ones(1), t.numpy()),
+    "lists beside a tensor": lambda t: {"first": t.new_ones(1), "values": t.tolist()},
 }
 
 
@@ -187,8 +188,24 @@ def test_a_diff_says_that_no_result_was_recorded(capped, tmp_path):
     trace = traced(model, lambda x: model.head(model.norm(x)), x)
     trace.save(path := tmp_path / "parts.safetensors")
     for expected in (trace, path):
-        assert "a fault after the last submodule" in str(diff(expected, dict(trace)))
+        assert "did not record <output>," in str(diff(expected, dict(trace)))
     assert not diff(dict(trace), dict(trace)).notes
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name"),
+    [
+        (lambda t: {"logits": t, "seconds": time.monotonic()}, "<output>:seconds"),
+        (lambda t: (t, types.SimpleNamespace(state=t)), "<output>:1:state"),
+    ],
+)
+def test_a_diff_names_the_results_that_were_left_out(capped, tmp_path, wrap, name):
+    model, x = capped
+    model.register_forward_hook(lambda _, __, out: wrap(out))
+    traced(model, model, x).save(path := tmp_path / "expected.safetensors")
+    found = diff(path, dict(traced(model, model, x)))
+    assert found
+    assert f"did not record {name}," in str(found)
 
 
 def test_watch_records_each_call_of_forward_once(capped):

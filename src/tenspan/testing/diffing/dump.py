@@ -82,13 +82,6 @@ class Dump:
             return names_tokens(name)
         return self.describe(name)[1]._category in ("int", "uint", "bool")
 
-    @property
-    def is_watched(self) -> bool:
-        """Whether `Trace.watch` recorded it."""
-        if self._file is not None:
-            return METADATA_KEY in self._file.metadata
-        return self.inputs() is not None
-
     def inputs_of_model(self) -> Inputs | None:
         inputs = self.inputs()
         return inputs if inputs is not None and inputs.whole_calls else None

@@ -47,6 +47,7 @@ class Inputs:
     # The tokens of these parts' `labels` are also those of their decoders.
     with_encoder: list[str] = field(default_factory=list)
     own: list[str] = field(default_factory=list)  # These parts are no transformers models.
+    unrecorded: list[str] = field(default_factory=list)  # Of the model's own outputs.
     is_watched: bool = False  # It may still have no calls, if only a method of the model ran.
     # Of the KV cache that each part last returned: its identity, its length and its keys' identity.
     _caches_left: dict[str, tuple[int, int, int] | None] = field(default_factory=dict)
@@ -148,7 +149,7 @@ class Inputs:
                 apart[f"{TENSOR_PREFIX}{number}"] = t
                 inline.append(None)
         parts = {"parameters": self.parameters, "with_encoder": self.with_encoder, "own": self.own}
-        whole = {"calls": self.calls, "tensors": inline, **parts}
+        whole = {"calls": self.calls, "tensors": inline, "unrecorded": self.unrecorded, **parts}
         return json.dumps(whole, separators=(",", ":")), apart
 
     @classmethod
@@ -162,9 +163,8 @@ class Inputs:
                 values = np.frombuffer(base64.b64decode(data), as_dtype(dtype)._numpy)
                 tensors.append(asarray(values.reshape(shape), copy=True))
         calls = [Call(*call) for call in stored["calls"]]
-        return cls(
-            calls, tensors, stored["parameters"], stored["with_encoder"], stored["own"], True
-        )
+        keys = ("parameters", "with_encoder", "own", "unrecorded")
+        return cls(calls, tensors, is_watched=True, **{key: stored[key] for key in keys})
 
 
 def _state_of(cache: Any) -> tuple[int, int, int]:

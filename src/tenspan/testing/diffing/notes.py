@@ -24,12 +24,17 @@ def about_dumps(
         yield "the baseline is the actual dump itself, so its errors are not being judged"
     for dump in (expected, actual):
         yield from about_unread_files(dump)
-    has_output = any(map(is_model_output, [*expected.names, *actual.names]))
-    if not has_output and expected.is_watched and len(expected.names) > 1:
-        yield (
-            f"neither dump has {MODEL_OUTPUT}, so a fault after the last submodule would not show: "
-            "record the model's result with Trace.add"
-        )
+    yield from about_unrecorded_results(expected, actual)
+
+
+def about_unrecorded_results(*dumps: Dump) -> Iterator[str]:
+    """No later tensor shows a fault in a result that `Trace.watch` left out."""
+    watched = [each for dump in dumps if (each := dump.inputs()) and len(dump.names) > 1]
+    names = [*dict.fromkeys(name for inputs in watched for name in inputs.unrecorded)]
+    if watched and not any(is_model_output(name) for dump in dumps for name in dump.names):
+        names = [MODEL_OUTPUT]
+    if names:
+        yield f"watch did not record {listed(names)}, so a fault there needs Trace.add to show"
 
 
 def about_unread_files(dump: Dump) -> Iterator[str]:

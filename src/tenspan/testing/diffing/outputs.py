@@ -20,32 +20,54 @@ def named_outputs(name: str, output: object) -> list[tuple[str, Any]]:
     # A model that is given labels returns its loss before its logits.
     main = next((place for place, t in found if t.ndim), found[0][0] if found else "")
     if name == MODEL_OUTPUT:  # No later module would show a fault in what is left out here.
-        others = list(_other_values(output, in_objects=not found))
+        others = [(place, _as_tensor(v)) for place, v in _other_values(output) if v is not None]
         main, found = main if found or not others else others[0][0], found + others
     return [(name if place == main else name + place, t) for place, t in found]
 
 
-def _other_values(
-    output: object, place: str = "", *, in_objects: bool
-) -> Iterator[tuple[str, Any]]:
-    """NumPy's arrays, and `in_objects` also lists of numbers and the fields of other classes."""
-    torch, parts = sys.modules["torch"], _parts_of(output)
-    if isinstance(output, np.ndarray | np.generic):
-        if output.dtype.kind in "biufc" and (output.ndim or not place):
-            yield place, torch.tensor(np.array(output, order="C"))
-    elif not in_objects or is_cache(output) or isinstance(output, torch.nn.Module):
-        pass
-    elif is_torch_tensor(output):
-        yield place, output
-    elif _shape_of_numbers(output) is not None:
-        # A lone number beside other results may be a time or a count.
-        yield from _other_values(np.array(output), place, in_objects=False)
+def unrecorded_outputs(output: object) -> list[str]:
+    """The names of the numbers in a model's own output that `named_outputs` leaves out."""
+    return [MODEL_OUTPUT + place for place, value in _other_values(output) if value is None]
+
+
+def _other_values(output: object) -> Iterator[tuple[str, Any]]:
+    """Its NumPy arrays, its lists of numbers, and what its objects hold, or None for one left out.
+
+    A lone number among other results may be a time. An object beside a tensor may be a cache.
+    """
+    has_tensors = any(tensors_in(output))
+    for place, value, is_in_object in _leaves(output, "", False):
+        if is_torch_tensor(value) and not is_in_object:
+            continue
+        is_lone = bool(place) and not is_torch_tensor(value) and not np.ndim(value)
+        yield place, None if is_lone or (is_in_object and has_tensors) else value
+
+
+def _leaves(value: Any, place: str, is_in_object: bool) -> Iterator[tuple[str, Any, bool]]:
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+    if is_array or is_torch_tensor(value) or _shape_of_numbers(value) is not None:
+        yield place, value, is_in_object
         return
-    elif not parts and place.count(":") < _DEEPEST_FIELD:
-        fields = getattr(output, "__dict__", {}).items()
-        parts = [(key, part) for key, part in fields if not key.startswith("_")]
+    parts = _parts_of(value)
+    if not parts and place.count(":") < _DEEPEST_FIELD and not _is_state(value):
+        fields = getattr(value, "__dict__", {}).items()
+        parts, is_in_object = [each for each in fields if not each[0].startswith("_")], True
     for key, part in parts:
-        yield from _other_values(part, f"{place}:{key}", in_objects=in_objects)
+        yield from _leaves(part, f"{place}:{key}", is_in_object)
+
+
+def _is_state(value: object) -> bool:
+    is_module = isinstance(value, sys.modules["torch"].nn.Module)
+    return is_module or is_cache(value) or type(value).__name__.endswith("Cache")
+
+
+def _as_tensor(value: Any) -> Any:
+    if is_torch_tensor(value):
+        return value
+    t = sys.modules["torch"].from_numpy(np.array(value, order="C"))
+    # Python's floats do not remember the dtype that they were computed in.
+    is_widened = t.is_floating_point() and not isinstance(value, np.ndarray)
+    return t.float() if is_widened else t
 
 
 def _shape_of_numbers(value: object) -> tuple[int, ...] | None:

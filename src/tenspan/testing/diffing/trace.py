@@ -10,8 +10,8 @@ from tenspan.interop.intake import asarray
 from tenspan.io.files import save
 from tenspan.tensor import Tensor
 from tenspan.testing.diffing.inputs import METADATA_KEY, WHOLE, Call, Inputs, is_transformers_model
-from tenspan.testing.diffing.names import Globs, numbered, one_or_several
-from tenspan.testing.diffing.outputs import named_outputs
+from tenspan.testing.diffing.names import MODEL_OUTPUT, Globs, numbered, one_or_several
+from tenspan.testing.diffing.outputs import named_outputs, unrecorded_outputs
 from tenspan.testing.diffing.watching import named_parts, watching, without_nesting
 
 
@@ -85,6 +85,9 @@ class Trace(Mapping[str, Tensor]):
         return next(reversed(self._tensors), None)
 
     def _add_outputs(self, name: str, output: object) -> None:
+        if name == MODEL_OUTPUT:
+            left_out = [*self._inputs.unrecorded, *unrecorded_outputs(output)]
+            self._inputs.unrecorded = list(dict.fromkeys(left_out))
         for full_name, t in named_outputs(name, output):
             try:
                 self.add(full_name, t.dequantize() if t.is_quantized else t)
