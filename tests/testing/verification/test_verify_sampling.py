@@ -145,6 +145,23 @@ def test_a_generator_that_is_seeded_at_every_step_fails(choose):
     assert "seeded anew" in str(report)
 
 
+@pytest.mark.parametrize(
+    "order_of", [lambda row: np.arange(len(row)), lambda row: (-row).argsort()]
+)
+@pytest.mark.parametrize(("steps", "verdict"), [(1, "pass"), (2, "fail"), (4, "fail")])
+def test_a_random_number_must_not_last_for_several_steps(order_of, steps, verdict):
+    def choose(request):
+        points = iter(np.random.default_rng(request).random(48).repeat(steps))
+
+        def pick(row):
+            order = order_of(row)
+            return order[np.searchsorted(np.exp(log_softmax(row))[order].cumsum(), next(points))]
+
+        return pick
+
+    assert scored(sampled_from(toy_model, choose, 8, 48)).verdict == verdict
+
+
 def with_one_seed(seed, temperature=1.0):
     """`sampler` takes one number a step and sorts the tokens, as llama.cpp does."""
     return scored(sampled_from(toy_model, lambda _: sampler(seed, temperature), 32, 12))

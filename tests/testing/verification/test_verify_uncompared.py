@@ -8,13 +8,16 @@ import pytest
 from tenspan import testing as tt
 from tests.support.runs import (
     GOLDENS,
+    decode,
     edited,
+    emit,
     kinds,
     log_softmax,
     places,
     put,
     sample,
     shift,
+    toy_model,
     toy_run,
 )
 from tests.support.searches import searched
@@ -146,3 +149,18 @@ def test_a_beam_may_lose_its_last_token_only_where_the_golden_lists_an_end(entri
     report = tt.verify(run([1, 9], [1, 1, 1]), run([1], [1, 1]), "bf16")
     assert report.verdict == verdict
     assert words in " ".join(str(report).split())
+
+
+def test_a_pass_says_that_equal_beams_were_taken_for_copies():
+    run = tt.Run([[1, 2]], max_new_tokens=4)
+    for beam in range(2):
+        emit(run, 0, decode([1, 2], 4), beam)
+    report = tt.verify(tt.score(toy_model, run), run, "fp32", sequences=2)
+    assert report
+    assert "copies of a greedy output" in str(report)
+
+
+def test_a_golden_in_the_place_of_the_run_gets_a_note():
+    golden, run = (tt.Run.load(GOLDENS.parent / "calibrated" / n) for n in ("golden", "bf16"))
+    assert "the golden comes first" in " ".join(str(tt.verify(run, golden, "bf16")).split())
+    assert "comes first" not in str(tt.verify(golden, run, "bf16"))

@@ -11,6 +11,7 @@ from tenspan.testing.runs import Key, describe
 from tenspan.testing.verification.failure import Kind
 from tenspan.testing.verification.measurement import Measurement, joined
 from tenspan.testing.verification.penalties import NGRAM_SIZES
+from tenspan.testing.verification.seeds import held_number_evidence
 from tenspan.testing.verification.tallies import Draws
 from tenspan.testing.verification.unnormalised import ENDS, tilt_surprise
 
@@ -111,6 +112,16 @@ def tilts(draws: dict[Key, Draws]) -> Coincidence:
         "sampler",
         "the draws favour the ids at one end of the vocabulary",
         "the random number does not have the range of the summed probabilities",
+    )
+
+
+def held_numbers(draws: dict[Key, Draws]) -> Coincidence:
+    evidence = np.sum([held_number_evidence(own.shares) for own in draws.values()], 0)
+    return Coincidence(
+        float(evidence.max()) - math.log(evidence.size),
+        "sampler",
+        "neighbouring steps draw from the same place in their rows",
+        "the random generator advances only once in several steps, as in a captured loop",
     )
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tenspan.ops.comparison.result import Verdict
-from tenspan.testing.runs import FIELDS
+from tenspan.testing.runs import FIELDS, is_from_reference
 from tenspan.testing.verification.causes import with_causes
 from tenspan.testing.verification.failure import KINDS, Failure
 from tenspan.testing.verification.fixed_limits import LIMITS
@@ -42,6 +42,8 @@ class Extent(NamedTuple):
     unjudged_beams: int
     unjudged_choices: bool  # A scored golden without logits cannot say what the model prefers.
     is_self_comparison: bool
+    may_be_swapped: bool  # Only the run was recorded from a reference model.
+    has_copies: bool  # A scored run's equal beams were taken for copies of a greedy output.
     has_beams: bool
     lacks_beams: bool
     has_unweighed_beams: bool  # They diverge where the golden has only its own token's log-prob.
@@ -174,6 +176,8 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         and measured.method.compares_values
         and not any(has_whole_rows(pair.golden_output) for pair in scope.pairs),
         is_self_comparison=scope.golden is scope.run,
+        may_be_swapped=is_from_reference(scope.run) and not is_from_reference(scope.golden),
+        has_copies=scope.beams > 1 and scope.is_greedy and scope.golden.scored,
         has_beams=scope.beams > 1,
         lacks_beams=scope.lacks_beams,
         has_unweighed_beams=scope.is_search

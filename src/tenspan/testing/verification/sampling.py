@@ -20,6 +20,7 @@ from tenspan.testing.verification.coincidences import (
     early_ends,
     fallbacks,
     greedy_output,
+    held_numbers,
     late_ends,
     shared_starts,
     tilts,
@@ -63,7 +64,9 @@ def sampling_failures(
         yield from (failure for failure in alone if failure.request is not None)
         return
     is_short = max(len(own.tails) for own in draws.values()) < _FEW_STEPS
-    for failure in _pooled(measured, draws):
+    # With one seed for all, any two neighbouring numbers that are close would count many times.
+    held = [] if is_short else _beyond_chance(held_numbers(draws))
+    for failure in list(_pooled(measured, draws)) or held:
         if is_short and failure.request is None and failure.cause:
             yield dataclasses.replace(failure, cause=f"{failure.cause}, or {_ONE_SEED}")
         else:

@@ -13,6 +13,7 @@ from tenspan.testing.softmax import log_sum_exp
 _POINTS = np.linspace(0, 1, 201)  # The values that the repeated uniform number may have.
 _WINDOW = 0.03  # Rounding moves a token's share of the unit interval by about this much.
 _STRAY, _UNBOOSTED = 0.2, 0.5  # These shares of the steps may be drawn as if nothing were wrong.
+_HELD = 0.7  # The chance that a step has the number of the one before, if that is held at all.
 _SHARING_SIGMAS, _ONE_WAY_SIGMAS = 2.5, 3.5
 # Shared noise repeats this share of draws or more. A fault that favours a token repeats fewer.
 _COPIED, _SHARING_EVIDENCE = 0.25, 3.0
@@ -63,6 +64,22 @@ class SeedEvidence:
         ratio = self._boosts.get(token, 1) / (1 + gains @ probs[places])
         self._by_noise += math.log(_UNBOOSTED + (1 - _UNBOOSTED) * ratio)
         self._boosts[token] = max(self._boosts.get(token, 1), 1 / max(float(probs[drawn]), 1e-9))
+
+
+def held_number_evidence(shares: np.ndarray) -> np.ndarray:
+    """The log-likelihood ratios, by rank and by id, of a uniform number that lasts a few steps.
+
+    An engine that decodes several steps in one launch may advance its generator only once.
+    """
+    found = np.zeros(2)
+    for order in range(2):
+        belief = np.full(len(_POINTS), 1 / len(_POINTS))
+        for start, share in shares[~np.isnan(shares[:, order])][:, [order, 2]]:
+            belief = _HELD * belief + (1 - _HELD) / len(_POINTS)
+            belief *= np.exp(_uniform_evidence(start, share))
+            found[order] += math.log(ratio := belief.sum())
+            belief /= ratio
+    return found
 
 
 def _uniform_evidence(start: float, share: float) -> np.ndarray:

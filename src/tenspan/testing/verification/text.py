@@ -105,6 +105,8 @@ class Text:
             yield from _limits_of_pass(found)
         if self.findings.extent.is_self_comparison:
             yield SELF_COMPARISON
+        if self.findings.extent.may_be_swapped:
+            yield "the run was recorded from a model and the golden was not: the golden comes first"
         if self.findings.extent.unjudged_choices:
             yield "this scored golden has no logits, so the choice of tokens was not judged"
 
@@ -198,6 +200,8 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
         )
     if extent.is_bare_sample:
         yield "only the draws were judged, so a faulty model could pass too: give log-probs"
+    if extent.has_copies:
+        yield "the beams were taken for copies of a greedy output: a search must state beam_width"
     if extent.lacks_beams:
         yield "a search with a few beams more or fewer could pass too: check all the beams"
     if extent.has_unweighed_beams:
