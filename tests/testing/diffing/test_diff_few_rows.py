@@ -84,3 +84,10 @@ def test_one_row_may_be_unlucky_if_the_others_show_rounding_in_float32(error, no
 def test_the_offset_of_logits_may_move_if_they_were_widened_from_16_bits():
     expected = 2 * normal(0, 1) + 12
     assert diff(expected, rounded(expected + 2).astype(np.float32)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("convert", "verdict"), [(rounded, "inconclusive"), (np.copy, "fail")])
+def test_a_few_float32_scores_may_move_after_a_rounded_tensor(convert, verdict):
+    best = np.float32([0.31, 0.22, 0.13, 0.07, 0.03])
+    expected = {"hidden": normal(0), "best": best}
+    assert diff(expected, {"hidden": convert(normal(0)), "best": 1.2 * best}).verdict == verdict

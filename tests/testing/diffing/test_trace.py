@@ -183,6 +183,25 @@ def test_watch_sees_a_fault_in_a_result_that_is_no_tensor(capped, wrap, torch):
     assert not replay(model, expected, precision="fp32")
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda ids, scores: (ids, scores),
+        lambda ids, scores: list(zip(ids, scores, strict=True)),
+        lambda ids, scores: [{"id": n, "p": p} for n, p in zip(ids, scores, strict=True)],
+        lambda ids, scores: {"choices": [types.SimpleNamespace(ids=ids, scores=scores)]},
+    ],
+)
+def test_ids_are_recorded_apart_from_their_scores(capped, wrap):
+    model, x = capped
+    model.register_forward_hook(lambda *_: wrap([45001, 18002, 7], [0.5, 0.25, 0.125]))
+    results = [t for name, t in traced(model, model, x).items() if name.startswith("<output>")]
+    assert [(t.dtype.name, t.tolist()) for t in results] == [
+        ("int64", [45001, 18002, 7]),
+        ("float32", [0.5, 0.25, 0.125]),
+    ]
+
+
 def test_a_diff_says_that_no_result_was_recorded(capped, tmp_path):
     model, x = capped
     trace = traced(model, lambda x: model.head(model.norm(x)), x)

@@ -104,7 +104,7 @@ class Growth:
             is_sure = self._are_wrong_integers(tensor.name, errors, fit, before)
             self._has_rerouted |= not is_sure
         elif (errors.is_in_offsets or are_few_and_close(tensor.name, errors)) and (
-            tensor.limits.rel_l2 > FINE or _is_widened(pair)
+            max(tensor.limits.rel_l2, self._rounding.typical_row) > FINE or _is_widened(pair)
         ):
             is_sure = False
         elif not tensor.exceeded:

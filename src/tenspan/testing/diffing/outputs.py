@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tenspan.interop.with_torch import is_torch_tensor
 from tenspan.testing.diffing.inputs import is_cache
 from tenspan.testing.diffing.names import MODEL_OUTPUT
 
-_DEEPEST_FIELD = 2  # A result may refer to anything, even to itself.
+_DEEPEST_OBJECT = 2  # A result may refer to anything, even to itself.
 
 
 def named_outputs(name: str, output: object) -> list[tuple[str, Any]]:
@@ -36,24 +37,34 @@ def _other_values(output: object) -> Iterator[tuple[str, Any]]:
     A lone number among other results may be a time. An object beside a tensor may be a cache.
     """
     has_tensors = any(tensors_in(output))
-    for place, value, is_in_object in _leaves(output, "", False):
+    for place, value, is_in_object in _leaves(output, "", 0):
         if is_torch_tensor(value) and not is_in_object:
             continue
         is_lone = bool(place) and not is_torch_tensor(value) and not np.ndim(value)
         yield place, None if is_lone or (is_in_object and has_tensors) else value
 
 
-def _leaves(value: Any, place: str, is_in_object: bool) -> Iterator[tuple[str, Any, bool]]:
-    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
-    if is_array or is_torch_tensor(value) or _shape_of_numbers(value) is not None:
-        yield place, value, is_in_object
+def _leaves(value: Any, place: str, depth: int) -> Iterator[tuple[str, Any, int]]:
+    """`depth` is the number of objects, other than containers, that `value` lies in."""
+    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    if is_array or is_torch_tensor(value) or _form_of_numbers(value):
+        yield place, value, depth
         return
-    parts = _parts_of(value)
-    if not parts and place.count(":") < _DEEPEST_FIELD and not _is_state(value):
+    parts = _columns_of(value) or _parts_of(value)
+    if not parts and depth < _DEEPEST_OBJECT and not _is_state(value):
         fields = getattr(value, "__dict__", {}).items()
-        parts, is_in_object = [each for each in fields if not each[0].startswith("_")], True
+        parts, depth = [each for each in fields if not each[0].startswith("_")], depth + 1
     for key, part in parts:
-        yield from _leaves(part, f"{place}:{key}", is_in_object)
+        yield from _leaves(part, f"{place}:{key}", depth)
+
+
+def _columns_of(value: object) -> list[tuple[object, object]]:
+    """Of a list of like records that hold lone numbers, such as pairs of an id and its score."""
+    rows = [dict(_parts_of(row)) for row in value] if isinstance(value, list) else []
+    if not rows or any(row.keys() != rows[0].keys() for row in rows):
+        return []
+    has_numbers = any(isinstance(cell, Real) for cell in rows[0].values())
+    return [(key, [row[key] for row in rows]) for key in rows[0] if has_numbers]
 
 
 def _is_state(value: object) -> bool:
@@ -70,13 +81,13 @@ def _as_tensor(value: Any) -> Any:
     return t.float() if is_widened else t
 
 
-def _shape_of_numbers(value: object) -> tuple[int, ...] | None:
-    """It is None unless `value` is a number, or lists of them that would make one array."""
+def _form_of_numbers(value: object) -> tuple[object, ...] | None:
+    """The shape and kind of a number, or of lists that make one array. Ids would swamp scores."""
     if not isinstance(value, tuple | list):
-        return () if isinstance(value, int | float) else None
-    shapes = set(map(_shape_of_numbers, value))
-    inner = shapes.pop() if len(shapes) == 1 else None
-    return None if inner is None else (len(value), *inner)
+        return (isinstance(value, Integral),) if isinstance(value, Real) else None
+    forms = set(map(_form_of_numbers, value))
+    inner = forms.pop() if len(forms) == 1 else None
+    return inner and (len(value), *inner)
 
 
 def tensors_in(output: object, place: str = "") -> Iterator[tuple[str, Any]]:
