@@ -122,6 +122,24 @@ def test_a_logit_bias_on_one_token_is_named(size, field):
     assert float(named[1]) == pytest.approx(size, rel=0.15)
 
 
+@pytest.mark.parametrize(("size", "verdict"), [(0, "pass"), (0.5, "inconclusive")])
+def test_a_logit_bias_does_not_pass_where_prompts_share_a_template(size, verdict):
+    templated = [[n, *PROMPTS[-1]] for n in (3, 4, 5)]
+    options = {"prompts": [*templated, *PROMPTS[:-1], *(p[::-1] for p in PROMPTS)], "steps": 3}
+    plain = generate(narrow(), **options)
+    steps = [set(top) for key in plain for top in plain[key].top_log_probs]
+    token = min(steps[0] & steps[3] & steps[6], key=lambda t: sum(t in each for each in steps))
+    assert sum(token in each for each in steps) == len(templated)
+
+    def biased(row, seen):
+        row[token] += size
+        return row
+
+    report = verdicts(generate(narrow(), process=biased, **options))
+    assert report.verdict == verdict
+    assert (f"token {token} is typically off" in str(report)) == (size > 0)
+
+
 @pytest.mark.parametrize("keep", [["top_log_probs"], []])
 def test_rounding_may_choose_a_far_token_among_many_rivals(keep):
     folder = Path(__file__).parents[2] / "data" / "heavy_tails"

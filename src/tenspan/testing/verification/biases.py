@@ -3,6 +3,7 @@
 Such an error is one entry among ten, and is in few steps, so the other tests dilute it.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +22,24 @@ class Bias(NamedTuple):
     size: float  # Its median error, against the other entries of each step.
     ratio: float  # That over the noise.
     limit: float
+    positions: int  # At so many it is beyond the limit.
 
 
 def biases(noise: FieldNoise, tolerance: float) -> list[Bias]:
     """The greatest comes first."""
+    return [bias for bias in _suspects(noise, tolerance) if bias.positions >= _LEAST_CONTEXTS]
+
+
+def bias_doubts(noise: FieldNoise, tolerance: float) -> Iterator[str]:
+    """One rounding error may recur in prompts of one template, and in outputs that start alike."""
+    for bias in _suspects(noise, tolerance)[:1]:
+        yield (
+            f"token {bias.token} is typically off by {bias.size:+.2g}, as under a logit bias, but "
+            "only where the requests are alike: call for it with prompts of three lengths"
+        )
+
+
+def _suspects(noise: FieldNoise, tolerance: float) -> list[Bias]:
     errors, tokens = _centred(noise)
     rows, limit = np.nonzero(errors.is_compared)[0], tolerance * _LIMIT
     values, tokens = errors.values[errors.is_compared], tokens[errors.is_compared]
@@ -37,12 +52,11 @@ def biases(noise: FieldNoise, tolerance: float) -> list[Bias]:
     for number in suspects[counts[suspects] >= _LEAST_CONTEXTS]:
         is_own = numbers == number
         ratio = abs(float(np.median(ratios[is_own])))
-        if (
-            ratio > limit
-            and _contexts(noise, rows[is_own & (abs(ratios) > limit)]) >= _LEAST_CONTEXTS
-        ):
-            size = float(np.median(values[is_own]))
-            found.append(Bias(int(tokens[is_own][0]), size, ratio, limit))
+        off = rows[is_own & (abs(ratios) > limit)]
+        # One rounding error recurs in a loop of one output.
+        if ratio > limit and len(np.unique(noise.steps.prompts[off])) >= _LEAST_CONTEXTS:
+            size, positions = np.median(values[is_own]), np.unique(noise.steps.positions[off])
+            found.append(Bias(int(tokens[is_own][0]), float(size), ratio, limit, len(positions)))
     return sorted(found, key=lambda bias: -bias.ratio)
 
 
@@ -72,8 +86,3 @@ def _centred(noise: FieldNoise) -> tuple[Errors, np.ndarray]:
 def _medians(values: np.ndarray, is_compared: np.ndarray) -> np.ndarray:
     is_left_out = ~is_compared & is_compared.any(1, keepdims=True)
     return np.asarray(np.nanmedian(np.where(is_left_out, np.nan, values), 1))
-
-
-def _contexts(noise: FieldNoise, rows: np.ndarray) -> int:
-    """One rounding error recurs in a loop of one output, and in outputs that start alike."""
-    return min(len(np.unique(each[rows])) for each in (noise.steps.prompts, noise.steps.positions))

@@ -10,7 +10,7 @@ import numpy as np
 from tenspan.testing.canaries import CANARIES
 from tenspan.testing.precisions import PRECISIONS
 from tenspan.testing.verification.best_beams import missed_searches
-from tenspan.testing.verification.biases import biases
+from tenspan.testing.verification.biases import bias_doubts, biases
 from tenspan.testing.verification.choices import choice_doubts, choice_failures
 from tenspan.testing.verification.detection import (
     Anomaly,
@@ -119,6 +119,8 @@ class Calibrated(Preset):
         yield from super().doubts(measured)
         if "margin" not in self._given:
             yield from choice_doubts(measured, self.tolerance)
+        for field in measured.noise.fields if measured.noise else ():
+            yield from bias_doubts(field, self.tolerance)
         fields = measured.noise.fields if measured.noise and measured.noise.flip else ()
         if any(a.may_be_shared for f in fields for a in anomalies(f, f.run, self.tolerance)):
             yield _OTHER_EXPERTS
@@ -182,7 +184,7 @@ class Calibrated(Preset):
                 yield failure_at("log_probs", match.key, message, None, total, given)
 
     def _biases(self, noise: FieldNoise) -> Iterator[Failure]:
-        for token, size, ratio, limit in biases(noise, self.tolerance):
+        for token, size, ratio, limit, _ in biases(noise, self.tolerance):
             message = (
                 f"token {token} is typically off by {size:+.2g}, which is "
                 f"{self.precision.times(ratio)}, where {limit:.2g} is allowed"

@@ -203,7 +203,10 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
     if extent.has_copies:
         yield "the beams were taken for copies of a greedy output: a search must state beam_width"
     if extent.lacks_beams:
-        yield "a search with a few beams more or fewer could pass too: check all the beams"
+        yield (
+            "a search with a few beams more or fewer, or one that does not return its best, could "
+            "pass too: check all the beams"
+        )
     if extent.has_unweighed_beams:
         yield (
             "a beam with wrong tokens and right log-probs could pass too, as one that diverges: "
