@@ -91,3 +91,12 @@ def test_a_few_float32_scores_may_move_after_a_rounded_tensor(convert, verdict):
     best = np.float32([0.31, 0.22, 0.13, 0.07, 0.03])
     expected = {"hidden": normal(0), "best": best}
     assert diff(expected, {"hidden": convert(normal(0)), "best": 1.2 * best}).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("rows", "size", "verdict"), [(3, 1e-3, "inconclusive"), (3, 0.02, "fail"), (10, 1e-3, "fail")]
+)
+def test_a_few_rows_may_share_the_rounding_of_one_cached_token(rows, size, verdict):
+    expected = {"values": normal(0, rows), "attention": normal(1, rows)}
+    actual = expected | {"attention": expected["attention"] + size * normal(2, 1)}
+    assert diff(expected, actual).verdict == verdict

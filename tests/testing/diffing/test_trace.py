@@ -204,7 +204,7 @@ def test_ids_are_recorded_apart_from_their_scores(capped, wrap):
 
 def test_a_diff_says_that_no_result_was_recorded(capped, tmp_path):
     model, x = capped
-    trace = traced(model, lambda x: model.head(model.norm(x)), x)
+    trace = traced(model, model.norm, x)
     trace.save(path := tmp_path / "parts.safetensors")
     for expected in (trace, path):
         assert "did not record <output>," in str(diff(expected, dict(trace)))

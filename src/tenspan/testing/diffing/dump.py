@@ -89,8 +89,7 @@ class Dump:
     def inputs(self) -> Inputs | None:
         """What the model and the models inside it were called with, if the dump remembers it."""
         if self._file is None:
-            held = self._tensors._inputs if isinstance(self._tensors, Trace) else None
-            return held if held is not None and held.is_watched else None
+            return self._tensors._inputs or None if isinstance(self._tensors, Trace) else None
         if METADATA_KEY not in self._file.metadata:
             return None
         try:

@@ -14,7 +14,7 @@ from tenspan._core.handle import Handle
 from tenspan.ops.tally import Tally
 from tenspan.testing.diffing.errors import MAX_CHOICES, Errors, Peak, norms
 from tenspan.testing.diffing.extremes import FEW_VALUES
-from tenspan.testing.diffing.limits import UNRELATED
+from tenspan.testing.diffing.limits import STEADY_ROWS, UNRELATED
 from tenspan.testing.diffing.tiles import (
     array_tiles,
     error_tiles,
@@ -30,6 +30,7 @@ MAX_NORM = 1e150  # The fits of a larger error could overflow.
 PADDING_GAP = 8  # Rows of padding are this many times further off than any other row.
 MAX_REROUTED = 2  # Other experts change a row by less than this multiple of its size.
 MAX_RESCALED = 0.25  # Rounding can scale a row that a few huge values rule, but by less than this.
+_ONE_ROUNDING = 2.0**-8  # bfloat16 changes no value by more than this share.
 SWAPPED_AXES = 4  # Only this many of the last axes are tried against each other.
 
 
@@ -197,7 +198,10 @@ def _biased(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:
     for _, ours, theirs in stripes(actual, expected):
         sums = sum(differences.sum(0) for differences, _ in _differences(ours, theirs, masks))
         explained += np.sum(np.abs(sums / errors.to_explain.error) ** 2) / row_count(expected)
-    yield Fit(_residual(explained), "missing bias (every row is off by the same vector)")
+    # A few tokens attend mostly to the first, and share its rounding in a 16-bit KV cache.
+    may_be_shared = errors.independent_rows < STEADY_ROWS and errors.by_row.max() < _ONE_ROUNDING
+    hint = "missing bias (every row is off by the same vector)"
+    yield Fit(_residual(explained), hint, "none" if may_be_shared else "typical_row")
 
 
 def _shifted(actual: Handle, expected: Handle, errors: Errors) -> Iterator[Fit]:

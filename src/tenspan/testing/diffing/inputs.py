@@ -8,7 +8,7 @@ import base64
 import inspect
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -48,10 +48,15 @@ class Inputs:
     with_encoder: list[str] = field(default_factory=list)
     own: list[str] = field(default_factory=list)  # These parts are no transformers models.
     unrecorded: list[str] = field(default_factory=list)  # Of the model's own outputs.
-    is_watched: bool = False  # It may still have no calls, if only a method of the model ran.
     # Of the KV cache that each part last returned: its identity, its length and its keys' identity.
     _caches_left: dict[str, tuple[int, int, int] | None] = field(default_factory=dict)
     _running: str | None = None  # A transformers model's call says all about those inside it.
+
+    def __bool__(self) -> bool:
+        return bool(self.calls or self.unrecorded)
+
+    def add_unrecorded(self, names: Iterable[str]) -> None:
+        self.unrecorded = list(dict.fromkeys([*self.unrecorded, *names]))
 
     @property
     def whole_calls(self) -> list[Call]:
@@ -164,7 +169,7 @@ class Inputs:
                 tensors.append(asarray(values.reshape(shape), copy=True))
         calls = [Call(*call) for call in stored["calls"]]
         keys = ("parameters", "with_encoder", "own", "unrecorded")
-        return cls(calls, tensors, is_watched=True, **{key: stored[key] for key in keys})
+        return cls(calls, tensors, **{key: stored[key] for key in keys})
 
 
 def _state_of(cache: Any) -> tuple[int, int, int]:

@@ -7,7 +7,7 @@ from tenspan._core.dtype import DType, bfloat16, float16, float32
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.errors import Errors
 from tenspan.testing.diffing.findings import TensorDiff
-from tenspan.testing.diffing.names import MODEL_OUTPUT, is_model_output, listed
+from tenspan.testing.diffing.names import listed
 from tenspan.testing.diffing.rules import ByPrecision
 
 PRECISIONS: tuple[DType, ...] = (float32, float16, bfloat16)  # The finest comes first.
@@ -29,10 +29,9 @@ def about_dumps(
 
 def about_unrecorded_results(*dumps: Dump) -> Iterator[str]:
     """No later tensor shows a fault in a result that `Trace.watch` left out."""
-    watched = [each for dump in dumps if (each := dump.inputs()) and len(dump.names) > 1]
-    names = [*dict.fromkeys(name for inputs in watched for name in inputs.unrecorded)]
-    if watched and not any(is_model_output(name) for dump in dumps for name in dump.names):
-        names = [MODEL_OUTPUT]
+    listings = (inputs.unrecorded for dump in dumps if (inputs := dump.inputs()))
+    left_out = dict.fromkeys(name for listing in listings for name in listing)
+    names = [name for name in left_out if not any(name in dump.names for dump in dumps)]
     if names:
         yield f"watch did not record {listed(names)}, so a fault there needs Trace.add to show"
 

@@ -63,7 +63,6 @@ class Trace(Mapping[str, Tensor]):
             raise ValueError(
                 f"only={list(globs)} matches no submodule; one is named {parts[0][0]!r}"
             )
-        self._inputs.is_watched = True
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(without_nesting(torch_module))
             for name, part in wanted:
@@ -74,6 +73,8 @@ class Trace(Mapping[str, Tensor]):
                 before = functools.partial(self._add_call, name, part)
                 hooks.enter_context(watching(part, after, before))
             yield self
+        if parts[-1][0] not in self._tensors:
+            self._inputs.add_unrecorded([parts[-1][0]])
 
     def _add_call(self, name: str, module: Any, arguments: Any, keywords: Any) -> None:
         self._inputs.add_call(module, Call(name, self._last_name(), arguments, keywords))
@@ -86,8 +87,7 @@ class Trace(Mapping[str, Tensor]):
 
     def _add_outputs(self, name: str, output: object) -> None:
         if name == MODEL_OUTPUT:
-            left_out = [*self._inputs.unrecorded, *unrecorded_outputs(output)]
-            self._inputs.unrecorded = list(dict.fromkeys(left_out))
+            self._inputs.add_unrecorded(unrecorded_outputs(output))
         for full_name, t in named_outputs(name, output):
             try:
                 self.add(full_name, t.dequantize() if t.is_quantized else t)
@@ -104,7 +104,7 @@ class Trace(Mapping[str, Tensor]):
         The inputs of a watched model are saved too, under the key `tenspan.inputs`.
         """
         tensors: dict[str, object] = dict(self._tensors)
-        if self._inputs.is_watched and isinstance(metadata, Mapping | None):
+        if self._inputs and isinstance(metadata, Mapping | None):
             text, large = self._inputs.stored()
             tensors, metadata = tensors | large, {**(metadata or {}), METADATA_KEY: text}
         save(path, tensors, metadata=metadata)
