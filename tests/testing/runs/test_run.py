@@ -123,6 +123,15 @@ def test_torch_responses_with_batch_axes():
     assert run[0].logits.tolist() == [[2] * 5] * 3
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_field_may_be_a_list_of_torch_tensors(dtype):
+    torch = needs("torch")
+    rows = torch.tensor([[-0.5, -2], [-0.25, -3]], dtype=getattr(torch, dtype))
+    run = tt.Run([[1]])
+    run.add(0, list(torch.tensor([0, 0])), log_probs=list(rows[:, 0]), logits=list(rows))
+    assert (run[0].log_probs.tolist(), run[0].logits.tolist()) == ([-0.5, -0.25], rows.tolist())
+
+
 def test_a_change_of_dtype_loses_no_digits():
     run = tt.Run([[1]])
     run.add(0, 1, logits=np.ones(2, ml_dtypes.bfloat16))

@@ -11,6 +11,7 @@ import numpy as np
 from tenspan._core.handle import Handle
 from tenspan.interop.intake import operand
 from tenspan.interop.values import on_host
+from tenspan.interop.with_torch import is_torch_tensor
 from tenspan.io.opened import quoted
 from tenspan.testing.arguments import as_integer, as_optional_integer, as_real
 
@@ -39,6 +40,8 @@ def as_requests(given: object, count: int) -> list[RequestId]:
 def as_numbers(name: str, given: object) -> Handle:
     """A handle to read one argument through. An error says which argument it was."""
     try:
+        if isinstance(given, list | tuple) and any(map(is_torch_tensor, given[:1])):
+            given = [*map(operand, given)]  # NumPy cannot read torch's bfloat16 by itself.
         return operand(given)
     except (TypeError, ValueError) as error:
         error.args = (f"{name} must be an array or a list of numbers: {error}",)
