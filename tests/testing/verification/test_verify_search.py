@@ -10,6 +10,7 @@ from tests.support.common import needs
 from tests.support.engine import reference
 from tests.support.runs import (
     PROMPTS,
+    decode,
     edited,
     emit,
     kinds,
@@ -431,3 +432,42 @@ def test_beams_may_leave_a_golden_that_has_logits_alone(change, found):
     run = edited(searched(change, model=noisy(1, 0.05)), keep=["logits"])
     report = tt.verify(golden, run, "w8a8")
     assert (kinds(report), bool(report.divergences)) == (found, True)
+
+
+def with_entries(run):
+    listed = run.blank()
+    for (request, beam), output in run.outputs.items():
+        rows = log_softmax(np.asarray(output.logits))
+        best = [{int(t): row[t] for t in np.argsort(-row)[:10]} for row in rows]
+        listed.add(
+            request, output.tokens, beam=beam, log_probs=output.log_probs, top_log_probs=best
+        )
+    return listed
+
+
+def test_the_entries_of_an_engines_own_golden_show_the_candidates_of_its_search():
+    golden = with_entries(searched())
+    run = golden.blank()
+    for request, prompt in golden.prompts.items():
+        starts = np.argsort(-toy_model(prompt)[-1])[:WIDTH].tolist()
+        beams = [[start, *decode([*prompt, start], STEPS - 1)] for start in starts]
+        for beam, tokens in enumerate(beams):  # Each goes on greedily, and none takes over another.
+            emit(run, request, tokens, beam)
+    assert "would have dropped it" in str(tt.verify(golden, with_entries(run), "fp16"))
+    for seed in range(8):
+        tt.verify(golden, with_entries(searched(model=noisy(seed, 0.04))), "bf16").check()
+
+
+def test_a_golden_without_canaries_still_names_what_a_search_could_get_wrong():
+    run = searched()
+    report = tt.verify(tt.score(toy_model, run), run, "fp32")
+    assert report
+    assert "could pass too: a search that picks other" in " ".join(str(report).split())
+
+
+@pytest.mark.heavy
+def test_fixed_limits_name_the_faults_of_a_search_too():
+    run = tt.record(reference(), [[5, 6, 7]], max_new_tokens=6, beam_width=3, precisions=())
+    report = tt.verify(tt.score(reference(), run, precisions="bf16"), run, "fp32")
+    assert not report.calibrated
+    assert any("picks other candidates" in name for name in report.blind_to)

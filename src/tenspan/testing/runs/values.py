@@ -40,8 +40,9 @@ def as_requests(given: object, count: int) -> list[RequestId]:
 def as_numbers(name: str, given: object) -> Handle:
     """A handle to read one argument through. An error says which argument it was."""
     try:
-        if isinstance(given, list | tuple) and any(map(is_torch_tensor, given[:1])):
-            given = [*map(operand, given)]  # NumPy cannot read torch's bfloat16 by itself.
+        if isinstance(given, list | tuple) and any(map(is_torch_tensor, given)):
+            # NumPy cannot read torch's bfloat16 by itself.
+            given = [operand(each) if is_torch_tensor(each) else each for each in given]
         return operand(given)
     except (TypeError, ValueError) as error:
         error.args = (f"{name} must be an array or a list of numbers: {error}",)

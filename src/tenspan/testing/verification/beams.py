@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tenspan.tensor import Tensor
-from tenspan.testing.runs import Output, TopRows, shared_prefix
+from tenspan.testing.runs import NO_TOKEN, Output, TopRows, shared_prefix
 from tenspan.testing.softmax import host_rows
 from tenspan.testing.verification.measurement import (
     Beam,
@@ -205,20 +205,26 @@ def _parent(shared: list[int], step: int) -> int:
 
 def _rows(scope: Scope, beam: Beam, logits: Tensor | TopRows | None, first: int) -> Iterator[_Row]:
     """A candidate scores the beam's own score, plus the difference between their logits."""
-    if logits is None or not logits.shape[1] or beam.scores is None:
+    if logits is None or beam.scores is None:
         return
     ends, most = scope.end_ids, 2 * scope.beam_width
-    count = min(most + len(ends), logits.shape[1])
-    for place, rows in host_rows(logits[first:]):
-        for step, row in enumerate(rows, first + place.start):
-            token, best = beam.tokens[step], float(row.max())
-            if 0 <= token < len(row) and math.isfinite(best):
-                score = float(beam.scores[step + 1])
-                offset = score - max(float(row[token]), best - _MASKED_GAP)
-                tops = np.argpartition(row, -count)[-count:]
-                scored = [
-                    (t, float(row[t]) + offset) for t in tops[np.argsort(-row[tops])].tolist()
-                ]
-                rivals = [each for each in scored if each[0] not in ends][:most]
-                endings = [each for each in scored if each[0] in ends][:1]
-                yield _Row(step, best, (scored[0][0], scored[0][1] - score), score, rivals, endings)
+    for step, (ids, row) in enumerate(_known_logits(logits[first:]), first):
+        own, best = row[ids == beam.tokens[step]], float(row.max(initial=-np.inf))
+        if len(own) and math.isfinite(best):
+            score, count = float(beam.scores[step + 1]), min(most + len(ends), len(row))
+            offset = score - max(float(own[0]), best - _MASKED_GAP)
+            tops = np.argpartition(row, -count)[-count:]
+            scored = [(int(ids[n]), float(row[n]) + offset) for n in tops[np.argsort(-row[tops])]]
+            rivals = [each for each in scored if each[0] not in ends][:most]
+            endings = [each for each in scored if each[0] in ends][:1]
+            yield _Row(step, best, (scored[0][0], scored[0][1] - score), score, rivals, endings)
+
+
+def _known_logits(logits: Tensor | TopRows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each row's tokens and their logits. An engine's own golden may list only the best."""
+    if isinstance(logits, TopRows) and not logits.shape[1]:
+        for ids, row in zip(logits.tokens, logits.log_probs, strict=True):
+            yield ids[ids != NO_TOKEN], row[ids != NO_TOKEN]
+    else:
+        ids = np.arange(logits.shape[1])
+        yield from ((ids, row) for _, rows in host_rows(logits) for row in rows)

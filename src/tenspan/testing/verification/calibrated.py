@@ -9,7 +9,6 @@ import numpy as np
 
 from tenspan.testing.canaries import CANARIES
 from tenspan.testing.precisions import PRECISIONS
-from tenspan.testing.verification.best_beams import missed_searches
 from tenspan.testing.verification.biases import bias_doubts, biases
 from tenspan.testing.verification.choices import choice_doubts, choice_failures
 from tenspan.testing.verification.detection import (
@@ -30,9 +29,9 @@ from tenspan.testing.verification.noise import (
     allowed_error,
 )
 from tenspan.testing.verification.rules import StepError
-from tenspan.testing.verification.sampler_canaries import blur_doubts, missed_samplers
+from tenspan.testing.verification.sampler_canaries import blur_doubts
 from tenspan.testing.verification.scope import Scope
-from tenspan.testing.verification.slots import missed_slots, slot_doubts
+from tenspan.testing.verification.slots import slot_doubts
 from tenspan.testing.verification.strength import (
     Strength,
     blindness_doubts,
@@ -143,7 +142,6 @@ class Calibrated(Preset):
         doubts = doubts or list(blindness_doubts(measured, self.precision, missed, True))
         doubts = doubts or [*blur_doubts(measured), *slot_doubts(measured)]
         names = missed_faults(measured, missed)
-        names += [*missed_samplers(measured), *missed_searches(measured), *missed_slots(measured)]
         return Strength(self.precision, names, doubts, True, noise.ratio, limit)
 
     def _noise(self, match: Match, step: int) -> float:

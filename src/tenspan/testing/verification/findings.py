@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tenspan.ops.comparison.result import Verdict
 from tenspan.testing.runs import FIELDS, is_from_reference
+from tenspan.testing.verification.best_beams import missed_searches
 from tenspan.testing.verification.causes import with_causes
 from tenspan.testing.verification.failure import KINDS, Failure
 from tenspan.testing.verification.fixed_limits import LIMITS
@@ -18,6 +19,7 @@ from tenspan.testing.verification.noise import BEST_ENTRIES
 from tenspan.testing.verification.rules import Rule
 from tenspan.testing.verification.sampler_canaries import is_blurred, passes_greedy
 from tenspan.testing.verification.scope import Scope, has_whole_rows
+from tenspan.testing.verification.slots import missed_slots
 from tenspan.testing.verification.strength import Strength, missed_stops
 
 _LEADING_FAILURES, _LEADING_CAUSES = 8, 3
@@ -59,6 +61,7 @@ class Extent(NamedTuple):
     loaded_in: object  # The 16-bit dtype from which the golden's model was converted, or None.
     has_unjudged_stops: bool  # An output diverges, and nothing says where it should stop.
     missed_stops: list[str]
+    missed_searches: list[str]
     passed_end: object  # An end token of the model that a scored run goes on past, or None.
 
 
@@ -195,5 +198,6 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         has_unjudged_stops=scope.stops_for_other_reasons
         and any(match.aligned.diverges for match in measured.matches),
         missed_stops=list(missed_stops(measured)),
+        missed_searches=[*missed_searches(measured), *missed_slots(measured)],
         passed_end=scope.golden.meta.get("passed_end"),
     )

@@ -170,6 +170,8 @@ def _limits_of_pass(found: Findings) -> Iterator[str]:
         yield "the run holds no log-probs or logits, so the golden's were not used"
     if extent.missed_stops and not found.strength:
         yield f"{' or '.join(extent.missed_stops)} could pass too: keep the run's end tokens"
+    if not found.strength:
+        yield from (f"this could pass too: {fault}" for fault in extent.missed_searches)
     if extent.has_unjudged_stops:
         yield "no setting explains why outputs stop, so a diverged one of any length could pass"
     if extent.passed_end is not None:
