@@ -106,3 +106,12 @@ def test_a_whole_output_may_differ_after_the_only_logits():
 
     found = diff(dump(0, range(9)), dump(1, [0, *range(50, 58)]), baseline=dump(2, range(9)))
     assert found.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("stored", [np.int64, np.float32])
+@pytest.mark.parametrize(("last", "verdict"), [(47832, "pass"), (47833, "inconclusive")])
+def test_ids_that_are_stored_as_floats_pass_only_if_they_are_equal(stored, last, verdict):
+    expected = {"tokens": stored([30262, 20198, 47832])}
+    actual = {"tokens": np.float32([30262, 20198, last])}
+    assert diff(expected, actual).verdict == verdict
+    assert diff(expected, actual, baseline=dict(expected)).verdict == verdict

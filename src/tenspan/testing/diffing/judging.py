@@ -9,7 +9,9 @@ from tenspan.ops.comparison.tolerances import EXACT, Tolerance
 from tenspan.testing.diffing import hints
 from tenspan.testing.diffing.errors import Errors, measure, shape_problem
 from tenspan.testing.diffing.findings import TensorDiff
+from tenspan.testing.diffing.names import names_tokens
 from tenspan.testing.diffing.rules import Judge
+from tenspan.testing.diffing.tiles import array_tiles, without_unit_axes
 
 
 class Pair(NamedTuple):
@@ -75,6 +77,14 @@ def judge_pair(
         token_errors=errors.by_sequence.max(0),
     )
     return Pair(tensor, errors, actual, expected)
+
+
+def has_other_ids(pair: Pair) -> bool:
+    """Whether tokens differ that a dump stores as floats, whose limits would hide that."""
+    if not names_tokens(pair.tensor.name) or (pair.tensor.max_abs_error or 0.0) < 1:
+        return False
+    expected = without_unit_axes(pair.expected)
+    return all((e.real % 1 == 0).all() for _, _, e in array_tiles(expected, expected))
 
 
 def _row_index(row: int, shape: Index) -> Index:

@@ -10,7 +10,7 @@ from tenspan.testing.diffing.calls import Calls
 from tenspan.testing.diffing.dump import Dump
 from tenspan.testing.diffing.findings import TensorDiff
 from tenspan.testing.diffing.growth import Growth, sharpest_jump
-from tenspan.testing.diffing.judging import Pair, judge_pair
+from tenspan.testing.diffing.judging import Pair, has_other_ids, judge_pair
 from tenspan.testing.diffing.pairing import Pairing
 from tenspan.testing.diffing.residuals import nearer_sum, second_output
 from tenspan.testing.diffing.result import Diff
@@ -43,7 +43,10 @@ class Walk(Generic[_Rule]):
             actual = self._whole(name, self._actual, partner, actual, expected)
             expected = self._whole(name, self._expected, name, expected, actual)
         pair = judge_pair(name, partner, actual, expected, judge, self._rule.tolerance)
-        self._tensors.append(tensor := self._weighed(pair))
+        tensor = self._weighed(pair)
+        if tensor.ok and self._rule.tolerance is None and has_other_ids(pair):
+            tensor = replace(tensor, problem="the ids are not all equal", is_doubtful=True)
+        self._tensors.append(tensor)
         self._all_ok &= tensor.ok
 
     def _weighed(self, pair: Pair) -> TensorDiff:
