@@ -9,6 +9,7 @@ import numpy as np
 from tenspan.testing.verification.failure import Failure
 from tenspan.testing.verification.measurement import Beam, Measurement, Search, Slack
 from tenspan.testing.verification.search import may_outrank, possible_penalties
+from tenspan.testing.verification.slots import missed_slots
 
 _MOST_LOST_TO_GREEDY = 4  # A correct search may lose the best beam at a near tie, but seldom.
 _UNLIKELY = 0.02  # This is the chance of six losses without a win.
@@ -61,6 +62,7 @@ def missed_searches(measured: Measurement) -> Iterator[str]:
             "a search that picks other candidates, as under a penalty, a temperature, a ban or "
             "another length_penalty"
         )
+    yield from missed_slots(measured)
 
 
 def _loses_ends(search: Search) -> bool:

@@ -19,7 +19,6 @@ from tenspan.testing.verification.noise import BEST_ENTRIES
 from tenspan.testing.verification.rules import Rule
 from tenspan.testing.verification.sampler_canaries import is_blurred, passes_greedy
 from tenspan.testing.verification.scope import Scope, has_whole_rows
-from tenspan.testing.verification.slots import missed_slots
 from tenspan.testing.verification.strength import Strength, missed_stops
 
 _LEADING_FAILURES, _LEADING_CAUSES = 8, 3
@@ -198,6 +197,6 @@ def _extent(measured: Measurement, divergences: list[Failure]) -> Extent:
         has_unjudged_stops=scope.stops_for_other_reasons
         and any(match.aligned.diverges for match in measured.matches),
         missed_stops=list(missed_stops(measured)),
-        missed_searches=[*missed_searches(measured), *missed_slots(measured)],
+        missed_searches=list(missed_searches(measured)),
         passed_end=scope.golden.meta.get("passed_end"),
     )

@@ -64,9 +64,9 @@ def sampling_failures(
         yield from (failure for failure in alone if failure.request is not None)
         return
     is_short = max(len(own.tails) for own in draws.values()) < _FEW_STEPS
+    found = list(_pooled(measured, draws))
     # With one seed for all, any two neighbouring numbers that are close would count many times.
-    held = [] if is_short else _beyond_chance(held_numbers(draws))
-    for failure in list(_pooled(measured, draws)) or held:
+    for failure in found if found or is_short else _beyond_chance(held_numbers(draws)):
         if is_short and failure.request is None and failure.cause:
             yield dataclasses.replace(failure, cause=f"{failure.cause}, or {_ONE_SEED}")
         else:

@@ -13,7 +13,6 @@ from tenspan.testing.verification.best_beams import missed_searches
 from tenspan.testing.verification.compact_rows import divergence_terms
 from tenspan.testing.verification.measurement import Measurement, joined
 from tenspan.testing.verification.sampler_canaries import missed_samplers
-from tenspan.testing.verification.slots import missed_slots
 from tenspan.testing.verification.steps import new_steps
 
 NO_VALUES_REMEDY = "give the run the engine's top_log_probs or logits"
@@ -84,7 +83,7 @@ def missed_faults(measured: Measurement, canaries: list[str]) -> list[str]:
     """In words, these canaries, the faults at steps that were not reached, and those of choices."""
     names = [CANARIES[name] for name in canaries]
     names += [*_missed_lengths(measured), *missed_stops(measured), *missed_samplers(measured)]
-    return [*names, *missed_searches(measured), *missed_slots(measured)]
+    return [*names, *missed_searches(measured)]
 
 
 def _missed_lengths(measured: Measurement) -> Iterator[str]:
